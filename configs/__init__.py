@@ -1,0 +1,1 @@
+"""Ready recipes, found by their bare file names."""

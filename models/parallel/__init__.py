@@ -1,0 +1,1 @@
+"""The grid, every collective, and random numbers."""

@@ -1,0 +1,98 @@
+"""Lets forward code work on plain tensors, while `parameters()` always gives the shards that an optimizer needs."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+
+from .randomness import in_backward_pass
+from .slots import Slot, local
+
+
+class LocalForward:
+    """Stands in for the `forward` of one unit: a layer whose weights are gathered together."""
+
+    def __init__(
+        self, unit: nn.Module, slots: Sequence[Slot], dtype: torch.dtype, autocast: torch.dtype | None, keeps: bool
+    ) -> None:
+        self.unit, self.slots, self.dtype, self.autocast = unit, slots, dtype, autocast
+        self.keeps_for_backward = keeps
+        self.holding = False
+        self._forward = unit.forward
+        self._shards = [slot.parameter for slot in slots]
+        self._gathered = list(self._shards)
+        if isinstance(unit, FSDPModule):
+            unit.register_forward_pre_hook(self._before, prepend=True)
+            unit.register_forward_hook(self._after)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as stack:
+            dtype = self.dtype
+            for device in {slot.grid.device.type for slot in self.slots[:1]}:
+                if self.autocast is not None:
+                    stack.enter_context(torch.autocast(device, self.autocast))
+                if torch.is_autocast_enabled(device):
+                    dtype = torch.get_autocast_dtype(device)
+            for index, slot in enumerate(self.slots):
+                # An instance attribute hides the registered parameter of the same name.
+                vars(slot.owner)[slot.attribute] = self._column_slice(index, dtype)
+                stack.callback(vars(slot.owner).pop, slot.attribute)
+            return self._forward(*args, **kwargs)
+
+    def release(self) -> None:
+        """Frees the gathered weights, so that the next forward pass reads the shards again."""
+        if isinstance(self.unit, FSDPModule) and not self.holding and not in_backward_pass():
+            self.unit.reshard()
+
+    def _column_slice(self, index: int, dtype: torch.dtype) -> Tensor:
+        slot = self.slots[index]
+        parameter = slot.parameter
+        if isinstance(self.unit, FSDPModule):
+            # FSDP2 registers the gathered copy in the shard's place and leaves it there until the backward pass.
+            # An optimizer built in between would train that copy, to no effect.
+            if parameter is not self._shards[index]:
+                self._gathered[index] = parameter
+                slot.owner._parameters[slot.attribute] = self._shards[index]
+            parameter = self._gathered[index]
+        tensor = local(parameter)
+        if not tensor.numel():
+            tensor = tensor.to(slot.grid.device).reshape(slot.column_shape)
+        return tensor.to(dtype) if tensor.is_floating_point() else tensor
+
+    def _before(self, *_: Any) -> None:
+        self.release()
+
+    def _after(self, *_: Any) -> None:
+        if not torch.is_grad_enabled():
+            self.release()
+
+
+def units_of(model: nn.Module) -> list[LocalForward]:
+    return [module.forward for module in model.modules() if isinstance(module.forward, LocalForward)]
+
+
+@contextmanager
+def weights_held(model: nn.Module) -> Iterator[None]:
+    """Gathers each weight once for several passes, unless the model saves memory. The shards must not change."""
+    units = [unit for unit in units_of(model) if unit.keeps_for_backward]
+    for unit in units:
+        unit.release()
+        unit.holding = True
+    try:
+        yield
+    finally:
+        for unit in units:
+            unit.holding = False
+    for unit in units:
+        unit.release()
+
+
+def set_last_micro_batch(model: nn.Module, last: bool) -> None:
+    """Until the last micro-batch of a step, a model that does not save memory adds up its gradients locally."""
+    for unit in units_of(model):
+        if unit.keeps_for_backward and isinstance(unit.unit, FSDPModule):
+            unit.unit.set_requires_gradient_sync(last, recurse=False)
+            unit.unit.set_reshard_after_backward(last, recurse=False)

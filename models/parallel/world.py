@@ -1,0 +1,122 @@
+"""The processes of a job: joining them, choosing their device, and agreeing on small things."""
+
+import ctypes
+import os
+import platform
+import warnings
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ..errors import InputError
+
+T = TypeVar("T")
+DEFAULT_TIMEOUT = 600.0
+
+
+class World:
+    """Joins the processes that torchrun started. A process without a launcher is a world of one."""
+
+    def __init__(self, device: str = "auto", timeout: float = DEFAULT_TIMEOUT) -> None:
+        self.timeout = timedelta(seconds=timeout)
+        self.device = _choose_device(device)
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
+        elif self.device.type == "cpu":
+            keep_freed_memory()
+        self.size = 1 if self.device.type == "meta" else process_count()
+        self.rank = 0
+        self._hosts: dist.ProcessGroup | None = None
+        if self.size > 1:
+            self.connect()
+            self.rank = dist.get_rank()
+            self._hosts = self.new_host_group()
+
+    def connect(self) -> None:
+        """Starts torch.distributed, unless the user's program has."""
+        if dist.is_initialized():
+            return
+        store: dist.Store = dist.HashStore()
+        rank = 0
+        if self.size > 1:
+            # Ranks on a busy file system can start minutes apart, however short the timeout for a dead peer is.
+            patience = max(self.timeout, timedelta(seconds=DEFAULT_TIMEOUT))
+            store, rank, _ = next(dist.rendezvous("env://", timeout=patience))
+            if os.environ.get("LOCAL_WORLD_SIZE") == str(self.size):
+                # torchrun keeps its store across restarts, with the addresses of the dead ranks in it.
+                store = dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+            store.set(f"arrived/{rank}", "")
+            store.wait([f"arrived/{peer}" for peer in range(self.size)], patience)
+        backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=self.size, timeout=self.timeout)
+
+    def new_host_group(self) -> dist.ProcessGroup | None:
+        """A group of all ranks whose collectives never wait for the device."""
+        return dist.new_group(backend="gloo", timeout=self.timeout) if self.size > 1 else None
+
+    def on_first_rank(self, work: Callable[[], T]) -> T:
+        """Runs `work` on rank 0 and gives every rank its result, or its complaint."""
+        if self.size == 1:
+            return work()
+        outcome: list[Any] = [None, None]
+        if self.rank == 0:
+            try:
+                outcome[0] = work()
+            except (InputError, OSError) as error:
+                outcome[1] = str(error)
+        dist.broadcast_object_list(outcome, src=0, group=self._hosts)
+        if outcome[1] is not None:
+            raise InputError(outcome[1])
+        return outcome[0]
+
+    def collect(self, value: T) -> list[T]:
+        """Every rank's value, in rank order."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self._hosts)
+        return values
+
+    def any(self, flag: bool) -> bool:
+        if self.size == 1:
+            return flag
+        votes = torch.tensor([int(flag)])
+        dist.all_reduce(votes, group=self._hosts)
+        return bool(votes)
+
+    def barrier(self) -> None:
+        self.any(False)
+
+
+def process_count() -> int:
+    return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+
+
+def keep_freed_memory() -> None:
+    """Stops glibc from returning each freed tensor to the kernel, which must then clear its pages again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        libc = ctypes.CDLL(None)
+        if libc.mallopt(mmap_threshold, 1 << 30) or libc.mallopt(mmap_threshold, 1 << 25):
+            libc.mallopt(trim_threshold, 1 << 30)
+
+
+def _choose_device(wanted: str) -> torch.device:
+    if wanted in ("cpu", "meta"):
+        return torch.device(wanted)
+    if wanted not in ("auto", "cuda"):
+        raise InputError(f"device must be auto, cpu or cuda, not '{wanted}'")
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    local_rank = int(os.environ.get("LOCAL_RANK", 0))
+    needed = int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1))
+    user_chose_gloo = dist.is_initialized() and dist.get_backend() == "gloo"
+    if gpus >= needed and not (wanted == "auto" and user_chose_gloo):
+        return torch.device("cuda", local_rank)
+    shortage = f"{needed} processes on this node need a GPU each, and it has {gpus}"
+    if wanted == "cuda":
+        raise InputError(shortage)
+    if 0 < gpus < needed and local_rank == 0:
+        warnings.warn(f"{shortage}: running on the CPU", stacklevel=2)
+    return torch.device("cpu")
