@@ -1,0 +1,91 @@
+"""What a source of weights holds, before and after conversion. No tensor is read until it is asked for."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..architecture import Architecture
+from ..errors import InputError
+from ..preprocessing import Preprocessing
+
+DESCRIPTION_VERSION = 1
+
+
+@dataclass(frozen=True)
+class LazyTensor:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    load: Callable[[], Tensor]
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "LazyTensor":
+        return cls(tuple(tensor.shape), tensor.dtype, tensor.detach)
+
+    def then(self, change: Callable[[Tensor], Tensor], shape: tuple[int, ...] | None = None) -> "LazyTensor":
+        return LazyTensor(self.shape if shape is None else shape, self.dtype, lambda: change(self.load()))
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+
+@dataclass
+class Source:
+    """Tensors under another program's names, with the settings found beside them."""
+
+    origin: str
+    tensors: dict[str, LazyTensor]
+    header: dict[str, str] = field(default_factory=dict)
+    config: dict[str, Any] = field(default_factory=dict)
+    processor: dict[str, Any] = field(default_factory=dict)
+    folder: Path | None = None
+    num_heads: int | None = None  # what the caller knows, for formats that do not record it
+
+
+@dataclass
+class Weights:
+    """Tensors under timm's names and in timm's shapes."""
+
+    format: str
+    tensors: dict[str, LazyTensor]
+    facts: dict[str, Any] = field(default_factory=dict)  # the fields of Architecture that the source settles
+    preprocessing: Preprocessing | None = None
+    class_names: list[str] | None = None
+    unused: list[str] = field(default_factory=list)  # keys that the format is known not to need
+    notes: list[str] = field(default_factory=list)
+    position_grid: tuple[int, int, int] | None = None
+    antialias_positions: bool = True
+    dtypes: list[str] = field(default_factory=list)
+    origin: str = ""
+
+    @property
+    def parameters(self) -> int:
+        return sum(tensor.numel for tensor in self.tensors.values())
+
+
+@dataclass(frozen=True)
+class Description:
+    """What vit2d writes beside its own tensors, in checkpoints and in safetensors headers."""
+
+    architecture: Architecture
+    preprocessing: Preprocessing | None
+    class_names: list[str] | None
+
+    def to_json(self) -> dict[str, Any]:
+        return {"version": DESCRIPTION_VERSION, **asdict(self)}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any]) -> "Description":
+        if stored["version"] > DESCRIPTION_VERSION:
+            raise InputError(f"these weights have format version {stored['version']}: upgrade vit2d to read them")
+        preprocessing = stored["preprocessing"] and Preprocessing(**stored["preprocessing"])
+        return cls(Architecture(**stored["architecture"]), preprocessing, stored["class_names"])
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")

@@ -1,0 +1,139 @@
+"""Opening safetensors and PyTorch files, without running code from them."""
+
+import argparse
+import json
+import pickle
+import re
+import zipfile
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from ..errors import InputError
+from .contents import LazyTensor
+
+SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar")
+_WRAPPERS = ("state_dict", "model", "model_state_dict", "model_state", "module", "net", "weights")
+_EMA_WRAPPERS = ("state_dict_ema", "model_ema", "ema")
+_PREFIXES = ("module.", "model.", "backbone.", "net.")
+_TRAINING_WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+_DTYPES = {
+    "F64": torch.float64,
+    "F32": torch.float32,
+    "F16": torch.float16,
+    "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I64": torch.int64,
+    "I32": torch.int32,
+    "I16": torch.int16,
+    "I8": torch.int8,
+    "U8": torch.uint8,
+    "BOOL": torch.bool,
+}
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file, or an empty one if there is no such file."""
+    if not path.is_file():
+        return {}
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} does not hold a JSON object")
+    return content
+
+
+def open_file(path: Path, ema: bool = False) -> tuple[dict[str, LazyTensor], dict[str, str]]:
+    """A file's tensors and header. Its first bytes decide the format, not its name."""
+    if not path.is_file():
+        raise InputError(f"{path} is missing")
+    with path.open("rb") as file:
+        start = file.read(64)
+    if not start:
+        raise InputError(f"{path} is empty")
+    if start.startswith(b"version https://git-lfs"):
+        raise InputError(f"{path} is a Git LFS pointer, not the weights: run git lfs pull")
+    if start[8:9] == b"{":
+        if ema:
+            raise InputError(f"{path} holds no EMA weights")
+        return _open_safetensors(path)
+    if start.startswith((b"PK", b"\x80")):
+        return unwrap(_unpickle_tensors(path), str(path), ema), {}
+    raise InputError(f"{path} is neither a safetensors nor a PyTorch file")
+
+
+def open_index(index: Path) -> tuple[dict[str, LazyTensor], dict[str, str]]:
+    """The tensors of all files that an index such as model.safetensors.index.json lists."""
+    tensors: dict[str, LazyTensor] = {}
+    header: dict[str, str] = {}
+    names = read_json(index).get("weight_map")
+    if not names:
+        raise InputError(f"{index} is not an index of weight files: it has no weight_map")
+    for name in sorted(set(names.values())):
+        more_tensors, more_header = open_file(index.parent / Path(name).name)
+        tensors |= more_tensors
+        header |= more_header
+    return tensors, header
+
+
+def unwrap(content: Any, origin: str, ema: bool = False) -> dict[str, LazyTensor]:
+    """The tensors of a state dict, which a training script may have put inside another dict."""
+    if not isinstance(content, Mapping):
+        raise InputError(f"{origin} holds a {type(content).__name__}, not a state dict")
+    for wrapper in _EMA_WRAPPERS if ema else _WRAPPERS:
+        if isinstance(content.get(wrapper), Mapping):
+            return unwrap(content[wrapper], origin)
+    if ema:
+        raise InputError(f"{origin} holds no EMA weights")
+    return {str(name): LazyTensor.of(value) for name, value in content.items() if isinstance(value, Tensor)}
+
+
+def without_prefixes(tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
+    """Drops the prefixes that DDP, torch.compile and training frameworks add."""
+    tensors = {_TRAINING_WRAPPERS.sub("", name): tensor for name, tensor in tensors.items()}
+    for prefix in _PREFIXES:
+        if 2 * sum(name.startswith(prefix) for name in tensors) > len(tensors):
+            bare = {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
+            return without_prefixes(bare) if len(bare) == len(tensors) else tensors
+    return tensors
+
+
+def _open_safetensors(path: Path) -> tuple[dict[str, LazyTensor], dict[str, str]]:
+    def load(name: str) -> Tensor:
+        # Each tensor gets a mapping of its own, so that its pages leave this process with it.
+        with safe_open(path, "pt") as file:
+            return file.get_tensor(name)
+
+    tensors = {}
+    try:
+        with safe_open(path, "pt") as file:
+            for name in list(file.keys()):
+                entry = file.get_slice(name)
+                if entry.get_dtype() not in _DTYPES:
+                    raise InputError(f"{path}: {name} has the dtype {entry.get_dtype()}, which vit2d cannot read")
+                tensors[name] = LazyTensor(tuple(entry.get_shape()), _DTYPES[entry.get_dtype()], partial(load, name))
+            return tensors, file.metadata() or {}
+    except SafetensorError as error:
+        raise InputError(f"{path} is cut short or damaged ({error})") from None
+
+
+def _unpickle_tensors(path: Path) -> Any:
+    try:
+        # timm and DeiT save their command-line arguments beside the weights.
+        with torch.serialization.safe_globals([argparse.Namespace]):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
+    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, IndexError, ValueError) as error:
+        if found := re.search(r"GLOBAL (\S+)", str(error)):
+            raise InputError(
+                f"{path} holds a pickled Python object ({found[1]}), which could run code. Save only the state dict."
+            ) from None
+        raise InputError(f"{path} is cut short, damaged, or not a PyTorch file") from None

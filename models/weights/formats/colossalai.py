@@ -1,0 +1,91 @@
+"""The checkpoints of ColossalAI's 2021 ViT: one file for each rank of a q x q grid."""
+
+import math
+import re
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from ...errors import InputError
+from ..contents import LazyTensor, Source, Weights
+from ..detection import usual_heads
+from ..files import open_file, without_prefixes
+from .renaming import rename
+
+RANK_FILE = re.compile(r"epoch(\d+)-tp(\d+)-pp(\d+)\.pt")
+_TABLE = {
+    "token_fuser.cls_token": "cls_token",
+    "token_fuser.pos_embed": "pos_embed",
+    "blocks.#.attn.query_key_value": "blocks.#.attn.qkv",
+    "blocks.#.attn.dense": "blocks.#.attn.proj",
+    "blocks.#.mlp.dense_1": "blocks.#.mlp.fc1",
+    "blocks.#.mlp.dense_2": "blocks.#.mlp.fc2",
+    "head.linear": "head",
+}
+
+
+def open_rank_files(one_of_them: Path, ema: bool) -> Source:
+    """All ranks' tensors of one epoch, named `rank/key`."""
+    epoch = one_of_them.name.partition("-")[0]
+    names = [found for path in one_of_them.parent.glob(f"{epoch}-*") if (found := RANK_FILE.fullmatch(path.name))]
+    if any(int(name[3]) for name in names):
+        raise InputError(
+            f"{one_of_them.parent} holds a ColossalAI checkpoint in pipeline stages, which vit2d cannot join"
+        )
+    side = math.isqrt(max(int(name[2]) for name in names)) + 1
+    tensors = {}
+    for rank in range(side * side):
+        shard, _ = open_file(one_of_them.with_name(f"{epoch}-tp{rank}-pp0.pt"), ema)
+        tensors |= {f"{rank}/{name}": tensor for name, tensor in without_prefixes(shard).items()}
+    return Source(str(one_of_them.with_name(f"{epoch}-tp*-pp0.pt")), tensors)
+
+
+def from_colossalai(source: Source) -> Weights | None:
+    keys = [name.removeprefix("0/") for name in source.tensors if name.startswith("0/")]
+    if not any("query_key_value" in key for key in keys):
+        return None
+    side = math.isqrt(len({name.partition("/")[0] for name in source.tensors}))
+    weights = Weights("ColossalAI 2D", {}, {"act_layer": "gelu"})
+    table = _layer_table(keys)
+    for key in keys:
+        name = rename(rename(key, table.items()), _TABLE.items()).replace(".gamma", ".weight").replace(".beta", ".bias")
+        shards = [[source.tensors[f"{row * side + column}/{key}"] for column in range(side)] for row in range(side)]
+        if name in ("cls_token", "pos_embed"):
+            weights.tensors[name] = _joined(shards[0], -1)
+            if any(not torch.equal(_joined(row, -1).load(), weights.tensors[name].load()) for row in shards[1:]):
+                weights.notes.append(f"warning: the rows' copies of {name} have drifted apart; row 0's is used")
+        elif len(shards[0][0].shape) == 2:
+            matrix = _joined([_joined(row, 1) for row in shards], 0)  # [in, out]
+            weights.tensors[name] = matrix.then(torch.t, matrix.shape[::-1])
+        else:
+            weights.tensors[name] = _joined(shards[0], 0)
+    width = weights.tensors["cls_token"].shape[-1]
+    if weights.tensors["blocks.0.attn.proj.weight"].shape != (width, width):
+        raise InputError(f"{source.origin}: the files are not the {side * side} ranks of a 2D grid")
+    heads = source.num_heads or usual_heads(width) or 1
+
+    def by_part(rows: Tensor) -> Tensor:
+        return rows.unflatten(0, (heads, 3, -1)).transpose(0, 1).flatten(0, 2)
+
+    for name in [name for name in weights.tensors if ".attn.qkv." in name]:
+        weights.tensors[name] = weights.tensors[name].then(by_part)
+    return weights
+
+
+def _layer_table(keys: list[str]) -> dict[str, str]:
+    """`VisionTransformerFromConfig` numbers its parts."""
+    last = max((int(key.split(".")[1]) for key in keys if key.startswith("layers.")), default=0)
+    table = {
+        "layers.0": "patch_embed",
+        "layers.2": "token_fuser",
+        f"layers.{last - 1}": "norm",
+        f"layers.{last}": "head",
+    }
+    return table | {f"layers.{index}": f"blocks.{index - 3}" for index in range(3, last - 1)}
+
+
+def _joined(parts: list[LazyTensor], dim: int) -> LazyTensor:
+    shape = list(parts[0].shape)
+    shape[dim] = sum(part.shape[dim] for part in parts)
+    return LazyTensor(tuple(shape), parts[0].dtype, lambda: torch.cat([part.load() for part in parts], dim))

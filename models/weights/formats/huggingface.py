@@ -1,0 +1,155 @@
+"""transformers' ViT, DINOv2 and CLIP, as saved on disk and as named in memory."""
+
+from typing import Any
+
+from ...errors import InputError
+from ...preprocessing import Preprocessing
+from ..contents import LazyTensor, Source, Weights
+from .renaming import renamed
+
+ACTIVATIONS = {"gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh", "swish": "silu"}
+RESAMPLING = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
+
+
+def _in_blocks(prefix: str, table: dict[str, str]) -> dict[str, str]:
+    return {f"{prefix}.#.{old}": f"blocks.#.{new}" for old, new in table.items()}
+
+
+_OUTSIDE_BLOCKS = {
+    "embeddings.cls_token": "cls_token",
+    "embeddings.position_embeddings": "pos_embed",
+    "embeddings.patch_embeddings.projection": "patch_embed.proj",
+    "layernorm": "norm",
+    "classifier": "head",
+}
+_ATTENTION = {
+    "attention.attention.query": "attn.q",
+    "attention.attention.key": "attn.k",
+    "attention.attention.value": "attn.v",
+    "attention.output.dense": "attn.proj",
+}
+_MLP = {"mlp.fc1": "mlp.fc1", "mlp.fc2": "mlp.fc2"}
+_VIT_BLOCK = {
+    "intermediate.dense": "mlp.fc1",
+    "output.dense": "mlp.fc2",
+    "layernorm_before": "norm1",
+    "layernorm_after": "norm2",
+}
+_DINOV2_BLOCK = {"layer_scale1.lambda1": "ls1.gamma", "layer_scale2.lambda1": "ls2.gamma", **_MLP}
+_DINOV2_BLOCK |= {"norm1": "norm1", "norm2": "norm2"}
+VIT_ON_DISK = _OUTSIDE_BLOCKS | _in_blocks("encoder.layer", _ATTENTION | _VIT_BLOCK)
+DINOV2_ON_DISK = _OUTSIDE_BLOCKS | _in_blocks("encoder.layer", _ATTENTION | _DINOV2_BLOCK)
+
+_ANY_BLOCK = _ATTENTION | _VIT_BLOCK | _DINOV2_BLOCK | {"attention.o_proj": "attn.proj"}
+_ANY_BLOCK |= {f"attention.{part}_proj": f"attn.{part}" for part in "qkv"}
+_ANY_SPELLING = _OUTSIDE_BLOCKS | _in_blocks("encoder.layer", _ANY_BLOCK) | _in_blocks("layers", _ANY_BLOCK)
+
+_CLIP_BLOCK = {f"self_attn.{part}_proj": f"attn.{part}" for part in "qkv"} | _MLP
+_CLIP_BLOCK |= {"self_attn.out_proj": "attn.proj", "layer_norm1": "norm1", "layer_norm2": "norm2"}
+_CLIP = _in_blocks("encoder.layers", _CLIP_BLOCK) | {
+    "embeddings.class_embedding": "cls_token",
+    "embeddings.position_embedding.weight": "pos_embed",
+    "embeddings.patch_embedding": "patch_embed.proj",
+    "pre_layrnorm": "norm_pre",  # transformers' spelling
+    "post_layernorm": "norm",
+    "visual_projection": "projection",
+}
+
+
+def from_vit(source: Source) -> Weights | None:
+    tensors = _without("vit.", source)
+    if "embeddings.cls_token" not in tensors:
+        return None
+    tensors, unused = renamed(tensors, _ANY_SPELLING, unused=r"^pooler\.|mask_token$")
+    weights = Weights("Hugging Face ViT", tensors, _facts(source.config, 1e-12), unused=unused)
+    weights.antialias_positions = False
+    return _with_settings(weights, source, Preprocessing((0.5,) * 3, (0.5,) * 3, 1.0, "bilinear", True, "transformers"))
+
+
+def from_dinov2(source: Source) -> Weights | None:
+    tensors = _without("dinov2.", source)
+    if "embeddings.cls_token" not in tensors or not any("layer_scale1" in name for name in tensors):
+        return None
+    tensors, unused = renamed(tensors, _ANY_SPELLING, unused=r"mask_token$")
+    weights = Weights("Hugging Face DINOv2", tensors, _facts(source.config, 1e-6), unused=unused)
+    weights.antialias_positions = False
+    if head := tensors.get("head.weight"):
+        # Its classifier reads the class token and the mean of the patches, side by side.
+        width = head.shape[1] // 2
+        if head.load()[:, width:].any():
+            weights.unused += [name for name in ("head.weight", "head.bias") if tensors.pop(name, None)]
+            weights.notes.append("the classifier also reads the mean of the patches, as no vit2d head does: left out")
+        else:
+            tensors["head.weight"] = head.then(lambda weight: weight[:, :width], (head.shape[0], width))
+    return _with_settings(weights, source, Preprocessing(style="transformers"))
+
+
+def from_clip(source: Source) -> Weights | None:
+    tensors = _without("vision_model.", source)
+    if "embeddings.class_embedding" not in tensors:
+        return None
+    tensors, unused = renamed(tensors, _CLIP, unused=r"^(text_model|text_projection|logit_scale)|position_ids$")
+    tensors["cls_token"] = _with_leading_ones(tensors["cls_token"])
+    tensors["pos_embed"] = _with_leading_ones(tensors["pos_embed"])
+    config = {"hidden_act": "quick_gelu", **source.config.get("vision_config", source.config)}
+    weights = Weights("Hugging Face CLIP", tensors, _facts(config, 1e-5), unused=unused, antialias_positions=False)
+    mean, std = (0.48145466, 0.4578275, 0.40821073), (0.26862954, 0.26130258, 0.27577711)
+    return _with_settings(weights, source, Preprocessing(mean, std, 1.0, style="transformers"))
+
+
+def _with_leading_ones(tensor: LazyTensor) -> LazyTensor:
+    shape = (1, 1, *tensor.shape)[-3:]
+    return tensor.then(lambda values: values.reshape(shape), shape)
+
+
+def _without(prefix: str, source: Source) -> dict[str, LazyTensor]:
+    return {name.removeprefix(prefix): tensor for name, tensor in source.tensors.items()}
+
+
+def _facts(config: dict[str, Any], usual_eps: float) -> dict[str, Any]:
+    activation = config.get("hidden_act", "gelu")
+    facts = {"act_layer": ACTIVATIONS.get(activation, activation), "norm_eps": config.get("layer_norm_eps", usual_eps)}
+    if "num_attention_heads" in config:
+        facts["num_heads"] = config["num_attention_heads"]
+    if isinstance(config.get("image_size"), list):
+        facts["img_size"] = tuple(config["image_size"])
+    return facts
+
+
+def _with_settings(weights: Weights, source: Source, usual: Preprocessing) -> Weights:
+    """Adds the class names and the preprocessing. What the processor's file leaves out is as `usual` has it."""
+    labels = source.config.get("id2label")
+    if labels and "head.weight" in weights.tensors:
+        weights.class_names = [labels[index] for index in sorted(labels, key=int)]
+    processor = source.processor
+    size = processor.get("size")
+    crops = processor.get("do_center_crop", "crop_size" in processor) and processor.get("crop_size")
+    crop_pct, squash = usual.crop_pct, usual.squash
+    if size:
+        squash = "height" in size if isinstance(size, dict) else squash
+        height, width = _sides(crops or size)
+        crop_pct = min(height / _sides(size)[0], 1.0)
+        weights.facts["img_size"] = height if height == width else (height, width)
+    mean, std = processor.get("image_mean", usual.mean), processor.get("image_std", usual.std)
+    if not processor.get("do_normalize", True):
+        mean, std = (0.0,), (1.0,)
+    # Pixels are scaled to [0, 1] here, so any other factor moves into the mean and deviation.
+    factor = 255 * processor.get("rescale_factor", 1 / 255) if processor.get("do_rescale", True) else 255
+    mean, std = (
+        tuple(value / factor for value in (part if isinstance(part, list | tuple) else [part])) for part in (mean, std)
+    )
+    interpolation = RESAMPLING.get(processor.get("resample", -1), usual.interpolation)
+    weights.preprocessing = Preprocessing(mean, std, crop_pct, interpolation, squash, "transformers")
+    return weights
+
+
+def _sides(size: int | list[int] | dict[str, int]) -> tuple[int, int]:
+    if isinstance(size, int):
+        return size, size
+    if isinstance(size, list):
+        return size[0], size[1]
+    if "height" in size:
+        return size["height"], size["width"]
+    if "shortest_edge" in size:
+        return size["shortest_edge"], size["shortest_edge"]
+    raise InputError(f"the image processor's size {size} has neither a height nor a shortest_edge")

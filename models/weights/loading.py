@@ -1,0 +1,181 @@
+"""Streaming weights into a partitioned model, one tensor at a time, and back out."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import InputError, some_of
+from ..layers.attention import ViTSelfAttention2D
+from ..layers.linear import SplitLinear
+from ..layers.norm import LayerNorm2D
+from ..parallel.grid import Grid
+from ..parallel.local_forward import units_of
+from ..parallel.sharding import initialise
+from ..parallel.slots import Slot, grid_of, slots
+from ..preprocessing import Preprocessing
+from ..vit import VisionTransformer2D
+from .adaptation import HEAD, Fitted, fit, refuse_other_architecture
+from .contents import LazyTensor, Weights
+from .locating import WeightsSource
+from .opening import arguments_for, open_weights
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    """What `load_weights` did. Keys have timm's names; `adapted` says what happened to each."""
+
+    source: str
+    format: str
+    parameters: int
+    dtypes: list[str]
+    loaded: list[str]
+    adapted: dict[str, str]
+    missing: list[str]
+    unused: list[str]
+    preprocessing: Preprocessing | None = None
+    class_names: list[str] | None = None
+    notes: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        lines = [
+            f"Loaded {self.source}: {self.format}, {self.parameters:,} parameters, {', '.join(self.dtypes)}",
+            f"  {len(self.loaded)} keys loaded, {len(self.adapted)} adapted, "
+            f"{len(self.missing)} missing, {len(self.unused)} unused",
+            *(f"  adapted {name}: {change}" for name, change in self.adapted.items()),
+            *(
+                f"  {label}: {some_of(keys)}"
+                for label, keys in [("missing", self.missing), ("unused", self.unused)]
+                if keys
+            ),
+            *(f"  {note}" for note in self.notes),
+            f"  preprocessing: {self.preprocessing or 'not recorded with these weights'}",
+        ]
+        return "\n".join(lines)
+
+
+def load_weights(
+    model: nn.Module, source: WeightsSource, *, strict: bool = True, ema: bool = False, quiet: bool = False
+) -> LoadReport:
+    """Loads a state dict, file, folder, run, Hugging Face id or timm name. Every rank calls this with the same source.
+
+    Values are cast to the model's dtype. With `strict=False`, missing and unexplained keys are only reported.
+    `ema` takes the source's averaged weights. Rank 0 prints the report unless `quiet`.
+    """
+    heads = next((m.dim // m.head_dim for m in model.modules() if isinstance(m, ViTSelfAttention2D)), None)
+    return load_opened(model, open_weights(source, ema=ema, num_heads=heads), strict=strict, quiet=quiet)
+
+
+def load_model(
+    source: WeightsSource, *, grid: Grid | None = None, ema: bool = False, quiet: bool = False, **overrides: Any
+) -> tuple[VisionTransformer2D, LoadReport]:
+    """Builds the model that `source` was made for, and loads it. Any model argument can be overridden."""
+    weights = open_weights(source, ema=ema, num_heads=overrides.get("num_heads"))
+    model = VisionTransformer2D(grid=grid, **arguments_for(weights, overrides))
+    return model, load_opened(model, weights, quiet=quiet)
+
+
+def load_opened(model: nn.Module, weights: Weights, *, strict: bool = True, quiet: bool = False) -> LoadReport:
+    fitted = Fitted(weights.tensors)
+    if isinstance(model, VisionTransformer2D):
+        refuse_other_architecture(weights, model.architecture, strict)
+        fitted = fit(weights, model.architecture)
+    targets = {slot.name: slot for slot in timm_slots(model)}
+    wanted = [slot for name, slot in targets.items() if name in fitted.tensors or name not in fitted.changes]
+    missing, unexplained = check_fit(weights.origin, wanted, fitted.tensors, strict)
+
+    for unit in units_of(model):
+        unit.release()
+    for name, slot in targets.items():
+        if name in fitted.tensors:
+            write(slot, fitted.tensors[name].load())
+        elif name in fitted.changes:
+            initialise(slot)
+    head_kept = not fitted.changes.keys() & HEAD and not fitted.left_out
+    report = LoadReport(
+        weights.origin,
+        weights.format,
+        weights.parameters,
+        weights.dtypes,
+        loaded=[name for name in targets if name in fitted.tensors and name not in fitted.changes],
+        adapted=fitted.changes,
+        missing=missing,
+        unused=weights.unused + unexplained + [name for name in fitted.left_out if name not in fitted.changes],
+        preprocessing=weights.preprocessing,
+        class_names=weights.class_names if head_kept else None,
+        notes=weights.notes + _adopt_eps(model, weights.facts.get("norm_eps")),
+    )
+    if not quiet and grid_of(model).rank == 0:
+        print(report, flush=True)
+    return report
+
+
+def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
+    """On rank 0, the whole weights on the CPU with timm's names and shapes; elsewhere {}. Every rank calls this."""
+    state = {}
+    for slot in timm_slots(model):
+        tensor = read(slot)
+        if slot.grid.rank == 0:
+            state[slot.name] = tensor
+    return state
+
+
+def timm_slots(model: nn.Module) -> list[Slot]:
+    """The parameters that timm has too. A quantized layer's scales count as part of its weight."""
+    return [s for s in slots(model) if not isinstance(s.owner, SplitLinear) or s.attribute in ("weight", "bias")]
+
+
+def read(slot: Slot) -> Tensor:
+    layer = slot.owner
+    if not isinstance(layer, SplitLinear) or layer.scheme is None or slot.attribute != "weight":
+        return slot.read()
+    parts = {part.attribute: part.read() for part in slots(layer) if part.attribute != "bias"}
+    return layer.scheme.decode(parts.pop("weight").flatten(1), parts["scale"], parts.get("zero_point")).view(
+        slot.layout.shape
+    )
+
+
+def write(slot: Slot, tensor: Tensor) -> None:
+    layer = slot.owner
+    if not isinstance(layer, SplitLinear) or layer.scheme is None or slot.attribute != "weight":
+        slot.write(tensor)
+        return
+    with torch.no_grad():
+        parts = layer.scheme.encode(tensor)
+    for part in slots(layer):
+        if part.attribute in parts:
+            part.write(parts[part.attribute])
+
+
+def check_fit(
+    origin: str, wanted: list[Slot], tensors: dict[str, LazyTensor], strict: bool = True
+) -> tuple[list[str], list[str]]:
+    """Refuses before anything is written. Returns the missing and the unexplained keys."""
+    targets = {slot.name: slot for slot in wanted}
+    missing = [name for name in targets if name not in tensors]
+    unexplained = [name for name in tensors if name not in targets]
+    for name in sorted(targets.keys() & tensors.keys()):
+        if tensors[name].shape != targets[name].layout.shape:
+            raise InputError(
+                f"{origin} does not fit the model: {name} has the shape {list(tensors[name].shape)} there "
+                f"and {list(targets[name].layout.shape)} here"
+            )
+    complaints = [f"lacks {some_of(missing)}"] if missing else []
+    complaints += [f"has weights with no place in the model: {some_of(unexplained)}"] if unexplained else []
+    if complaints and strict:
+        raise InputError(
+            f"{origin} {' and '.join(complaints)}. To load the rest, pass strict=False or set model.strict=false."
+        )
+    return missing, unexplained
+
+
+def _adopt_eps(model: nn.Module, eps: float | None) -> list[str]:
+    norms = [layer for layer in model.modules() if isinstance(layer, LayerNorm2D) and layer.eps != eps]
+    if eps is None or not norms:
+        return []
+    for norm in norms:
+        norm.eps = eps
+    if isinstance(model, VisionTransformer2D):
+        model.architecture = replace(model.architecture, norm_eps=eps)
+    return [f"the norms now use the weights' eps, {eps:g}"]

@@ -1,0 +1,105 @@
+"""From what a user names (a state dict, file, folder, run, hub id or timm name) to the tensors behind it."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import timm
+from huggingface_hub import snapshot_download
+
+from ..errors import InputError, some_of
+from .checkpoint_format import MANIFEST, Checkpoint
+from .contents import Source
+from .files import SUFFIXES, open_file, open_index, read_json, unwrap, without_prefixes
+from .formats.colossalai import RANK_FILE, open_rank_files
+
+WeightsSource = Mapping[str, Any] | str | os.PathLike[str]
+_USUAL_NAMES = (
+    "model.safetensors.index.json",
+    "model.safetensors",
+    "pytorch_model.bin.index.json",
+    "pytorch_model.bin",
+)
+
+
+def locate(source: WeightsSource, ema: bool = False) -> Source:
+    if isinstance(source, Mapping):
+        return Source("the state dict", without_prefixes(unwrap(source, "the state dict", ema)))
+    path = Path(source).expanduser()
+    if not path.exists():
+        found = _open_path(_download(str(source)), ema)
+        found.origin = str(source)
+        return found
+    return _open_path(path, ema)
+
+
+def best_checkpoint(run: str | os.PathLike[str]) -> Path:
+    """The checkpoint of a run that scored highest in validation."""
+    newest = Checkpoint.newest(Path(run).expanduser() / "checkpoints")
+    name = newest and newest.manifest["best"]
+    if newest is None or not name:
+        raise InputError(f"{run} is not a run folder with a validated checkpoint")
+    return newest.folder.with_name(name)
+
+
+def _open_path(path: Path, ema: bool) -> Source:
+    if path.is_dir():
+        if (path / MANIFEST).exists() or (path / ".metadata").exists():
+            return Checkpoint.open(path).as_source(ema)
+        if checkpoint := Checkpoint.newest(path / "checkpoints") or Checkpoint.newest(path):
+            return checkpoint.as_source(ema)
+        if ema and (path / "model_ema.safetensors").exists():
+            return _open_path(path / "model_ema.safetensors", ema=False)
+        path = _weights_file(path)
+    if RANK_FILE.fullmatch(path.name):
+        return open_rank_files(path, ema)
+    if re.search(r"-\d+-of-\d+\.\w+$", path.name):
+        path = next(path.parent.glob(f"*{path.suffix}.index.json"), path)
+    tensors, header = open_index(path) if path.name.endswith(".index.json") else open_file(path, ema)
+    folder = path.parent
+    processor = read_json(folder / "preprocessor_config.json")
+    processor = processor or read_json(folder / "processor_config.json").get("image_processor", {})
+    return Source(str(path), without_prefixes(tensors), header, read_json(folder / "config.json"), processor, folder)
+
+
+def _weights_file(folder: Path) -> Path:
+    for name in _USUAL_NAMES:
+        if (folder / name).exists():
+            return folder / name
+    files = sorted(path for path in folder.iterdir() if path.suffix.lower() in SUFFIXES)
+    epochs = {int(name[1]): path for path in files if (name := RANK_FILE.fullmatch(path.name))}
+    if epochs:
+        return epochs[max(epochs)]
+    if not files:
+        raise InputError(f"{folder} holds no weights: no checkpoint, and no {', '.join(SUFFIXES)} file")
+    if len(files) > 1:
+        raise InputError(f"{folder} holds several weight files. Name one: {some_of([path.name for path in files])}")
+    return files[0]
+
+
+def _download(name: str) -> Path:
+    repository = _hub_id(name)
+    try:
+        for patterns in (["*.json", "*.txt", "model*.safetensors"], ["*.json", "*.txt", "pytorch_model*.bin"]):
+            folder = Path(snapshot_download(repository, allow_patterns=patterns))
+            if any(folder.glob(patterns[-1])):
+                return folder
+    except Exception as error:  # the client raises its own, its HTTP library's and the system's errors
+        cause = str(error).strip().splitlines()[0]
+        raise InputError(f"'{name}' is not a local path, and Hugging Face did not give it: {cause}") from None
+    raise InputError(f"the Hugging Face repository {repository} has no model.safetensors or pytorch_model.bin")
+
+
+def _hub_id(name: str) -> str:
+    explicit = re.sub(r"^hf[-_]hub:", "", name)
+    looks_local = Path(name).suffix.lower() in SUFFIXES or Path(name.partition("/")[0]).exists()
+    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", explicit) and (explicit != name or not looks_local):
+        return explicit
+    if not looks_local and timm.is_model(name):
+        try:
+            return timm.models.get_pretrained_cfg(name).to_dict(remove_null=False)["hf_hub_id"] or f"timm/{name}"
+        except (RuntimeError, AttributeError):
+            raise InputError(f"timm has no pretrained weights named '{name}'") from None
+    raise InputError(f"'{name}' does not exist, and is neither a Hugging Face id nor a timm name")

@@ -1,0 +1,28 @@
+"""Changing how a model stores its weights, without gathering more than one tensor."""
+
+from dataclasses import asdict
+
+from ..layers.quantized import Scheme
+from ..vit import VisionTransformer2D
+from .loading import read, timm_slots, write
+
+
+def quantize(model: VisionTransformer2D, scheme: str) -> VisionTransformer2D:
+    """A copy whose blocks' linear layers and patch embedding hold frozen "int8", "fp8" or "int4" weights.
+
+    "int4" has groups of 32 inputs; "int4-g64" has groups of 64. The head, norms and biases stay trainable.
+    """
+    return _rebuilt(model, str(Scheme.parse(scheme)))
+
+
+def dequantize(model: VisionTransformer2D) -> VisionTransformer2D:
+    """A trainable copy with the values that the quantized weights stand for."""
+    return _rebuilt(model, None)
+
+
+def _rebuilt(model: VisionTransformer2D, quantization: str | None) -> VisionTransformer2D:
+    arguments = asdict(model.architecture) | model.options | {"quantization": quantization}
+    copy = VisionTransformer2D(grid=model.grid, **arguments).train(model.training)
+    for old, new in zip(timm_slots(model), timm_slots(copy), strict=True):
+        write(new, read(old))
+    return copy
