@@ -39,6 +39,9 @@ class Preprocessing:
 
     def apply(self, image: Image.Image | Tensor, shape: tuple[int, int]) -> Tensor:
         """A tensor is [..., channels, height, width], as bytes or as floats from 0 to 1."""
+        return self.normalise(self.fit(image, shape))
+
+    def fit(self, image: Image.Image | Tensor, shape: tuple[int, int]) -> Image.Image | Tensor:
         if self.style == "transformers" and isinstance(image, Image.Image):
             image = vision.pil_to_tensor(image)
         height, width = self.resized_shape(shape)
@@ -50,7 +53,7 @@ class Preprocessing:
                 height = max(height, int(width * old_height / old_width))
         image = vision.resize(image, [height, width], InterpolationMode(self.interpolation), antialias=True)
         halve = round if self.style == "timm" else int
-        return self.normalise(vision.crop(image, halve((height - shape[0]) / 2), halve((width - shape[1]) / 2), *shape))
+        return vision.crop(image, halve((height - shape[0]) / 2), halve((width - shape[1]) / 2), *shape)
 
     def normalise(self, image: Image.Image | Tensor) -> Tensor:
         pixels = vision.pil_to_tensor(image) if isinstance(image, Image.Image) else image

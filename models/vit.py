@@ -138,6 +138,10 @@ class VisionTransformer2D(PartitionedLayer):
             if not name.endswith(".weight") or isinstance(self.get_submodule(name.rpartition(".")[0]), LayerNorm2D)
         }
 
+    def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
+        """The layers for timm's layer-wise rate decay, grouped as in its own ViT."""
+        return {"stem": r"^patch_embed|^token_fuser", "blocks": [(r"^blocks\.(\d+)", None), (r"^norm", (99999,))]}
+
     def _encode(self, x: Tensor, place: Place, class_token_only: bool) -> Tensor:
         x = self.norm_pre(self.token_fuser(self.patch_embed(x), place))
         for index, block in enumerate(self.blocks, start=1):

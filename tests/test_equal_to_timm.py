@@ -7,11 +7,11 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from ranks import on_ranks
 from reference import AWKWARD, assert_equal, assert_matches, backward, batch, gradients, pair, randomised, timm_model
 from timm.optim import Lamb
 from torch import nn
 
+from benchmarks.processes import on_ranks
 from vit2d import models
 from vit2d.models import Grid, InputError, VisionTransformer2D, full_state_dict, load_weights
 from vit2d.models.parallel.slots import local, slots

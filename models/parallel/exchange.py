@@ -58,5 +58,7 @@ def _post(
 ) -> list[dist.Work]:
     # Each rank starts with another peer, so that no link takes all the first messages.
     peers = [(group.rank() + offset) % group.size() for offset in range(1, group.size())]
-    receives = [group.recv([incoming[peer]], peer, tag) for peer in peers if incoming[peer].numel()]
-    return receives + [group.send([outgoing[peer].contiguous()], peer, tag) for peer in peers if outgoing[peer].numel()]
+    with torch.profiler.record_function("vit2d::exchange"):
+        receives = [group.recv([incoming[peer]], peer, tag) for peer in peers if incoming[peer].numel()]
+        sends = [group.send([outgoing[peer].contiguous()], peer, tag) for peer in peers if outgoing[peer].numel()]
+    return receives + sends

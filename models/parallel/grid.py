@@ -94,3 +94,14 @@ def replica_count(rows: int, cols: int, processes: int) -> int:
             f"Start it with --nproc-per-node {rows * cols}, or choose another grid."
         )
     return processes // (rows * cols)
+
+
+def grids_for(processes: int) -> list[tuple[int, int]]:
+    """Every rows x cols that fits, the rest of the processes being replicas."""
+    divisors = [size for size in range(1, processes + 1) if processes % size == 0]
+    return [(rows, cols) for cols in divisors for rows in divisors if processes % (rows * cols) == 0]
+
+
+def squarest(processes: int) -> tuple[int, int]:
+    """The grid that uses all processes and is nearest to a square, with no more columns than rows."""
+    return min(((rows, cols) for rows, cols in grids_for(processes) if rows * cols == processes), key=sum)

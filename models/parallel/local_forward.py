@@ -40,7 +40,10 @@ class LocalForward:
                 # An instance attribute hides the registered parameter of the same name.
                 vars(slot.owner)[slot.attribute] = self._column_slice(index, dtype)
                 stack.callback(vars(slot.owner).pop, slot.attribute)
-            return self._forward(*args, **kwargs)
+            output = self._forward(*args, **kwargs)
+        # A caller's in-place change to a view would drop the hook by which FSDP2 starts the backward pass.
+        is_view = isinstance(output, Tensor) and output.requires_grad and output._is_view()
+        return output.clone() if is_view and isinstance(self.unit, FSDPModule) else output
 
     def release(self) -> None:
         """Frees the gathered weights, so that the next forward pass reads the shards again."""

@@ -4,6 +4,7 @@ import json
 import pickle
 import re
 import warnings
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -60,16 +61,6 @@ class Checkpoint:
                 raise DamagedCheckpoint(f"{folder} is not a whole checkpoint: {name} is missing or cut short")
         return cls(folder, manifest)
 
-    @classmethod
-    def newest(cls, parent: Path, before: float = float("inf")) -> "Checkpoint | None":
-        for step, folder in checkpoint_folders(parent).items():
-            if step < before:
-                try:
-                    return cls.open(folder)
-                except DamagedCheckpoint as damage:
-                    warnings.warn(f"{damage}. Skipping it.", stacklevel=2)
-        return None
-
     @property
     def step(self) -> int:
         return self.manifest["progress"]["step"]
@@ -116,6 +107,21 @@ class Checkpoint:
             key = f"ema.{name}" if ema and f"ema.{name}" in entries else f"model.{name}"
             tensors[name] = LazyTensor(layout.shape, entries[key].properties.dtype, partial(load, key, layout))
         return Source(str(self.folder), tensors, {"vit2d": json.dumps(self.manifest["description"])})
+
+
+def whole_checkpoints(parent: Path) -> Iterator[Checkpoint]:
+    """Newest first, with a warning for each damaged one that is passed over."""
+    for folder in checkpoint_folders(parent).values():
+        try:
+            yield Checkpoint.open(folder)
+        except DamagedCheckpoint as damage:
+            warnings.warn(f"{damage}. Skipping it.", stacklevel=2)
+
+
+def best_of(checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
+    """The earliest with the highest validation score."""
+    scored = [checkpoint for checkpoint in checkpoints if checkpoint.manifest["score"] is not None]
+    return max(scored, key=lambda checkpoint: (checkpoint.manifest["score"], -checkpoint.step), default=None)
 
 
 class _Reader(dcp.FileSystemReader):

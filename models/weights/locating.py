@@ -10,7 +10,7 @@ import timm
 from huggingface_hub import snapshot_download
 
 from ..errors import InputError, some_of
-from .checkpoint_format import MANIFEST, Checkpoint
+from .checkpoint_format import MANIFEST, Checkpoint, best_of, whole_checkpoints
 from .contents import Source
 from .files import SUFFIXES, open_file, open_index, read_json, unwrap, without_prefixes
 from .formats.colossalai import RANK_FILE, open_rank_files
@@ -37,18 +37,17 @@ def locate(source: WeightsSource, ema: bool = False) -> Source:
 
 def best_checkpoint(run: str | os.PathLike[str]) -> Path:
     """The checkpoint of a run that scored highest in validation."""
-    newest = Checkpoint.newest(Path(run).expanduser() / "checkpoints")
-    name = newest and newest.manifest["best"]
-    if newest is None or not name:
+    best = best_of(list(whole_checkpoints(Path(run).expanduser() / "checkpoints")))
+    if best is None:
         raise InputError(f"{run} is not a run folder with a validated checkpoint")
-    return newest.folder.with_name(name)
+    return best.folder
 
 
 def _open_path(path: Path, ema: bool) -> Source:
     if path.is_dir():
         if (path / MANIFEST).exists() or (path / ".metadata").exists():
             return Checkpoint.open(path).as_source(ema)
-        if checkpoint := Checkpoint.newest(path / "checkpoints") or Checkpoint.newest(path):
+        for checkpoint in whole_checkpoints(path / "checkpoints" if (path / "checkpoints").is_dir() else path):
             return checkpoint.as_source(ema)
         if ema and (path / "model_ema.safetensors").exists():
             return _open_path(path / "model_ema.safetensors", ema=False)

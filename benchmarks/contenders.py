@@ -1,0 +1,140 @@
+"""The same training step in each framework, each at its best setting."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from timm.models import VisionTransformer
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
+
+from vit2d.models import Grid, create_model, load_weights
+from vit2d.models.architecture import Architecture
+from vit2d.models.parallel.sharding import PRECISIONS
+from vit2d.models.parallel.world import World
+from vit2d.models.registry import outline
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    model: str
+    batch: int
+    overrides: dict[str, Any] = field(default_factory=dict)
+    megabits: int | None = None
+    precision: str = "fp32"
+
+    @property
+    def architecture(self) -> Architecture:
+        return outline(self.model, **self.overrides).architecture
+
+    def timm_model(self) -> nn.Module:
+        torch.manual_seed(0)
+        return VisionTransformer(**self.architecture.timm_arguments())
+
+    def samples(self) -> tuple[Tensor, Tensor]:
+        spec, generator = self.architecture, torch.Generator().manual_seed(1)
+        images = torch.randn(self.batch, *spec.sample_shape, generator=generator)
+        return images, torch.randint(spec.num_classes, (self.batch,), generator=generator)
+
+
+@dataclass(frozen=True)
+class Contender:
+    """`loss` maps the global batch to a loss whose mean over all ranks is the batch's."""
+
+    model: nn.Module
+    loss: Callable[[Tensor, Tensor], Tensor]
+
+
+def vit2d(workload: Workload, rows: int, cols: int, memory: str = "fast", skip_work: bool = True) -> Contender:
+    grid = Grid(rows, cols)
+    model: Any = create_model(
+        workload.model, grid=grid, precision=workload.precision, memory=memory, **workload.overrides
+    )
+    load_weights(model, workload.timm_model().state_dict(), quiet=True)
+    if not skip_work:
+        encode = model._encode
+        model._encode = lambda x, place, class_token_only: encode(x, place, False)
+    return Contender(
+        model, lambda images, labels: F.cross_entropy(model(grid.split(images)).float(), grid.split(labels))
+    )
+
+
+def colossalai_2d(workload: Workload, processes: int) -> Contender:
+    from . import colossalai_vit
+
+    colossalai_vit.launch(processes)
+    model = colossalai_vit.ColossalViT(workload.architecture, workload.timm_model().state_dict())
+    return Contender(model, _autocast(workload, lambda images, labels: model.loss(model(images), labels)))
+
+
+def timm_ddp(workload: Workload) -> Contender:
+    world = World()
+    model = workload.timm_model().to(world.device)
+    if world.size > 1:
+        model = DistributedDataParallel(model, gradient_as_bucket_view=True)
+    return Contender(model, _autocast(workload, _on_share(model, world.rank, world.size)))
+
+
+def timm_fsdp2(workload: Workload, cols: int = 1) -> Contender:
+    """With more than one column, PyTorch's tensor parallelism splits each block first."""
+    world = World()
+    mesh = init_device_mesh(world.device.type, (world.size // cols, cols), mesh_dim_names=("rows", "cols"))
+    model: Any = workload.timm_model().to(world.device)
+    policy = MixedPrecisionPolicy(PRECISIONS[workload.precision], torch.float32)
+    shard = partial(fully_shard, mesh=mesh["rows"], reshard_after_forward=False, mp_policy=policy)
+    for block in model.blocks:
+        if cols > 1:
+            for tensor in (block.attn.qkv.weight, block.attn.qkv.bias):  # give each column its own q, k and v
+                tensor.data = tensor.data.unflatten(0, (3, cols, -1)).transpose(0, 1).flatten(0, 2)
+            block.attn.num_heads //= cols
+            block.attn.attn_dim //= cols
+            plan = {"attn.qkv": ColwiseParallel(), "attn.proj": RowwiseParallel()}
+            parallelize_module(block, mesh["cols"], plan | {"mlp.fc1": ColwiseParallel(), "mlp.fc2": RowwiseParallel()})
+        shard(block)
+    shard(model)
+    return Contender(model, _on_share(model, world.rank // cols, world.size // cols))
+
+
+def line_up(workload: Workload, processes: int, every_grid: bool) -> dict[str, Callable[[], Contender]]:
+    """Everyone who can run on this many processes, vit2d's default first."""
+    grids = [(rows, cols) for rows in range(processes, 0, -1) for cols in range(1, processes + 1)]
+    rows, cols = min((grid for grid in grids if math.prod(grid) == processes), key=sum)
+    ours = f"vit2d {rows}x{cols}"
+    entries: dict[str, Callable[[], Contender]] = {
+        ours: partial(vit2d, workload, rows, cols),
+        f"{ours}, saving memory": partial(vit2d, workload, rows, cols, memory="saving"),
+        f"{ours}, skipping no work": partial(vit2d, workload, rows, cols, skip_work=False),
+    }
+    if processes > 1 and rows == cols and workload.architecture.num_heads % cols == 0:
+        entries["ColossalAI 2D"] = partial(colossalai_2d, workload, processes)
+    if cols > 1 and workload.architecture.num_heads % cols == 0:
+        entries["TP + FSDP2"] = partial(timm_fsdp2, workload, cols)
+    if processes > 1:
+        entries["FSDP2"] = partial(timm_fsdp2, workload)
+    entries["DDP" if processes > 1 else "timm"] = partial(timm_ddp, workload)
+    for other in grids if every_grid else ():
+        if processes % math.prod(other) == 0 and other != (rows, cols):
+            entries[f"vit2d {other[0]}x{other[1]}"] = partial(vit2d, workload, *other)
+    return entries
+
+
+def _on_share(model: nn.Module, index: int, shares: int) -> Callable[[Tensor, Tensor], Tensor]:
+    return lambda images, labels: F.cross_entropy(
+        model(images.chunk(shares)[index]).float(), labels.chunk(shares)[index]
+    )
+
+
+def _autocast(workload: Workload, loss: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
+    def wrapped(images: Tensor, labels: Tensor) -> Tensor:
+        with torch.autocast(images.device.type, PRECISIONS[workload.precision], workload.precision != "fp32"):
+            return loss(images, labels)
+
+    return wrapped

@@ -1,0 +1,92 @@
+"""From a config's name and `--set` options to checked settings."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from ... import configs
+from ...models.errors import InputError, did_you_mean
+from ..text_files import read_text
+from .document import Document
+from .python_reader import read_python
+from .schema import Config
+from .yaml_reader import read_assignment, read_yaml
+
+_SHIPPED = Path(configs.__file__).parent
+_SUFFIXES = (".yaml", ".yml", ".py")
+
+
+def load_config(name: str | None, assignments: Sequence[str] = (), given: dict[str, Any] | None = None) -> Config:
+    """`given` holds what other command-line options say. It ranks above the file and below `--set`."""
+    path = None if name is None else find_config(name, Path())
+    document = _read_with_bases(path, ()) if path else Document()
+    for layer in (Document(given or {}), *map(read_assignment, assignments)):
+        document = document.overlaid_with(layer)
+    # A section whose lines are all commented out reads as null.
+    values = {key: value for key, value in document.values.items() if value is not None or _section((key,)) is None}
+    try:
+        config = Config.model_validate(values)
+    except ValidationError as error:
+        raise InputError(_explain(error.errors()[0], document, str(path or "the settings"))) from None
+    if config.output is None and path is not None:
+        # With the model in the folder's name, swapping the model starts a run of its own.
+        model = re.sub(r"[^\w.-]", "_", config.model.name or Path(config.model.weights or "").name)
+        config = config.model_copy(update={"output": f"runs/{path.stem}-{model}"})
+    return config
+
+
+def shipped_configs() -> list[str]:
+    return sorted(path.name for path in _SHIPPED.iterdir() if path.suffix in _SUFFIXES and path.stem != "__init__")
+
+
+def find_config(name: str, folder: Path, but_not: Sequence[Path] = ()) -> Path:
+    """Looks in `folder`, then for a bare name among the shipped configs."""
+    given = Path(name).expanduser()
+    places = [folder, _SHIPPED] if given.name == name else [folder]
+    found = [place / f"{given}{suffix}" for place in places for suffix in ("", *_SUFFIXES)]
+    found = [path for path in found if path.is_file()]
+    if not found:
+        raise InputError(f"there is no config named '{name}'. {did_you_mean(given.name, shipped_configs())}")
+    for path in found:
+        if path.resolve() not in but_not:
+            return path
+    raise InputError(f"{found[0]} inherits from itself")
+
+
+def _read_with_bases(path: Path, children: tuple[Path, ...]) -> Document:
+    text = read_text(path, limit_mb=4)
+    document = read_python(text, path) if path.suffix.lower() == ".py" else read_yaml(text, str(path))
+    bases = document.values.pop("base", None) or []
+    merged, children = Document(), (*children, path.resolve())
+    for base in bases if isinstance(bases, list) else [bases]:
+        try:
+            found = find_config(str(base), path.parent, but_not=children)
+        except InputError as error:
+            raise InputError(f"{document.origin(('base',))}: {error}") from None
+        merged = merged.overlaid_with(_read_with_bases(found, children))
+    return merged.overlaid_with(document)
+
+
+def _section(path: tuple[str, ...]) -> type[BaseModel] | None:
+    if not path:
+        return Config
+    kind = Config.model_fields[path[0]].annotation if path[0] in Config.model_fields else None
+    return kind if isinstance(kind, type) and issubclass(kind, BaseModel) else None
+
+
+def _explain(error: Any, document: Document, file: str) -> str:
+    path = tuple(str(part) for part in error["loc"][:2])
+    where, key = document.origin(path) or file, ".".join(path)
+    if error["type"] == "extra_forbidden":
+        sections = {name: section for name in Config.model_fields if (section := _section((name,)))}
+        homes = [f"{name}.{path[-1]}" for name, section in sections.items() if path[-1] in section.model_fields]
+        siblings = (_section(path[:-1]) or Config).model_fields
+        hint = f"Did you mean '{homes[0]}'?" if homes else did_you_mean(path[-1], siblings)
+        return f"{where}: unknown key '{key}'. {hint}"
+    problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ").partition(", unable")[0]
+    if error["type"] == "model_type":
+        problem = "should be a section of keys"
+    return f"{where}: {key} {problem}, not {error['input']!r}" if path else f"{where}: {problem}"

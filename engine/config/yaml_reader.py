@@ -1,0 +1,96 @@
+"""YAML with every scalar left as text, so that the schema decides types: `1e-3` can be a number and `no` a name."""
+
+import os
+import re
+from typing import Any
+
+import yaml
+
+from ...models.errors import InputError
+from .document import Document, KeyPath
+
+_MOST_VALUES = 200_000  # a few aliases can expand without end
+
+
+def read_yaml(text: str, name: str) -> Document:
+    reader = _Reader(name)
+    values = reader.read(text)
+    if not isinstance(values, dict):
+        raise InputError(f"{name} should hold settings such as `model: {{name: ...}}`")
+    return Document(values, reader.origins)
+
+
+def read_assignment(assignment: str) -> Document:
+    """One `--set section.key=value`."""
+    key, equals, text = (part.strip() for part in assignment.partition("="))
+    if not equals or not key:
+        raise InputError(f"--set {assignment}: expected key=value, such as train.epochs=10")
+    # Only brackets, quotes and null are YAML here. A path may hold a colon or a #.
+    is_yaml = text.startswith(("[", "{", "'", '"')) or text in ("", "~", "null")
+    value = _Reader(f"--set {key}").read(text) if is_yaml else text
+    path = tuple(key.split("."))
+    for part in reversed(path):
+        value = {part: value}
+    return Document(value, {path[:length]: f"--set {key}" for length in range(1, len(path) + 1)})
+
+
+class _Reader:
+    def __init__(self, name: str) -> None:
+        self.origins: dict[KeyPath, str] = {}
+        self._name = name
+        self._values = 0
+
+    def read(self, text: str) -> Any:
+        try:
+            node = yaml.compose(text, Loader=yaml.SafeLoader)
+            return None if node is None else self._value(node, ())
+        except yaml.MarkedYAMLError as error:
+            line = error.problem_mark.line + 1 if error.problem_mark else 1
+            has_tab = "\t" in text.split("\n")[line - 1]
+            problem = "YAML does not allow a tab here. Use spaces." if has_tab else f"{error.problem}"
+            raise InputError(f"{self._name}:{line}: {problem}") from None
+        except yaml.YAMLError as error:
+            raise InputError(f"{self._name} is not YAML: {str(error).splitlines()[0]}") from None
+        except RecursionError:
+            raise InputError(f"{self._name} is nested without end") from None
+
+    def _value(self, node: yaml.Node, path: KeyPath) -> Any:
+        self._values += 1
+        if self._values > _MOST_VALUES:
+            raise InputError(f"{self._name} holds more than the limit of {_MOST_VALUES:,} values")
+        if not re.fullmatch(r"tag:yaml.org,2002:\w+", node.tag):
+            raise InputError(f"{self._where(node)}: the tag {node.tag} is not allowed in a config")
+        if isinstance(node, yaml.SequenceNode):
+            return [self._value(item, path) for item in node.value]
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, path)
+        if node.tag.endswith(":null"):
+            return None
+        return re.sub(r"\$\{(\w+)\}", lambda found: self._variable(found[1], node), node.value)
+
+    def _mapping(self, node: yaml.MappingNode, path: KeyPath) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for key_node, value_node in node.value:
+            key = str(key_node.value)
+            if key == "<<":
+                others = self._value(value_node, path)
+                for other in others if isinstance(others, list) else [others]:
+                    if not isinstance(other, dict):
+                        raise InputError(f"{self._where(key_node)}: << can only merge a mapping")
+                    merged = other | merged
+                continue
+            if key in own:
+                first = self.origins[(*path, key)].rpartition(":")[2]
+                raise InputError(f"{self._where(key_node)}: '{key}' is repeated from line {first}. Join the two.")
+            self.origins[(*path, key)] = self._where(key_node)
+            own[key] = self._value(value_node, (*path, key))
+        return merged | own
+
+    def _variable(self, name: str, node: yaml.Node) -> str:
+        if name not in os.environ:
+            raise InputError(f"{self._where(node)}: the environment variable {name} is not set")
+        return os.environ[name]
+
+    def _where(self, node: yaml.Node) -> str:
+        return f"{self._name}:{node.start_mark.line + 1}"

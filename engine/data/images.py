@@ -1,0 +1,49 @@
+"""Decoding an image the way a viewer shows it."""
+
+import warnings
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from ...models.errors import InputError
+
+# Pillow can read many more, some by starting other programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
+
+
+class DamagedSample(InputError):
+    """A file that `data.skip_damaged` may pass over."""
+
+
+def open_image(path: Path, max_pixels: int) -> Image.Image:
+    try:
+        Image.init()
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # Pillow's own notes on size and on odd EXIF blocks
+            with Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
+                if image.width * image.height > max_pixels:
+                    raise ValueError(
+                        f"{image.width}x{image.height} pixels is past the limit data.max_pixels={max_pixels:,}"
+                    )
+                image.load()
+                return ImageOps.exif_transpose(image)
+    except Image.UnidentifiedImageError:
+        raise DamagedSample(f"{path} is {'not an image' if path.stat().st_size else 'empty'}") from None
+    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+        raise DamagedSample(f"{path} cannot be read: {error}") from None
+
+
+def with_channels(image: Image.Image, channels: int) -> Image.Image:
+    """8-bit grey or RGB, with anything transparent laid on white."""
+    if channels not in (1, 3):
+        raise InputError(f"images have 1 or 3 channels. For in_chans={channels}, use a Dataset that gives tensors.")
+    if image.mode.startswith("I") or image.mode == "F":
+        # Pillow's own conversion cuts these off at 255.
+        values = np.asarray(image, dtype=np.float32)
+        white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
+        image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    mode = "L" if channels == 1 else "RGB"
+    return image if image.mode == mode else image.convert(mode)

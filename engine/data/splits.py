@@ -1,0 +1,95 @@
+"""What every source of data provides."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from ...models.errors import InputError
+from ...models.parallel.randomness import generator_for
+from ...models.preprocessing import Preprocessing
+
+
+class Samples(Protocol):
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, index: int, /) -> tuple[Any, int]:
+        """A file's path, a PIL image, an array, or a tensor that is ready for the model; and its label."""
+
+
+@dataclass(frozen=True)
+class Splits:
+    train: Samples
+    val: Samples
+    classes: list[str]
+    preprocessing: Preprocessing | None = None
+    fingerprint: str = ""  # changes when the list of files does
+
+
+@dataclass(frozen=True)
+class Chosen:
+    samples: Samples
+    indices: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def __getitem__(self, index: int) -> tuple[Any, int]:
+        return self.samples[int(self.indices[index])]
+
+
+@dataclass(frozen=True)
+class Files:
+    """Paths as one block of bytes. A million Python strings would be copied into every loader worker."""
+
+    root: Path
+    names: bytes
+    ends: np.ndarray
+    labels: np.ndarray
+
+    @classmethod
+    def of(cls, root: Path, entries: Iterable[tuple[str, int]]) -> "Files":
+        names, ends, labels = bytearray(), [], []
+        for name, label in entries:
+            names += name.encode(errors="surrogateescape")
+            ends.append(len(names))
+            labels.append(label)
+        return cls(root, bytes(names), np.array(ends, dtype=np.int64), np.array(labels, dtype=np.int32))
+
+    def __len__(self) -> int:
+        return len(self.ends)
+
+    def __getitem__(self, index: int) -> tuple[Path, int]:
+        name = self.names[self.ends[index - 1] if index else 0 : self.ends[index]]
+        return self.root / name.decode(errors="surrogateescape"), int(self.labels[index])
+
+
+def hold_out(samples: Samples, labels: np.ndarray, fraction: float) -> tuple[Chosen, Chosen]:
+    """Splits off that fraction of each class. The choice does not depend on the run's seed."""
+    shuffled = generator_for("hold out").permutation(len(labels))
+    by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
+    is_held = np.zeros(len(labels), dtype=bool)
+    for members in np.split(by_class, np.flatnonzero(np.diff(labels[by_class])) + 1):
+        count = min(max(1, round(fraction * len(members))), len(members) - 1) if fraction else 0
+        is_held[members[:count]] = True
+    return Chosen(samples, np.flatnonzero(~is_held)), Chosen(samples, np.flatnonzero(is_held))
+
+
+def at_most(samples: Samples, limit: int | None) -> Samples:
+    if limit is None or limit >= len(samples):
+        return samples
+    return Chosen(samples, np.sort(generator_for("subset").permutation(len(samples))[:limit]))
+
+
+def class_list(found: Iterable[str], given: Sequence[str]) -> list[str]:
+    """One list for all splits: the user's, or else the names found, with 2 before 10."""
+    if len(set(given)) < len(given):
+        raise InputError("data.classes names a class twice")
+
+    def natural(name: str) -> tuple[list[int | str], str]:
+        return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))], name
+
+    return list(given) or sorted(set(found), key=natural)

@@ -1,0 +1,52 @@
+#!/usr/bin/env bash
+# Makes an environment if need be, then starts torchrun. docs/cluster.md covers several nodes and SLURM.
+#   ./launch.sh                                                 train the quickstart on 2x2
+#   ./launch.sh --nproc 4 train.py --config vit_base_2d.py      torchrun's options, then a script and its options
+#   ./launch.sh test [pytest's options]                         run the tests
+set -euo pipefail
+root=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
+# sbatch runs a copy of the script that it is given.
+[[ -f $root/train.py ]] || root=${SLURM_SUBMIT_DIR:-$PWD}
+venv=${VIT2D_VENV:-$root/.venv}
+
+# Installs into the environment, once for each content of pyproject.toml.
+install() {
+  local stamp=$venv/installed$1 wanted
+  wanted="$root $(cksum <"$root/pyproject.toml")"
+  [[ -f $stamp && $(<"$stamp") == "$wanted" ]] && return
+  echo "Installing vit2d in $venv. The first time, this takes a few minutes." >&2
+  [[ -x $venv/bin/pip ]] || "${PYTHON:-python3}" -m venv "$venv"
+  "$venv/bin/python" -m pip install --quiet --editable "$root$1"
+  echo "$wanted" >"$stamp"
+}
+
+case ${1:-} in
+  -h | --help)
+    sed -n '2,5s/^# //p' "${BASH_SOURCE[0]}"
+    exit
+    ;;
+  test)
+    shift
+    install "[test]"
+    peer=$venv/peers/colossalai requirements=$root/benchmarks/colossalai-requirements.txt
+    if ! cmp -s "$requirements" "$peer/requirements.txt"; then
+      "$venv/bin/python" -m pip install --quiet --no-deps --upgrade --target "$peer" --requirement "$requirements"
+      cp "$requirements" "$peer/requirements.txt"
+    fi
+    cd "$root"
+    exec "$venv/bin/python" -m pytest "$@"
+    ;;
+esac
+
+# An active environment that has vit2d is used as it is.
+python=${PYTHON:-python3}
+if ! "$python" -c 'import vit2d.engine' 2>/dev/null; then
+  install ""
+  python=$venv/bin/python
+fi
+
+# In a batch script, start this script once on each node.
+if [[ ${SLURM_JOB_NUM_NODES:-1} -gt 1 && -z ${SLURM_STEP_NUM_NODES:-} ]]; then
+  exec srun --nodes "$SLURM_JOB_NUM_NODES" --ntasks "$SLURM_JOB_NUM_NODES" --ntasks-per-node 1 "$root/launch.sh" "$@"
+fi
+exec "$python" -m vit2d.engine.launcher "$@"
