@@ -7,6 +7,8 @@ import os
 
 model = {"name": "vit_base_2d_patch16_224", "drop_path_rate": 0.1}
 
+data: dict[str, object]
+
 if os.environ.get("DATA"):
     base = "deit.yaml"
     data = {"source": "folder", "root": os.environ["DATA"]}

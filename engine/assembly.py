@@ -63,7 +63,7 @@ class Blueprint:
 
     def create(self, grid: Grid, **options: Any) -> VisionTransformer2D:
         train, parallel = self.config.train, self.config.parallel
-        arguments = self.arguments | {
+        arguments: dict[str, Any] = self.arguments | {
             "seed": self.config.seed,
             "precision": train.precision,
             "recompute": train.recompute,
@@ -88,7 +88,7 @@ class Blueprint:
             )
             rows, cols, options = choice.rows, choice.cols, {"memory": choice.mode} | options
         else:
-            rows, cols = map(int, parallel.grid.split("x")) if parallel.grid else squarest(world.size)
+            rows, cols = parallel.shape or squarest(world.size)
         return self.create(Grid(rows, cols, device=world.device.type, timeout=parallel.timeout), **options)
 
     @property
@@ -130,8 +130,8 @@ class Blueprint:
 def join_world(config: Config) -> World:
     """Also refuses a grid that does not fit the job, before any data is read."""
     parallel = config.parallel
-    if parallel.grid not in (None, "auto"):
-        replica_count(*map(int, str(parallel.grid).split("x")), process_count())
+    if parallel.shape is not None:
+        replica_count(*parallel.shape, process_count())
     world = World(parallel.device, parallel.timeout)
     torch.backends.cuda.matmul.allow_tf32 = config.train.tf32
     if config.notice and world.rank == 0:

@@ -62,9 +62,8 @@ def plan(options: Namespace) -> None:
     print(planner.table(estimates))
     best = planner.recommend(estimates)
     kind = " (plain data parallelism)" if best.rows * best.cols == 1 < best.replicas else ""
-    print(
-        f"\nRecommended: {best.name}{kind}: --set parallel.grid={best.rows}x{best.cols} --set parallel.memory={best.mode}"
-    )
+    print(f"\nRecommended: {best.name}{kind}")
+    print(f"  --set parallel.grid={best.rows}x{best.cols} --set parallel.memory={best.mode}")
 
 
 def eval(options: Namespace) -> None:

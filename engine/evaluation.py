@@ -48,7 +48,7 @@ def evaluate(
     model_labels: Tensor | None = None,
     interrupted: Callable[[], bool] = lambda: False,
 ) -> Scores | None:
-    """`model_labels` maps the data's labels to the model's. Returns None if `interrupted`, which all ranks must agree on."""
+    """`model_labels` maps the data's labels to the model's. Returns None once all ranks are `interrupted`."""
     grid, was_training = model.grid, model.training
     model.eval()
     rows, damaged, offset = [], [], 0

@@ -42,7 +42,11 @@ def torchrun_arguments(arguments: Sequence[str]) -> list[str]:
 
 
 def launch(arguments: Sequence[str]) -> int:
-    parsed = torchrun.parse_args(torchrun_arguments(arguments))
+    arguments = torchrun_arguments(arguments)
+    # torchrun's parser would take the script's options, such as --nproc, for abbreviations of its own.
+    script = next(i for i, word in enumerate(arguments) if word.endswith(".py") or arguments[i - 1] == "-m")
+    parsed = torchrun.parse_args(arguments[: script + 1])
+    parsed.training_script_args = arguments[script + 1 :]
     if not parsed.nproc_per_node.isalpha() and not (parsed.nproc_per_node.isdigit() and int(parsed.nproc_per_node)):
         print(f"error: --nproc should be a number from 1, not {parsed.nproc_per_node}", file=sys.stderr)
         return 2

@@ -119,9 +119,11 @@ class Optimization:
 def _optimizer(model: VisionTransformer2D, config: OptimizerConfig) -> torch.optim.Optimizer:
     spared = set() if config.decay_everything else model.no_weight_decay()
     if config.layer_decay is None:
-        groups = param_groups_weight_decay(model, config.weight_decay, spared)
+        groups = param_groups_weight_decay(model, config.weight_decay, no_weight_decay_list=spared)
     else:
-        groups = param_groups_layer_decay(model, config.weight_decay, spared, layer_decay=config.layer_decay)
+        groups = param_groups_layer_decay(
+            model, config.weight_decay, no_weight_decay_list=spared, layer_decay=config.layer_decay
+        )
     if config.decay_everything:  # timm spares every name that ends in bias
         groups = [group | {"weight_decay": config.weight_decay} for group in groups]
     groups = [group for group in groups if group["params"]]

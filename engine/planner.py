@@ -13,7 +13,7 @@ from ..models.parallel.slots import matching, slots
 from .config.schema import Config, ParallelConfig
 
 MOST_PROCESSES = 65_536
-_SECONDS_A_CALL = 20e-6
+_SECONDS_A_HOP = 10e-6  # a collective among n ranks takes log2(n) hops
 _HIDDEN_SHARE = 0.8  # of the computing time, behind which weight and gradient traffic can travel
 _NEVER_HIDDEN = 0.1  # of that traffic: the first gather, the last reduction, and copying
 
@@ -195,11 +195,11 @@ def _estimate(
     computing = samples * spec.tokens * products / hardware.flops
     # Every column normalises the whole width, and the update reads and writes all of a rank's state.
     passes = samples * spec.tokens * spec.depth * 12 * width * element + 2 * (state + gradients)
-    calls = spec.depth * (transfers * train.accumulation * (cols - 1) + (gathers + rounds) * (rows - 1))
+    hops = transfers * train.accumulation * math.log2(cols) + (gathers + rounds) * math.log2(rows)
     to_host = (gathers * shards.stored + rounds * gradients) / 25e9 + 2 * (state + gradients) / 20e9 if offload else 0
     along_rows = down / hardware.bandwidth
     exposed = max(_NEVER_HIDDEN * along_rows, along_rows - _HIDDEN_SHARE * computing)
     seconds = computing + passes / hardware.memory_bandwidth + across / hardware.bandwidth + exposed + to_host
-    seconds += calls * _SECONDS_A_CALL
+    seconds += spec.depth * (hops + rounds * math.log2(replicas)) * _SECONDS_A_HOP
     fits = memory <= 0.9 * hardware.memory
     return Estimate(replicas, rows, cols, mode, memory, offload * (state + gradients), across + down, seconds, fits)

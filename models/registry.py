@@ -64,7 +64,7 @@ vit_large_2d_patch32_224 = _shipped("vit_large_2d_patch32_224", _LARGE, 32, 224)
 vit_large_2d_patch32_384 = _shipped("vit_large_2d_patch32_384", _LARGE, 32, 384)
 
 # Small enough to train on a CPU.
-vit_micro_2d_patch2_8 = _shipped("vit_micro_2d_patch2_8", (64, 3, 4), 2, 8)
+vit_micro_2d_patch4_8 = _shipped("vit_micro_2d_patch4_8", (64, 3, 4), 4, 8)
 vit_mini_2d_patch4_28 = _shipped("vit_mini_2d_patch4_28", (96, 4, 4), 4, 28)
 
 vit_small_2d_video_patch16_224 = _shipped(

@@ -115,6 +115,9 @@ class VisionTransformer2D(PartitionedLayer):
             self.projection = ViTHead2D(embed_dim, spec.projection_dim, grid=grid, bias=False)
         self.head = ViTHead2D(spec.projection_dim or embed_dim, num_classes, grid=grid)
         grid.shard(self, **placement)
+        for layer in self.blocks.modules() if recompute else ():
+            if isinstance(layer, PartitionedLayer):
+                layer.saves_memory = False  # a recomputed block keeps nothing, so it need not gather a third time
 
     def forward(self, x: Tensor, step: int | None = None, first_sample: int | None = None) -> Tensor:
         """Logits [samples, classes] for this row's samples. `step` and `first_sample` tell drop-path where it is."""

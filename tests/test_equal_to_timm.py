@@ -14,6 +14,7 @@ from torch import nn
 from benchmarks.processes import on_ranks
 from vit2d import models
 from vit2d.models import Grid, InputError, VisionTransformer2D, full_state_dict, load_weights
+from vit2d.models.layers import products
 from vit2d.models.parallel.slots import local, slots
 
 GRIDS = [(1, 1, 1), (4, 2, 2), (4, 1, 4), (4, 4, 1), (6, 2, 3), (4, 1, 2), (8, 2, 2)]
@@ -285,3 +286,20 @@ def test_misuse_is_named():
         Grid(2, 2)
     with pytest.raises(InputError, match="Did you mean 'init_values'"):
         VisionTransformer2D(init_value=1.0)
+
+
+@pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("memory", ["fast", "saving"])
+def test_onednns_products_equal_timm_and_are_not_repeated(monkeypatch, memory):
+    multiply, calls = products._times_transposed, []
+    monkeypatch.setattr(products, "onednn_is_faster", lambda: True)
+    monkeypatch.setattr(products, "_WORTH_A_ONEDNN_CALL", 1)
+    monkeypatch.setattr(products, "_times_transposed", lambda *tensors: calls.append(1) or multiply(*tensors))
+    reference, model = timm_model().float(), VisionTransformer2D(memory=memory, **AWKWARD)
+    load_weights(model, reference.state_dict(), quiet=True)
+    images, labels = batch(5)
+    expected = reference(images.float())
+    F.cross_entropy(expected, labels).backward()
+    assert_equal(backward(model.grid, model, images, labels), expected.detach(), 1e-5)
+    assert_equal(gradients(model), {name: p.grad for name, p in reference.named_parameters()}, 1e-5)
+    assert len(calls) == 2 + 3 * 7  # the patch embedding, and seven layers with two gradients each

@@ -80,7 +80,7 @@ def translate_model(model: Entry, settings: Settings) -> None:
         (block, "ViTBlock", {}),
         (model, "", _same("embed_dim depth drop_path_rate")),
     ]
-    first_given_in = {}
+    first_given_in: dict[str, str] = {}
     for part, family, renaming in parts:
         if "type" in part.left:
             part.kind(rf"{family}(\w+D)?")

@@ -73,6 +73,11 @@ class ParallelConfig(Section):
     device_tflops: Positive | None = None
     bandwidth_gbit: Positive | None = None
 
+    @property
+    def shape(self) -> tuple[int, int] | None:
+        rows, _, cols = (self.grid or "").partition("x")
+        return (int(rows), int(cols)) if cols else None
+
     @field_validator("grid")
     @classmethod
     def _rows_by_columns(cls, grid: str | None) -> str | None:

@@ -27,7 +27,7 @@ def read_assignment(assignment: str) -> Document:
         raise InputError(f"--set {assignment}: expected key=value, such as train.epochs=10")
     # Only brackets, quotes and null are YAML here. A path may hold a colon or a #.
     is_yaml = text.startswith(("[", "{", "'", '"')) or text in ("", "~", "null")
-    value = _Reader(f"--set {key}").read(text) if is_yaml else text
+    value: Any = _Reader(f"--set {key}").read(text) if is_yaml else text
     path = tuple(key.split("."))
     for part in reversed(path):
         value = {part: value}

@@ -15,7 +15,7 @@ from .images import DamagedSample
 
 @dataclass(frozen=True)
 class ClipReader:
-    """Training takes a random clip, from Python's generator; evaluation the central one. A short video repeats its end."""
+    """Training takes a random clip and evaluation the central one. A short video repeats its last frame."""
 
     frames: int
     stride: int

@@ -49,7 +49,7 @@ class Transform:
                     f"the Dataset gives tensors {list(item.shape)}; the model takes {list(self._model.sample_shape)}"
                 )
             return item.float()
-        sample = self._decode(Path(item) if isinstance(item, str) else item)
+        sample: Any = self._decode(Path(item) if isinstance(item, str) else item)
         for step in self._steps:
             sample = step(sample)
         return sample.transpose(0, 1) if self._clips else sample

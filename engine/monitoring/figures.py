@@ -31,7 +31,7 @@ def predictions(scores: Scores, batches: Batches, description: Description) -> n
             0, 1
         )
         axes = figure.add_subplot(_SIDE, _SIDE, cell)
-        axes.imshow(pixels if pixels.shape[2] == 3 else pixels[..., 0], cmap="gray", vmin=0, vmax=1)
+        axes.imshow((pixels if pixels.shape[2] == 3 else pixels[..., 0]).numpy(), cmap="gray", vmin=0, vmax=1)
         predicted, true = (names[labels[row]][:18] for labels in (scores.predictions, scores.labels))
         right = scores.predictions[row] == scores.labels[row]
         title = predicted if right else f"{predicted}\n(is {true})"

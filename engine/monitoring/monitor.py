@@ -78,7 +78,8 @@ class Monitor:
                 group = "speed/" if name in _SPEED_TAGS else "train/"
                 self._board.add_scalar(name.replace("val_", "val/") if "val_" in name else group + name, value, step)
 
-        status = f"epoch {record['epoch']}  loss {record['loss']:.4f}  lr {record['lr']:.2e}  {record['images_per_second']:,.1f} images/s"
+        status = f"epoch {record['epoch']}  loss {record['loss']:.4f}  lr {record['lr']:.2e}"
+        status += f"  {record['images_per_second']:,.1f} images/s"
         if self._bar is not None:
             self._bar.set_postfix_str(status)
         else:

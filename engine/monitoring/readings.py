@@ -66,7 +66,7 @@ class Readings:
             if not math.isfinite(loss) or not (math.isfinite(norm) or self._optimization.scales_loss):
                 raise InputError(
                     f"the {'gradient' if math.isfinite(loss) else 'loss'} is not finite at step {step}, so the run "
-                    "stops. Its last checkpoint is kept. Try a lower optimizer.lr, more warm-up or train.clip_grad_norm."
+                    "stops. Its last checkpoint is kept. Try a lower optimizer.lr or train.clip_grad_norm."
                 )
         self.skipped_samples += round(damaged)
         loss, norm = steps[-1]

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..parallel.grid import Grid
 from ..parallel.layout import Init, Layout, unpack_nibbles
 from ..parallel.partitioned import PartitionedLayer
+from .products import linear
 from .quantized import Scheme
 
 _TIMM_DEFAULT = Init("normal", 0.02)
@@ -27,7 +27,7 @@ class Projection:
 
     def __call__(self, x: Tensor) -> Tensor:
         if not self.quantized:
-            return F.linear(x, self.matrix(), self.bias)
+            return linear(x, self.matrix(), self.bias)
         product = _FrozenProduct.apply(x, self.matrix)
         return product if self.bias is None else product + self.bias
 
@@ -38,11 +38,11 @@ class _FrozenProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, matrix: Callable[[], Tensor]) -> Tensor:
         ctx.matrix = matrix
-        return F.linear(x, matrix())
+        return linear(x, matrix())
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient @ ctx.matrix().to(gradient.dtype), None
+        return linear(gradient, ctx.matrix().to(gradient.dtype).T), None
 
 
 class SplitLinear(PartitionedLayer):

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor, nn
@@ -63,7 +63,7 @@ class Slot:
         """The parameter, or a tensor split like it, whole and in timm's shape. Every rank must call this."""
         stored = (self.parameter if like_parameter is None else like_parameter).detach()
         if isinstance(stored, DTensor):
-            stored = stored.to(self.grid.device).full_tensor()
+            stored = cast(DTensor, stored.to(self.grid.device)).full_tensor()
         return self.layout.from_stored(stored.to("cpu", copy=True))
 
 

@@ -1,17 +1,16 @@
 """The processes of a job: joining them, choosing their device, and agreeing on small things."""
 
-import ctypes
 import os
-import platform
 import warnings
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
 from ..errors import InputError
+from .cpu_tuning import tune_for_cpu
 
 T = TypeVar("T")
 DEFAULT_TIMEOUT = 600.0
@@ -26,7 +25,7 @@ class World:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         elif self.device.type == "cpu":
-            keep_freed_memory()
+            tune_for_cpu()
         self.size = 1 if self.device.type == "meta" else process_count()
         self.rank = 0
         self._hosts: dist.ProcessGroup | None = None
@@ -55,7 +54,7 @@ class World:
 
     def new_host_group(self) -> dist.ProcessGroup | None:
         """A group of all ranks whose collectives never wait for the device."""
-        return dist.new_group(backend="gloo", timeout=self.timeout) if self.size > 1 else None
+        return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=self.timeout)) if self.size > 1 else None
 
     def on_first_rank(self, work: Callable[[], T]) -> T:
         """Runs `work` on rank 0 and gives every rank its result, or its complaint."""
@@ -92,15 +91,6 @@ class World:
 
 def process_count() -> int:
     return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
-
-
-def keep_freed_memory() -> None:
-    """Stops glibc from returning each freed tensor to the kernel, which must then clear its pages again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        libc = ctypes.CDLL(None)
-        if libc.mallopt(mmap_threshold, 1 << 30) or libc.mallopt(mmap_threshold, 1 << 25):
-            libc.mallopt(trim_threshold, 1 << 30)
 
 
 def _choose_device(wanted: str) -> torch.device:

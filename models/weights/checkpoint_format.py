@@ -100,9 +100,8 @@ class Checkpoint:
 
         tensors = {}
         for name, fields in self.manifest["layouts"].items():
-            layout = Layout(
-                **{key: tuple(value) if isinstance(value, list) else value for key, value in fields.items()}
-            )
+            shape, view, order = (tuple(fields[key]) for key in ("shape", "view", "order"))
+            layout = Layout(shape, view, order, fields["by_columns"], fields["packed"])
             # Frozen weights have no average.
             key = f"ema.{name}" if ema and f"ema.{name}" in entries else f"model.{name}"
             tensors[name] = LazyTensor(layout.shape, entries[key].properties.dtype, partial(load, key, layout))

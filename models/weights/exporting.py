@@ -47,7 +47,7 @@ def export(
     if scheme and target != "vit2d":
         raise InputError(f"{target} cannot read quantized weights: leave out --format")
     quantization = str(Scheme.parse(scheme)) if scheme else None
-    arguments = arguments_for(weights, overrides) | {"quantization": quantization}
+    arguments: dict[str, Any] = arguments_for(weights, overrides) | {"quantization": quantization}
     outline = VisionTransformer2D(grid=Grid(device="meta"), **arguments)
     spec = outline.architecture
     notes = list(weights.notes)

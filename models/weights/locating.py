@@ -68,7 +68,7 @@ def _weights_file(folder: Path) -> Path:
         if (folder / name).exists():
             return folder / name
     files = sorted(path for path in folder.iterdir() if path.suffix.lower() in SUFFIXES)
-    epochs = {int(name[1]): path for path in files if (name := RANK_FILE.fullmatch(path.name))}
+    epochs = {int(found[1]): path for path in files if (found := RANK_FILE.fullmatch(path.name))}
     if epochs:
         return epochs[max(epochs)]
     if not files:

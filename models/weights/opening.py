@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from ..architecture import Architecture
 from ..errors import InputError, some_of
 from .contents import Weights, dtype_name
 from .detection import complete, usual_heads
@@ -50,10 +49,6 @@ def arguments_for(weights: Weights, overrides: Mapping[str, Any]) -> dict[str, A
             raise InputError(f"{weights.origin} does not record its number of heads: set model.num_heads")
         weights.notes.append(f"the file does not record its number of heads: {heads} assumed (model.num_heads)")
     return arguments
-
-
-def architecture_of(weights: Weights, overrides: Mapping[str, Any]) -> Architecture:
-    return Architecture(**arguments_for(weights, overrides))
 
 
 def describe(weights: Weights) -> str:

@@ -1,6 +1,7 @@
 """Changing how a model stores its weights, without gathering more than one tensor."""
 
 from dataclasses import asdict
+from typing import Any
 
 from ..layers.quantized import Scheme
 from ..vit import VisionTransformer2D
@@ -21,7 +22,7 @@ def dequantize(model: VisionTransformer2D) -> VisionTransformer2D:
 
 
 def _rebuilt(model: VisionTransformer2D, quantization: str | None) -> VisionTransformer2D:
-    arguments = asdict(model.architecture) | model.options | {"quantization": quantization}
+    arguments: dict[str, Any] = asdict(model.architecture) | model.options | {"quantization": quantization}
     copy = VisionTransformer2D(grid=model.grid, **arguments).train(model.training)
     for old, new in zip(timm_slots(model), timm_slots(copy), strict=True):
         write(new, read(old))

@@ -93,7 +93,8 @@ def _own(scheme: Scheme, weight: LazyTensor, parts: dict[str, LazyTensor]) -> La
 
     def decode() -> Tensor:
         codes = weight.load() if weight.shape == shape else unpack_nibbles(weight.load(), shape[0])
-        return scheme.decode(codes.flatten(1), **{name: part.load() for name, part in parts.items()}).view(shape)
+        zero_point = parts["zero_point"].load() if "zero_point" in parts else None
+        return scheme.decode(codes.flatten(1), parts["scale"].load(), zero_point).view(shape)
 
     return LazyTensor(shape, torch.float32, decode)
 

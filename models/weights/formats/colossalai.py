@@ -34,7 +34,7 @@ def open_rank_files(one_of_them: Path, ema: bool) -> Source:
             f"{one_of_them.parent} holds a ColossalAI checkpoint in pipeline stages, which vit2d cannot join"
         )
     side = math.isqrt(max(int(name[2]) for name in names)) + 1
-    tensors = {}
+    tensors: dict[str, LazyTensor] = {}
     for rank in range(side * side):
         shard, _ = open_file(one_of_them.with_name(f"{epoch}-tp{rank}-pp0.pt"), ema)
         tensors |= {f"{rank}/{name}": tensor for name, tensor in without_prefixes(shard).items()}

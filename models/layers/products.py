@@ -1,0 +1,83 @@
+"""The matrix product of every linear layer, by the faster of torch's kernels."""
+
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+_WORTH_A_ONEDNN_CALL = 2**23  # multiplications
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if (
+        x.device.type == "cpu"
+        and x.dtype == weight.dtype == torch.float32
+        and not torch.compiler.is_compiling()
+        and not torch.is_autocast_enabled("cpu")
+        and x.numel() * len(weight) >= _WORTH_A_ONEDNN_CALL
+        and onednn_is_faster()
+    ):
+        output = _LinearGradients.apply(x, weight, bias)
+        return _Filled.apply(output, x.detach(), weight.detach(), None if bias is None else bias.detach())
+    return F.linear(x, weight, bias)
+
+
+@cache
+def onednn_is_faster() -> bool:
+    """torch sends fp32 products to MKL, which on AMD processors with AVX-512 runs at under half of oneDNN's rate."""
+    processor = Path("/proc/cpuinfo")
+    return (
+        torch.backends.cpu.get_cpu_capability() == "AVX512"
+        and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+        and processor.exists()
+        and "AuthenticAMD" in processor.read_text()
+    )
+
+
+def _times_transposed(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not weight.is_contiguous() and not weight.T.is_contiguous():
+        weight = weight.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+class _LinearGradients(torch.autograd.Function):
+    """Saves the inputs and gives a placeholder, which `_Filled` replaces by the product.
+
+    Recomputation stops at the last saved tensor. As one function, this would save only after multiplying again.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        return x.new_empty(()).expand(*x.shape[:-1], len(weight))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        for_x, for_weight, for_bias = ctx.needs_input_grad
+        rows, weight_gradient = gradient.flatten(0, -2), None
+        if for_weight:
+            # In the weight's own memory order, which spares autograd a copy.
+            left, right = (rows, x.flatten(0, -2)) if weight.is_contiguous() else (x.flatten(0, -2), rows)
+            weight_gradient = _times_transposed(left.T, right.T)
+            weight_gradient = weight_gradient if weight.is_contiguous() else weight_gradient.T
+        return (
+            _times_transposed(gradient, weight.T) if for_x else None,
+            weight_gradient,
+            rows.sum(0) if for_bias else None,
+        )
+
+
+class _Filled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, placeholder: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return _times_transposed(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return gradient, None, None, None

@@ -1,0 +1,22 @@
+"""Process settings that make CPU ranks faster. They change no result."""
+
+import ctypes
+import os
+import platform
+from contextlib import suppress
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's option numbers
+
+
+def tune_for_cpu() -> None:
+    if platform.libc_ver()[0] != "glibc":
+        return
+    # glibc would return each large freed tensor to the kernel, which must then clear its pages again.
+    libc = ctypes.CDLL(None)
+    if libc.mallopt(_MMAP_THRESHOLD, 1 << 30) or libc.mallopt(_MMAP_THRESHOLD, 1 << 25):
+        libc.mallopt(_TRIM_THRESHOLD, 1 << 30)
+    # With more ranks than cores, a rank that sends is pushed off its core by the receiver that it wakes, while it
+    # still holds a lock that gloo's polling thread spins on. Threads under this policy do not push others off.
+    if int(os.environ.get("LOCAL_WORLD_SIZE", 1)) > len(os.sched_getaffinity(0)):
+        with suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -1,0 +1,111 @@
+"""Starting runs and commands, and reading what they leave."""
+
+import json
+import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from torchvision import datasets
+
+from vit2d.engine.cli import main
+from vit2d.engine.config.loading import load_config
+from vit2d.engine.trainer import Trainer
+from vit2d.models.weights.checkpoint_format import whole_checkpoints
+
+ROOT = Path(__file__).parents[1]
+SAMPLES = Path(__file__).with_name("samples")
+BIN = Path(sys.executable).parent
+TINY = (
+    "model.embed_dim=12 model.num_heads=3 model.depth=2 data.max_train_samples=33 data.max_val_samples=21 "
+    "train.batch_size=8 train.epochs=2 train.log_every=1 schedule.warmup_epochs=0.5 "
+    "optimizer.name=sgd optimizer.lr=0.05"
+)
+
+
+def config(output, settings="", name="quickstart.yaml", **given):
+    """A tiny run on the digits: 5 steps an epoch, the last with one sample."""
+    return load_config(name, [*TINY.split(), f"output={output}", *settings.split()], given)
+
+
+def train(output, settings="", **given):
+    trainer = Trainer(config(output, settings, **given))
+    trainer.run()
+    return trainer
+
+
+def train_each(folder, settings_by_name):
+    for name, settings in settings_by_name.items():
+        train(folder / name, settings)
+
+
+def metrics(output):
+    return [json.loads(line) for line in Path(output, "metrics.jsonl").read_text().splitlines()]
+
+
+def losses(output):
+    return [record["loss"] for record in metrics(output)]
+
+
+def last_checkpoint(output):
+    """Every tensor of the newest checkpoint, and its manifest."""
+    checkpoint = next(whole_checkpoints(Path(output, "checkpoints")))
+    entries = checkpoint.metadata.state_dict_metadata
+    tensors = {key: torch.empty(entry.size, dtype=entry.properties.dtype) for key, entry in entries.items()}
+    checkpoint.load_into(tensors)
+    return tensors, checkpoint.manifest
+
+
+def cli(capsys, *arguments):
+    """The exit status, output and errors of a command run in this process."""
+    capsys.readouterr()
+    status = main([str(argument) for argument in arguments])
+    return status, *capsys.readouterr()
+
+
+def start(*command, cwd=ROOT, **environment):
+    environment = os.environ | {"PATH": f"{BIN}:{os.environ['PATH']}", "DATA": ""} | environment
+    return subprocess.Popen(
+        list(map(str, command)), cwd=cwd, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    )
+
+
+def finish(process, timeout=400):
+    try:
+        output = process.communicate(timeout=timeout)[0]
+    except subprocess.TimeoutExpired:
+        process.terminate()
+        raise
+    return process.returncode, output
+
+
+def as_options(settings):
+    return [word for setting in settings.split() for word in ("--set", setting)]
+
+
+def write_images(root, counts, size=(10, 8)):
+    """`counts` maps a folder under `root` to its number of random PNG files."""
+    generator = np.random.default_rng(0)
+    for folder, count in counts.items():
+        (root / folder).mkdir(parents=True, exist_ok=True)
+        for index in range(count):
+            pixels = generator.integers(256, size=(*size, 3), dtype=np.uint8)
+            Image.fromarray(pixels).save(root / folder / f"{index}.png")
+    return root
+
+
+def write_cifar(root, dataset=datasets.CIFAR10, classes=10):
+    folder, generator = root / dataset.base_folder, np.random.default_rng(0)
+    folder.mkdir(parents=True)
+    for name, _ in dataset.train_list + dataset.test_list:
+        batch = {"data": generator.integers(256, size=(4, 3072), dtype=np.uint8)}
+        batch["labels" if classes == 10 else "fine_labels"] = generator.integers(classes, size=4).tolist()
+        (folder / name).write_bytes(pickle.dumps(batch, protocol=2))
+    (folder / dataset.meta["filename"]).write_bytes(
+        pickle.dumps({dataset.meta["key"]: [f"c{n}" for n in range(classes)]})
+    )
+    return folder

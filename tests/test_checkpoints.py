@@ -1,0 +1,263 @@
+"""Stopping, resuming, and everything that can go wrong in between."""
+
+import errno
+import os
+import pickle
+import shutil
+import signal
+import threading
+
+import pytest
+import torch.distributed as dist
+from reference import assert_equal
+from runs import SAMPLES, config, last_checkpoint, losses, metrics, train, train_each
+from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
+from torch.distributed.checkpoint import filesystem
+
+from benchmarks.processes import on_ranks
+from vit2d.engine import checkpoints, trainer
+from vit2d.engine.config.loading import load_config
+from vit2d.engine.optimization import Optimization
+from vit2d.engine.run_folder import RunFolder
+from vit2d.models import InputError, full_state_dict, load_model
+from vit2d.models.weights.locating import best_checkpoint
+
+RECIPE = (
+    "optimizer.name=adamw optimizer.lr=0.003 optimizer.eps=1e-4 train.ema_decay=0.9 model.drop_path_rate=0.3 "
+    "augment.crop=resized augment.mixup=0.5"
+)
+
+
+def names(output):
+    return sorted(path.name for path in (output / "checkpoints").iterdir())
+
+
+def assert_same_run(one, other):
+    (tensors, manifest), (other_tensors, other_manifest) = last_checkpoint(one), last_checkpoint(other)
+    assert_equal(tensors, other_tensors, 0)
+    assert (manifest["progress"], manifest["optimization"]) == (
+        other_manifest["progress"],
+        other_manifest["optimization"],
+    )
+    curves = [[(r["step"], r["loss"], r["lr"]) for r in metrics(output)] for output in (one, other)]
+    assert curves[0] == curves[1]
+
+
+def test_resuming_on_the_same_grid_is_exact(tmp_path):
+    def runs():
+        variants = {
+            "adamw": "model.drop_rate=0.2 model.attn_drop_rate=0.2",
+            "lamb": "optimizer.name=lamb train.epochs=1",
+            "sgd": "optimizer.name=sgd parallel.offload=true parallel.grid=1x4",
+        }
+        for name, more in variants.items():
+            yield {f"{name}-whole": f"{RECIPE} {more}", f"{name}-parts": f"{RECIPE} {more} train.max_steps=3"}
+            yield {f"{name}-parts": f"{RECIPE} {more}"}
+
+    on_ranks(4, train_in_turn, tmp_path, list(runs()))
+    for name in ("adamw", "lamb", "sgd"):
+        assert_same_run(tmp_path / f"{name}-whole", tmp_path / f"{name}-parts")
+    kinds = {key.split(".")[0] for key in last_checkpoint(tmp_path / "adamw-parts")[0]}
+    assert kinds == {"model", "ema", "optimizer"}
+
+
+def train_in_turn(folder, stages):
+    for stage in stages:
+        train_each(folder, stage)
+
+
+def test_resuming_mid_epoch_on_other_grids(tmp_path):
+    train(tmp_path / "whole", RECIPE)
+    on_ranks(4, train_each, tmp_path, {"parts": f"{RECIPE} train.max_steps=2"})
+    train(tmp_path / "parts", f"{RECIPE} train.max_steps=4")
+    on_ranks(3, train_each, tmp_path, {"parts": f"{RECIPE} train.max_steps=7 parallel.grid=3x1"})
+    on_ranks(4, train_each, tmp_path, {"parts": f"{RECIPE} parallel.grid=1x4"})
+    assert losses(tmp_path / "parts") == pytest.approx(losses(tmp_path / "whole"), rel=1e-5)
+    assert_equal(last_checkpoint(tmp_path / "parts")[0], last_checkpoint(tmp_path / "whole")[0], 1e-4)
+
+
+def test_curves_do_not_double_back(tmp_path, monkeypatch):
+    settings, update = "train.epochs=4 checkpoint.every_steps=10 train.eval_every_epochs=2", Optimization.update
+
+    def crash(self, step):
+        if step == 16:
+            raise InputError("a crash")
+        return update(self, step)
+
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="a crash"):
+        patch.setattr(Optimization, "update", crash)
+        train(tmp_path, settings)
+    assert (len(metrics(tmp_path)), names(tmp_path)) == (15, ["step-00000010"])
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 16, "lo')
+    train(tmp_path, settings)
+    assert [record["step"] for record in metrics(tmp_path)] == list(range(1, 21))
+    events = [
+        event for path in (tmp_path / "tensorboard").iterdir() for event in LegacyEventFileLoader(str(path)).Load()
+    ]
+    assert sorted(e.step for e in events for value in e.summary.value if value.tag == "train/loss") == list(
+        range(1, 21)
+    )
+
+
+def cut_short(folder):
+    os.truncate(folder / "__0_0.distcp", 100)
+
+
+def overwrite(folder):
+    (folder / "__0_0.distcp").write_bytes(bytes((folder / "__0_0.distcp").stat().st_size))
+
+
+def lose_manifest(folder):
+    (folder / "checkpoint.json").write_text("{")
+
+
+@pytest.mark.parametrize("damage", [cut_short, overwrite, lose_manifest])
+def test_a_damaged_checkpoint_gives_way_to_the_last_whole_one(tmp_path, damage):
+    settings = f"{RECIPE} checkpoint.every_steps=2 checkpoint.keep=2"
+    train(tmp_path / "whole", settings)
+    train(tmp_path / "hurt", f"{settings} train.max_steps=4")
+    damage(tmp_path / "hurt/checkpoints/step-00000004")
+    shutil.copytree(tmp_path / "hurt/checkpoints/step-00000002", tmp_path / "hurt/checkpoints/step-00000006.partial")
+    with pytest.warns(UserWarning, match="step-00000004.*Skipping it"):
+        train(tmp_path / "hurt", settings)
+    assert_same_run(tmp_path / "whole", tmp_path / "hurt")
+
+
+def test_a_full_disk_costs_no_checkpoint(tmp_path, monkeypatch):
+    settings = "checkpoint.every_steps=2 checkpoint.keep=1"
+    train(tmp_path, f"{settings} train.max_steps=2")
+
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.warns(UserWarning, match="could not be saved.*No space left"):
+        patch.setattr(filesystem, "_write_item", full)
+        with pytest.raises(InputError, match="the last checkpoint could not be written"):
+            train(tmp_path, settings)
+    assert names(tmp_path) == ["step-00000002"]
+    assert train(tmp_path, settings).progress.step == 10
+
+
+def test_the_last_few_and_the_best_are_kept_without_links(tmp_path, monkeypatch):
+    scores = iter([10.0, 50.0, 30.0, 50.0, 20.0])
+    monkeypatch.setattr(
+        trainer.Trainer, "_validate", lambda _: {"val_top1": next(scores), "val_top5": 0, "val_samples": 1}
+    )
+    for name in ("link", "symlink"):
+        monkeypatch.delattr(os, name)
+    train(tmp_path, "checkpoint.every_steps=1 checkpoint.keep=2 train.eval_every_steps=2")
+    assert names(tmp_path) == ["step-00000004", "step-00000009", "step-00000010"]
+    assert best_checkpoint(tmp_path).name == "step-00000004"
+
+
+def test_a_background_save_holds_the_weights_of_its_own_step(tmp_path, monkeypatch):
+    finished, go, write = train(tmp_path), threading.Event(), checkpoints.Checkpoints._write
+    monkeypatch.setattr(checkpoints.Checkpoints, "_write", lambda *arguments: go.wait() and write(*arguments))
+    before = full_state_dict(finished.model)
+    finished.checkpoints.save(last_checkpoint(tmp_path)[1] | {"progress": {"step": 11}})
+    for parameter in finished.model.parameters():
+        parameter.detach().zero_()
+    go.set()
+    assert finished.checkpoints.wait()
+    assert_equal(full_state_dict(load_model(tmp_path / "checkpoints/step-00000011")[0]), before, 0)
+
+
+def snapshot(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_a_folder_never_decides_silently(tmp_path):
+    run = tmp_path / "run"
+    train(run, "train.max_steps=3 checkpoint.every_steps=1")
+    before = snapshot(run)
+    refusals = {
+        "optimizer.lr=0.5": r"different run: optimizer\.lr was 0\.05 and is 0\.5",
+        "seed=1 train.batch_size=4": r"train\.batch_size was 8 and is 4; seed was 0 and is 1",
+        "model.drop_path_rate=0.1": r"model\.drop_path_rate was None",
+        "resume=false": "already holds a run, and resume is off",
+        f"resume={tmp_path}/nowhere": "nowhere, which does not exist",
+        f"resume={run}/checkpoints/step-00000002": "holds a run that does not end at",
+    }
+    for settings, message in refusals.items():
+        with pytest.raises(InputError, match=message):
+            train(run, settings)
+        assert snapshot(run) == before
+    train(tmp_path / "branch", f"resume={run}/checkpoints/step-00000002 train.max_steps=3")
+    assert losses(tmp_path / "branch") == losses(run)[2:]
+    assert train(run, "optimizer.lr=0.5 checkpoint.allow_changes=optimizer.lr").progress.step == 10
+
+    (tmp_path / "foreign").mkdir()
+    (tmp_path / "foreign/config.yaml").write_text("mine: 1")
+    with pytest.raises(InputError, match="files that vit2d did not write"):
+        train(tmp_path / "foreign")
+    with pytest.raises(InputError, match="cannot be written"):
+        train(tmp_path / "foreign/config.yaml/below")
+
+
+def second_job(output):
+    with pytest.raises(InputError, match="another job is writing"):
+        train(output)
+
+
+def test_two_jobs_cannot_share_a_folder(tmp_path):
+    folder = RunFolder(config(tmp_path), {})
+    folder.claim()
+    on_ranks(1, second_job, tmp_path)
+
+
+def signal_one_rank(folder):
+    update = Optimization.update
+    for name, step_to_stop, number in (("mid", 3, signal.SIGTERM), ("validating", 5, signal.SIGINT)):
+
+        def signalling(self, step, step_to_stop=step_to_stop, number=number):
+            if step == step_to_stop and dist.get_rank() == 2:
+                os.kill(os.getpid(), number)
+            return update(self, step)
+
+        Optimization.update = signalling
+        assert train(folder / name, RECIPE).progress.step == step_to_stop
+        assert last_checkpoint(folder / name)[1]["progress"]["step"] == step_to_stop
+        Optimization.update = update
+        train(folder / name, RECIPE)
+    train(folder / "whole", RECIPE)
+
+
+def test_a_signal_to_one_rank_saves_and_stops_all(tmp_path):
+    on_ranks(4, signal_one_rank, tmp_path)
+    for name in ("mid", "validating"):
+        assert_same_run(tmp_path / "whole", tmp_path / name)
+        assert [record["step"] for record in metrics(tmp_path / name) if "val_top1" in record] == [5, 10]
+
+
+class Payload:
+    def __init__(self, marker):
+        self.marker = marker
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.marker),)
+
+
+def test_a_checkpoints_metadata_cannot_run_code(tmp_path):
+    train(tmp_path / "run", "train.max_steps=1")
+    metadata = tmp_path / "run/checkpoints/step-00000001/.metadata"
+    metadata.write_bytes(pickle.dumps(Payload(tmp_path / "ran")).ljust(metadata.stat().st_size))
+    with pytest.raises(InputError, match=r"refers to posix\.mkdir"):
+        load_model(tmp_path / "run")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_format_1_still_opens_and_resumes(tmp_path):
+    """The sample is a 2x2 run, stopped at step 3 of 10. expected.safetensors is from the same run, not stopped."""
+    run = shutil.copytree(SAMPLES / "format-1/run", tmp_path / "run")
+    expected = load_file(SAMPLES / "format-1/expected.safetensors")
+    for source in (run, run / "model.safetensors"):
+        model, report = load_model(source)
+        assert_equal(model.eval()(expected["images"]), expected["logits"], 1e-5)
+        assert report.class_names == list("0123456789") and report.preprocessing.mean == (0.305,) * 3
+    for scheme in ("int8", "fp8", "int4"):
+        model, _ = load_model(SAMPLES / f"format-1/{scheme}")
+        assert_equal(model.eval()(expected["images"]), expected[f"logits_{scheme}"], 1e-5)
+    trainer.Trainer(load_config(str(run / "config.yaml"), [f"output={run}", "train.max_steps=null"])).run()
+    assert losses(run) == pytest.approx(expected["losses"].tolist(), rel=1e-4)
