@@ -1,6 +1,5 @@
 """The same training step in each framework, each at its best setting."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -17,6 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from vit2d.models import Grid, create_model, load_weights
 from vit2d.models.architecture import Architecture
+from vit2d.models.layers import products
 from vit2d.models.parallel.sharding import PRECISIONS
 from vit2d.models.parallel.world import World
 from vit2d.models.registry import outline
@@ -30,10 +30,17 @@ class Workload:
     overrides: dict[str, Any] = field(default_factory=dict)
     megabits: int | None = None
     precision: str = "fp32"
+    together: int = 3  # how many contenders fit in 24 GB beside vit2d
 
     @property
     def architecture(self) -> Architecture:
         return outline(self.model, **self.overrides).architecture
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The workload as a config."""
+        model = {"name": self.model, "num_classes": self.architecture.num_classes, **self.overrides}
+        return {"model": model, "train": {"batch_size": self.batch, "precision": self.precision}}
 
     def timm_model(self) -> nn.Module:
         torch.manual_seed(0)
@@ -53,7 +60,12 @@ class Contender:
     loss: Callable[[Tensor, Tensor], Tensor]
 
 
-def vit2d(workload: Workload, rows: int, cols: int, memory: str = "fast", skip_work: bool = True) -> Contender:
+def vit2d(
+    workload: Workload, rows: int, cols: int, memory: str = "fast", skip_work: bool = True, own_kernel: bool = True
+) -> Contender:
+    """Without `own_kernel`, it multiplies matrices with the kernel that the peers get from torch."""
+    if not own_kernel:
+        vars(products)["onednn_is_faster"] = lambda: False
     grid = Grid(rows, cols)
     model: Any = create_model(
         workload.model, grid=grid, precision=workload.precision, memory=memory, **workload.overrides
@@ -101,29 +113,6 @@ def timm_fsdp2(workload: Workload, cols: int = 1) -> Contender:
         shard(block)
     shard(model)
     return Contender(model, _on_share(model, world.rank // cols, world.size // cols))
-
-
-def line_up(workload: Workload, processes: int, every_grid: bool) -> dict[str, Callable[[], Contender]]:
-    """Everyone who can run on this many processes, vit2d's default first."""
-    grids = [(rows, cols) for rows in range(processes, 0, -1) for cols in range(1, processes + 1)]
-    rows, cols = min((grid for grid in grids if math.prod(grid) == processes), key=sum)
-    ours = f"vit2d {rows}x{cols}"
-    entries: dict[str, Callable[[], Contender]] = {
-        ours: partial(vit2d, workload, rows, cols),
-        f"{ours}, saving memory": partial(vit2d, workload, rows, cols, memory="saving"),
-        f"{ours}, skipping no work": partial(vit2d, workload, rows, cols, skip_work=False),
-    }
-    if processes > 1 and rows == cols and workload.architecture.num_heads % cols == 0:
-        entries["ColossalAI 2D"] = partial(colossalai_2d, workload, processes)
-    if cols > 1 and workload.architecture.num_heads % cols == 0:
-        entries["TP + FSDP2"] = partial(timm_fsdp2, workload, cols)
-    if processes > 1:
-        entries["FSDP2"] = partial(timm_fsdp2, workload)
-    entries["DDP" if processes > 1 else "timm"] = partial(timm_ddp, workload)
-    for other in grids if every_grid else ():
-        if processes % math.prod(other) == 0 and other != (rows, cols):
-            entries[f"vit2d {other[0]}x{other[1]}"] = partial(vit2d, workload, *other)
-    return entries
 
 
 def _on_share(model: nn.Module, index: int, shares: int) -> Callable[[Tensor, Tensor], Tensor]:

@@ -3,20 +3,32 @@
 import ctypes
 import gc
 import os
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, redirect_stdout
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
+from torch.utils.data import TensorDataset
 
+from vit2d.engine.config.loading import load_config
+from vit2d.engine.trainer import Trainer
+from vit2d.models.layers.products import linear
+from vit2d.models.parallel.cpu_tuning import tune_for_cpu
 from vit2d.models.parallel.sharding import PRECISIONS
 from vit2d.models.parallel.world import World
 
 from .contenders import Contender, Workload
 from .network import bytes_sent
+
+_PATIENCE = 7200  # seconds that a rank may wait for its next turn
 
 
 class _MallocInfo(ctypes.Structure):
@@ -51,70 +63,116 @@ def sampling_peak(read: Callable[[], int]) -> Iterator[list[int]]:
 
 def timed(world: World, work: Callable[[], Any]) -> float:
     """Seconds until the slowest rank is done."""
-    world.barrier()
+    _meet(world)
     start = time.perf_counter()
     work()
-    if world.device.type == "cuda":
-        torch.cuda.synchronize()
-    world.barrier()
+    _meet(world)
     return time.perf_counter() - start
 
 
-def run_steps(workload: Workload, build: Callable[[], Contender], steps: int, count: bool) -> dict[str, Any]:
-    """One warm-up step, then `steps` timed ones. With `count`, one more under the profiler and the memory sampler."""
-    contender = build()
-    world = World()
-    on_gpu = world.device.type == "cuda"
+@dataclass(frozen=True)
+class Turns:
+    """A contender's ranks stay alive, and take one step whenever the driver asks."""
+
+    requests: Any  # queues shared with the driver
+    answers: Any
+
+    def take(self, world: World, losses: list[Tensor]) -> Iterator[None]:
+        """Yields once for each step to be taken, and reports every rank's measurements of it."""
+        on_gpu, interface = world.device.type == "cuda", os.environ["GLOO_SOCKET_IFNAME"]
+        while (request := world.on_first_rank(self.requests.get)) != "stop":
+            result: dict[str, Any] = {}
+            with _counting(result, on_gpu) if request == "count" else nullcontext():
+                _meet(world)
+                sent, start = bytes_sent(interface), time.perf_counter()
+                yield
+                _meet(world)
+                result["seconds"] = time.perf_counter() - start
+            sharers = world.size if interface == "lo" else 1
+            result["bytes"] = None if on_gpu else (bytes_sent(interface) - sent) / sharers
+            result["loss"] = losses.pop().item() if losses else None
+            results = world.collect(result)
+            if world.rank == 0:
+                self.answers.put(results)
+
+
+def bare_loop(workload: Workload, build: Callable[[], Contender], turns: Turns) -> None:
+    tune_for_cpu()  # vit2d does this by itself, and the peers get it too
     torch.backends.cuda.matmul.allow_tf32 = True
+    contender = build()
+    world = World(timeout=_PATIENCE)
     images, labels = (tensor.to(world.device) for tensor in workload.samples())
-    by_mesh: dict[Any, list[torch.Tensor]] = {}  # a fused step cannot mix meshes, and TP + FSDP2 has two
+    by_mesh: dict[Any, list[Tensor]] = {}  # a fused step cannot mix meshes, and TP + FSDP2 has two
     for parameter in contender.model.parameters():
         by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
     optimizer = torch.optim.AdamW([{"params": group} for group in by_mesh.values()], lr=1e-4, fused=True)
-    losses = []
-
-    def step() -> None:
+    losses: list[Tensor] = []
+    for _ in turns.take(world, losses):
         loss = contender.loss(images, labels)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.detach())
 
-    step()
-    interface = os.environ["GLOO_SOCKET_IFNAME"]
+
+def trainer_loop(workload: Workload, turns: Turns) -> None:
+    """train.py's own loop, logging every step, on samples that are ready in memory."""
+    images, labels = workload.samples()
+    classes = [str(label) for label in range(workload.architecture.num_classes)]
+    data = {"source": "custom", "train": TensorDataset(images, labels), "val_fraction": 0, "classes": classes}
+    with tempfile.TemporaryDirectory() as output, open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
+        train = {"batch_size": workload.batch, "precision": workload.precision, "max_steps": 400, "log_every": 1}
+        trainer = Trainer(load_config(None, given=workload.settings | {"data": data, "train": train, "output": output}))
+        between, steps = trainer.batches.between, turns.take(World(timeout=_PATIENCE), [])
+        trainer.batches.between = lambda *span: (batch for _, batch in zip(steps, between(*span), strict=False))  # type: ignore[method-assign, assignment]
+        trainer.run()
+
+
+@contextmanager
+def _counting(result: dict[str, Any], on_gpu: bool) -> Iterator[None]:
+    """Peak tensor memory and collective calls. It slows the step, which is therefore not one of the timed ones."""
+    gc.collect()
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    held = live_tensor_bytes()
+    with profile(activities=[ProfilerActivity.CPU]) as trace:
+        before = heap_bytes()
+        with sampling_peak(heap_bytes) as peak:
+            yield
+    result["memory"] = torch.cuda.max_memory_allocated() if on_gpu else held + peak[0] - before
+    result["calls"] = max(0, collective_calls(trace) - 2)  # the two meetings
+
+
+def collective_calls(trace: profile) -> int:
+    names = [event.name() for event in trace.profiler.kineto_results.events()]  # type: ignore[union-attr]
+    collectives = [name for name in names if name.startswith("c10d::") and name not in ("c10d::send", "c10d::recv_")]
+    return len(collectives) + names.count("vit2d::exchange")
+
+
+def _meet(world: World) -> None:
+    if world.device.type == "cuda":
+        torch.cuda.synchronize()
     world.barrier()
-    sent = bytes_sent(interface)
-    result: dict[str, Any] = {"seconds": [timed(world, step) for _ in range(steps)]}
-    sharers = world.size if interface == "lo" else 1
-    result["bytes"] = None if on_gpu else (bytes_sent(interface) - sent) / steps / sharers
-    result["losses"] = [loss.item() for loss in losses]
-    if count:
-        gc.collect()
-        if on_gpu:
-            torch.cuda.reset_peak_memory_stats()
-        held, before = _tensor_bytes(), heap_bytes()
-        with profile(activities=[ProfilerActivity.CPU]) as trace, sampling_peak(heap_bytes) as peak:
-            step()
-        result["memory"] = torch.cuda.max_memory_allocated() if on_gpu else held + peak[0] - before
-        names = [event.name for event in trace.events()]
-        collectives = [
-            name for name in names if name.startswith("c10d::") and name not in ("c10d::send", "c10d::recv_")
-        ]
-        result["calls"] = len(collectives) + names.count("vit2d::exchange")
-    return result
 
 
 def matmul_rate(precision: str) -> float:
-    """FLOP/s of all ranks multiplying large matrices at once: the best of several tries."""
+    """FLOP/s of all ranks multiplying large matrices at once: the best of several tries, with either kernel."""
     world = World()
     torch.backends.cuda.matmul.allow_tf32 = True
     side, repeats = (8192, 20) if world.device.type == "cuda" else (1536, 4)
     matrix = torch.randn(side, side, device=world.device, dtype=PRECISIONS[precision])
-    seconds = min(timed(world, lambda: [matrix @ matrix for _ in range(repeats)]) for _ in range(5))
+    seconds = min(
+        timed(world, partial(_repeat, multiply, matrix, repeats)) for multiply in (F.linear, linear) for _ in range(4)
+    )
     return world.size * repeats * 2 * side**3 / seconds
 
 
-def _tensor_bytes() -> int:
+def _repeat(multiply: Callable[[Tensor, Tensor], Tensor], matrix: Tensor, repeats: int) -> None:
+    for _ in range(repeats):
+        multiply(matrix, matrix)
+
+
+def live_tensor_bytes() -> int:
     """Bytes in all live tensors. The heap alone would also count imported code."""
     tensors = [item for item in gc.get_objects() if type(item) in (torch.Tensor, torch.nn.Parameter)]
     storages = [tensor.untyped_storage() for tensor in tensors if not tensor.is_meta]

@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -80,6 +81,7 @@ def _rank_main(rank: int, host: Host, shared: dict[str, Any], job: bytes, with_c
                     raise OSError(f"cannot enter the network namespace {host.namespace}")
         if with_colossalai:
             sys.path.insert(0, str(COLOSSALAI_FOLDER))
+            warnings.simplefilter("ignore")  # it uses hundreds of deprecated torch calls
         import torch
 
         torch.set_num_threads(max(1, (os.cpu_count() or 1) // shared["WORLD_SIZE"]))

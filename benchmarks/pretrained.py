@@ -1,0 +1,104 @@
+"""Public weights on real photographs, on 2x2: python -m benchmarks.pretrained {parity,quantization} FILE_OR_FOLDER...
+
+It downloads google/vit-base-patch16-224 and facebook/dinov2-small.
+"""
+
+import argparse
+import statistics
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from vit2d.engine.config.schema import DataConfig
+from vit2d.engine.data.folders import IMAGE_SUFFIXES, files_under
+from vit2d.engine.data.transforms import Transform
+from vit2d.models import Grid, load_model
+from vit2d.models.parallel.local_forward import weights_held
+from vit2d.models.parallel.slots import local
+from vit2d.models.weights.exporting import export
+from vit2d.models.weights.opening import open_weights
+
+from .measuring import timed
+from .processes import on_ranks
+from .report import markdown
+
+VIT, DINOV2 = "google/vit-base-patch16-224", "facebook/dinov2-small"
+BATCH = 16
+
+
+@torch.no_grad()
+def from_files(source: str, paths: list[Path], tokens: bool = False) -> tuple[Tensor, int, float]:
+    """The outputs for the files, the bytes of this rank's weights, and the median seconds for a batch."""
+    grid = Grid(2, 2)
+    model, report = load_model(source, grid=grid, quiet=True)
+    assert report.preprocessing is not None
+    transform = Transform(model.eval().architecture, report.preprocessing, DataConfig())
+    outputs: list[Tensor] = []
+    seconds = []
+
+    def run(images: Tensor) -> None:
+        outputs.append((model.forward_features if tokens else model)(grid.split(images)).cpu())
+
+    with weights_held(model):
+        for start in range(0, len(paths), BATCH):
+            seconds.append(
+                timed(grid.world, partial(run, torch.stack(list(map(transform, paths[start : start + BATCH])))))
+            )
+            outputs[-1] = torch.cat(grid.world.collect(outputs[-1])[:: grid.cols])
+    return torch.cat(outputs), sum(local(p).nbytes for p in model.parameters()), statistics.median(seconds)
+
+
+@torch.no_grad()
+def parity(paths: list[Path]) -> None:
+    import transformers
+
+    photographs = [Image.open(path).convert("RGB") for path in paths]
+    for name, kind in ((VIT, transformers.AutoModelForImageClassification), (DINOV2, transformers.AutoModel)):
+        inputs = transformers.AutoImageProcessor.from_pretrained(name)(photographs, return_tensors="pt")
+        theirs = kind.from_pretrained(name).eval()(**inputs)[0]
+        ours = on_ranks(4, from_files, name, paths, name == DINOV2)[0][0]
+        print(f"{name}: largest difference from transformers on {len(paths)} files: {(ours - theirs).abs().max():.1e}")
+        if name == DINOV2:
+            exact = kind.from_pretrained(name).double().eval()(inputs["pixel_values"].double())[0]
+            print(f"  in the class token {(ours - theirs)[:, 0].abs().max():.1e}")
+            print(f"  transformers' own rounding, against its float64: {(theirs - exact).abs().max():.1e}")
+
+
+def quantization(paths: list[Path]) -> None:
+    rows = [["Weights", "File MB", "Of fp32", "MB a rank", "Images/s", "Same top-1", "Logit error"]]
+    for scheme in (None, "int8", "fp8", "int4"):
+        with tempfile.TemporaryDirectory() as folder:
+            export(open_weights(VIT), Path(folder), "vit2d", "fp32", scheme, {})
+            size = Path(folder, "model.safetensors").stat().st_size
+            logits, held, seconds = on_ranks(4, from_files, folder, paths, timeout=3600)[0]
+        if scheme is None:
+            exact, exact_size = logits, size
+        same = (logits.argmax(1) == exact.argmax(1)).float().mean()
+        sizes = [f"{size / 1e6:.1f}", f"{size / exact_size:.1%}", f"{held / 1e6:.1f}"]
+        rows.append(
+            [
+                scheme or "fp32",
+                *sizes,
+                f"{BATCH / seconds:.1f}",
+                f"{same:.1%}",
+                f"{(logits - exact).norm() / exact.norm():.1%}",
+            ]
+        )
+    print(f"{len(paths)} images\n{markdown(rows)}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("check", choices=["parity", "quantization"])
+    parser.add_argument("images", type=Path, nargs="+")
+    options = parser.parse_args()
+    found = [
+        path / name
+        for path in options.images
+        for name in (files_under(path, IMAGE_SUFFIXES) if path.is_dir() else [""])
+    ]
+    {"parity": parity, "quantization": quantization}[options.check](found)
