@@ -31,6 +31,7 @@ class Workload:
     megabits: int | None = None
     precision: str = "fp32"
     together: int = 3  # how many contenders fit in 24 GB beside vit2d
+    every_grid: bool = True  # off where the less sharded grids would not fit
 
     @property
     def architecture(self) -> Architecture:
@@ -43,8 +44,15 @@ class Workload:
         return {"model": model, "train": {"batch_size": self.batch, "precision": self.precision}}
 
     def timm_model(self) -> nn.Module:
-        torch.manual_seed(0)
-        return VisionTransformer(**self.architecture.timm_arguments())
+        """With the same random weights in every process."""
+        with torch.device("meta"):
+            model = VisionTransformer(**self.architecture.timm_arguments())
+        generator = torch.Generator().manual_seed(0)
+        for name, parameter in model.to_empty(device="cpu").named_parameters():
+            parameter.detach().uniform_(-0.035, 0.035, generator=generator).add_(
+                float("norm" in name and "weight" in name)
+            )
+        return model
 
     def samples(self) -> tuple[Tensor, Tensor]:
         spec, generator = self.architecture, torch.Generator().manual_seed(1)

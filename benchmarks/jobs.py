@@ -85,8 +85,8 @@ def saving(scratch: Path) -> None:
 
 
 def drift(scratch: Path) -> None:
-    ranks = on_ranks(4, _time_steps, "quickstart.yaml", ["train.epochs=48", f"output={scratch}"], timeout=900)
-    for step in (100, 350, 600, 850, 1100):
+    ranks = on_ranks(4, _time_steps, "quickstart.yaml", ["train.epochs=44", f"output={scratch}"], timeout=900)
+    for step in (100, 400, 700, 1000):
         print(f"step {step}: resident MB by rank {[round(marks[step - 1][1] / 1e6) for marks in ranks]}")
 
 

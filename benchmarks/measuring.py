@@ -116,12 +116,12 @@ def bare_loop(workload: Workload, build: Callable[[], Contender], turns: Turns) 
 
 
 def trainer_loop(workload: Workload, turns: Turns) -> None:
-    """train.py's own loop, logging every step, on samples that are ready in memory."""
+    """train.py's own loop, with its defaults, on samples that are ready in memory."""
     images, labels = workload.samples()
     classes = [str(label) for label in range(workload.architecture.num_classes)]
     data = {"source": "custom", "train": TensorDataset(images, labels), "val_fraction": 0, "classes": classes}
     with tempfile.TemporaryDirectory() as output, open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
-        train = {"batch_size": workload.batch, "precision": workload.precision, "max_steps": 400, "log_every": 1}
+        train = {"batch_size": workload.batch, "precision": workload.precision, "max_steps": 400}
         trainer = Trainer(load_config(None, given=workload.settings | {"data": data, "train": train, "output": output}))
         between, steps = trainer.batches.between, turns.take(World(timeout=_PATIENCE), [])
         trainer.batches.between = lambda *span: (batch for _, batch in zip(steps, between(*span), strict=False))  # type: ignore[method-assign, assignment]

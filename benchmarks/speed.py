@@ -32,7 +32,7 @@ from .processes import COLOSSALAI_FOLDER, Host, on_ranks
 Loop = Callable[[Turns], None]
 WORKLOADS = {
     "A": Workload("vit_tiny_2d_patch4_32, batch 64", "vit_tiny_2d_patch4_32", 64, {"num_classes": 10}),
-    "B": Workload("ViT-B/16 at 224, batch 8", "vit_base_2d_patch16_224", 8, together=2),
+    "B": Workload("ViT-B/16 at 224, batch 8", "vit_base_2d_patch16_224", 8, together=2, every_grid=False),
     "C": Workload("B with 4 blocks, on 200 Mbit/s links", "vit_base_2d_patch16_224", 8, {"depth": 4}, megabits=200),
 }
 
@@ -105,6 +105,7 @@ def line_up(workload: Workload, processes: int) -> dict[str, Loop]:
 def race(workload: Workload, options: argparse.Namespace, hosts: Sequence[Host]) -> dict[str, Any]:
     (first, first_loop), *others = line_up(workload, options.nproc).items()
     others = [(name, loop) for name, loop in others if not options.only or any(part in name for part in options.only)]
+    others = [(name, loop) for name, loop in others if workload.every_grid or not report.grid_of(name)]
     records = {}
     with multiprocessing.get_context("spawn").Manager() as manager:
         enter = partial(Entrant, processes=options.nproc, hosts=hosts, manager=manager)
@@ -169,6 +170,8 @@ def main() -> None:
         "workloads": {},
     }
     results["peak_flops"] = options.peak_tflops and 1e12 * options.peak_tflops * options.nproc
+    if options.output.exists():  # workloads can be run one at a time
+        results["workloads"] = json.loads(options.output.read_text())["workloads"]
     options.output.parent.mkdir(parents=True, exist_ok=True)
     for key in options.workloads:
         workload = replace(
@@ -189,6 +192,7 @@ def main() -> None:
             "matmul_rate": max(rates),
             "contenders": records,
         }
+        results["workloads"] = dict(sorted(results["workloads"].items()))
         options.output.write_text(json.dumps(results, indent=1) + "\n")
     report.present(results, options.output.with_suffix(".png"))
 

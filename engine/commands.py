@@ -95,9 +95,12 @@ def predict(options: Namespace) -> None:
         reports.write_predictions(predictions, sys.stdout, form)
     else:
         partial = Path(f"{options.output}.partial")  # a failure must not cost the file that is there
-        with partial.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
-            reports.write_predictions(predictions, file, form)
-        partial.replace(options.output)
+        try:
+            with partial.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file:
+                reports.write_predictions(predictions, file, form)
+            partial.replace(options.output)
+        finally:
+            partial.unlink(missing_ok=True)
 
 
 def inspect(options: Namespace) -> None:

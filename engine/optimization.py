@@ -40,13 +40,18 @@ class Optimization:
         return max(group["lr"] for group in self.optimizer.param_groups)
 
     @torch.no_grad()
-    def update(self, step: int) -> Tensor:
-        """Returns the gradient's norm before clipping. All ranks see the same norm, so all skip an fp16 overflow."""
+    def update(self, step: int, wants_norm: bool) -> Tensor:
+        """Returns the gradient's norm before clipping, or 0 if nothing needs it.
+
+        All ranks see the same norm, so all skip an fp16 overflow.
+        """
         reached = [slot for slot in self.slots if slot.parameter.grad is not None]
         gradients = [local(slot.parameter.grad) for slot in reached if slot.parameter.grad is not None]
         if self.scales_loss:
             torch._foreach_div_(gradients, self.loss_scale)
-        norm = global_norm(self._grid, reached, gradients)
+        norm = torch.zeros((), dtype=torch.float64, device=self._grid.device)
+        if wants_norm or self.scales_loss or self._train.clip_grad_norm is not None:
+            norm = global_norm(self._grid, reached, gradients)
         self._schedule.step_update((step - 1) // self._steps_a_tick)
         if self.scales_loss and not norm.isfinite():
             self.loss_scale, self._good_steps = self.loss_scale / 2, 0

@@ -13,7 +13,7 @@ from ..models.parallel.slots import matching, slots
 from .config.schema import Config, ParallelConfig
 
 MOST_PROCESSES = 65_536
-_SECONDS_A_HOP = 10e-6  # a collective among n ranks takes log2(n) hops
+_CPU_COPY_RATE = 625e6  # bytes a second through a socket
 _HIDDEN_SHARE = 0.8  # of the computing time, behind which weight and gradient traffic can travel
 _NEVER_HIDDEN = 0.1  # of that traffic: the first gather, the last reduction, and copying
 
@@ -42,7 +42,16 @@ class Hardware:
     @property
     def memory_bandwidth(self) -> float:
         """A GPU does about 150 operations in the time that it reads a byte, and a CPU core about 7."""
-        return self.flops / (150 if self.flops > 1e12 else 7)
+        return self.flops / (150 if self.is_gpu else 7)
+
+    @property
+    def latency(self) -> float:
+        """Seconds for a hop, of which a collective among n ranks takes log2(n). CPU ranks wait for a shared core."""
+        return 10e-6 if self.is_gpu else 5e-3
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.flops > 1e12
 
 
 @dataclass(frozen=True)
@@ -185,9 +194,8 @@ def _estimate(
     across = (cols - 1) / cols * (moved + 4 * samples * pixels)
     rounds = train.accumulation if saving else 1
     gathers = 2 * rounds if saving else 1
-    down = (rows - 1) * (gathers * shards.sent + rounds * gradients) + 2 * (
-        replicas - 1
-    ) / replicas * rounds * gradients
+    in_rows = (rows - 1) * (gathers * shards.sent + rounds * gradients)
+    down = in_rows + 2 * (replicas - 1) / replicas * rounds * gradients
 
     # Time.
     per_token = 4 * width * own_heads + 2 * width * own_hidden + 2 * spec.tokens * own_heads
@@ -198,8 +206,11 @@ def _estimate(
     hops = transfers * train.accumulation * math.log2(cols) + (gathers + rounds) * math.log2(rows)
     to_host = (gathers * shards.stored + rounds * gradients) / 25e9 + 2 * (state + gradients) / 20e9 if offload else 0
     along_rows = down / hardware.bandwidth
-    exposed = max(_NEVER_HIDDEN * along_rows, along_rows - _HIDDEN_SHARE * computing)
+    never_hidden = _NEVER_HIDDEN * along_rows
+    if not hardware.is_gpu:  # the core copies every byte itself, and waits for gloo's reduction over replicas
+        never_hidden = min(along_rows, in_rows / _CPU_COPY_RATE + (down - in_rows) / hardware.bandwidth)
+    exposed = max(never_hidden, along_rows - _HIDDEN_SHARE * computing)
     seconds = computing + passes / hardware.memory_bandwidth + across / hardware.bandwidth + exposed + to_host
-    seconds += spec.depth * (hops + rounds * math.log2(replicas)) * _SECONDS_A_HOP
+    seconds += spec.depth * (hops + rounds * math.log2(replicas)) * hardware.latency
     fits = memory <= 0.9 * hardware.memory
     return Estimate(replicas, rows, cols, mode, memory, offload * (state + gradients), across + down, seconds, fits)

@@ -121,15 +121,15 @@ class Trainer:
         try:
             for batch in self.batches.between(progress.step + 1, self.last_step):
                 loss = accumulate_gradients(self.model, batch, train, self.optimization.loss_scale)
-                norm = self.optimization.update(batch.step)
                 progress.step = batch.step
+                logs = batch.step % train.log_every == 0 or batch.step in (1, self.last_step) or self._validates()
+                norm = self.optimization.update(batch.step, wants_norm=logs)
                 # The reading of the step before is ready by now, while the device works on this one.
                 self.monitor.log(self.readings.finish())
                 self.readings.note(batch, loss, norm)
                 self.monitor.advance(batch.step)
                 stop = self._stop_requested() and batch.step < self.last_step
                 pauses = stop or self._validates() or self._saves()
-                logs = batch.step % train.log_every == 0 or batch.step in (1, self.last_step) or self._validates()
                 if pauses or logs:
                     self.readings.start()
                 if pauses:

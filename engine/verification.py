@@ -34,7 +34,7 @@ def verify(config: Config) -> Errors:
     world, blueprint = join_world(config), Blueprint.for_training(config)
     timm_arguments = blueprint.outline().architecture.timm_arguments()
     exact = {"precision": "fp32", "quantization": None, "bf16_weights": (), "compile": False}
-    model = blueprint.build(world, dtype=torch.float64, drop_rate=0.0, attn_drop_rate=0.0, drop_path_rate=0.0, **exact)
+    model = blueprint.build(world, dtype=torch.float64, **exact).eval()
     grid, spec = model.grid, model.architecture
     if blueprint.weights is not None:
         blueprint.load(model, [])

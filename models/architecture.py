@@ -9,7 +9,7 @@ from .errors import InputError
 
 @dataclass(frozen=True)
 class Architecture:
-    """Names are timm's where timm has the option. docs/python.md explains each."""
+    """Names are timm's where timm has the option. docs/config.md explains each."""
 
     img_size: int | tuple[int, int] = 224
     patch_size: int = 16
@@ -32,6 +32,8 @@ class Architecture:
     tubelet_size: int = 1
     projection_dim: int | None = None
     quantization: str | None = None
+    pos_drop_rate: float | None = None
+    mlp_drop_rate: float | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.img_size, list):
@@ -40,8 +42,9 @@ class Architecture:
         for name in (*sizes, "num_frames", "projection_dim"):
             value = getattr(self, name)
             _require(value is None or 0 < value < math.inf, f"{name} must be above 0, not {value}")
-        for name in ("drop_rate", "attn_drop_rate", "drop_path_rate"):
-            _require(0 <= getattr(self, name) < 1, f"{name} must be from 0 to below 1, not {getattr(self, name)}")
+        for name in ("drop_rate", "attn_drop_rate", "drop_path_rate", "pos_drop_rate", "mlp_drop_rate"):
+            rate = getattr(self, name) or 0
+            _require(0 <= rate < 1, f"{name} must be from 0 to below 1, not {rate}")
         _require(self.num_classes >= 0, f"num_classes cannot be {self.num_classes}")
         _require(self.hidden_dim > 0, f"mlp_ratio {self.mlp_ratio} leaves the MLP no width")
         _require(self.global_pool in ("token", "avg"), f"global_pool must be token or avg, not '{self.global_pool}'")

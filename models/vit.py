@@ -88,7 +88,8 @@ class VisionTransformer2D(PartitionedLayer):
             bias=not spec.pre_norm,
             quantization=spec.quantization,
         )
-        self.token_fuser = ViTTokenFuser2D(self.patch_embed.num_patches, embed_dim, grid=grid, drop_rate=drop_rate)
+        pos_drop = drop_rate if spec.pos_drop_rate is None else spec.pos_drop_rate
+        self.token_fuser = ViTTokenFuser2D(self.patch_embed.num_patches, embed_dim, grid=grid, drop_rate=pos_drop)
         self.norm_pre = norm_if(spec.pre_norm)
         self.blocks = nn.ModuleList(
             ViTBlock2D(
@@ -99,6 +100,7 @@ class VisionTransformer2D(PartitionedLayer):
                 qkv_bias=spec.qkv_bias,
                 drop_rate=drop_rate,
                 attn_drop_rate=attn_drop_rate,
+                mlp_drop_rate=spec.mlp_drop_rate,
                 drop_path_rate=drop_path_rate * index / max(depth - 1, 1),
                 init_values=spec.init_values,
                 act_layer=act_layer,

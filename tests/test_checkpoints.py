@@ -80,10 +80,10 @@ def test_resuming_mid_epoch_on_other_grids(tmp_path):
 def test_curves_do_not_double_back(tmp_path, monkeypatch):
     settings, update = "train.epochs=4 checkpoint.every_steps=10 train.eval_every_epochs=2", Optimization.update
 
-    def crash(self, step):
+    def crash(self, step, wants_norm):
         if step == 16:
             raise InputError("a crash")
-        return update(self, step)
+        return update(self, step, wants_norm)
 
     with monkeypatch.context() as patch, pytest.raises(InputError, match="a crash"):
         patch.setattr(Optimization, "update", crash)
@@ -211,10 +211,10 @@ def signal_one_rank(folder):
     update = Optimization.update
     for name, step_to_stop, number in (("mid", 3, signal.SIGTERM), ("validating", 5, signal.SIGINT)):
 
-        def signalling(self, step, step_to_stop=step_to_stop, number=number):
+        def signalling(self, step, wants_norm, step_to_stop=step_to_stop, number=number):
             if step == step_to_stop and dist.get_rank() == 2:
                 os.kill(os.getpid(), number)
-            return update(self, step)
+            return update(self, step, wants_norm)
 
         Optimization.update = signalling
         assert train(folder / name, RECIPE).progress.step == step_to_stop

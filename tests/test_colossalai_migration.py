@@ -12,6 +12,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from benchmarks.processes import on_ranks
+from vit2d.engine.assembly import Blueprint
 from vit2d.engine.config.loading import load_config
 from vit2d.engine.trainer import Trainer
 from vit2d.models import Grid, InputError, VisionTransformer2D, load_weights
@@ -86,6 +87,14 @@ def translated(tmp_path, monkeypatch, addition, processes=4):
 
 
 def test_translation(tmp_path, monkeypatch):
+    config = translated(
+        tmp_path,
+        monkeypatch,
+        "del model['token_fusion_cfg']['drop_rate']\nmodel['block_cfg']['mlp_cfg']['dropout_prob'] = 0.3",
+    )
+    model = Blueprint.for_training(config).outline()
+    dropouts = (model.token_fuser.pos_drop, model.blocks[0].attn.proj_drop, model.blocks[0].mlp.drop1)
+    assert [dropout.rate for dropout in dropouts] == [0, 0.1, 0.3]
     config = translated(tmp_path, monkeypatch, "parallel['pipeline'] = 2\nschedule = dict(num_microbatches=4)", 8)
     assert "2 pipeline stages" in config.notice and (config.parallel.grid, config.train.batch_size) == (None, 8)
     config = translated(tmp_path, monkeypatch, "engine = dict(gradient_accumulation=3, gradient_clipping=2.0)", 8)

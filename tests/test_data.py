@@ -227,3 +227,14 @@ def test_eval_and_predict_on_a_run(tmp_path, capsys):
         and "0.png is not an image" in errors
         and len((tmp_path / "labels.csv").read_text().splitlines()) == 21
     )
+
+
+def test_a_class_called_train_and_an_unlabelled_test_folder(tmp_path):
+    assert opened(source="folder", root=write_images(tmp_path / "a", {"bus": 2, "train": 2})).classes == [
+        "bus",
+        "train",
+    ]
+    splits = opened(source="folder", root=write_images(tmp_path / "b", {"train/x": 5, "train/y": 5, "test": 3}))
+    assert (splits.classes, len(splits.train), len(splits.val)) == (["x", "y"], 8, 2)
+    with pytest.raises(InputError, match="have no class folders"):
+        opened(source="folder", root=write_images(tmp_path / "c", {"train": 2, "val": 2}))

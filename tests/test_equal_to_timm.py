@@ -303,3 +303,19 @@ def test_onednns_products_equal_timm_and_are_not_repeated(monkeypatch, memory):
     assert_equal(backward(model.grid, model, images, labels), expected.detach(), 1e-5)
     assert_equal(gradients(model), {name: p.grad for name, p in reference.named_parameters()}, 1e-5)
     assert len(calls) == 2 + 3 * 7  # the patch embedding, and seven layers with two gradients each
+
+
+def check_torch_habits(rows, cols):
+    grid = Grid(rows, cols)
+    reference, model = pair(grid)
+    with torch.inference_mode():
+        model(grid.split(batch(4)[0]))
+    assert_matches(grid, reference, model)
+    other = VisionTransformer2D(grid=grid, **AWKWARD).double()
+    load_weights(other, full_state_dict(model), quiet=True)
+    assert_matches(grid, reference, other)
+
+
+@pytest.mark.parametrize(("rows", "cols"), [(1, 1), (2, 2)])
+def test_inference_mode_recasting_and_a_state_dict_that_only_rank_0_has(rows, cols):
+    on_ranks(rows * cols, check_torch_habits, rows, cols)

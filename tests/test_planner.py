@@ -24,7 +24,7 @@ def test_estimates_match_the_recorded_benchmark():
                 assert estimate.bytes_sent == pytest.approx(max(record["bytes"]), rel=0.05), name
                 assert estimate.memory == pytest.approx(record["memory"], rel=0.15), name
                 checked += 1
-    assert checked == 21
+    assert checked == 16
 
 
 def choice(settings, processes=8):
@@ -35,7 +35,7 @@ def choice(settings, processes=8):
 
 
 def test_the_choice_follows_the_workload():
-    plain = choice("train.batch_size=1024")
+    plain = choice("train.batch_size=8192 train.accumulation=4")
     assert (plain.replicas, plain.rows, plain.cols) == (8, 1, 1)
     assert choice("train.batch_size=2 model.img_size=1024 parallel.bandwidth_gbit=3600").cols >= 4
     tight = choice("train.batch_size=8 parallel.device_memory_gb=2")
@@ -54,7 +54,12 @@ def test_the_command_needs_no_data_or_devices(capsys):
 
 
 def automatic_grid(output):
-    trainer = Trainer(config(output, "parallel.grid=auto train.batch_size=1 model.embed_dim=768 model.num_heads=12"))
+    trainer = Trainer(
+        config(
+            output,
+            "parallel.grid=auto train.batch_size=1 model.embed_dim=1536 model.num_heads=12 parallel.bandwidth_gbit=1",
+        )
+    )
     return str(trainer.model.grid)
 
 

@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 import timm
 import torch
@@ -83,5 +85,6 @@ def check_compiled():
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
 
 
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
 def test_compiled_blocks_equal_timm_on_2x2():
     on_ranks(4, check_compiled, timeout=600)

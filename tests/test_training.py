@@ -118,12 +118,12 @@ def test_each_validation_sample_counts_once(tmp_path):
 def overflow_on_one_rank(output):
     update, changed = Optimization.update, []
 
-    def watched(self, step):
+    def watched(self, step, wants_norm):
         weight = self.slots[0].parameter
         if step == 2 and torch.distributed.get_rank() == 3:
             local(weight.grad).view(-1)[0] = math.inf
         before = local(weight).clone()
-        norm = update(self, step)
+        norm = update(self, step, wants_norm)
         changed.append(not torch.equal(before, local(weight)))
         return norm
 

@@ -35,7 +35,7 @@ class Entry:
         return kind
 
     def finish(self, ignoring: Iterable[str] = ()) -> None:
-        for key in sorted(self.left.keys() - set(ignoring)):
+        for key in sorted({key for key, value in self.left.items() if value is not None} - set(ignoring)):
             raise InputError(f"{f'{self.name}.{key}'.lstrip('.')} has no counterpart in vit2d")
 
 
@@ -52,7 +52,11 @@ def translate_model(model: Entry, settings: Settings) -> None:
     parts = [
         (model.entry("tensor_splitting_cfg"), "ViTInputSplitter", {}),
         (model.entry("embedding_cfg"), "ViTPatchEmbedding", _same("img_size patch_size embed_dim in_chans")),
-        (model.entry("token_fusion_cfg"), "ViTTokenFuser", _same("img_size patch_size embed_dim drop_rate")),
+        (
+            model.entry("token_fusion_cfg"),
+            "ViTTokenFuser",
+            _same("img_size patch_size embed_dim") | {"drop_rate": "pos_drop_rate"},
+        ),
         (model.entry("norm_cfg"), "LayerNorm", {"normalized_shape": "embed_dim", "eps": "norm_eps"}),
         (block.entry("norm_cfg"), "LayerNorm", {"normalized_shape": "embed_dim", "eps": "norm_eps"}),
         (block.entry("droppath_cfg"), "VanillaViTDropPath", {}),
@@ -63,7 +67,7 @@ def translate_model(model: Entry, settings: Settings) -> None:
             {
                 "in_features": "embed_dim",
                 "mlp_ratio": "mlp_ratio",
-                "dropout_prob": "drop_rate",
+                "dropout_prob": "mlp_drop_rate",
                 "act_func": "act_layer",
             },
         ),
@@ -89,6 +93,8 @@ def translate_model(model: Entry, settings: Settings) -> None:
             if ours.setdefault(key, value) != value:
                 raise InputError(f"{first_given_in[key]} and {part.name} differ in {key}, of which vit2d has one")
         part.finish()
+    for key in ("pos_drop_rate", "mlp_drop_rate"):  # left out, they would follow drop_rate
+        ours.setdefault(key, 0.0)
 
 
 def translate_data(train: Entry, test: Entry, settings: Settings, notices: list[str]) -> int:
@@ -98,6 +104,17 @@ def translate_data(train: Entry, test: Entry, settings: Settings, notices: list[
     source, transforms = _dataset(dataset, is_training=True)
     data = settings["data"] = {"source": source, "root": root and Path(root), "workers": loader.take("num_workers", 0)}
     data |= {"mean": [0.0], "std": [1.0], "interpolation": "bilinear", "crop_pct": 1.0}
+    if (
+        len(
+            {
+                str(transform.left["size"]).strip("([").split(",")[0]
+                for transform in transforms
+                if "size" in transform.left
+            }
+        )
+        > 1
+    ):
+        raise InputError(f"{dataset.name}.transform_pipeline resizes and crops to different sizes, as vit2d cannot")
     for transform in transforms:
         _training_transform(transform, settings)
     if test.left:

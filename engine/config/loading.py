@@ -32,9 +32,9 @@ def load_config(name: str | None, assignments: Sequence[str] = (), given: dict[s
     except ValidationError as error:
         raise InputError(_explain(error.errors()[0], document, str(path or "the settings"))) from None
     if config.output is None and path is not None:
-        # With the model in the folder's name, swapping the model starts a run of its own.
+        # With the model and the data in the folder's name, swapping either starts a run of its own.
         model = re.sub(r"[^\w.-]", "_", config.model.name or Path(config.model.weights or "").name)
-        config = config.model_copy(update={"output": f"runs/{path.stem}-{model}"})
+        config = config.model_copy(update={"output": f"runs/{path.stem}-{model}-{config.data.source}"})
     return config
 
 

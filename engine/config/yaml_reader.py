@@ -28,6 +28,7 @@ def read_assignment(assignment: str) -> Document:
     # Only brackets, quotes and null are YAML here. A path may hold a colon or a #.
     is_yaml = text.startswith(("[", "{", "'", '"')) or text in ("", "~", "null")
     value: Any = _Reader(f"--set {key}").read(text) if is_yaml else text
+    value = None if value == "None" else value  # as a Python config would say it
     path = tuple(key.split("."))
     for part in reversed(path):
         value = {part: value}

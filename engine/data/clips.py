@@ -12,6 +12,8 @@ from torch import Tensor
 from ...models.errors import InputError
 from .images import DamagedSample
 
+_LARGEST_VIDEO = 2**31  # bytes; its packets are held in memory
+
 
 @dataclass(frozen=True)
 class ClipReader:
@@ -65,6 +67,8 @@ class ClipReader:
             import av
         except ImportError:
             raise InputError("video files need PyAV: install vit2d with its 'video' extra") from None
+        if path.stat().st_size > _LARGEST_VIDEO:
+            raise ValueError("it is larger than the limit of 2 GiB. Cut it into clips.")
         # A playlist in disguise could otherwise make FFmpeg open other files or addresses.
         options = {"format_whitelist": "mov,matroska,avi,mpeg,mpegts,mpegvideo"}
         try:

@@ -28,11 +28,20 @@ def index_folders(data: DataConfig, suffixes: tuple[str, ...]) -> tuple[Files | 
     if data.root is None and data.train is None:
         raise InputError(f"data.source {data.source} needs data.root, a folder with one subfolder a class")
     root = Path(data.root or ".").expanduser()
-    parts = {name.lower(): root / name for name in _subfolders(root)}
+    # A split has class folders. A folder of files that is called "train" is a class of vehicles.
+    below = _subfolders(root)
+    split_names = ("train", "training", *_VALIDATION_NAMES)
+    parts = {name.lower(): root / name for name in below if name.lower() in split_names and _subfolders(root / name)}
     train = root / data.train if data.train else parts.get("train") or parts.get("training")
     val = root / data.val if data.val else next((parts[name] for name in _VALIDATION_NAMES if name in parts), None)
-    if train is None and not data.val and parts.keys() - set(_VALIDATION_NAMES):
+    if train is None and not data.val and len(below) > len(parts):
         train, val = root, None
+    if (
+        train == root
+        and any(name.lower() in ("train", "training") for name in below)
+        and all(name.lower() in split_names for name in below)
+    ):
+        raise InputError(f"the splits in {root} have no class folders: expected train/CLASS/FILE")
     found = _subfolders(train or val or root)
     classes = class_list(map(_tidy, found), data.classes)
     if not found:

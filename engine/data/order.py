@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from ...models.errors import InputError
 from ...models.parallel.randomness import generator_for
 
 
@@ -25,9 +24,7 @@ class Order:
             shuffle,
             repeats,
         )
-        self.steps_per_epoch = size // batch_size if drop_last else -(-size // batch_size)
-        if size and not self.steps_per_epoch:
-            raise InputError(f"train.drop_last leaves nothing of {size} samples at a batch size of {batch_size}")
+        self.steps_per_epoch = size // batch_size if drop_last and size >= batch_size else -(-size // batch_size)
         self._permutation = (-1, np.arange(0))
 
     def epoch(self, step: int) -> int:

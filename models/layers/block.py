@@ -26,6 +26,7 @@ class ViTBlock2D(PartitionedLayer):
         qkv_bias: bool = True,
         drop_rate: float = 0.0,
         attn_drop_rate: float = 0.0,
+        mlp_drop_rate: float | None = None,
         drop_path_rate: float = 0.0,
         init_values: float | None = None,
         act_layer: str = "gelu",
@@ -47,8 +48,9 @@ class ViTBlock2D(PartitionedLayer):
         self.ls1 = LayerScale2D(dim, init_values, grid=grid) if init_values else nn.Identity()
         self.drop_path1 = DropPath(drop_path_rate, grid=grid)
         self.norm2 = LayerNorm2D(dim, norm_eps, grid=grid)
+        mlp_drop = drop_rate if mlp_drop_rate is None else mlp_drop_rate
         self.mlp = ViTMLP2D(
-            dim, mlp_ratio, grid=grid, act_layer=act_layer, drop_rate=drop_rate, quantization=quantization
+            dim, mlp_ratio, grid=grid, act_layer=act_layer, drop_rate=mlp_drop, quantization=quantization
         )
         self.ls2 = LayerScale2D(dim, init_values, grid=grid) if init_values else nn.Identity()
         self.drop_path2 = DropPath(drop_path_rate, grid=grid)

@@ -24,18 +24,21 @@ class LocalForward:
         self._forward = unit.forward
         self._shards = [slot.parameter for slot in slots]
         self._gathered = list(self._shards)
+        self._first_dtypes = [shard.dtype for shard in self._shards]
         if isinstance(unit, FSDPModule):
             unit.register_forward_pre_hook(self._before, prepend=True)
             unit.register_forward_hook(self._after)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
-            dtype = self.dtype
-            for device in {slot.grid.device.type for slot in self.slots[:1]}:
-                if self.autocast is not None:
-                    stack.enter_context(torch.autocast(device, self.autocast))
-                if torch.is_autocast_enabled(device):
-                    dtype = torch.get_autocast_dtype(device)
+            # A dtype other than the first one comes from a call such as model.double().
+            recast = (s.dtype for s, first in zip(self._shards, self._first_dtypes, strict=True) if s.dtype != first)
+            dtype = next(recast, self.dtype)
+            device = self.slots[0].grid.device.type
+            if self.autocast is not None:
+                stack.enter_context(torch.autocast(device, self.autocast))
+            if torch.is_autocast_enabled(device):
+                dtype = torch.get_autocast_dtype(device)
             for index, slot in enumerate(self.slots):
                 # An instance attribute hides the registered parameter of the same name.
                 vars(slot.owner)[slot.attribute] = self._column_slice(index, dtype)

@@ -145,12 +145,13 @@ class _AlongRows:
         if not self.needed:
             return
         grid, options = self._grid, self._options
+        half = PRECISIONS[options.precision]
         empty = [slot for slot in own if 0 in slot.column_shape]
         fully_shard(
             unit,
             mesh=grid.mesh[("replicas", "rows") if grid.replicas > 1 else "rows"],
             reshard_after_forward=options.memory == "saving",
-            mp_policy=MixedPrecisionPolicy(PRECISIONS[options.precision], options.dtype, cast_forward_inputs=False),
+            mp_policy=MixedPrecisionPolicy(half, options.dtype if half else None, cast_forward_inputs=False),
             offload_policy=CPUOffloadPolicy(grid.device.type == "cuda") if options.offload else OffloadPolicy(),
             ignored_params={slot.parameter for slot in empty},
         )

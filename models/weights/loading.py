@@ -1,6 +1,8 @@
 """Streaming weights into a partitioned model, one tensor at a time, and back out."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -63,6 +65,9 @@ def load_weights(
     Values are cast to the model's dtype. With `strict=False`, missing and unexplained keys are only reported.
     `ema` takes the source's averaged weights. Rank 0 prints the report unless `quiet`.
     """
+    world = grid_of(model).world
+    if isinstance(source, Mapping) and world.any(not source):  # as `full_state_dict` leaves it: on rank 0 alone
+        source = world.on_first_rank(partial(dict, source))
     heads = next((m.dim // m.head_dim for m in model.modules() if isinstance(m, ViTSelfAttention2D)), None)
     return load_opened(model, open_weights(source, ema=ema, num_heads=heads), strict=strict, quiet=quiet)
 

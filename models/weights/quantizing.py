@@ -3,6 +3,7 @@
 from dataclasses import asdict
 from typing import Any
 
+from ..errors import InputError
 from ..layers.quantized import Scheme
 from ..vit import VisionTransformer2D
 from .loading import read, timm_slots, write
@@ -22,6 +23,8 @@ def dequantize(model: VisionTransformer2D) -> VisionTransformer2D:
 
 
 def _rebuilt(model: VisionTransformer2D, quantization: str | None) -> VisionTransformer2D:
+    if type(model) is not VisionTransformer2D:
+        raise InputError(f"only a VisionTransformer2D can be rebuilt, not a {type(model).__name__}: pass its body")
     arguments: dict[str, Any] = asdict(model.architecture) | model.options | {"quantization": quantization}
     copy = VisionTransformer2D(grid=model.grid, **arguments).train(model.training)
     for old, new in zip(timm_slots(model), timm_slots(copy), strict=True):
