@@ -3,8 +3,8 @@ import re
 import pytest
 import yaml
 from pydantic import BaseModel
-from runs import ROOT, cli
 
+from runs import ROOT, cli
 from vit2d.engine.assembly import Blueprint
 from vit2d.engine.config.loading import load_config, shipped_configs
 from vit2d.engine.config.schema import Config
@@ -24,6 +24,11 @@ def test_the_schema_decides_types_however_the_file_is_saved(tmp_path, encoding, 
     config = load(tmp_path, CLEAN.replace("\n", newline).encode(encoding))
     assert (config.optimizer.lr, config.data.classes, config.output) == (0.001, ["yes", "no", "é", "01"], "123e4567")
     assert yaml.safe_load("a: 1e-3\nb: no") == {"a": "1e-3", "b": False}
+
+
+def test_no_break_spaces_and_decomposed_accents(tmp_path):
+    config = load(tmp_path, "base:\xa0quickstart\ndata:\n\xa0\xa0classes:\xa0[cafe\u0301]\n")
+    assert config.data.classes == ["caf\xe9"]
 
 
 def test_bases_then_the_file_then_set(tmp_path, monkeypatch):

@@ -1,10 +1,20 @@
 """Every config key, with its type and default. docs/config.md explains them."""
 
 import re
+import unicodedata
 from dataclasses import fields
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    create_model,
+    field_validator,
+    model_validator,
+)
 
 from ...models.architecture import Architecture
 
@@ -23,6 +33,11 @@ def _as_list(value: Any) -> Any:
 
 def _as_text(value: Any) -> Any:
     return str(value) if hasattr(value, "__fspath__") or type(value) is int else value
+
+
+def _composed(names: list[str]) -> list[str]:
+    """As the readers of folders and lists spell accents."""
+    return [unicodedata.normalize("NFC", name) for name in names]
 
 
 def _lowered(value: Any) -> Any:
@@ -95,7 +110,7 @@ class DataConfig(Section):
     root: Text | None = None
     train: Any = None
     val: Any = None
-    classes: Texts = []
+    classes: Annotated[Texts, AfterValidator(_composed)] = []
     val_fraction: BelowOne = 0.1
     max_train_samples: Count | None = None
     max_val_samples: Count | None = None

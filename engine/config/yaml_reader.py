@@ -14,7 +14,8 @@ _MOST_VALUES = 200_000  # a few aliases can expand without end
 
 def read_yaml(text: str, name: str) -> Document:
     reader = _Reader(name)
-    values = reader.read(text)
+    # Text copied from a web page has no-break spaces where YAML needs plain ones.
+    values = reader.read(re.sub(r"(?m)^[ \xa0]+|[:,-]\xa0", lambda found: found[0].replace("\xa0", " "), text))
     if not isinstance(values, dict):
         raise InputError(f"{name} should hold settings such as `model: {{name: ...}}`")
     return Document(values, reader.origins)

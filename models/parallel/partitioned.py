@@ -48,6 +48,10 @@ class PartitionedLayer(nn.Module):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if any(parameter is not None and parameter.is_meta for parameter in self._parameters.values()):
             raise InputError(f"{type(self).__name__} has no weights yet: call grid.shard(model) after building it")
+        if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
+            # FSDP2 keeps the buffers of its first pass, and could not train with ones made in inference mode.
+            with torch.inference_mode(False), torch.no_grad():
+                return super().__call__(*args, **kwargs)
         return super().__call__(*args, **kwargs)
 
 
