@@ -86,6 +86,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
         bars = axes.barh(names, middles, xerr=spread, color=["#1f6feb" if "vit2d" in n else "#9aa4b2" for n in names])
         axes.bar_label(bars, [f"{middle:.2f}" for middle in middles], padding=3)
         axes.invert_yaxis()
+        axes.tick_params(labelleft=index == 1)
         axes.margins(x=0.18)
         axes.spines[["top", "right"]].set_visible(False)
         axes.set_title(f"{key}: {workload['title']}", fontsize=9)

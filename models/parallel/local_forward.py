@@ -7,9 +7,27 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
 
 from .randomness import in_backward_pass
-from .slots import Slot, local
+from .slots import Slot
+
+
+class _AsLocal(torch.autograd.Function):
+    """`DTensor.to_local`, with a gradient that is laid out exactly like the parameter.
+
+    In torch 2.11 its own gradient can get other strides on an uneven shard. Autograd then copies it, by a collective
+    that the other ranks never join.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, parameter: DTensor) -> Tensor:
+        ctx.spec = parameter._spec
+        return parameter._local_tensor.view_as(parameter._local_tensor)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> DTensor:
+        return DTensor(gradient.contiguous(), ctx.spec, requires_grad=False)
 
 
 class LocalForward:
@@ -63,7 +81,7 @@ class LocalForward:
                 self._gathered[index] = parameter
                 slot.owner._parameters[slot.attribute] = self._shards[index]
             parameter = self._gathered[index]
-        tensor = local(parameter)
+        tensor = _AsLocal.apply(parameter) if isinstance(parameter, DTensor) else parameter
         if not tensor.numel():
             tensor = tensor.to(slot.grid.device).reshape(slot.column_shape)
         return tensor.to(dtype) if tensor.is_floating_point() else tensor
