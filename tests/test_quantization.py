@@ -71,6 +71,9 @@ def check_schemes(rows, cols):
         load_weights(halved, state, quiet=True)
         assert_equal(backward(grid, halved, images, labels).float(), grid.split(expected.detach()), 0.15)
 
+    with pytest.raises(InputError, match="not a Subclass: pass its body"):
+        quantize(type("Subclass", (VisionTransformer2D,), {})(grid=grid, **AWKWARD), "int8")
+
     state = timm_model().float().state_dict()
     for patterns in (["blocks.0", "*.mlp"], ["*"]):
         model = VisionTransformer2D(grid=grid, bf16_weights=patterns, **AWKWARD)

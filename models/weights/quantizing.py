@@ -3,6 +3,8 @@
 from dataclasses import asdict
 from typing import Any
 
+from torch.distributed.fsdp import FSDPModule
+
 from ..errors import InputError
 from ..layers.quantized import Scheme
 from ..vit import VisionTransformer2D
@@ -23,8 +25,10 @@ def dequantize(model: VisionTransformer2D) -> VisionTransformer2D:
 
 
 def _rebuilt(model: VisionTransformer2D, quantization: str | None) -> VisionTransformer2D:
-    if type(model) is not VisionTransformer2D:
-        raise InputError(f"only a VisionTransformer2D can be rebuilt, not a {type(model).__name__}: pass its body")
+    # FSDP2 gives a module a class of its own, which derives from the one that it was built as.
+    built_as = type(model).__bases__[-1] if isinstance(model, FSDPModule) else type(model)
+    if built_as is not VisionTransformer2D:
+        raise InputError(f"only a VisionTransformer2D can be rebuilt, not a {built_as.__name__}: pass its body")
     arguments: dict[str, Any] = asdict(model.architecture) | model.options | {"quantization": quantization}
     copy = VisionTransformer2D(grid=model.grid, **arguments).train(model.training)
     for old, new in zip(timm_slots(model), timm_slots(copy), strict=True):
