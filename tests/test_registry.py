@@ -1,3 +1,4 @@
+import os
 import shutil
 
 import pytest
@@ -48,7 +49,7 @@ def build_as_last_rank():
     """The last rank has the shortest and the empty shards. Its peers are simulated, since building sends nothing."""
     models.parallel.world.World.new_host_group = lambda self: None
     one_of_each_width = ["vit_tiny_2d_patch4_32", *(f"vit_{size}_2d_patch16_224" for size in SIZES)]
-    for size in range(2, 17):
+    for size in range(2 + int(os.environ["RANK"]), 17, 2):  # two processes share the sizes
         dist.init_process_group("fake", store=FakeStore(), rank=size - 1, world_size=size)
         for rows in [rows for rows in range(1, size + 1) if size % rows == 0]:
             grid = Grid(rows, size // rows)
@@ -59,7 +60,7 @@ def build_as_last_rank():
 
 
 def test_every_width_builds_on_every_grid_of_up_to_16_ranks():
-    on_ranks(1, build_as_last_rank)
+    on_ranks(2, build_as_last_rank)
 
 
 def calls_a_block():

@@ -13,6 +13,7 @@ from ..data.batches import Batches
 from ..evaluation import Scores
 
 _SIDE = 4
+_CELL_HEIGHT = 1.125  # in cell widths: an image and two lines of text
 _MOST_CLASSES = 25
 
 
@@ -21,22 +22,24 @@ def predictions(scores: Scores, batches: Batches, description: Description) -> n
     names, preprocessing = description.class_names, description.preprocessing
     assert names is not None and preprocessing is not None
     figure = Figure(figsize=(6.4, 7.2), dpi=90)
-    figure.subplots_adjust(0.01, 0.01, 0.99, 0.94, wspace=0.05, hspace=0.35)
+    # One set of axes for all the cells: making one for each takes a second, while every other rank waits.
+    axes = figure.add_axes((0.01, 0.01, 0.98, 0.98), xlim=(0, _SIDE), ylim=(_SIDE * _CELL_HEIGHT, 0))
+    axes.set_axis_off()
     count = min(_SIDE**2, len(scores.labels))
-    for cell, row in enumerate(np.linspace(0, len(scores.labels) - 1, count).astype(int), start=1):
+    for cell, row in enumerate(np.linspace(0, len(scores.labels) - 1, count).astype(int)):
         with host_generators_restored():
             pixels = batches.transform(batches.samples[int(scores.indices[row])][0])
         pixels = pixels[:, pixels.shape[1] // 2] if pixels.ndim == 4 else pixels  # a clip's middle frame
-        pixels = (pixels.permute(1, 2, 0) * torch.tensor(preprocessing.std) + torch.tensor(preprocessing.mean)).clamp(
-            0, 1
-        )
-        axes = figure.add_subplot(_SIDE, _SIDE, cell)
-        axes.imshow((pixels if pixels.shape[2] == 3 else pixels[..., 0]).numpy(), cmap="gray", vmin=0, vmax=1)
+        pixels = pixels.permute(1, 2, 0) * torch.tensor(preprocessing.std) + torch.tensor(preprocessing.mean)
+        pixels = (pixels if pixels.shape[2] == 3 else pixels[..., 0]).clamp(0, 1)
+        width, height = (0.85 * side / max(pixels.shape[:2]) for side in (pixels.shape[1], pixels.shape[0]))
+        centre, bottom = cell % _SIDE + 0.5, (cell // _SIDE + 1) * _CELL_HEIGHT
+        extent = (centre - width / 2, centre + width / 2, bottom, bottom - height)
+        axes.imshow(pixels.numpy(), cmap="gray", vmin=0, vmax=1, extent=extent)
         predicted, true = (names[labels[row]][:18] for labels in (scores.predictions, scores.labels))
         right = scores.predictions[row] == scores.labels[row]
-        title = predicted if right else f"{predicted}\n(is {true})"
-        axes.set_title(title, color="darkgreen" if right else "crimson", fontsize=10, pad=3, parse_math=False)
-        axes.set_axis_off()
+        title, colour = (predicted, "darkgreen") if right else (f"{predicted}\n(is {true})", "crimson")
+        axes.text(centre, bottom - height - 0.02, title, color=colour, ha="center", va="bottom", parse_math=False)
     return _pixels(figure)
 
 
