@@ -87,5 +87,7 @@ def check_compiled():
 
 
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
-def test_compiled_blocks_equal_timm_on_2x2():
+def test_compiled_blocks_equal_timm_on_2x2(tmp_path, monkeypatch):
+    # torch would reuse kernels that it cached for another processor's vector width, and they give wrong results.
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     on_ranks(4, check_compiled, timeout=600)
