@@ -31,7 +31,6 @@ class Workload:
     megabits: int | None = None
     precision: str = "fp32"
     together: int = 3  # how many contenders fit in 24 GB beside vit2d
-    every_grid: bool = True  # off where the less sharded grids would not fit
 
     @property
     def architecture(self) -> Architecture:

@@ -21,6 +21,7 @@ from typing import Any
 
 import torch
 
+from vit2d.models.layers.products import onednn_is_faster
 from vit2d.models.parallel.grid import grids_for, squarest
 
 from . import contenders, report
@@ -32,7 +33,7 @@ from .processes import COLOSSALAI_FOLDER, Host, on_ranks
 Loop = Callable[[Turns], None]
 WORKLOADS = {
     "A": Workload("vit_tiny_2d_patch4_32, batch 64", "vit_tiny_2d_patch4_32", 64, {"num_classes": 10}),
-    "B": Workload("ViT-B/16 at 224, batch 8", "vit_base_2d_patch16_224", 8, together=2, every_grid=False),
+    "B": Workload("ViT-B/16 at 224, batch 8", "vit_base_2d_patch16_224", 8, together=2),
     "C": Workload("B with 4 blocks, on 200 Mbit/s links", "vit_base_2d_patch16_224", 8, {"depth": 4}, megabits=200),
 }
 
@@ -83,7 +84,8 @@ def line_up(workload: Workload, processes: int) -> dict[str, Loop]:
         return partial(bare_loop, workload, partial(build, workload, *args, **kwargs))
 
     entries = {ours: loop(contenders.vit2d, rows, cols), "DDP" if processes > 1 else "timm": loop(contenders.timm_ddp)}
-    entries[f"{ours}, peers' kernel"] = loop(contenders.vit2d, rows, cols, own_kernel=False)
+    if onednn_is_faster() and not torch.cuda.is_available():
+        entries[f"{ours}, peers' kernel"] = loop(contenders.vit2d, rows, cols, own_kernel=False)
     if cols > 1 and rows == cols and whole_heads:
         entries["ColossalAI 2D"] = loop(contenders.colossalai_2d, processes)
     if cols > 1 and whole_heads:
@@ -92,9 +94,7 @@ def line_up(workload: Workload, processes: int) -> dict[str, Loop]:
         entries["FSDP2"] = loop(contenders.timm_fsdp2)
     entries[f"{ours}, train.py"] = partial(trainer_loop, workload)
     entries[f"{ours}, saving memory"] = loop(contenders.vit2d, rows, cols, memory="saving")
-    entries[f"{ours}, peers' kernel, no skipping"] = loop(
-        contenders.vit2d, rows, cols, own_kernel=False, skip_work=False
-    )
+    entries[f"{ours}, no skipping"] = loop(contenders.vit2d, rows, cols, skip_work=False)
     return entries | {
         f"vit2d {grid[0]}x{grid[1]}": loop(contenders.vit2d, *grid)
         for grid in grids_for(processes)
@@ -105,23 +105,22 @@ def line_up(workload: Workload, processes: int) -> dict[str, Loop]:
 def race(workload: Workload, options: argparse.Namespace, hosts: Sequence[Host]) -> dict[str, Any]:
     (first, first_loop), *others = line_up(workload, options.nproc).items()
     others = [(name, loop) for name, loop in others if not options.only or any(part in name for part in options.only)]
-    others = [(name, loop) for name, loop in others if workload.every_grid or not report.grid_of(name)]
+    rivals = [entry for entry in others if not report.grid_of(entry[0])]
+    groups = [rivals[start : start + workload.together] for start in range(0, len(rivals), workload.together)]
+    groups += [[entry] for entry in others if entry not in rivals]  # the less sharded grids fit only one at a time
     records = {}
     with multiprocessing.get_context("spawn").Manager() as manager:
         enter = partial(Entrant, processes=options.nproc, hosts=hosts, manager=manager)
         with enter(first, first_loop) as ours:
             records[first] = ours.record
             ours.step("warm"), ours.step("count")
-            for start in range(0, max(1, len(others)), workload.together):
+            for entries in groups or [[]]:
                 with ExitStack() as stack:
-                    group = [stack.enter_context(enter(*entry)) for entry in others[start : start + workload.together]]
+                    group = [stack.enter_context(enter(*entry)) for entry in entries]
                     for entrant in group:
                         entrant.step("warm"), entrant.step("count")
-                    only_grids = all(report.grid_of(entrant.name) for entrant in group)
-                    rounds = (
-                        options.rounds if not only_grids and not workload.megabits else math.ceil(options.rounds / 2)
-                    )
-                    for _ in range(rounds):
+                    halved = workload.megabits or all(report.grid_of(entrant.name) for entrant in group)
+                    for _ in range(math.ceil(options.rounds / 2) if halved else options.rounds):
                         # Ours runs in the middle of each round, so that the machine's drift favours neither side.
                         order = [*group[: len(group) // 2], ours, *group[len(group) // 2 :]]
                         seconds = {entrant.name: entrant.step("time") for entrant in order}
