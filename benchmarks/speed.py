@@ -1,6 +1,6 @@
 """Step time, traffic and memory against the peers: python -m benchmarks.speed
 
-vit2d's default stays alive throughout. The others join it a few at a time, and all take single steps in turn, so that
+vit2d's default stays alive throughout. The others join it as memory allows, and all take single steps in turn, so that
 each ratio compares steps made seconds apart. Results go to a JSON file; `python -m benchmarks.report` presents them.
 """
 
@@ -33,7 +33,7 @@ from .processes import COLOSSALAI_FOLDER, Host, on_ranks
 Loop = Callable[[Turns], None]
 WORKLOADS = {
     "A": Workload("vit_tiny_2d_patch4_32, batch 64", "vit_tiny_2d_patch4_32", 64, {"num_classes": 10}),
-    "B": Workload("ViT-B/16 at 224, batch 8", "vit_base_2d_patch16_224", 8, together=2),
+    "B": Workload("ViT-B/16 at 224, batch 8", "vit_base_2d_patch16_224", 8, together=1),
     "C": Workload("B with 4 blocks, on 200 Mbit/s links", "vit_base_2d_patch16_224", 8, {"depth": 4}, megabits=200),
 }
 

@@ -24,7 +24,7 @@ def test_estimates_match_the_recorded_benchmark():
                 assert estimate.bytes_sent == pytest.approx(max(record["bytes"]), rel=0.05), name
                 assert estimate.memory == pytest.approx(record["memory"], rel=0.15), name
                 checked += 1
-    assert checked == 16
+    assert checked == 21
 
 
 def choice(settings, processes=8):
