@@ -48,6 +48,7 @@ def test_registering_and_misspelling(monkeypatch):
 def build_as_last_rank():
     """The last rank has the shortest and the empty shards. Its peers are simulated, since building sends nothing."""
     models.parallel.world.World.new_host_group = lambda self: None
+    dist.ProcessGroup.set_timeout = lambda self, timeout: None  # torch 2.11's simulated peers refuse one
     one_of_each_width = ["vit_tiny_2d_patch4_32", *(f"vit_{size}_2d_patch16_224" for size in SIZES)]
     for size in range(2 + int(os.environ["RANK"]), 17, 2):  # two processes share the sizes
         dist.init_process_group("fake", store=FakeStore(), rank=size - 1, world_size=size)

@@ -17,7 +17,7 @@ from .quantized import Scheme
 _TIMM_DEFAULT = Init("normal", 0.02)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)  # torch 2.11's compiler would hash its fields before they are set
 class Projection:
     """A layer's local weights, held so that they can be used again when the backward pass recomputes."""
 

@@ -82,8 +82,10 @@ class LocalForward:
                 slot.owner._parameters[slot.attribute] = self._shards[index]
             parameter = self._gathered[index]
         tensor = _AsLocal.apply(parameter) if isinstance(parameter, DTensor) else parameter
-        if not tensor.numel():
+        if 0 in slot.column_shape:
             tensor = tensor.to(slot.grid.device).reshape(slot.column_shape)
+        elif slot.bypasses_fsdp:
+            tensor = slot.grid.row_axis.gather(tensor.to(slot.grid.device), slot.column_shape[0], dim=0)
         return tensor.to(dtype) if tensor.is_floating_point() else tensor
 
     def _before(self, *_: Any) -> None:

@@ -107,10 +107,10 @@ def _allocate(slot: Slot, frozen_dtype: torch.dtype | None, dtype: torch.dtype, 
         tensor = outline.detach().to(grid.device, dtype).contiguous()
         if grid.world.size > 1:
             dist.broadcast(tensor, src=0)
-    if for_fsdp and tensor.numel():
+    if for_fsdp and not slot.bypasses_fsdp:
         tensor = _distributed(slot, tensor, grid.mesh["cols"])
     elif for_fsdp or grid.cols > 1:
-        # FSDP2 cannot gather an empty slice, so such a parameter is placed like its siblings by hand.
+        # A parameter that FSDP2 does not take is placed like its siblings by hand.
         tensor = _distributed(slot, tensor[slot.rows.start : slot.rows.stop], grid.mesh)
     trains = outline.requires_grad and frozen_dtype is None
     slot.owner.register_parameter(slot.attribute, nn.Parameter(tensor, requires_grad=trains))
@@ -146,23 +146,23 @@ class _AlongRows:
             return
         grid, options = self._grid, self._options
         half = PRECISIONS[options.precision]
-        empty = [slot for slot in own if 0 in slot.column_shape]
+        ignored = [slot for slot in own if slot.bypasses_fsdp]
         fully_shard(
             unit,
             mesh=grid.mesh[("replicas", "rows") if grid.replicas > 1 else "rows"],
             reshard_after_forward=options.memory == "saving",
             mp_policy=MixedPrecisionPolicy(half, options.dtype if half else None, cast_forward_inputs=False),
             offload_policy=CPUOffloadPolicy(grid.device.type == "cuda") if options.offload else OffloadPolicy(),
-            ignored_params={slot.parameter for slot in empty},
+            ignored_params={slot.parameter for slot in ignored},
         )
-        for slot in empty if options.offload else ():
+        for slot in ignored if options.offload else ():
             on_host = nn.Parameter(slot.parameter.detach().cpu(), slot.parameter.requires_grad)
             slot.owner.register_parameter(slot.attribute, on_host)
         sharded = cast(Any, unit)
         if grid.row_axis.direct_messages:
             sharded.set_force_sum_reduction_for_comms(True)
             if grid.rows > 1:
-                shards = [slot.parameter for slot in own if 0 not in slot.column_shape]
+                shards = [slot.parameter for slot in own if not slot.bypasses_fsdp]
                 sharded.set_gradient_divide_factor(1.0)
                 sharded.set_custom_all_gather(WeightGather())
                 sharded.set_custom_reduce_scatter(GradientMean(shards, grid.batch_axis.size, self._under_way))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, cast
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.torch_version import TorchVersion
 
 from ..errors import InputError
 from .layout import Layout
@@ -49,6 +50,13 @@ class Slot:
         """The shape of this column's slice, whole along the rows."""
         shape = self.layout.stored_shape
         return (shape[0], self.columns.stop - self.columns.start, *shape[2:]) if self.layout.by_columns else shape
+
+    @property
+    def bypasses_fsdp(self) -> bool:
+        """FSDP2 cannot gather an empty slice, and in older releases it cannot hold a quantized weight's integers."""
+        return 0 in self.column_shape or (
+            not self.parameter.is_floating_point() and TorchVersion(torch.__version__) < (2, 14)
+        )
 
     @torch.no_grad()
     def write(self, whole: Tensor) -> None:
