@@ -1,6 +1,7 @@
 """The `vit2d` command's options. torch is imported only once they are parsed."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -20,6 +21,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     from . import commands
     from .failure import run_reporting_failure
 
+    # A class or file name that the terminal cannot encode must not end a run.
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")
     return run_reporting_failure(lambda: getattr(commands, options.command)(options))
 
 

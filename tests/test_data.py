@@ -220,6 +220,8 @@ def test_eval_and_predict_on_a_run(tmp_path, capsys):
     header, *rows = (tmp_path / "labels.csv").read_text().splitlines()
     assert header == "path,label,probability,label_2,probability_2" and len(rows) == 20
     assert all(",'=cmd()," in row and ',"b,c",' in row for row in rows)
+    not_utf8 = (root / "b,c/1.png").rename(root / "b,c/caf\udce9.png")
+    assert "caf\\udce9.png" in cli(capsys, "predict", tmp_path / "run", not_utf8)[1]
     (root / "b,c/0.png").write_bytes(b"text")
     status, _, errors = cli(capsys, "predict", tmp_path / "run", root, "--output", tmp_path / "labels.csv")
     assert (
