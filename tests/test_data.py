@@ -1,9 +1,11 @@
 """Folders, lists, torchvision's files, Datasets, and images as people have them."""
 
 import gzip
+import io
 import os
 import struct
 import tarfile
+from contextlib import redirect_stdout
 
 import numpy as np
 import pytest
@@ -220,8 +222,9 @@ def test_eval_and_predict_on_a_run(tmp_path, capsys):
     header, *rows = (tmp_path / "labels.csv").read_text().splitlines()
     assert header == "path,label,probability,label_2,probability_2" and len(rows) == 20
     assert all(",'=cmd()," in row and ',"b,c",' in row for row in rows)
-    not_utf8 = (root / "b,c/1.png").rename(root / "b,c/caf\udce9.png")
-    assert "caf\\udce9.png" in cli(capsys, "predict", tmp_path / "run", not_utf8)[1]
+    with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)) as terminal:
+        cli(capsys, "predict", tmp_path / "run", (root / "b,c/1.png").rename(root / "b,c/café.png"))
+    assert b"caf\\xe9.png" in terminal.buffer.getvalue()
     (root / "b,c/0.png").write_bytes(b"text")
     status, _, errors = cli(capsys, "predict", tmp_path / "run", root, "--output", tmp_path / "labels.csv")
     assert (
