@@ -55,7 +55,7 @@ class Slot:
     def bypasses_fsdp(self) -> bool:
         """FSDP2 cannot gather an empty slice, and in older releases it cannot hold a quantized weight's integers."""
         return 0 in self.column_shape or (
-            not self.parameter.is_floating_point() and TorchVersion(torch.__version__) < (2, 14)
+            not self.parameter.is_floating_point() and TorchVersion(torch.__version__) < "2.14"
         )
 
     @torch.no_grad()
