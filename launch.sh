@@ -28,7 +28,7 @@ case ${1:-} in
   test)
     shift
     install "[test]"
-    peer=$venv/peers/colossalai requirements=$root/benchmarks/colossalai-requirements.txt
+    peer=$venv/peers/colossalai requirements=$root/tests/support/colossalai-requirements.txt
     if ! cmp -s "$requirements" "$peer/requirements.txt"; then
       "$venv/bin/python" -m pip install --quiet --no-deps --upgrade --target "$peer" --requirement "$requirements"
       cp "$requirements" "$peer/requirements.txt"

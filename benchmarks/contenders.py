@@ -16,10 +16,11 @@ from torch.nn.parallel import DistributedDataParallel
 
 from vit2d.models import Grid, create_model, load_weights
 from vit2d.models.architecture import Architecture
-from vit2d.models.layers import products
-from vit2d.models.parallel.sharding import PRECISIONS
-from vit2d.models.parallel.world import World
+from vit2d.models.parallel import PRECISIONS, World
+from vit2d.models.parallel.cpu import products
 from vit2d.models.registry import outline
+
+RATE = 1e-4
 
 
 @dataclass(frozen=True)
@@ -67,16 +68,38 @@ class Contender:
     loss: Callable[[Tensor, Tensor], Tensor]
 
 
+def training_step(contender: Contender, images: Tensor, labels: Tensor) -> Callable[[], Tensor]:
+    """Forward, backward and fused AdamW. The step returns its loss."""
+    by_mesh: dict[Any, list[Tensor]] = {}  # a fused step cannot mix meshes, and TP + FSDP2 has two
+    for parameter in contender.model.parameters():
+        by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
+    optimizer = torch.optim.AdamW([{"params": group} for group in by_mesh.values()], lr=RATE, fused=True)
+
+    def step() -> Tensor:
+        loss = contender.loss(images, labels)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
 def vit2d(
-    workload: Workload, rows: int, cols: int, memory: str = "fast", skip_work: bool = True, own_kernel: bool = True
+    workload: Workload,
+    rows: int,
+    cols: int,
+    skip_work: bool = True,
+    own_kernel: bool = True,
+    transport: str = "auto",
+    device: str = "auto",
+    **options: Any,
 ) -> Contender:
     """Without `own_kernel`, it multiplies matrices with the kernel that the peers get from torch."""
     if not own_kernel:
         vars(products)["onednn_is_faster"] = lambda: False
-    grid = Grid(rows, cols)
-    model: Any = create_model(
-        workload.model, grid=grid, precision=workload.precision, memory=memory, **workload.overrides
-    )
+    grid = Grid(rows, cols, transport=transport, device=device)
+    model: Any = create_model(workload.model, grid=grid, precision=workload.precision, **options, **workload.overrides)
     load_weights(model, workload.timm_model().state_dict(), quiet=True)
     if not skip_work:
         encode = model._encode
@@ -87,11 +110,22 @@ def vit2d(
 
 
 def colossalai_2d(workload: Workload, processes: int) -> Contender:
-    from . import colossalai_vit
+    from tests.support import colossalai_vit
 
     colossalai_vit.launch(processes)
     model = colossalai_vit.ColossalViT(workload.architecture, workload.timm_model().state_dict())
     return Contender(model, _autocast(workload, lambda images, labels: model.loss(model(images), labels)))
+
+
+def timm_alone(workload: Workload, device: str, compile: bool = False) -> Contender:
+    """On the first samples of whatever batch it is given."""
+    model = workload.timm_model().to(device)
+    run: Any = torch.compile(model, dynamic=False) if compile else model
+
+    def loss(images: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(run(images[: workload.batch]).float(), labels[: workload.batch])
+
+    return Contender(model, _autocast(workload, loss))
 
 
 def timm_ddp(workload: Workload) -> Contender:
@@ -102,9 +136,9 @@ def timm_ddp(workload: Workload) -> Contender:
     return Contender(model, _autocast(workload, _on_share(model, world.rank, world.size)))
 
 
-def timm_fsdp2(workload: Workload, cols: int = 1) -> Contender:
+def timm_fsdp2(workload: Workload, cols: int = 1, device: str = "auto") -> Contender:
     """With more than one column, PyTorch's tensor parallelism splits each block first."""
-    world = World()
+    world = World(device)
     mesh = init_device_mesh(world.device.type, (world.size // cols, cols), mesh_dim_names=("rows", "cols"))
     model: Any = workload.timm_model().to(world.device)
     policy = MixedPrecisionPolicy(PRECISIONS[workload.precision], torch.float32)

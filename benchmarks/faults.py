@@ -17,9 +17,9 @@ from typing import Any
 
 from vit2d.engine.config.loading import load_config
 from vit2d.engine.trainer import Trainer
-from vit2d.models.weights.checkpoint_format import checkpoint_folders
+from vit2d.models.weights.sources.checkpoint_format import checkpoint_folders
 
-from .processes import on_ranks
+from tests.support.processes import on_ranks
 
 GRIDS = [(4, "2x2"), (1, "1x1"), (3, "3x1"), (3, "1x3"), (4, "1x2"), (2, "2x1"), (4, "1x4")]
 RECIPE = (

@@ -21,11 +21,10 @@ from vit2d.engine.config.schema import DataConfig
 from vit2d.engine.data.sources import open_data
 from vit2d.engine.trainer import Trainer
 from vit2d.models import Grid, create_model, list_models, load_weights
-from vit2d.models.parallel.slots import local
-from vit2d.models.parallel.world import World
+from vit2d.models.parallel import World, local
 
 from .measuring import heap_bytes, sampling_peak
-from .processes import on_ranks
+from tests.support.processes import on_ranks
 
 
 def resident_bytes() -> int:

@@ -20,13 +20,12 @@ from torch.utils.data import TensorDataset
 
 from vit2d.engine.config.loading import load_config
 from vit2d.engine.trainer import Trainer
-from vit2d.models.layers.products import linear
-from vit2d.models.parallel.cpu_tuning import tune_for_cpu
-from vit2d.models.parallel.sharding import PRECISIONS
-from vit2d.models.parallel.world import World
+from vit2d.models.parallel import PRECISIONS, World
+from vit2d.models.parallel.cpu import tune_for_cpu
+from vit2d.models.parallel.cpu.products import linear
 
-from .contenders import Contender, Workload
-from .network import bytes_sent
+from .contenders import RATE, Contender, Workload, training_step
+from tests.support.network import bytes_sent
 
 _PATIENCE = 7200  # seconds that a rank may wait for its next turn
 
@@ -102,17 +101,10 @@ def bare_loop(workload: Workload, build: Callable[[], Contender], turns: Turns) 
     contender = build()
     world = World(timeout=_PATIENCE)
     images, labels = (tensor.to(world.device) for tensor in workload.samples())
-    by_mesh: dict[Any, list[Tensor]] = {}  # a fused step cannot mix meshes, and TP + FSDP2 has two
-    for parameter in contender.model.parameters():
-        by_mesh.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
-    optimizer = torch.optim.AdamW([{"params": group} for group in by_mesh.values()], lr=1e-4, fused=True)
+    step = training_step(contender, images, labels)
     losses: list[Tensor] = []
     for _ in turns.take(world, losses):
-        loss = contender.loss(images, labels)
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        losses.append(loss.detach())
+        losses.append(step())
 
 
 def trainer_loop(workload: Workload, turns: Turns) -> None:

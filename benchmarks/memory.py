@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from vit2d.models import Grid, create_model
-from vit2d.models.parallel.slots import local
+from vit2d.models.parallel import local
 
 from .contenders import Workload
 from .measuring import live_tensor_bytes
-from .processes import on_ranks
+from tests.support.processes import on_ranks
 from .report import markdown
 
 

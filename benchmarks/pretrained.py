@@ -17,13 +17,11 @@ from vit2d.engine.config.schema import DataConfig
 from vit2d.engine.data.folders import IMAGE_SUFFIXES, files_under
 from vit2d.engine.data.transforms import Transform
 from vit2d.models import Grid, load_model
-from vit2d.models.parallel.local_forward import weights_held
-from vit2d.models.parallel.slots import local
-from vit2d.models.weights.exporting import export
-from vit2d.models.weights.opening import open_weights
+from vit2d.models.parallel import local, units_of, weights_held
+from vit2d.models.weights import export, open_weights
 
 from .measuring import timed
-from .processes import on_ranks
+from tests.support.processes import on_ranks
 from .report import markdown
 
 VIT, DINOV2 = "google/vit-base-patch16-224", "facebook/dinov2-small"
@@ -43,7 +41,7 @@ def from_files(source: str, paths: list[Path], tokens: bool = False) -> tuple[Te
     def run(images: Tensor) -> None:
         outputs.append((model.forward_features if tokens else model)(grid.split(images)).cpu())
 
-    with weights_held(model):
+    with weights_held(units_of(model)):
         for start in range(0, len(paths), BATCH):
             seconds.append(
                 timed(grid.world, partial(run, torch.stack(list(map(transform, paths[start : start + BATCH])))))

@@ -21,14 +21,14 @@ from typing import Any
 
 import torch
 
-from vit2d.models.layers.products import onednn_is_faster
-from vit2d.models.parallel.grid import grids_for, squarest
+from vit2d.models.parallel import grids_for, squarest
+from vit2d.models.parallel.cpu.products import onednn_is_faster
 
 from . import contenders, report
 from .contenders import Workload
 from .measuring import Turns, bare_loop, matmul_rate, trainer_loop
-from .network import can_make_namespaces, cluster
-from .processes import COLOSSALAI_FOLDER, Host, on_ranks
+from tests.support.network import can_make_namespaces, cluster
+from tests.support.processes import COLOSSALAI_FOLDER, Host, on_ranks
 
 Loop = Callable[[Turns], None]
 WORKLOADS = {

@@ -7,20 +7,14 @@ from typing import Any
 import torch
 
 from ..models import Grid, InputError, VisionTransformer2D, create_model, load_text_head
-from ..models.parallel.grid import replica_count, squarest
-from ..models.parallel.world import World, process_count
+from ..models.architecture import Role, options
+from ..models.parallel import World, process_count, replica_count, squarest
 from ..models.preprocessing import Preprocessing
 from ..models.registry import outline
-from ..models.weights.contents import Description, Weights
-from ..models.weights.loading import load_opened
-from ..models.weights.opening import arguments_for, open_weights
-from ..models.weights.text_head import DEFAULT_TEMPLATES
+from ..models.weights import DEFAULT_TEMPLATES, Description, Weights, arguments_for, load_opened, open_weights
 from .config.schema import Config
 from .data.builtin import CLASS_COUNTS
 from .planner import Hardware, plan, recommend
-
-# A name fixes a model's sizes. These follow the weights, unless the config sets them.
-_FAMILY = ("act_layer", "global_pool", "init_values", "pre_norm", "qkv_bias", "norm_eps", "projection_dim")
 
 
 @dataclass(frozen=True)
@@ -46,7 +40,9 @@ class Blueprint:
         if weights is not None and model.name is None:
             arguments = arguments_for(weights, {"quantization": None} | arguments)
         elif weights is not None:
-            arguments = {name: weights.facts[name] for name in _FAMILY if name in weights.facts} | arguments
+            arguments = {
+                name: weights.facts[name] for name in options(Role.VARIANT) if name in weights.facts
+            } | arguments
         return cls(config, model.name, arguments, weights)
 
     @classmethod
@@ -61,7 +57,7 @@ class Blueprint:
     def with_classes(self, count: int) -> "Blueprint":
         return replace(self, arguments=self.arguments | {"num_classes": count})
 
-    def create(self, grid: Grid, **options: Any) -> VisionTransformer2D:
+    def create(self, grid: Grid, **chosen: Any) -> VisionTransformer2D:
         train, parallel = self.config.train, self.config.parallel
         arguments: dict[str, Any] = self.arguments | {
             "seed": self.config.seed,
@@ -69,27 +65,29 @@ class Blueprint:
             "recompute": train.recompute,
             "compile": train.compile,
             "memory": parallel.memory or "fast",
+            "overlap": parallel.overlap,
             "offload": parallel.offload,
             "bf16_weights": self.config.model.bf16_weights,
         }
         if self.name is None:
-            return VisionTransformer2D(grid=grid, **arguments | options)
-        return create_model(self.name, grid=grid, **arguments | options)
+            return VisionTransformer2D(grid=grid, **arguments | chosen)
+        return create_model(self.name, grid=grid, **arguments | chosen)
 
     def outline(self) -> VisionTransformer2D:
         return self.create(Grid(device="meta"))
 
-    def build(self, world: World, **options: Any) -> VisionTransformer2D:
+    def build(self, world: World, **chosen: Any) -> VisionTransformer2D:
         """The model with its initial weights, on the grid that the config asks for."""
         parallel = self.config.parallel
         if parallel.grid == "auto":
             choice = world.on_first_rank(
                 lambda: recommend(plan(self.outline(), self.config, world.size, Hardware.of(parallel, world.device)))
             )
-            rows, cols, options = choice.rows, choice.cols, {"memory": choice.mode} | options
+            rows, cols, chosen = choice.rows, choice.cols, {"memory": choice.mode} | chosen
         else:
             rows, cols = parallel.shape or squarest(world.size)
-        return self.create(Grid(rows, cols, device=world.device.type, timeout=parallel.timeout), **options)
+        grid = Grid(rows, cols, device=world.device.type, timeout=parallel.timeout, transport=parallel.transport)
+        return self.create(grid, **chosen)
 
     @property
     def makes_head_from_text(self) -> bool:

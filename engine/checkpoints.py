@@ -14,9 +14,9 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 
-from ..models import VisionTransformer2D
-from ..models.parallel.slots import slots
-from ..models.weights.checkpoint_format import (
+from ..models import InputError, VisionTransformer2D
+from ..models.parallel import slots
+from ..models.weights.sources.checkpoint_format import (
     MANIFEST,
     VERSION,
     Checkpoint,
@@ -33,7 +33,7 @@ class Checkpoints:
 
     def __init__(self, folder: Path, model: VisionTransformer2D, optimization: Optimization, keep: int) -> None:
         self._folder, self._optimization, self._keep = folder, optimization, keep
-        self._slots, self._world = list(slots(model)), model.grid.world
+        self._slots, self._world = slots(model), model.grid.world
         self._group = self._world.new_host_group()  # the writing threads must not share a group with training
         self._writer = ThreadPoolExecutor(max_workers=1)
         self._under_way: Future[str | None] | None = None
@@ -53,23 +53,35 @@ class Checkpoints:
         under_way, self._under_way = self._under_way, None
         return under_way is None or under_way.result() is None
 
-    def restore(self, checkpoint: Checkpoint) -> str | None:
-        """Loads the tensors on all ranks. Returns the damage, if any rank meets some."""
+    def restore(self, checkpoint: Checkpoint) -> list[str]:
+        """Loads the tensors, and returns notices. If any rank meets damage, all raise `DamagedCheckpoint`."""
+        self._refuse_other_layouts(checkpoint)
+        tensors, damage = self._tensors(), None
         try:
-            keys = set(checkpoint.metadata.state_dict_metadata)
-            self._optimization.optimizer.state.clear()
-            self._optimization.prepare_to_load(keys, checkpoint.manifest["optimization"])
+            held = checkpoint.metadata.state_dict_metadata
+            absent = {key for key in tensors if key not in held and not key.startswith("model.")}
             with torch.no_grad():
-                # An average that the run did not keep before starts from the weights.
-                tensors = self._tensors()
-                new = {key: tensors.pop(key) for key in list(tensors) if key.startswith("ema.") and key not in keys}
-                checkpoint.load_into(tensors)
-                for key, average in new.items():
-                    average.copy_(tensors[f"model.{key.removeprefix('ema.')}"])
-            damage = None
+                checkpoint.load_into({key: tensor for key, tensor in tensors.items() if key not in absent})
         except DamagedCheckpoint as error:
             damage = str(error)
-        return next(filter(None, self._world.collect(damage)), None)
+        if damage := next(filter(None, self._world.collect(damage)), None):
+            raise DamagedCheckpoint(damage)
+        return self._optimization.complete(absent, checkpoint.manifest)
+
+    def _refuse_other_layouts(self, checkpoint: Checkpoint) -> None:
+        """Tensors of the same stored shape and another order would load without complaint, and scrambled."""
+        ours = {slot.name: slot.layout for slot in self._slots}
+        for name, layout in ours.items():
+            stored = checkpoint.layouts.get(name)
+            if stored is None:
+                raise InputError(f"{checkpoint.folder} has no {name}, which this model needs")
+            for aspect in ("shape", "view", "order", "packed"):
+                if getattr(stored, aspect) != getattr(layout, aspect):
+                    raise InputError(
+                        f"{checkpoint.folder} stores {name} in another layout than this model: its {aspect} is "
+                        f"{getattr(stored, aspect)} there and {getattr(layout, aspect)} here. "
+                        "To start a new run from its weights, name it in model.weights."
+                    )
 
     def _tensors(self) -> dict[str, Tensor]:
         return {f"model.{slot.name}": slot.parameter.detach() for slot in self._slots} | self._optimization.tensors()

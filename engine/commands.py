@@ -12,9 +12,7 @@ import torch
 
 from ..models import InputError, list_models
 from ..models.registry import outline
-from ..models.weights import exporting
-from ..models.weights.locating import best_checkpoint
-from ..models.weights.opening import describe, open_weights
+from ..models.weights import best_checkpoint, describe, exporting, open_weights
 from . import inference, planner, reports, verification
 from .assembly import Blueprint
 from .config.loading import load_config

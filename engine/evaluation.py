@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..models import VisionTransformer2D
-from ..models.parallel.local_forward import weights_held
+from ..models.parallel import units_of, weights_held
 from .data.batches import SKIPPED, Batches
 
 
@@ -52,7 +52,7 @@ def evaluate(
     grid, was_training = model.grid, model.training
     model.eval()
     rows, damaged, offset = [], [], 0
-    with weights_held(model):
+    with weights_held(units_of(model)):
         for batch in batches.between(1, batches.order.steps_per_epoch):
             if interrupted():
                 break

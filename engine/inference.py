@@ -9,8 +9,7 @@ import torch
 
 from ..models import InputError, VisionTransformer2D
 from ..models.errors import some_of
-from ..models.parallel.local_forward import weights_held
-from ..models.parallel.world import World
+from ..models.parallel import World, units_of, weights_held
 from ..models.preprocessing import Preprocessing
 from .assembly import Blueprint, join_world
 from .config.schema import Config
@@ -64,7 +63,7 @@ def predict(config: Config, inputs: Sequence[str], top: int) -> Iterator[Predict
     files = world.on_first_rank(lambda: Files.of(Path(), ((path, 0) for path in _expand(inputs, suffixes))))
     model, names = _loaded(blueprint, world, config.data.classes, replace_names=True)
     batches, index = _batches(blueprint, model.eval(), files, 1, None), 0
-    with weights_held(model):
+    with weights_held(units_of(model)):
         for batch in batches.between(1, batches.order.steps_per_epoch):
             best = model(batch.images).float().softmax(1).topk(min(top, len(names)))
             own = list(zip(best.indices.tolist(), best.values.tolist(), batch.labels.tolist(), strict=True))

@@ -5,39 +5,49 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from timm.optim import Lamb, param_groups_layer_decay, param_groups_weight_decay
+from timm.optim import param_groups_layer_decay, param_groups_weight_decay
 from timm.scheduler import CosineLRScheduler, PolyLRScheduler
 from torch import Tensor
 
 from ..models import InputError, VisionTransformer2D
-from ..models.parallel.slots import local, matching, slots
-from ..models.parallel.totals import global_norm
+from ..models.parallel import global_norm, local, matching, slots
+from ..models.parallel.torch_internals import lerp_each_, multiply_each_
 from .config.schema import Config, OptimizerConfig
-
-_GOOD_STEPS_TO_GROW_SCALE = 2000
+from .loss_scale import LossScale
+from .optimizers import OPTIMIZERS, Group
 
 
 class Optimization:
     def __init__(self, model: VisionTransformer2D, config: Config, steps_per_epoch: int, total_steps: int) -> None:
         self._grid, self._train = model.grid, config.train
-        every = list(slots(model))
+        every = slots(model)
         for slot in matching(every, config.train.freeze):
             slot.parameter.requires_grad_(False)
         self.slots = [slot for slot in every if slot.parameter.requires_grad]
         if not self.slots:
             raise InputError("every parameter is frozen: see train.freeze and model.bf16_weights")
-        self.optimizer = _optimizer(model, config.optimizer)
+        groups = _groups(model, config.optimizer)
+        self.optimizer = OPTIMIZERS[config.optimizer.name](groups, self.slots, config.optimizer)
         self._steps_a_tick = steps_per_epoch if config.schedule.by_epoch else 1
         self._schedule = _schedule(self.optimizer, config, steps_per_epoch, total_steps, self._steps_a_tick)
-        self.scales_loss = config.train.precision == "fp16"
-        self.loss_scale = config.train.initial_scale if self.scales_loss else 1.0
-        self._good_steps = 0
+        self.loss_scale: LossScale | None = None
+        if config.train.precision == "fp16":
+            self.loss_scale = LossScale(config.train.initial_scale, self._grid.device)
         # A sharded model cannot be copied, so its average is a list of shards.
         self.averages = {s.name: s.parameter.detach().clone() for s in self.slots if config.train.ema_decay is not None}
 
     @property
     def rate(self) -> float:
         return max(group["lr"] for group in self.optimizer.param_groups)
+
+    @property
+    def loss_factor(self) -> float | Tensor:
+        """What to multiply this row's term of the loss by before the backward pass.
+
+        FSDP2 averages over the rows, where their terms should add up. In fp16 `update` makes up for that instead,
+        since the factor would bring a larger grid nearer to overflow.
+        """
+        return self._grid.batch_axis.size if self.loss_scale is None else self.loss_scale.scale.float()
 
     @torch.no_grad()
     def update(self, step: int, wants_norm: bool) -> Tensor:
@@ -47,27 +57,25 @@ class Optimization:
         """
         reached = [slot for slot in self.slots if slot.parameter.grad is not None]
         gradients = [local(slot.parameter.grad) for slot in reached if slot.parameter.grad is not None]
-        if self.scales_loss:
-            torch._foreach_div_(gradients, self.loss_scale)
-        norm = torch.zeros((), dtype=torch.float64, device=self._grid.device)
-        if wants_norm or self.scales_loss or self._train.clip_grad_norm is not None:
+        limit, overflow = self._train.clip_grad_norm, None
+        if self.loss_scale is not None:
+            multiply_each_(gradients, (self._grid.batch_axis.size / self.loss_scale.scale).to(gradients[0]))
+        if wants_norm or limit is not None or self.loss_scale is not None:
             norm = global_norm(self._grid, reached, gradients)
-        self._schedule.step_update((step - 1) // self._steps_a_tick)
-        if self.scales_loss and not norm.isfinite():
-            self.loss_scale, self._good_steps = self.loss_scale / 2, 0
         else:
-            if self._train.clip_grad_norm is not None:
-                torch._foreach_mul_(
-                    gradients, (self._train.clip_grad_norm / (norm + 1e-6)).clamp(max=1).to(gradients[0])
-                )
-            self.optimizer.step()
-            self._good_steps += 1
-            if self.scales_loss and self._good_steps % _GOOD_STEPS_TO_GROW_SCALE == 0:
-                self.loss_scale *= 2
-        self.optimizer.zero_grad()
+            norm = torch.zeros((), dtype=torch.float64, device=self._grid.device)
+        if self.loss_scale is not None:
+            self.loss_scale.adjust(~norm.isfinite())
+            overflow = (~norm.isfinite()).to(gradients[0].device, torch.float32)
+        if limit is not None:
+            multiply_each_(gradients, (limit / (norm + 1e-6)).clamp(max=1).to(gradients[0]))
+        self._schedule.step_update((step - 1) // self._steps_a_tick)
+        self.optimizer.update(overflow)
+        for slot in reached:
+            slot.parameter.grad = None
         if self._train.ema_decay is not None:
             decay = min(self._train.ema_decay, step / (9 + step))  # early weights fade fast, however slow the decay
-            torch._foreach_lerp_(*self._averages_and_weights(), 1 - decay)
+            lerp_each_(*self._averages_and_weights(), 1 - decay)
         return norm
 
     @contextmanager
@@ -81,34 +89,50 @@ class Optimization:
     def tensors(self) -> dict[str, Tensor]:
         """The live tensors that a checkpoint holds, beside the model's."""
         state = {f"ema.{name}": average for name, average in self.averages.items()}
-        for slot in self.slots:
-            for key, value in self.optimizer.state.get(slot.parameter, {}).items():
-                if isinstance(value, Tensor):
-                    state[f"optimizer.{slot.name}.{key}"] = value
-        return state
+        return state | {f"optimizer.{key}": value for key, value in self.optimizer.tensors().items()}
 
     def numbers(self) -> dict[str, Any]:
-        lamb_step = self.optimizer.param_groups[0].get("step")
+        """The rest of what a checkpoint holds."""
+        if self.loss_scale is None:
+            return {}
+        scale = self.loss_scale
         return {
-            "loss_scale": self.loss_scale,
-            "good_steps": self._good_steps,
-            "lamb_step": lamb_step and int(lamb_step),
+            "loss_scale": float(scale.scale),
+            "good_steps": int(scale.good_steps),
+            "skipped_steps": int(scale.skipped_steps),
         }
 
-    def prepare_to_load(self, keys: set[str], numbers: dict[str, Any]) -> None:
-        """Takes `numbers`, and makes room for the optimizer's tensors among a checkpoint's `keys`."""
-        self._good_steps = numbers["good_steps"]
-        if self.scales_loss:
-            self.loss_scale = numbers["loss_scale"]
-        for group in self.optimizer.param_groups if numbers["lamb_step"] else ():
-            group["step"] = torch.tensor(float(numbers["lamb_step"]))
+    @torch.no_grad()
+    def complete(self, absent: set[str], manifest: dict[str, Any]) -> list[str]:
+        """After a checkpoint is read, takes its numbers and starts the `absent` tensors afresh. Returns notices."""
+        numbers, earlier, notices = manifest["optimization"], manifest["config"], []
+        if self.loss_scale is not None and earlier["train"]["precision"] == "fp16":
+            counts = (numbers["good_steps"], numbers.get("skipped_steps", 0))
+            self.loss_scale = LossScale(numbers["loss_scale"], self._grid.device, *counts)
+        elif self.loss_scale is not None:
+            notices.append(
+                f"The checkpoint is not from fp16, so the loss scale starts at {self._train.initial_scale:g}."
+            )
         for slot in self.slots:
-            for key in ("step", "exp_avg", "exp_avg_sq", "momentum_buffer"):
-                if f"optimizer.{slot.name}.{key}" in keys:
-                    scalar = torch.zeros((), device=local(slot.parameter).device)
-                    self.optimizer.state[slot.parameter][key] = (
-                        scalar if key == "step" else torch.zeros_like(slot.parameter)
-                    )
+            if f"ema.{slot.name}" in absent:
+                self.averages[slot.name].copy_(slot.parameter)
+
+        fresh = []
+        for key, tensor in self.optimizer.tensors().items():
+            if f"optimizer.{key}" not in absent:
+                continue
+            name, _, part = key.rpartition(".")
+            if part == "step" and numbers.get("lamb_step") and f"optimizer.{name}.exp_avg" not in absent:
+                tensor.fill_(numbers["lamb_step"])  # vit2d 0.1 kept one count for all of LAMB's parameters
+            else:
+                tensor.zero_()
+                fresh.append(name)
+        if fresh:
+            notices.append(
+                f"The checkpoint, from {earlier['optimizer']['name']}, has no state that {self.optimizer.config.name} "
+                f"can use for {len(set(fresh))} of {len(self.slots)} parameters. Theirs starts afresh."
+            )
+        return notices
 
     @torch.no_grad()
     def _swap(self) -> None:
@@ -121,7 +145,7 @@ class Optimization:
         return [local(self.averages[s.name]) for s in self.slots], [local(s.parameter) for s in self.slots]
 
 
-def _optimizer(model: VisionTransformer2D, config: OptimizerConfig) -> torch.optim.Optimizer:
+def _groups(model: VisionTransformer2D, config: OptimizerConfig) -> list[Group]:
     spared = set() if config.decay_everything else model.no_weight_decay()
     if config.layer_decay is None:
         groups = param_groups_weight_decay(model, config.weight_decay, no_weight_decay_list=spared)
@@ -131,15 +155,7 @@ def _optimizer(model: VisionTransformer2D, config: OptimizerConfig) -> torch.opt
         )
     if config.decay_everything:  # timm spares every name that ends in bias
         groups = [group | {"weight_decay": config.weight_decay} for group in groups]
-    groups = [group for group in groups if group["params"]]
-    if config.name == "sgd":
-        return torch.optim.SGD(groups, config.lr, config.momentum, nesterov=config.nesterov)
-    if config.name == "lamb":
-        # One tensor at a time, DTensor makes each norm a whole-tensor norm.
-        groups = [group | {"foreach": False} for group in groups]
-        return Lamb(groups, config.lr, betas=config.betas, eps=config.eps, max_grad_norm=None)
-    kind = torch.optim.AdamW if config.name == "adamw" else torch.optim.Adam
-    return kind(groups, config.lr, config.betas, config.eps, fused=True)
+    return [group for group in groups if group["params"]]
 
 
 def _schedule(

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import torch
 
 from ..models import InputError, VisionTransformer2D
-from ..models.parallel.grid import grid_name, grids_for
-from ..models.parallel.slots import matching, slots
+from ..models.building import compiles
+from ..models.parallel import grid_name, grids_for, matching, slots
 from .config.schema import Config, ParallelConfig
 
 MOST_PROCESSES = 65_536
@@ -162,11 +162,12 @@ def _estimate(
     own_width, own_hidden = math.ceil(width / cols), math.ceil(spec.hidden_dim / cols)
     own_heads = math.ceil(spec.num_heads / cols) * width // spec.num_heads
     shortened = spec.global_pool == "token"  # the last block then works on one token
-    kept = 1 if train.compile else 1 - spec.drop_path_rate / 2  # of the samples, on average over the blocks
+    compiled = compiles(train.compile, "cuda" if hardware.is_gpu else "cpu")
+    kept = 1 if compiled else 1 - spec.drop_path_rate / 2  # of the samples, on average over the blocks
     full_blocks = spec.depth - shortened
 
     # Memory. Per token, a block keeps q, k, v, the attention's output and two tensors of the MLP's middle.
-    tokens = math.ceil(samples / train.accumulation) * spec.tokens
+    tokens = math.ceil(samples / train.accumulation) * spec.tokens.count
     middle = element * (4 * own_heads + 2 * own_hidden)
     branch_input = 4 * own_width if saving else 2 * element * width
     block = middle + 2 * branch_input + (2 * element * own_width if spec.init_values else 0)
@@ -190,7 +191,9 @@ def _estimate(
     # Traffic. Each of a block's transfers moves the narrow side of all its tokens.
     transfers = 11 if train.recompute else 10 if saving else 8
     last_transfers = 3 if train.recompute or saving else 2
-    moved = kept * (full_blocks * transfers + shortened * last_transfers) * samples * spec.tokens * width * element
+    moved = (
+        kept * (full_blocks * transfers + shortened * last_transfers) * samples * spec.tokens.count * width * element
+    )
     across = (cols - 1) / cols * (moved + 4 * samples * pixels)
     rounds = train.accumulation if saving else 1
     gathers = 2 * rounds if saving else 1
@@ -198,11 +201,11 @@ def _estimate(
     down = in_rows + 2 * (replicas - 1) / replicas * rounds * gradients
 
     # Time.
-    per_token = 4 * width * own_heads + 2 * width * own_hidden + 2 * spec.tokens * own_heads
+    per_token = 4 * width * own_heads + 2 * width * own_hidden + 2 * spec.tokens.count * own_heads
     products = (8 if train.recompute else 6) * kept * full_blocks * per_token + 4 * spec.patch_volume * own_width
-    computing = samples * spec.tokens * products / hardware.flops
+    computing = samples * spec.tokens.count * products / hardware.flops
     # Every column normalises the whole width, and the update reads and writes all of a rank's state.
-    passes = samples * spec.tokens * spec.depth * 12 * width * element + 2 * (state + gradients)
+    passes = samples * spec.tokens.count * spec.depth * 12 * width * element + 2 * (state + gradients)
     hops = transfers * train.accumulation * math.log2(cols) + (gathers + rounds) * math.log2(rows)
     to_host = (gathers * shards.stored + rounds * gradients) / 25e9 + 2 * (state + gradients) / 20e9 if offload else 0
     along_rows = down / hardware.bandwidth

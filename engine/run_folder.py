@@ -9,7 +9,7 @@ from typing import IO, Any
 import yaml
 
 from ..models import InputError
-from ..models.weights.checkpoint_format import MANIFEST, Checkpoint, checkpoint_folders, whole_checkpoints
+from ..models.weights.sources.checkpoint_format import MANIFEST, Checkpoint, checkpoint_folders, whole_checkpoints
 from .config.schema import Config
 
 VERSION = 1

@@ -6,23 +6,25 @@ from timm.loss import BinaryCrossEntropy
 from torch import Tensor
 
 from ..models import VisionTransformer2D
-from ..models.parallel.local_forward import set_last_micro_batch, weights_held
+from ..models.parallel import Unit, weights_held
 from .config.schema import TrainConfig
 from .data.batches import SKIPPED, Batch
 
 
-def accumulate_gradients(model: VisionTransformer2D, batch: Batch, train: TrainConfig, loss_scale: float) -> Tensor:
-    """Leaves the global batch's mean gradient, times `loss_scale`. Returns this row's term of the mean loss."""
+def accumulate_gradients(
+    model: VisionTransformer2D, units: list[Unit], batch: Batch, train: TrainConfig, factor: float | Tensor
+) -> Tensor:
+    """Returns this row's term of the global batch's mean loss, and leaves the gradient of `factor` times that."""
     targets = _targets(batch, model.num_classes, train.label_smoothing)
     parts = zip(*(t.tensor_split(train.accumulation) for t in (batch.images, targets, batch.labels)), strict=True)
     total, first_sample = torch.zeros((), device=targets.device), batch.first_sample
-    with weights_held(model):
+    with weights_held(units):
         for number, (images, wanted, labels) in enumerate(parts, start=1):
-            set_last_micro_batch(model, number == train.accumulation)
+            for unit in units:
+                unit.set_last_micro_batch(number == train.accumulation)
             logits = model(images, step=batch.step, first_sample=first_sample).float()
             loss = (_losses(logits, wanted, train) * (labels != SKIPPED)).sum() / batch.global_size
-            # FSDP2 averages over the rows, and their shares of the batch may differ.
-            (loss * (loss_scale * model.grid.batch_axis.size)).backward()
+            (loss * factor).backward()
             total, first_sample = total + loss.detach(), first_sample + len(images)
     return total
 

@@ -6,8 +6,9 @@ from functools import partial
 from typing import Any
 
 from ..models import InputError, full_state_dict
-from ..models.parallel.totals import global_norm
-from ..models.weights.exporting import save_weights
+from ..models.parallel import global_norm, units_of
+from ..models.weights import save_weights
+from ..models.weights.sources.checkpoint_format import Checkpoint, DamagedCheckpoint
 from .assembly import Blueprint, join_world
 from .checkpoints import Checkpoints
 from .config.schema import Config
@@ -75,11 +76,13 @@ class Trainer:
     def run(self) -> None:
         try:
             self._start()
-            with self.monitor, stop_requests(self.world) as self._stop_requested:
+            late = self.model.grid.transport.runs_ahead
+            with self.monitor, stop_requests(self.world, late) as self._stop_requested:
                 finished = self._train()
                 if self.world.any(not self.checkpoints.wait()):
                     raise InputError(f"the last checkpoint could not be written to {self.folder.path}")
                 if finished:
+                    self.readings.warn_if_nothing_was_learnt()
                     self._save_weights()
                 else:
                     self.monitor.say(f"Saved and stopped at step {self.progress.step}. The same command continues.")
@@ -96,31 +99,38 @@ class Trainer:
         self.checkpoints = Checkpoints(
             self.folder.path / "checkpoints", self.model, self.optimization, self.config.checkpoint.keep
         )
-        for checkpoint in candidates:
-            damage = self.checkpoints.restore(checkpoint)
-            if damage is None:
-                self.progress = Progress(**checkpoint.manifest["progress"])
-                break
-            if checkpoint is candidates[-1]:
-                raise InputError(f"{damage}. There is no earlier checkpoint.")
-            if self.world.rank == 0:
-                warnings.warn(f"{damage}. Skipping it.", stacklevel=1)
+        notices = self._restore(candidates)
         settings = self.world.on_first_rank(partial(self.folder.start, self.progress.step))
         logged = self.progress.step - (self.progress.awaiting_validation is not None)
         self.monitor = Monitor(self.folder.path, self.world.rank == 0, logged, self.last_step, settings)
         self.monitor.say(start_up_summary(self.model, self.config, self.batches, self.validation, self.last_step))
         if candidates:
-            self.monitor.say(f"Resumed after step {self.progress.step}.")
+            self.monitor.say("\n".join([f"Resumed after step {self.progress.step}.", *notices]))
         self.readings = Readings(self.model, self.optimization, self.batches.order, self.progress.skipped_samples)
+
+    def _restore(self, candidates: list[Checkpoint]) -> list[str]:
+        """Takes the first checkpoint that can be read. Returns what the user should know."""
+        for checkpoint in candidates:
+            try:
+                notices = self.checkpoints.restore(checkpoint)
+            except DamagedCheckpoint as damage:
+                if checkpoint is candidates[-1]:
+                    raise InputError(f"{damage}. There is no earlier checkpoint.") from None
+                if self.world.rank == 0:
+                    warnings.warn(f"{damage}. Skipping it.", stacklevel=1)
+            else:
+                self.progress = Progress(**checkpoint.manifest["progress"])
+                return notices
+        return []
 
     def _train(self) -> bool:
         """Returns whether the run reached its last step."""
-        train, progress = self.config.train, self.progress
+        train, progress, units = self.config.train, self.progress, units_of(self.model)
         if progress.awaiting_validation is not None and not self._pause(progress.awaiting_validation, stop=False):
             return False
         try:
             for batch in self.batches.between(progress.step + 1, self.last_step):
-                loss = accumulate_gradients(self.model, batch, train, self.optimization.loss_scale)
+                loss = accumulate_gradients(self.model, units, batch, train, self.optimization.loss_factor)
                 progress.step = batch.step
                 logs = batch.step % train.log_every == 0 or batch.step in (1, self.last_step) or self._validates()
                 norm = self.optimization.update(batch.step, wants_norm=logs)
@@ -136,7 +146,7 @@ class Trainer:
                     record = self.readings.finish()
                     if not self._pause(record if logs else None, stop):
                         return False
-                elif self.model.grid.device.type == "cpu":
+                elif not self.model.grid.transport.runs_ahead:
                     self.monitor.log(self.readings.finish())
         except InputError:
             self.checkpoints.wait()

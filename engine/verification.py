@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from timm.models import VisionTransformer
 
 from ..models import full_state_dict
-from ..models.parallel.randomness import torch_seeded
-from ..models.parallel.slots import local, slots
+from ..models.parallel import local, slots, torch_seeded
 from .assembly import Blueprint, join_world
 from .config.schema import Config
 

@@ -1,14 +1,17 @@
 """Vision Transformers on a 2D grid of devices. The names here are the public interface; submodules are internal."""
 
 from .errors import InputError
-from .layers.attention import ViTSelfAttention2D
-from .layers.block import ViTBlock2D
-from .layers.dropout import DropPath
-from .layers.embedding import ViTPatchEmbedding2D, ViTTokenFuser2D
-from .layers.head import ViTHead2D
-from .layers.mlp import ViTMLP2D
-from .layers.norm import LayerNorm2D
-from .parallel.grid import Grid
+from .layers import (
+    DropPath,
+    LayerNorm2D,
+    ViTBlock2D,
+    ViTHead2D,
+    ViTMLP2D,
+    ViTPatchEmbedding2D,
+    ViTSelfAttention2D,
+    ViTTokenFuser2D,
+)
+from .parallel import Grid
 from .registry import (
     create_model,
     list_models,
@@ -35,9 +38,7 @@ from .registry import (
     vit_tiny_2d_patch16_384,
 )
 from .vit import VisionTransformer2D
-from .weights.loading import LoadReport, full_state_dict, load_model, load_weights
-from .weights.quantizing import dequantize, quantize
-from .weights.text_head import load_text_head
+from .weights import LoadReport, dequantize, full_state_dict, load_model, load_text_head, load_weights, quantize
 
 __all__ = [
     "DropPath",

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .errors import InputError, did_you_mean
-from .parallel.grid import Grid
+from .parallel import Grid
 from .vit import VisionTransformer2D
 
 Factory = Callable[..., VisionTransformer2D]

@@ -9,19 +9,19 @@ import threading
 
 import pytest
 import torch.distributed as dist
-from reference import assert_equal
-from runs import SAMPLES, config, last_checkpoint, losses, metrics, train, train_each
+from tests.support.reference import assert_equal
+from tests.support.runs import SAMPLES, config, last_checkpoint, losses, metrics, train, train_each
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from torch.distributed.checkpoint import filesystem
 
-from benchmarks.processes import on_ranks
+from tests.support.processes import on_ranks
 from vit2d.engine import checkpoints, trainer
 from vit2d.engine.config.loading import load_config
 from vit2d.engine.optimization import Optimization
 from vit2d.engine.run_folder import RunFolder
 from vit2d.models import InputError, full_state_dict, load_model
-from vit2d.models.weights.locating import best_checkpoint
+from vit2d.models.weights import best_checkpoint
 
 RECIPE = (
     "optimizer.name=adamw optimizer.lr=0.003 optimizer.eps=1e-4 train.ema_decay=0.9 model.drop_path_rate=0.3 "

@@ -3,14 +3,14 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from reference import assert_equal, batch, gradients, pair
+from tests.support.reference import assert_equal, batch, gradients, pair
 
-from benchmarks.processes import COLOSSALAI_FOLDER, on_ranks
+from tests.support.processes import COLOSSALAI_FOLDER, on_ranks
 from vit2d.models import Grid
 
 
 def compare():
-    from benchmarks import colossalai_vit
+    from tests.support import colossalai_vit
 
     colossalai_vit.launch(4)
     grid = Grid(2, 2)

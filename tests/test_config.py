@@ -3,7 +3,7 @@ import re
 import pytest
 import yaml
 from pydantic import BaseModel
-from runs import ROOT, cli
+from tests.support.runs import ROOT, cli
 
 from vit2d.engine.assembly import Blueprint
 from vit2d.engine.config.loading import load_config, shipped_configs

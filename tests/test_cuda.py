@@ -6,13 +6,12 @@ import sys
 
 import pytest
 import torch
-from reference import assert_equal, backward, batch, gradients, pair
-from runs import TINY, as_options, finish, losses, start, train
+from tests.support.reference import assert_equal, backward, batch, gradients, pair
+from tests.support.runs import TINY, as_options, finish, losses, start, train
 
-from benchmarks.processes import on_ranks
+from tests.support.processes import on_ranks
 from vit2d.models import Grid, quantize
-from vit2d.models.parallel.grid import squarest
-from vit2d.models.parallel.slots import local
+from vit2d.models.parallel import local, squarest
 
 VISIBLE = os.environ["VIT2D_TEST_GPUS"]
 

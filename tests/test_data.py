@@ -11,17 +11,17 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from runs import cli, config, losses, metrics, train, write_cifar, write_images
+from tests.support.runs import cli, config, losses, metrics, train, write_cifar, write_images
 from torchvision import datasets
 
-from benchmarks.processes import on_ranks
+from tests.support.processes import on_ranks
 from vit2d.engine.config.schema import DataConfig
 from vit2d.engine.data import folders
 from vit2d.engine.data.images import open_image, with_channels
 from vit2d.engine.data.sources import open_data
 from vit2d.engine.trainer import Trainer
 from vit2d.models import InputError, load_model
-from vit2d.models.parallel.world import World
+from vit2d.models.parallel import World
 
 
 def opened(**settings):

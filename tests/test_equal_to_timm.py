@@ -7,15 +7,15 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from reference import AWKWARD, assert_equal, assert_matches, backward, batch, gradients, pair, randomised, timm_model
+from tests.support.reference import AWKWARD, assert_equal, assert_matches, backward, batch, gradients, pair, randomised, timm_model
 from timm.optim import Lamb
 from torch import nn
 
-from benchmarks.processes import on_ranks
+from tests.support.processes import on_ranks
 from vit2d import models
 from vit2d.models import Grid, InputError, VisionTransformer2D, full_state_dict, load_weights
-from vit2d.models.layers import products
-from vit2d.models.parallel.slots import local, slots
+from vit2d.models.parallel import local, slots
+from vit2d.models.parallel.cpu import products
 
 GRIDS = [(1, 1, 1), (4, 2, 2), (4, 1, 4), (4, 4, 1), (6, 2, 3), (4, 1, 2), (8, 2, 2)]
 every_grid = pytest.mark.parametrize(("processes", "rows", "cols"), GRIDS)

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from runs import (
+from tests.support.runs import (
     BIN,
     ROOT,
     TINY,
@@ -28,11 +28,11 @@ from runs import (
     write_cifar,
     write_images,
 )
-from runs import config as tiny_config
+from tests.support.runs import config as tiny_config
 
 from benchmarks import faults
-from benchmarks.network import can_make_namespaces, cluster
-from benchmarks.processes import on_ranks
+from tests.support.network import can_make_namespaces, cluster
+from tests.support.processes import on_ranks
 from vit2d.engine.config.loading import load_config, shipped_configs
 from vit2d.engine.failure import _message
 from vit2d.engine.launcher import torchrun_arguments

@@ -2,9 +2,9 @@ import json
 
 import pytest
 import torch
-from runs import ROOT, cli, config
+from tests.support.runs import ROOT, cli, config
 
-from benchmarks.processes import on_ranks
+from tests.support.processes import on_ranks
 from benchmarks.report import estimates_for, grid_of
 from vit2d.engine import commands
 from vit2d.engine.assembly import Blueprint

@@ -5,12 +5,12 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
-from reference import AWKWARD, assert_equal, backward, batch, gradients, timm_model
-from runs import SAMPLES, cli, last_checkpoint, losses, train, train_each
+from tests.support.reference import AWKWARD, assert_equal, backward, batch, gradients, timm_model
+from tests.support.runs import SAMPLES, cli, last_checkpoint, losses, train, train_each
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from benchmarks.processes import on_ranks
+from tests.support.processes import on_ranks
 from vit2d.models import (
     Grid,
     InputError,
@@ -21,7 +21,7 @@ from vit2d.models import (
     load_weights,
     quantize,
 )
-from vit2d.models.parallel.slots import local, slots
+from vit2d.models.parallel import local, slots
 
 SCHEMES = ["int8", "fp8", "int4-g4"]
 

@@ -5,15 +5,15 @@ import pytest
 import timm
 import torch
 import torch.distributed as dist
-from reference import AWKWARD, assert_matches, pair
+from tests.support.reference import AWKWARD, assert_matches, pair
 from torch.profiler import profile
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.measuring import collective_calls
-from benchmarks.processes import on_ranks
+from tests.support.processes import on_ranks
 from vit2d import models
 from vit2d.models import Grid, InputError, VisionTransformer2D, create_model, list_models, register_model
-from vit2d.models.parallel.slots import local, slots
+from vit2d.models.parallel import local, slots
 from vit2d.models.registry import outline
 
 SIZES = {"tiny": [16], "small": [16, 32], "base": [16, 32], "large": [16, 32]}
@@ -30,7 +30,7 @@ def test_the_fifteen_names_have_timms_shapes():
         assert {s.name: s.layout.shape for s in slots(ours)} == {k: v.shape for k, v in theirs.state_dict().items()}
         assert ours.architecture.num_heads == theirs.blocks[0].attn.num_heads
     spec = outline("vit_tiny_2d_patch4_32").architecture
-    assert (spec.embed_dim, spec.depth, spec.num_heads, spec.tokens) == (512, 6, 8, 65)
+    assert (spec.embed_dim, spec.depth, spec.num_heads, spec.tokens.count) == (512, 6, 8, 65)
 
 
 def test_registering_and_misspelling(monkeypatch):

@@ -6,21 +6,21 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from reference import assert_equal
-from runs import config, last_checkpoint, losses, metrics, train, train_each
+from tests.support.reference import assert_equal
+from tests.support.runs import config, last_checkpoint, losses, metrics, train, train_each
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from timm.models import VisionTransformer
 from timm.optim import create_optimizer_v2
 
-from benchmarks.processes import on_ranks
+from tests.support.processes import on_ranks
 from vit2d.engine.data.batches import Batches
 from vit2d.engine.data.order import Order
 from vit2d.engine.evaluation import evaluate
 from vit2d.engine.optimization import Optimization
 from vit2d.engine.trainer import Trainer
 from vit2d.models import InputError, full_state_dict
-from vit2d.models.parallel.slots import local
+from vit2d.models.parallel import local
 
 DEIT = (
     "augment.crop=resized augment.hflip=0.5 augment.auto_augment=rand-m9-mstd0.5-inc1 augment.random_erasing=0.25 "

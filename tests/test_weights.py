@@ -10,13 +10,13 @@ import torch
 import torch.nn.functional as F
 import transformers
 from PIL import Image
-from reference import AWKWARD, assert_equal, batch, randomised, timm_model
-from runs import cli, config, train, write_images
+from tests.support.reference import AWKWARD, assert_equal, batch, randomised, timm_model
+from tests.support.runs import cli, config, train, write_images
 from safetensors.torch import load_file, save_file
 from timm.layers import resample_abs_pos_embed, resample_patch_embed
 from torchvision.models import VisionTransformer as TorchvisionViT
 
-from benchmarks.processes import on_ranks
+from tests.support.processes import on_ranks
 from vit2d.engine.trainer import Trainer
 from vit2d.models import (
     Grid,
@@ -27,7 +27,7 @@ from vit2d.models import (
     load_text_head,
     load_weights,
 )
-from vit2d.models.weights import locating
+from vit2d.models.weights.sources import locating
 
 SIZES = {"hidden_size": 15, "num_hidden_layers": 2, "num_attention_heads": 3, "image_size": 12, "patch_size": 4}
 IMAGES = batch(3)[0].float()

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from ...models.errors import InputError
-from ...models.parallel.world import process_count
+from ...models.parallel import process_count
 from .colossalai_parts import Entry, Settings, translate_data, translate_model
 from .document import Document
 

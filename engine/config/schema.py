@@ -11,12 +11,15 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    TypeAdapter,
+    ValidationError,
     create_model,
     field_validator,
     model_validator,
 )
 
 from ...models.architecture import Architecture
+from ...models.parallel import MOST_OVERLAP
 
 
 def _number_not_flag(value: Any) -> Any:
@@ -42,6 +45,19 @@ def _composed(names: list[str]) -> list[str]:
 
 def _lowered(value: Any) -> Any:
     return value.lower() if isinstance(value, str) else value
+
+
+def _auto_or(kind: Any, others: str) -> BeforeValidator:
+    """One message for both alternatives, where pydantic would complain only that the value is not auto."""
+    adapter = TypeAdapter(kind)
+
+    def validate(value: Any) -> Any:
+        try:
+            return "auto" if _lowered(value) == "auto" else adapter.validate_python(value)
+        except ValidationError:
+            raise ValueError(f"should be auto, or {others}") from None
+
+    return BeforeValidator(validate)
 
 
 Whole = Annotated[int, BeforeValidator(_number_not_flag), Field(ge=0)]
@@ -82,6 +98,11 @@ class ParallelConfig(Section):
     grid: str | None = None
     memory: Annotated[Literal["fast", "saving"], AnyCase] | None = None
     offload: bool = False
+    transport: Annotated[Literal["auto", "native", "direct"], AnyCase] = "auto"
+    overlap: Annotated[
+        Literal["auto"] | int,
+        _auto_or(Annotated[Count, Field(le=MOST_OVERLAP)], f"a whole number from 1 to {MOST_OVERLAP}"),
+    ] = "auto"
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
     timeout: Positive = 600
     device_memory_gb: Positive | None = None
@@ -148,7 +169,7 @@ class TrainConfig(Section):
     initial_scale: Positive = 65536
     tf32: bool = True
     recompute: bool = False
-    compile: bool = False
+    compile: Annotated[Literal["auto"] | bool, _auto_or(bool, "true or false")] = False
     loss: Annotated[Literal["ce", "bce"], AnyCase] = "ce"
     label_smoothing: BelowOne = 0.0
     bce_threshold: BelowOne | None = None

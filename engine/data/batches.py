@@ -13,8 +13,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from ...models.architecture import Architecture
 from ...models.errors import InputError
-from ...models.parallel.grid import Grid
-from ...models.parallel.randomness import host_generators_restored, reseed_host
+from ...models.parallel import Grid, host_generators_restored, reseed_host
 from ..config.schema import AugmentConfig, DataConfig
 from .images import DamagedSample
 from .order import Order
@@ -140,7 +139,7 @@ class Batches(Dataset[_Part]):
     def _workers(self) -> int:
         if self.data.workers is not None:
             return self.data.workers
-        if self.grid.device.type == "cpu":
+        if not self.grid.transport.runs_ahead:
             return 0
         return min(8, (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
 

@@ -14,7 +14,7 @@ from PIL import Image
 from torchvision import datasets
 
 from ...models.errors import InputError
-from ...models.parallel.world import World
+from ...models.parallel import World
 from ...models.preprocessing import Preprocessing
 from ..config.schema import DataConfig
 from .splits import Splits, hold_out

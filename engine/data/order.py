@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...models.parallel.randomness import generator_for
+from ...models.parallel import generator_for
 
 
 class Order:

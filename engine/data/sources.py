@@ -9,7 +9,7 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from ...models.errors import InputError
-from ...models.parallel.world import World
+from ...models.parallel import World
 from ..config.schema import DataConfig
 from .builtin import open_digits, open_torchvision
 from .folders import IMAGE_SUFFIXES, VIDEO_SUFFIXES, index_folders

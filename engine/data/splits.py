@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from ...models.errors import InputError
-from ...models.parallel.randomness import generator_for
+from ...models.parallel import generator_for
 from ...models.preprocessing import Preprocessing
 
 

@@ -7,8 +7,8 @@ import torch
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 
-from ...models.parallel.randomness import host_generators_restored
-from ...models.weights.contents import Description
+from ...models.parallel import host_generators_restored
+from ...models.weights import Description
 from ..data.batches import Batches
 from ..evaluation import Scores
 

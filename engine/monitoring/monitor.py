@@ -11,7 +11,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from ...models.weights.contents import Description
+from ...models.weights import Description
 from ..data.batches import Batches
 from ..evaluation import Scores
 from .history import rewind_events, rewind_metrics

@@ -11,10 +11,13 @@ import torch
 from torch import Tensor
 
 from ...models import InputError, VisionTransformer2D
-from ...models.parallel.totals import sum_over_ranks
+from ...models.parallel import sum_over_ranks
 from ..data.batches import Batch
 from ..data.order import Order
 from ..optimization import Optimization
+
+# From the default scale, this many halvings lead below 1, where no ordinary gradient overflows.
+_OVERFLOWS_WORTH_A_WARNING = 20
 
 
 class Readings:
@@ -25,7 +28,7 @@ class Readings:
         self._optimization, self._order = optimization, order
         self.skipped_samples = skipped
         self._noted: list[Tensor] = []
-        self._step = self._samples = self._damaged = 0
+        self._step = self._samples = self._damaged = self._overflows_in_a_row = 0
         self._under_way: tuple[dict[str, Any], Tensor, torch.cuda.Event | None] | None = None
         self.restart_clock()
 
@@ -48,9 +51,11 @@ class Readings:
             "tflops": speed * self._flops / 1e12,
             "peak_memory_mb": _peak(device) / 1e6,
         }
-        record |= {"loss_scale": self._optimization.loss_scale} if self._optimization.scales_loss else {}
         damaged = torch.full((2,), self._damaged, dtype=torch.float64, device=device)
-        table = sum_over_ranks(self._grid, torch.stack([*self._noted, damaged])).to("cpu", non_blocking=True)
+        table = sum_over_ranks(self._grid, torch.stack([*self._noted, damaged]))
+        if (scale := self._optimization.loss_scale) is not None:
+            table = torch.cat([table, torch.stack([scale.scale, scale.skipped_steps])[None]])
+        table = table.to("cpu", non_blocking=True)
         self._under_way = (record, table, torch.cuda.current_stream().record_event() if device.type == "cuda" else None)
         self._noted, self._samples, self._damaged, self._since = [], 0, 0, now
 
@@ -61,17 +66,37 @@ class Readings:
         (record, table, arrived), self._under_way = self._under_way, None
         if arrived is not None:
             arrived.synchronize()
-        *steps, (damaged, _) = table.tolist()
+        rows, scales_loss = table.tolist(), self._optimization.loss_scale is not None
+        if scales_loss:
+            scale, skipped_steps = rows.pop()
+            record |= {"loss_scale": scale, "skipped_steps": round(skipped_steps)}
+        *steps, (damaged, _) = rows
         for step, (loss, norm) in enumerate(steps, start=record["step"] - len(steps) + 1):
-            if not math.isfinite(loss) or not (math.isfinite(norm) or self._optimization.scales_loss):
+            if not math.isfinite(loss) or not (math.isfinite(norm) or scales_loss):
                 raise InputError(
                     f"the {'gradient' if math.isfinite(loss) else 'loss'} is not finite at step {step}, so the run "
                     "stops. Its last checkpoint is kept. Try a lower optimizer.lr or train.clip_grad_norm."
                 )
+            self._note_overflow(step, not math.isfinite(norm))
         self.skipped_samples += round(damaged)
         loss, norm = steps[-1]
         skipped = {"skipped_samples": self.skipped_samples} if self.skipped_samples else {}
         return {"step": record["step"], "loss": loss, "grad_norm": norm} | record | skipped
+
+    def warn_if_nothing_was_learnt(self) -> None:
+        """For the end of a run."""
+        scale = self._optimization.loss_scale
+        if scale is not None and self._step and int(scale.skipped_steps) == self._step:
+            self._warn(f"fp16 overflowed in all {self._step} steps, so the weights have not changed.")
+
+    def _note_overflow(self, step: int, overflowed: bool) -> None:
+        self._overflows_in_a_row = self._overflows_in_a_row + 1 if overflowed else 0
+        if self._overflows_in_a_row == _OVERFLOWS_WORTH_A_WARNING:
+            self._warn(f"fp16 has skipped every one of the {_OVERFLOWS_WORTH_A_WARNING} steps up to step {step}.")
+
+    def _warn(self, problem: str) -> None:
+        if self._grid.rank == 0:
+            warnings.warn(f"{problem} Lower train.initial_scale, or set train.precision=bf16.", stacklevel=1)
 
 
 def _peak(device: torch.device) -> int:

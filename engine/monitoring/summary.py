@@ -1,7 +1,7 @@
 """What a run says before its first step."""
 
 from ...models import VisionTransformer2D
-from ...models.parallel.slots import local
+from ...models.parallel import local
 from ..config.schema import Config
 from ..data.batches import Batches
 from ..planner import estimate_for, size_text

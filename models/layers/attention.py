@@ -4,19 +4,21 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..errors import InputError
-from ..parallel.grid import Grid
-from ..parallel.partitioned import PartitionedLayer
-from ..parallel.randomness import Place
+from ..parallel import IN_GRAPH, Grid, PartitionedLayer, Place
+from ..parallel.torch_internals import has_hooks
+from .branch import Branch, parts_for
 from .dropout import Dropout2D
-from .linear import InputSplitLinear, OutputSplitLinear, Projection
-from .norm import LayerNorm2D, with_whole_width
+from .linear import InputSplitLinear, OutputSplitLinear, quantize_outline
 
 
 class ViTSelfAttention2D(PartitionedLayer):
-    """Heads need not divide among the columns, and a column may get none."""
+    """Takes and gives [samples, tokens, this column's width].
+
+    Heads need not divide among the columns, and a column may get none.
+    """
 
     def __init__(
         self,
@@ -34,54 +36,65 @@ class ViTSelfAttention2D(PartitionedLayer):
             raise InputError(f"a width of {dim} cannot be cut into {num_heads} heads")
         self.dim, self.head_dim = dim, dim // num_heads
         self.local_heads = len(self.columns.span(num_heads))
-        self.qkv = OutputSplitLinear(
-            (dim,), 3 * dim, grid=grid, heads=num_heads, bias=qkv_bias, quantization=quantization
-        )
+        self.qkv = OutputSplitLinear((dim,), 3 * dim, grid=grid, heads=num_heads, bias=qkv_bias)
         self.attn_drop = Dropout2D(attn_drop_rate, grid=grid)
-        self.proj = InputSplitLinear(dim, dim, grid=grid, heads=num_heads, quantization=quantization)
+        self.proj = InputSplitLinear(dim, dim, grid=grid, heads=num_heads)
         self.proj_drop = Dropout2D(drop_rate, grid=grid)
+        quantize_outline(self, quantization)
 
     def forward(
-        self, x: Tensor, place: Place | None = None, norm: LayerNorm2D | None = None, class_token_only: bool = False
+        self, x: Tensor, place: Place | None = None, norm: nn.Module | None = None, class_token_only: bool = False
     ) -> Tensor:
-        """`norm` is for a block, which gathers its norm's weights together with this layer's."""
-        if class_token_only:
-            mixed = with_whole_width(self, x, self.dim, norm, partial(self._attend_from_first, self.qkv.bound(), place))
+        """`norm` is called first. With `class_token_only`, only the first token asks, and is given back."""
+        if class_token_only and self._can_fold():
+            folded = partial(self._attend_folded, place)
+            branch = Branch(self, self.dim, norm, folded, lambda mixed, _: mixed, self.proj, mixes_tokens=True)
         else:
-            mixed = self._attend(with_whole_width(self, x, self.dim, norm, self.qkv.bound()), place)
-        return self.proj_drop(self.proj(mixed), place)
+            core = partial(self._attend, place, class_token_only)
+            branch = Branch(self, self.dim, norm, self.qkv, core, self.proj, mixes_tokens=True)
+        parts = 1 if class_token_only else parts_for(self, x, self.dim)
+        return self.proj_drop(branch.run(x, parts), place)
 
-    def _attend(self, qkv: Tensor, place: Place | None) -> Tensor:
-        parts = qkv.unflatten(-1, (self.local_heads, 3, self.head_dim)).unbind(3)
-        query, key, value = (part.transpose(1, 2) for part in parts)  # each [samples, heads, tokens, head width]
+    def _attend(self, place: Place | None, class_token_only: bool, qkv: Tensor, part: int) -> Tensor:
+        heads = qkv.unflatten(-1, (self.local_heads, 3, self.head_dim)).unbind(3)
+        query, key, value = (head.transpose(1, 2) for head in heads)  # each [samples, heads, tokens, head width]
+        if class_token_only:
+            query = query[:, :, :1]
         if not qkv.numel():  # the fused kernels reject empty input
-            mixed = value
-        elif self.attn_drop.active:
-            mixed = self._attend_with_dropout(query, key, value, place)
-        else:
+            mixed = query
+        elif not self.attn_drop.active:
             mixed = F.scaled_dot_product_attention(query, key, value)
+        elif place is IN_GRAPH:
+            mixed = F.scaled_dot_product_attention(query, key, value, dropout_p=self.attn_drop.rate)
+        else:
+            mixed = self._attend_seeded(query, key, value, place, part)
         return mixed.transpose(1, 2).flatten(2)
 
     @torch.compiler.disable
-    def _attend_with_dropout(self, query: Tensor, key: Tensor, value: Tensor, place: Place | None) -> Tensor:
-        with self.attn_drop.seeded(query, place):
+    def _attend_seeded(self, query: Tensor, key: Tensor, value: Tensor, place: Place | None, part: int) -> Tensor:
+        with self.attn_drop.seeded(query, place, part):
             return F.scaled_dot_product_attention(query, key, value, dropout_p=self.attn_drop.rate)
 
-    def _attend_from_first(self, qkv: Projection, place: Place | None, x: Tensor) -> Tensor:
+    def _can_fold(self) -> bool:
+        """The folded form reads qkv's weights without calling it, so nothing may depend on that call."""
+        plain = type(self.qkv) is OutputSplitLinear and self.qkv.grid_unit is self.grid_unit
+        return plain and (torch.compiler.is_compiling() or not has_hooks(self.qkv))
+
+    def _attend_folded(self, place: Place | None, x: Tensor) -> Tensor:
         """Attention for the first token alone, which needs no key or value of any token.
 
         q·(Kx) = (Kᵀq)·x and Σ p(Vx) = V Σ px, so the matrices meet one vector a head. The key's bias adds the same
         to every score and cancels.
         """
         heads = (self.local_heads, 3, self.head_dim)
-        to_query, to_key, to_value = qkv.matrix().unflatten(0, heads).unbind(1)  # each [heads, head width, width]
-        biases = None if qkv.bias is None else qkv.bias.view(heads)
+        to_query, to_key, to_value = self.qkv.matrix().unflatten(0, heads).unbind(1)  # each [heads, head width, width]
+        biases = self.qkv.optional("bias")
         query = torch.einsum("bw,hdw->bhd", x[:, 0], to_query)
         if biases is not None:
-            query = query + biases[:, 0]
+            query = query + biases.view(heads)[:, 0]
         probe = torch.einsum("bhd,hdw->bhw", query * self.head_dim**-0.5, to_key)
         attention = self.attn_drop((probe @ x.mT).softmax(-1), place)  # [samples, heads, tokens]
         mixed = torch.einsum("bhw,hdw->bhd", attention @ x, to_value)
         if biases is not None:
-            mixed = mixed + attention.sum(-1, keepdim=True) * biases[:, 2]
+            mixed = mixed + attention.sum(-1, keepdim=True) * biases.view(heads)[:, 2]
         return mixed.flatten(1)[:, None]

@@ -1,21 +1,24 @@
 """A pre-norm transformer block."""
 
-from collections.abc import Callable
-from functools import partial
-
 import torch
 from torch import Tensor, nn
 
-from ..parallel.grid import Grid
-from ..parallel.partitioned import PartitionedLayer
-from ..parallel.randomness import Place
+from ..parallel import Grid, PartitionedLayer, Place
 from .attention import ViTSelfAttention2D
+from .branch import parts_for
+from .compiling import run_compiled
 from .dropout import DropPath
+from .linear import quantize_outline
 from .mlp import ViTMLP2D
 from .norm import LayerNorm2D, LayerScale2D
 
+# cuDNN plans attention anew for each shape, so skipping dropped samples leaves it only this many batch sizes.
+_ATTENTION_SIZES = 4
+
 
 class ViTBlock2D(PartitionedLayer):
+    """Takes and gives [samples, tokens, this column's width]."""
+
     def __init__(
         self,
         dim: int,
@@ -35,43 +38,51 @@ class ViTBlock2D(PartitionedLayer):
         compile: bool = False,
     ) -> None:
         super().__init__(grid)
-        self.norm1 = LayerNorm2D(dim, norm_eps, grid=grid)
+        self.norm1 = LayerNorm2D(dim, norm_eps, grid=grid).for_whole_width()
         self.attn = ViTSelfAttention2D(
-            dim,
-            num_heads,
-            grid=grid,
-            qkv_bias=qkv_bias,
-            attn_drop_rate=attn_drop_rate,
-            drop_rate=drop_rate,
-            quantization=quantization,
+            dim, num_heads, grid=grid, qkv_bias=qkv_bias, attn_drop_rate=attn_drop_rate, drop_rate=drop_rate
         )
         self.ls1 = LayerScale2D(dim, init_values, grid=grid) if init_values else nn.Identity()
         self.drop_path1 = DropPath(drop_path_rate, grid=grid)
-        self.norm2 = LayerNorm2D(dim, norm_eps, grid=grid)
+        self.norm2 = LayerNorm2D(dim, norm_eps, grid=grid).for_whole_width()
         mlp_drop = drop_rate if mlp_drop_rate is None else mlp_drop_rate
-        self.mlp = ViTMLP2D(
-            dim, mlp_ratio, grid=grid, act_layer=act_layer, drop_rate=mlp_drop, quantization=quantization
-        )
+        self.mlp = ViTMLP2D(dim, mlp_ratio, grid=grid, act_layer=act_layer, drop_rate=mlp_drop)
         self.ls2 = LayerScale2D(dim, init_values, grid=grid) if init_values else nn.Identity()
         self.drop_path2 = DropPath(drop_path_rate, grid=grid)
         self.compiled = compile
+        quantize_outline(self, quantization)
+
+    def recompute(self) -> None:
+        """From now on the block keeps only its input, and is computed again in the backward pass."""
+        for layer in self.modules():
+            if isinstance(layer, PartitionedLayer):
+                layer.is_recomputed = True
 
     def forward(self, x: Tensor, place: Place | None = None, class_token_only: bool = False) -> Tensor:
         """With `class_token_only`, gives the first token alone and skips all work that it does not depend on."""
         place = place or self.locate(x)
-        attend = partial(self._attend, place=place, class_token_only=class_token_only)
-        x = self._add(x[:, :1] if class_token_only else x, attend, x, self.drop_path1, place)
-        return self._add(x, partial(self._transform, place=place), x, self.drop_path2, place)
+        if self.compiled and not torch.compiler.is_compiling():
+            return run_compiled(self, ViTBlock2D._pass, x, place, class_token_only)
+        return self._pass(x, place, class_token_only)
 
-    def _attend(self, x: Tensor, place: Place, class_token_only: bool) -> Tensor:
-        return self.ls1(self.attn(x, place, self.norm1, class_token_only))
+    def _pass(self, x: Tensor, place: Place, class_token_only: bool) -> Tensor:
+        if not self.is_recomputed or not torch.is_grad_enabled():
+            return self._residuals(x, place, class_token_only)
+        in_one_part = parts_for(self, x, self.attn.dim) == 1
+        return self.recomputed(lambda x: self._residuals(x, place, class_token_only), x, early_stop=in_one_part)
 
-    def _transform(self, x: Tensor, place: Place) -> Tensor:
-        return self.ls2(self.mlp(x, place, self.norm2))
+    def _residuals(self, x: Tensor, place: Place, class_token_only: bool) -> Tensor:
+        def attend(x: Tensor) -> Tensor:
+            return self.ls1(self.attn(x, place, self.norm1, class_token_only))
 
-    def _add(self, residual: Tensor, branch: partial[Tensor], x: Tensor, drop_path: DropPath, place: Place) -> Tensor:
-        # Compiled code wants fixed shapes, so it computes the dropped samples too. One token is not worth compiling.
-        if self.compiled and residual.shape[1] > 1:
-            compiled: Callable[..., Tensor] = torch.compile(branch.func)
-            return residual + drop_path(compiled(x, **branch.keywords), place)
-        return drop_path.add_branch(residual, branch, x, place)
+        def transform(x: Tensor) -> Tensor:
+            return self.ls2(self.mlp(x, place, self.norm2))
+
+        asking = x[:, :1] if class_token_only else x
+        x = self.drop_path1.add_branch(asking, attend, x, place, self._attention_multiple(x))
+        return self.drop_path2.add_branch(x, transform, x, place)
+
+    def _attention_multiple(self, x: Tensor) -> int:
+        """Equal parts also keep the shapes few."""
+        parts = parts_for(self, x, self.attn.dim)
+        return parts * max(1, -(-len(x) // (_ATTENTION_SIZES * parts)))

@@ -3,47 +3,79 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..parallel.grid import Grid
-from ..parallel.partitioned import PartitionedLayer
-from ..parallel.randomness import Place, generator_for, torch_seeded
+from ..parallel import IN_GRAPH, Grid, PartitionedLayer, Place, generator_for, torch_seeded
+from ..parallel.torch_internals import has_hooks
 
 
 class DropPath(PartitionedLayer):
-    """Stochastic depth. A sample's fate depends on the seed, step, layer and its position in the global batch."""
+    """Stochastic depth over [samples, ...].
+
+    A sample's fate depends on the seed, step, layer and its position in the global batch.
+    """
 
     def __init__(self, drop_prob: float = 0.0, *, grid: Grid) -> None:
         super().__init__(grid)
         self.drop_prob = drop_prob
+        self._drawn = torch.ones(0)
+
+    @property
+    def active(self) -> bool:
+        return self.training and self.drop_prob > 0
 
     def forward(self, x: Tensor, place: Place | None = None) -> Tensor:
-        if not self.training or not self.drop_prob:
-            return x
-        factors = (self._kept(x, place).double() / (1 - self.drop_prob)).to(x.dtype)
-        return x * factors.to(x.device, non_blocking=True).view(-1, *[1] * (x.ndim - 1))
+        if place is IN_GRAPH:
+            return x * _for_each_sample(self._drawn, x) if self.training else x
+        return x * _for_each_sample(self._factors(self._kept(x, place), x), x) if self.active else x
 
-    def add_branch(self, residual: Tensor, branch: Callable[[Tensor], Tensor], x: Tensor, place: Place) -> Tensor:
-        """`residual + self(branch(x))`, without computing or sending the samples that are dropped."""
-        if not self.training or not self.drop_prob:
-            return residual + branch(x)
-        scale = 1 / (1 - self.drop_prob)
-        kept = self._kept(x, place).nonzero()[:, 0]
-        if len(kept) == len(x):
-            return residual.add(branch(x), alpha=scale)
-        kept = kept.to(x.device, non_blocking=True)
-        return residual.index_add(0, kept, branch(x.index_select(0, kept)).to(residual.dtype), alpha=scale)
+    def draw(self, x: Tensor, place: Place) -> None:
+        """For the compiled call that follows. A rate of 0 draws ones, so that all blocks share one graph."""
+        if self.active:
+            self._drawn = self._factors(self._kept(x, place), x)
+        elif self.training:
+            self._drawn = x.new_ones(len(x))
 
-    def _kept(self, x: Tensor, place: Place | None) -> Tensor:
+    def add_branch(
+        self, residual: Tensor, branch: Callable[[Tensor], Tensor], x: Tensor, place: Place, multiple: int = 1
+    ) -> Tensor:
+        """`residual + self(branch(x))`, without computing or sending most of the samples that are dropped.
+
+        The branch gets all samples or a `multiple`: dropped ones fill the gap, and count for nothing.
+        """
+        if place is IN_GRAPH or not self.active or type(self) is not DropPath or has_hooks(self):
+            return residual + self(branch(x), place)
+        kept = self._kept(x, place)
+        count = -(-int(kept.sum()) // multiple) * multiple
+        if count >= len(x):
+            return torch.addcmul(residual, branch(x), _for_each_sample(self._factors(kept, x), x))
+        chosen = np.argsort(~kept, kind="stable")[:count]
+        rows = _on_device(torch.from_numpy(chosen), x.device)
+        added = branch(x.index_select(0, rows)) * _for_each_sample(self._factors(kept[chosen], x), x)
+        return residual.index_add(0, rows, added.to(residual.dtype))
+
+    def _kept(self, x: Tensor, place: Place | None) -> np.ndarray:
         step, first = place or self.locate(x)
-        draws = generator_for(*self.identity, "drop path", step).random(first + len(x))[first:]
-        return torch.from_numpy(draws >= self.drop_prob)
+        return generator_for(*self.identity, "drop path", step).random(first + len(x))[first:] >= self.drop_prob
+
+    def _factors(self, kept: np.ndarray, like: Tensor) -> Tensor:
+        return _on_device(torch.from_numpy(kept / (1 - self.drop_prob)).to(like.dtype), like.device)
+
+
+def _for_each_sample(factors: Tensor, x: Tensor) -> Tensor:
+    return factors.view(len(factors), *[1] * (x.ndim - 1))
+
+
+def _on_device(values: Tensor, device: torch.device) -> Tensor:
+    """Only a copy from pinned memory is sure not to wait for the work that a GPU has queued."""
+    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values.to(device)
 
 
 class Dropout2D(PartitionedLayer):
-    """Element-wise dropout. Its masks depend on the grid."""
+    """Element-wise dropout. Its masks depend on the grid, the overlap and whether the block is compiled."""
 
     def __init__(self, rate: float, *, grid: Grid) -> None:
         super().__init__(grid)
@@ -53,13 +85,18 @@ class Dropout2D(PartitionedLayer):
     def active(self) -> bool:
         return self.training and self.rate > 0
 
-    def seeded(self, x: Tensor, place: Place | None) -> AbstractContextManager[None]:
-        return torch_seeded(x.device, *self.identity, "dropout", *(place or self.locate(x)), self.columns.index)
+    def seeded(self, x: Tensor, place: Place | None, part: int = 0) -> AbstractContextManager[None]:
+        where = [*(place or self.locate(x)), self.columns.index]
+        if part:
+            where.append(part)
+        return torch_seeded(x.device, *self.identity, "dropout", *where)
 
-    def forward(self, x: Tensor, place: Place | None = None) -> Tensor:
-        return self._drop(x, place) if self.active else x
+    def forward(self, x: Tensor, place: Place | None = None, part: int = 0) -> Tensor:
+        if not self.active:
+            return x
+        return F.dropout(x, self.rate) if place is IN_GRAPH else self._drop_seeded(x, place, part)
 
     @torch.compiler.disable
-    def _drop(self, x: Tensor, place: Place | None) -> Tensor:
-        with self.seeded(x, place):
+    def _drop_seeded(self, x: Tensor, place: Place | None, part: int) -> Tensor:
+        with self.seeded(x, place, part):
             return F.dropout(x, self.rate)

@@ -6,12 +6,9 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..parallel.grid import Grid
-from ..parallel.layout import Init, Layout
-from ..parallel.partitioned import PartitionedLayer
-from ..parallel.randomness import Place
+from ..parallel import Declaration, Grid, Init, Layout, PartitionedLayer, Place
 from .dropout import Dropout2D
-from .linear import OutputSplitLinear
+from .linear import OutputSplitLinear, quantize_outline
 
 
 class ViTPatchEmbedding2D(PartitionedLayer):
@@ -41,15 +38,13 @@ class ViTPatchEmbedding2D(PartitionedLayer):
         self.input_shape = (in_chans, *extent)
         self.num_patches = math.prod(size // step for size, step in zip(extent, self.kernel, strict=True))
         init = Init("uniform", (in_chans * math.prod(self.kernel)) ** -0.5)  # a convolution's default
-        self.proj = OutputSplitLinear(
-            (in_chans, *self.kernel), embed_dim, grid=grid, bias=bias, init=init, quantization=quantization
-        )
+        self.proj = OutputSplitLinear((in_chans, *self.kernel), embed_dim, grid=grid, bias=bias, init=init)
+        quantize_outline(self, quantization)
 
     def forward(self, images: Tensor) -> Tensor:
         if tuple(images.shape[1:]) != self.input_shape:
             raise InputError(f"this model takes samples of shape {self.input_shape}, not {tuple(images.shape[1:])}")
-        weight = self.proj.weight if self.proj.scheme is None else self.proj.scale
-        patches = self.columns.share_input(images).to(weight.dtype)
+        patches = self.columns.share_input(images).to(self.own_unit().dtype)
         for dim, step in enumerate(self.kernel, start=2):
             patches = patches.unfold(dim, step, step)
         rank = len(self.kernel)  # patches is [samples, channels, *positions, *kernel]
@@ -57,20 +52,18 @@ class ViTPatchEmbedding2D(PartitionedLayer):
 
 
 class ViTTokenFuser2D(PartitionedLayer):
-    """Puts the class token first and adds the position embedding."""
+    """Puts the class token before [samples, patches, this column's width] and adds the position embedding."""
 
     parameters_belong_to_parent = True
-    cls_token: Tensor
-    pos_embed: Tensor
 
     def __init__(self, num_patches: int, embed_dim: int, *, grid: Grid, drop_rate: float = 0.0) -> None:
         super().__init__(grid)
-        self.declare("cls_token", Layout.along_width(1, 1, embed_dim), Init("normal", 1e-6))
-        self.declare("pos_embed", Layout.along_width(1, num_patches + 1, embed_dim), Init("normal", 0.02))
+        self.declare("cls_token", Declaration(Layout.along_width(1, 1, embed_dim), Init("normal", 1e-6)))
+        self.declare("pos_embed", Declaration(Layout.along_width(1, num_patches + 1, embed_dim), Init("normal", 0.02)))
         self.pos_drop = Dropout2D(drop_rate, grid=grid)
 
     def forward(self, patches: Tensor, place: Place | None = None) -> Tensor:
-        tokens = torch.cat([self.cls_token.expand(len(patches), -1, -1), patches], dim=1)
+        tokens = torch.cat([self.local("cls_token").expand(len(patches), -1, -1), patches], dim=1)
         if torch.is_autocast_enabled(tokens.device.type):
             tokens = tokens.float()  # the residual stream stays in fp32, as it does in timm
-        return self.pos_drop(tokens + self.pos_embed, place)
+        return self.pos_drop(tokens + self.local("pos_embed"), place)

@@ -2,86 +2,63 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..parallel.grid import Grid
-from ..parallel.layout import Init, Layout, unpack_nibbles
-from ..parallel.partitioned import PartitionedLayer
-from .products import linear
+from ..parallel import Declaration, Grid, Init, Layout, PartitionedLayer, Transport, unpack_nibbles
 from .quantized import Scheme
+from .width import own_term
 
 _TIMM_DEFAULT = Init("normal", 0.02)
 
 
-@dataclass(frozen=True, eq=False)  # torch 2.11's compiler would hash its fields before they are set
-class Projection:
-    """A layer's local weights, held so that they can be used again when the backward pass recomputes."""
-
-    matrix: Callable[[], Tensor]  # [local outputs, local inputs]
-    bias: Tensor | None
-    quantized: bool
-
-    def __call__(self, x: Tensor) -> Tensor:
-        if not self.quantized:
-            return linear(x, self.matrix(), self.bias)
-        product = _FrozenProduct.apply(x, self.matrix)
-        return product if self.bias is None else product + self.bias
-
-
-class _FrozenProduct(torch.autograd.Function):
-    """Decodes the matrix again in the backward pass. Autograd would keep every layer's decoded copy."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, matrix: Callable[[], Tensor]) -> Tensor:
-        ctx.matrix = matrix
-        return linear(x, matrix())
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return linear(gradient, ctx.matrix().to(gradient.dtype).T), None
-
-
 class SplitLinear(PartitionedLayer):
-    weight: Tensor
-    scale: Tensor
-    zero_point: Tensor | None
-    bias: Tensor | None
-
-    def __init__(self, grid: Grid, weight: Layout, bias: Layout | None, init: Init, quantization: str | None) -> None:
+    def __init__(self, grid: Grid, weight: Layout, bias: Layout | None, init: Init) -> None:
         super().__init__(grid)
-        self.scheme = Scheme.parse(quantization) if quantization else None
-        if self.scheme is None:
-            self.declare("weight", weight, init)
-        else:
-            grouped = self.scheme.group_size is not None
-            scales = self._scale_layout(weight, self.scheme.groups(math.prod(weight.shape[1:])))
-            self.declare("weight", replace(weight, packed=grouped), Init(), self.scheme.code_dtype)
-            self.declare("scale", scales, Init(), torch.float32)
-            if grouped:
-                self.declare("zero_point", scales, Init(), torch.float32)
-            else:
-                self.register_parameter("zero_point", None)
+        self.scheme: Scheme | None = None
+        self.declare("weight", Declaration(weight, init, decays=True))
         if bias is None:
             self.register_parameter("bias", None)
         else:
-            self.declare("bias", bias, init if init.kind == "uniform" else Init())
+            self.declare("bias", Declaration(bias, init if init.kind == "uniform" else Init()))
 
-    def projection(self, bias: Tensor | None) -> Projection:
-        weight, scheme = self.weight, self.scheme
-        if scheme is None:
-            return Projection(lambda: self._outputs_first(weight), bias, quantized=False)
-        scale, zero_point, layout = self.scale, self.zero_point, self.layouts["weight"]
+    def quantize(self, scheme: Scheme) -> None:
+        """Declares frozen codes and their scales in the weight's place. The layer must not be sharded yet."""
+        self.scheme, weight = scheme, self.declarations["weight"].layout
+        grouped = scheme.group_size is not None
+        scales = Declaration(
+            self._scale_layout(weight, scheme.groups(math.prod(weight.shape[1:]))), dtype=torch.float32
+        )
+        self.declare("weight", Declaration(replace(weight, packed=grouped), decays=True, dtype=scheme.code_dtype))
+        self.declare("scale", scales)
+        if grouped:
+            self.declare("zero_point", scales)
 
-        def decode() -> Tensor:
-            codes = unpack_nibbles(weight, layout.view[layout.order[0]]) if layout.packed else weight
-            offsets = None if zero_point is None else self._outputs_first(zero_point)
-            return scheme.decode(self._outputs_first(codes), self._outputs_first(scale), offsets, self._first_input())
+    def matrix(self) -> Tensor:
+        """[local outputs, local inputs]"""
+        return self._outputs_first(self.local("weight")) if self.scheme is None else self._decode(*self._coded())
 
-        return Projection(decode, bias, quantized=True)
+    def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
+        transport = self.grid.transport
+        if self.scheme is None:
+            return transport.linear(x, self.matrix(), bias)
+        product = _FrozenProduct.apply(x, partial(self._decode, *self._coded()), transport)
+        return product if bias is None else product + bias
+
+    def _coded(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        return self.local("weight"), self.local("scale"), self.optional("zero_point")
+
+    def _decode(self, codes: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
+        assert self.scheme is not None
+        layout = self.declarations["weight"].layout
+        if layout.packed:
+            codes = unpack_nibbles(codes, layout.view[layout.order[0]])
+        offsets = None if zero_point is None else self._outputs_first(zero_point)
+        return self.scheme.decode(self._outputs_first(codes), self._outputs_first(scale), offsets, self._first_input())
 
     def _scale_layout(self, weight: Layout, groups: int) -> Layout:
         raise NotImplementedError
@@ -91,6 +68,28 @@ class SplitLinear(PartitionedLayer):
 
     def _first_input(self) -> int:
         return 0
+
+
+def quantize_outline(model: nn.Module, quantization: str | None) -> None:
+    """Quantizes every linear layer of a model that has no weights yet."""
+    if quantization:
+        scheme = Scheme.parse(quantization)
+        for layer in model.modules():
+            if isinstance(layer, SplitLinear):
+                layer.quantize(scheme)
+
+
+class _FrozenProduct(torch.autograd.Function):
+    """Decodes the matrix again in the backward pass. Autograd would keep every layer's decoded copy."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, matrix: Callable[[], Tensor], transport: Transport) -> Tensor:
+        ctx.matrix, ctx.transport = matrix, transport
+        return transport.linear(x, matrix())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.transport.linear(gradient, ctx.matrix().to(gradient.dtype).T), None, None
 
 
 class OutputSplitLinear(SplitLinear):
@@ -109,17 +108,14 @@ class OutputSplitLinear(SplitLinear):
         heads: int | None = None,
         bias: bool = True,
         init: Init = _TIMM_DEFAULT,
-        quantization: str | None = None,
     ) -> None:
         view, order = ((outputs,), (1, 0)) if heads is None else ((3, heads, outputs // 3 // heads), (3, 1, 0, 2))
         weight = Layout((outputs, *inputs), (*view, math.prod(inputs)), order)
-        super().__init__(grid, weight, Layout((outputs,), (*view, 1), order) if bias else None, init, quantization)
-
-    def bound(self) -> Projection:
-        return self.projection(None if self.bias is None else self.bias.flatten())
+        super().__init__(grid, weight, Layout((outputs,), (*view, 1), order) if bias else None, init)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.bound()(x)
+        bias = self.optional("bias")
+        return self.multiply(x, None if bias is None else bias.flatten())
 
     def _scale_layout(self, weight: Layout, groups: int) -> Layout:
         return Layout((weight.shape[0], groups), (*weight.view[:-1], groups), weight.order)
@@ -129,28 +125,16 @@ class OutputSplitLinear(SplitLinear):
 
 
 class InputSplitLinear(SplitLinear):
-    """Takes this column's inputs and gives its slice of the summed outputs. Stored as [outputs, inputs]."""
+    """Takes this column's inputs and gives its term of all outputs, to be summed. Stored as [outputs, inputs]."""
 
-    def __init__(
-        self,
-        inputs: int,
-        outputs: int,
-        *,
-        grid: Grid,
-        heads: int | None = None,
-        bias: bool = True,
-        quantization: str | None = None,
-    ) -> None:
+    def __init__(self, inputs: int, outputs: int, *, grid: Grid, heads: int | None = None, bias: bool = True) -> None:
         view = (outputs, inputs) if heads is None else (outputs, heads, inputs // heads)
         weight = Layout((outputs, inputs), view, tuple(range(len(view))))
-        super().__init__(grid, weight, Layout.along_width(outputs) if bias else None, _TIMM_DEFAULT, quantization)
+        super().__init__(grid, weight, Layout.along_width(outputs) if bias else None, _TIMM_DEFAULT)
+        self.outputs = outputs
 
     def forward(self, x: Tensor) -> Tensor:
-        bias = None if self.bias is None else self.bias[0]
-        if self.columns.size == 1:
-            return self.projection(bias)(x)
-        part = self.columns.sum_part(self.projection(None)(x))
-        return part if bias is None else part + bias
+        return self.multiply(x, own_term(self, self.optional("bias"), self.outputs))
 
     def _scale_layout(self, weight: Layout, groups: int) -> Layout:
         # Every column holds all scales, so that a group may straddle two columns.
@@ -160,5 +144,5 @@ class InputSplitLinear(SplitLinear):
         return stored.flatten(1)
 
     def _first_input(self) -> int:
-        view = self.layouts["weight"].view
+        view = self.declarations["weight"].layout.view
         return self.columns.span(view[1]).start * math.prod(view[2:])

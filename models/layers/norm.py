@@ -1,82 +1,79 @@
 """Normalising and scaling along a width that is spread over the columns."""
 
-from collections.abc import Callable
+from dataclasses import replace
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from ..parallel.grid import Grid
-from ..parallel.layout import Init, Layout
-from ..parallel.partitioned import PartitionedLayer, compute_dtype
+from ..parallel import Declaration, Grid, Init, Layout, PartitionedLayer, Use
 
 
 class LayerNorm2D(PartitionedLayer):
-    """Takes and gives this column's slice of the width."""
+    """Takes and gives [..., this column's width].
 
-    weight: Tensor
-    bias: Tensor
+    Attention and the MLP gather the width anyway. They call their norm on that, and get the whole width back.
+    """
 
     def __init__(self, dim: int, eps: float = 1e-6, *, grid: Grid) -> None:
         super().__init__(grid)
         self.dim, self.eps = dim, eps
-        self.declare("weight", Layout.along_width(dim), Init("constant", 1.0))
-        self.declare("bias", Layout.along_width(dim), Init())
+        self.declare("weight", Declaration(Layout.along_width(dim), Init("constant", 1.0)))
+        self.declare("bias", Declaration(Layout.along_width(dim)))
+
+    def for_whole_width(self) -> Self:
+        """Has the weights gathered with those of all such norms of the unit, not at each call."""
+        self.declarations = {name: replace(found, use=Use.WHOLE) for name, found in self.declarations.items()}
+        return self
+
+    @property
+    def takes_whole_width(self) -> bool:
+        """A subclass's own `forward` is written for a column's slice, and gets that."""
+        return type(self).forward is LayerNorm2D.forward and self._is_whole(self.dim)
 
     def forward(self, x: Tensor) -> Tensor:
+        whole = self._is_whole(x.shape[-1])
+        weight, bias = self._vector("weight", whole), self._vector("bias", whole)
+        if not whole or x.dtype != weight.dtype:
+            return self._normalise_precisely(x, weight, bias, whole)
+        # The kernel accumulates in fp32 by itself; autocast on a GPU would also keep an fp32 copy of its input.
+        if x.is_cuda and torch.is_autocast_enabled("cuda"):
+            with torch.autocast("cuda", enabled=False):
+                return F.layer_norm(x, (self.dim,), weight, bias, self.eps)
+        return F.layer_norm(x, (self.dim,), weight, bias, self.eps)
+
+    def _is_whole(self, width: int) -> bool:
+        return self.columns.size == 1 or width > self.columns.longest(self.dim)
+
+    def _vector(self, name: str, whole: bool) -> Tensor:
+        vector, is_whole = self.local(name).squeeze(0), self.declarations[name].use is Use.WHOLE
+        if whole == is_whole:
+            return vector
+        return self.columns.gather(vector, self.dim) if whole else self.columns.part(vector)
+
+    def _normalise_precisely(self, x: Tensor, weight: Tensor, bias: Tensor, whole: bool) -> Tensor:
         precise = x.to(torch.promote_types(x.dtype, torch.float32))
-        weight, bias = self.weight[0].to(precise.dtype), self.bias[0].to(precise.dtype)
-        if self.columns.size == 1:
+        weight, bias = weight.to(precise.dtype), bias.to(precise.dtype)
+        if whole:
             return F.layer_norm(precise, (self.dim,), weight, bias, self.eps).to(x.dtype)
         # Columns exchange their own mean and spread about it. E[x²] - E[x]² would cancel for a large mean.
         own_mean = precise.sum(-1, keepdim=True) / max(x.shape[-1], 1)
         own_spread = (precise - own_mean).square().sum(-1, keepdim=True)
         statistics = self.columns.gather(torch.stack([own_mean, own_spread]), self.columns.size)
         means, spreads = statistics.unbind()  # each [..., columns]
-        widths = torch.tensor([len(self.columns.span(self.dim, column)) for column in range(self.columns.size)])
-        widths = widths.to(x.device, precise.dtype, non_blocking=True)
+        longest = self.columns.longest(self.dim)
+        starts = longest * torch.arange(self.columns.size, device=x.device, dtype=precise.dtype)
+        widths = (self.dim - starts).clamp(0, longest)
         mean = (means * widths).sum(-1, keepdim=True) / self.dim
         variance = (spreads + widths * (means - mean).square()).sum(-1, keepdim=True) / self.dim
         return ((precise - mean) * (variance + self.eps).rsqrt() * weight + bias).to(x.dtype)
 
 
 class LayerScale2D(PartitionedLayer):
-    gamma: Tensor
-
     def __init__(self, dim: int, init_values: float, *, grid: Grid) -> None:
         super().__init__(grid)
-        self.declare("gamma", Layout.along_width(dim), Init("constant", init_values))
+        self.declare("gamma", Declaration(Layout.along_width(dim), Init("constant", init_values)))
 
     def forward(self, x: Tensor) -> Tensor:
-        return x * self.gamma[0]
-
-
-def with_whole_width(
-    layer: PartitionedLayer, x: Tensor, dim: int, norm: LayerNorm2D | None, use: Callable[[Tensor], Tensor]
-) -> Tensor:
-    """Returns `use(norm(x))` for the whole width of `x`, in one collective.
-
-    The norm's two parameter slices travel as two more tokens. A layer that saves memory keeps only its slice of `x`
-    and gathers again in the backward pass; recomputation stops before it would repeat the last matrix product.
-    """
-    columns = layer.columns
-    affine = None if norm is None else (norm.weight, norm.bias, norm.eps)
-
-    def run(x: Tensor) -> Tensor:
-        x = x.to(compute_dtype(x))
-        if affine is None:
-            return use(columns.gather(x, dim))
-        weight, bias, eps = affine
-        if columns.size > 1:
-            tokens = x.flatten(0, -2)
-            whole, weight, bias = columns.gather(torch.cat([tokens, weight, bias]), dim).split([len(tokens), 1, 1])
-            x = whole.view(*x.shape[:-1], dim)
-        # The kernel accumulates in fp32 by itself; autocast on a GPU would also keep an fp32 copy of its input.
-        with torch.autocast(x.device.type, enabled=False):
-            x = F.layer_norm(x, (dim,), weight[0], bias[0], eps)
-        return use(x)
-
-    if layer.saves_memory and torch.is_grad_enabled():
-        return checkpoint(run, x, use_reentrant=False, preserve_rng_state=False)
-    return run(x)
+        return x * self.local("gamma").squeeze(0)

@@ -1,1 +1,62 @@
 """The grid, every collective, and random numbers."""
+
+from .allocation import initialise
+from .axis import Arriving, Axis
+from .grid import Grid
+from .inventory import grid_of, matching, saved_buffers, slots, spared_from_decay, units_of, weights_held
+from .layout import Declaration, Init, Layout, Use, pack_nibbles, unpack_nibbles
+from .mesh import grid_name, grids_for, replica_count, squarest, transport_for
+from .options import MOST_OVERLAP, PRECISIONS
+from .partitioned import PartitionedLayer, compute_dtype, run_in_order
+from .randomness import IN_GRAPH, Place, generator_for, host_generators_restored, reseed_host, torch_seeded
+from .slot import Slot
+from .torch_internals import local
+from .totals import global_norm, own_squares, sum_over_ranks
+from .transport import Transport
+from .unit import Unit
+from .world import World, process_count
+
+__all__ = [
+    "IN_GRAPH",
+    "MOST_OVERLAP",
+    "PRECISIONS",
+    "Arriving",
+    "Axis",
+    "Declaration",
+    "Grid",
+    "Init",
+    "Layout",
+    "PartitionedLayer",
+    "Place",
+    "Slot",
+    "Transport",
+    "Unit",
+    "Use",
+    "World",
+    "compute_dtype",
+    "generator_for",
+    "global_norm",
+    "grid_name",
+    "grid_of",
+    "grids_for",
+    "host_generators_restored",
+    "initialise",
+    "local",
+    "matching",
+    "own_squares",
+    "pack_nibbles",
+    "process_count",
+    "replica_count",
+    "reseed_host",
+    "run_in_order",
+    "saved_buffers",
+    "slots",
+    "spared_from_decay",
+    "squarest",
+    "sum_over_ranks",
+    "torch_seeded",
+    "transport_for",
+    "units_of",
+    "unpack_nibbles",
+    "weights_held",
+]

@@ -1,15 +1,17 @@
 """One direction of the grid, and the differentiable collectives along it."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
-import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
-from .exchange import start_gather, start_sum
+from . import torch_internals
+
+Kind = Literal["gather", "sum"]
+# Each collective's backward pass is the other one.
+_OPPOSITE: dict[Kind, Kind] = {"gather": "sum", "sum": "gather"}
 
 
 @dataclass(frozen=True)
@@ -22,14 +24,16 @@ class Axis:
 
     size: int = 1
     index: int = 0
-    group: dist.ProcessGroup | None = None
-    direct_messages: bool = False
+    group_name: str = ""
 
     def span(self, total: int, index: int | None = None) -> range:
         """The positions that a rank holds, cut as `torch.chunk` and DTensor cut: late ranks may get none."""
-        longest = -(-total // self.size)
+        longest = self.longest(total)
         start = (self.index if index is None else index) * longest
         return range(min(start, total), min(start + longest, total))
+
+    def longest(self, total: int) -> int:
+        return -(-total // self.size)
 
     def part(self, whole: Tensor, dim: int = -1) -> Tensor:
         span = self.span(whole.shape[dim])
@@ -37,94 +41,154 @@ class Axis:
 
     def gather(self, part: Tensor, total: int, dim: int = -1) -> Tensor:
         """The whole tensor, of which each rank makes its own use: the ranks' gradients are added."""
-        return self._pair(part, partial(self._gather, total=total, dim=dim), partial(self._sum_part, dim=dim))
+        return part if self.size == 1 else _Collective.apply(part, self, "gather", total, dim % part.ndim)
 
-    def sum_part(self, term: Tensor) -> Tensor:
-        """This rank's part, along the last dimension, of the sum of all ranks' terms."""
-        return self._pair(term, partial(self._sum_part, dim=-1), partial(self._gather, total=term.shape[-1], dim=-1))
+    def sum_part(self, term: Tensor, dim: int = -1) -> Tensor:
+        """This rank's part of the sum of all ranks' terms."""
+        return term if self.size == 1 else _Collective.apply(term, self, "sum", term.shape[dim], dim % term.ndim)
+
+    def start_gather(self, part: Tensor, total: int) -> "Arriving":
+        """`gather` along the last dimension, which travels until `wait` is called, in both passes."""
+        return Arriving(self, "gather", part, total)
+
+    def start_sum_part(self, term: Tensor) -> "Arriving":
+        return Arriving(self, "sum", term, term.shape[-1])
 
     def gather_output(self, part: Tensor, total: int) -> Tensor:
         """The whole tensor, of which every rank makes the same use."""
-        return self._pair(part, partial(self._gather, total=total, dim=-1), self.part)
+        return part if self.size == 1 else _GatherOutput.apply(part, self, total)
 
     def sum_output(self, term: Tensor) -> Tensor:
         """The sum of all ranks' terms, of which every rank makes the same use."""
-        return self._pair(term, self._sum, _unchanged)
+        return term if self.size == 1 else _SumOutput.apply(term, self)
 
     def share_input(self, whole: Tensor) -> Tensor:
         """Marks a tensor that all ranks hold and use differently, so that its gradient is added up."""
-        return self._pair(whole, _unchanged, self._sum) if whole.requires_grad else whole
-
-    def _pair(self, x: Tensor, forward: Callable[[Tensor], Tensor], backward: Callable[[Tensor], Tensor]) -> Tensor:
-        return x if self.size == 1 else _communicate(x, forward, backward)
-
-    def _gather(self, part: Tensor, total: int, dim: int) -> Tensor:
-        assert self.group is not None
-        if self.direct_messages:
-            pieces = [
-                part.contiguous() if rank == self.index else _resized(part, dim, len(self.span(total, rank)))
-                for rank in range(self.size)
-            ]
-            start_gather(pieces, self.group).wait()
-            return torch.cat(pieces, dim)
-        padded = _padded(part, dim, len(self.span(total, 0))).contiguous()
-        stacked = padded.new_empty((self.size, *padded.shape))
-        if stacked.numel():
-            _renamed("all_gather_single", "all_gather_into_tensor")(stacked.view(-1), padded.view(-1), self.group)
-        return torch.cat(stacked.unbind(), dim).narrow(dim, 0, total).contiguous()
-
-    def _sum_part(self, term: Tensor, dim: int) -> Tensor:
-        assert self.group is not None
-        lengths = [len(self.span(term.shape[dim], rank)) for rank in range(self.size)]
-        pieces = term.split(lengths, dim)
-        if self.direct_messages:
-            total = _resized(term, dim, lengths[self.index])
-            start_sum(total, pieces, self.group).wait()
-            return total
-        stacked = torch.stack([_padded(piece, dim, lengths[0]) for piece in pieces]).contiguous()
-        total = _resized(term, dim, lengths[0])
-        if total.numel():
-            reduce_scatter = _renamed("reduce_scatter_single", "reduce_scatter_tensor")
-            reduce_scatter(total.view(-1), stacked.view(-1), group=self.group)
-        return total.narrow(dim, 0, lengths[self.index]).contiguous()
-
-    def _sum(self, term: Tensor) -> Tensor:
-        total = term.clone(memory_format=torch.contiguous_format)
-        if total.numel():
-            dist.all_reduce(total, group=self.group)
-        return total
+        return _ShareInput.apply(whole, self) if self.size > 1 and whole.requires_grad else whole
 
 
-class _Collective(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, forward: Callable[[Tensor], Tensor], backward: Callable[..., Tensor]) -> Tensor:
-        ctx.opposite = backward
-        return forward(x)
+class Arriving:
+    """A collective under way. Its backward pass starts where `wait` was called, and waits where it was started."""
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.opposite(gradient), None, None
+    def __init__(self, axis: Axis, kind: Kind, x: Tensor, total: int) -> None:
+        self.axis, self.kind, self.total = axis, kind, total
+        self.buffer = _start(axis, kind, x.detach(), total, x.ndim - 1)
+        self.link = _Link.apply(x, axis, kind, total)
 
-
-@torch.compiler.disable
-def _communicate(x: Tensor, forward: Callable[[Tensor], Tensor], backward: Callable[[Tensor], Tensor]) -> Tensor:
-    return _Collective.apply(x, forward, backward)
+    def wait(self) -> Tensor:
+        return _Wait.apply(self.link, self.buffer, self.axis, self.kind, self.total)
 
 
-def _unchanged(x: Tensor) -> Tensor:
-    return x.view_as(x)
+def _start(axis: Axis, kind: Kind, x: Tensor, total: int, dim: int) -> Tensor:
+    """Gives a buffer that may not be read yet. Parts are padded to one length, which the backends require."""
+    longest = axis.longest(total)
+    if kind == "gather":
+        piece = _padded(x, dim, longest).contiguous()  # [..., longest, ...]
+        if not piece.numel():
+            return piece.new_empty((axis.size * len(piece), *piece.shape[1:]))
+        return torch_internals.start_all_gather(piece, axis.size, axis.group_name)
+    pieces = _padded(x, dim, axis.size * longest).unflatten(dim, (axis.size, longest))
+    pieces = pieces.movedim(dim, 0).contiguous()  # [ranks, ..., longest, ...]
+    if not pieces.numel():
+        return pieces.new_empty(pieces.shape[1:])
+    return torch_internals.start_reduce_scatter(pieces.flatten(0, 1), axis.size, axis.group_name)
 
 
-def _resized(like: Tensor, dim: int, length: int) -> Tensor:
-    shape = list(like.shape)
-    shape[dim] = length
-    return like.new_empty(shape)
+def _finish(axis: Axis, kind: Kind, buffer: Tensor, total: int, dim: int) -> Tensor:
+    arrived = torch_internals.wait_for(buffer) if buffer.numel() else buffer
+    if kind == "sum":
+        return _shortened(arrived, dim, len(axis.span(total)))
+    pieces = arrived.unflatten(0, (axis.size, len(arrived) // axis.size))  # [ranks, ..., longest, ...]
+    return _shortened(pieces.movedim(0, dim).flatten(dim, dim + 1), dim, total)
+
+
+def _run(axis: Axis, kind: Kind, x: Tensor, total: int, dim: int) -> Tensor:
+    return _finish(axis, kind, _start(axis, kind, x, total, dim), total, dim)
+
+
+def _sum(axis: Axis, term: Tensor) -> Tensor:
+    if not term.numel():
+        return term.clone()
+    return torch_internals.wait_for(torch_internals.start_all_reduce(term.contiguous(), axis.group_name))
 
 
 def _padded(x: Tensor, dim: int, length: int) -> Tensor:
     missing = length - x.shape[dim]
-    return torch.cat([x, _resized(x, dim, missing).zero_()], dim) if missing else x
+    return F.pad(x, (0, 0) * (x.ndim - 1 - dim) + (0, missing)) if missing else x
 
 
-def _renamed(since_2_14: str, before: str) -> Callable[..., object]:
-    return getattr(dist, since_2_14, None) or getattr(dist, before)
+def _shortened(x: Tensor, dim: int, length: int) -> Tensor:
+    return x if x.shape[dim] == length else x.narrow(dim, 0, length).contiguous()
+
+
+class _Collective(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, axis: Axis, kind: Kind, total: int, dim: int) -> Tensor:
+        ctx.axis, ctx.kind, ctx.total, ctx.dim = axis, kind, total, dim
+        return _run(axis, kind, x, total, dim)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return _run(ctx.axis, _OPPOSITE[ctx.kind], gradient, ctx.total, ctx.dim), None, None, None, None
+
+
+class _Link(torch.autograd.Function):
+    """Gives a tensor without memory or values, in the shape of the opposite collective's buffer.
+
+    Autograd carries that buffer from `_Wait.backward` to here as this tensor's gradient.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, axis: Axis, kind: Kind, total: int) -> Tensor:
+        ctx.axis, ctx.kind, ctx.total = axis, kind, total
+        shape = [*x.shape[:-1], axis.longest(total)]
+        if kind == "sum":
+            shape[0] *= axis.size
+        return x.new_empty_strided(shape, [0] * x.ndim)
+
+    @staticmethod
+    def backward(ctx: Any, buffer: Tensor) -> tuple[Tensor | None, ...]:
+        return _finish(ctx.axis, _OPPOSITE[ctx.kind], buffer, ctx.total, buffer.ndim - 1), None, None, None
+
+
+class _Wait(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, link: Tensor, buffer: Tensor, axis: Axis, kind: Kind, total: int) -> Tensor:
+        ctx.axis, ctx.kind, ctx.total = axis, kind, total
+        return _finish(axis, kind, buffer, total, buffer.ndim - 1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return _start(ctx.axis, _OPPOSITE[ctx.kind], gradient, ctx.total, gradient.ndim - 1), None, None, None, None
+
+
+class _GatherOutput(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, axis: Axis, total: int) -> Tensor:
+        ctx.axis = axis
+        return _run(axis, "gather", part, total, part.ndim - 1)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.axis.part(gradient), None, None
+
+
+class _SumOutput(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, term: Tensor, axis: Axis) -> Tensor:
+        return _sum(axis, term)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient, None
+
+
+class _ShareInput(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, axis: Axis) -> Tensor:
+        ctx.axis = axis
+        return whole.view_as(whole)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return _sum(ctx.axis, gradient), None

@@ -1,6 +1,7 @@
 """How a parameter is stored on the grid, and how it starts."""
 
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Literal
 
 import numpy as np
@@ -86,3 +87,22 @@ class Init:
             first = max(start, rows.start)
             values = band[first - start :, columns] * np.float32(self.value)
             shard[first - rows.start : stop - rows.start] = torch.from_numpy(values)
+
+
+class Use(Enum):
+    """What a column computes with. Its storage is the layout's matter."""
+
+    STORED = auto()  # what it stores: its slice, or a copy that all columns use alike
+    IN_PART = auto()  # a copy that each column applies to its own values, so that the gradients are summed
+    WHOLE = auto()  # all columns' slices of a vector, which are gathered and likewise applied to its own values
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """One parameter of a partitioned layer. One with a `dtype` of its own is frozen, and keeps that dtype."""
+
+    layout: Layout
+    init: Init = Init()
+    use: Use = Use.STORED
+    decays: bool = False
+    dtype: torch.dtype | None = None

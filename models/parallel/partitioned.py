@@ -1,58 +1,122 @@
 """The base of all layers that are spread over a grid."""
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import nullcontext
+from functools import partial
+from itertools import groupby
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from ..errors import InputError
-from .layout import Init, Layout
-from .randomness import Place, in_backward_pass
+from .layout import Declaration
+from .mesh import Mesh
+from .randomness import Place
+from .torch_internals import in_backward_pass
+from .unit import Unit, unit_of
 
-if TYPE_CHECKING:
-    from .grid import Grid
+T = TypeVar("T")
 
 
 class PartitionedLayer(nn.Module):
     """Declares its parameters on the meta device; `Grid.shard` gives them memory and values.
 
-    While `forward` runs, each parameter attribute is a plain tensor: this column's slice, whole along the rows.
+    Forward code asks for a weight with `local`.
     """
 
     # timm keeps some parameters, such as the class token, on the model itself.
     parameters_belong_to_parent = False
+    # Whether its children's weights are gathered with its own. If not, each child is a unit.
+    gathered_as_one = True
 
-    def __init__(self, grid: "Grid") -> None:
+    def __init__(self, grid: Mesh) -> None:
         super().__init__()
         self.grid = grid
         self.columns = grid.column_axis
-        self.layouts: dict[str, Layout] = {}
-        self.inits: dict[str, Init] = {}
+        self.declarations: dict[str, Declaration] = {}
         self.identity: tuple[int, str] = (0, "")  # the seed and this layer's name, which key its random numbers
+        self.grid_unit: Unit | None = None
+        self.weights: dict[str, Tensor] = {}  # filled by the unit; they stay for a recomputation
         self.saves_memory = False
+        self.is_recomputed = False
+        self.overlap: int | None = None  # None goes by size
         self._training_calls = 0
 
-    def declare(self, name: str, layout: Layout, init: Init, dtype: torch.dtype | None = None) -> None:
-        """Adds a parameter. One with a `dtype` of its own is frozen, and keeps that dtype."""
-        self.layouts[name], self.inits[name] = layout, init
-        outline = torch.empty(layout.stored_shape, dtype=dtype, device="meta")
-        self.register_parameter(name, nn.Parameter(outline, requires_grad=dtype is None))
+    def declare(self, name: str, declaration: Declaration) -> None:
+        self.declarations[name] = declaration
+        outline = torch.empty(declaration.layout.stored_shape, dtype=declaration.dtype, device="meta")
+        self.register_parameter(name, nn.Parameter(outline, requires_grad=declaration.dtype is None))
+
+    def own_unit(self) -> Unit:
+        if self.grid_unit is None:
+            raise InputError(f"{type(self).__name__} has no weights yet: call grid.shard(model) after building it")
+        return self.grid_unit
+
+    def local(self, name: str) -> Tensor:
+        """A weight as a plain tensor, in the dtype to compute in: this column's slice, whole along the rows."""
+        unit = self.own_unit()
+        weight = self.weights[name]
+        if weight.dtype == unit.dtype or not weight.is_floating_point():
+            return weight
+        if torch.compiler.is_compiling() or not unit.is_open:
+            return weight.to(unit.dtype)
+        # The parts of a branch share one copy, which the backward pass keeps.
+        if (self, name) not in unit.casts:
+            unit.casts[self, name] = weight.to(unit.dtype)
+        return unit.casts[self, name]
+
+    def optional(self, name: str) -> Tensor | None:
+        return self.local(name) if name in self.declarations else None
+
+    def layers_in_order(self) -> Sequence["PartitionedLayer"]:
+        """Children that `forward` passes to `run_in_order`, so that neighbours may share a unit."""
+        return []
 
     def locate(self, batch: Tensor, step: int | None = None, first_sample: int | None = None) -> Place:
         """Fills in what the caller left out, by counting training calls and assuming equal shares."""
         if step is None:
-            self._training_calls += self.training and not in_backward_pass()
+            if self.training and not in_backward_pass():
+                self._training_calls += 1
             step = self._training_calls
         return Place(step, self.grid.batch_axis.index * len(batch) if first_sample is None else first_sample)
 
+    def recomputed(self, function: Callable[..., T], *args: Any, early_stop: bool = True) -> T:
+        """Keeps only `args` for the backward pass, which calls `function` again.
+
+        With `early_stop` that call ends at the last tensor that is needed, so it must leave no collective under way.
+        """
+        if torch.compiler.is_compiling():
+            return checkpoint(function, *args, use_reentrant=False)
+        return checkpoint(
+            function,
+            *args,
+            use_reentrant=False,
+            preserve_rng_state=False,  # every draw is seeded by its purpose
+            context_fn=lambda: (nullcontext(), self.own_unit().resumed()),
+            early_stop=early_stop,
+        )
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if any(parameter is not None and parameter.is_meta for parameter in self._parameters.values()):
-            raise InputError(f"{type(self).__name__} has no weights yet: call grid.shard(model) after building it")
-        if not torch.compiler.is_compiling() and torch.is_inference_mode_enabled():
-            # FSDP2 keeps the buffers of its first pass, and could not train with ones made in inference mode.
-            with torch.inference_mode(False), torch.no_grad():
-                return super().__call__(*args, **kwargs)
-        return super().__call__(*args, **kwargs)
+        unit = self.grid_unit
+        if unit is None or unit.is_open:
+            return super().__call__(*args, **kwargs)
+        return unit.run(super().__call__, *args, **kwargs)
+
+
+def run_in_order(layers: Iterable[nn.Module], call: Callable[[nn.Module, Tensor], Tensor], x: Tensor) -> Tensor:
+    """Passes `x` through `call` with each layer, opening a unit once for all its layers."""
+
+    def run(neighbours: list[nn.Module], x: Tensor) -> Tensor:
+        for layer in neighbours:
+            x = call(layer, x)
+        return x
+
+    for unit, members in groupby(layers, key=unit_of):
+        neighbours = list(members)
+        x = unit.run(partial(run, neighbours), x) if unit and len(unit.modules) > 1 else run(neighbours, x)
+    return x
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:

@@ -17,6 +17,10 @@ class Place(NamedTuple):
     first_sample: int
 
 
+# What a compiled block's layers get for a place. The block has drawn and seeded for them, outside its graph.
+IN_GRAPH = Place(-1, -1)
+
+
 def seed_for(*purpose: int | str) -> int:
     text = "\0".join(map(str, purpose))
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little") >> 1
@@ -55,8 +59,3 @@ def host_generators_restored() -> Iterator[None]:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
         torch.set_rng_state(torch_state)
-
-
-def in_backward_pass() -> bool:
-    """True while a forward pass is being recomputed."""
-    return torch._C._current_graph_task_id() != -1

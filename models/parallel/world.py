@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from ..errors import InputError
-from .cpu_tuning import tune_for_cpu
+from .cpu import tune_for_cpu
 
 T = TypeVar("T")
 DEFAULT_TIMEOUT = 600.0
@@ -54,7 +54,19 @@ class World:
 
     def new_host_group(self) -> dist.ProcessGroup | None:
         """A group of all ranks whose collectives never wait for the device."""
-        return cast(dist.ProcessGroup, dist.new_group(backend="gloo", timeout=self.timeout)) if self.size > 1 else None
+        if self.size == 1:
+            return None
+        backend = "fake" if self._is_simulated else "gloo"
+        return cast(dist.ProcessGroup, dist.new_group(backend=backend, timeout=self.timeout))
+
+    def limit_waiting(self, group: dist.ProcessGroup) -> None:
+        if not self._is_simulated:
+            group.set_timeout(self.timeout)
+
+    @property
+    def _is_simulated(self) -> bool:
+        """On torch's `fake` backend one process plays one rank of many, to measure what that rank costs."""
+        return dist.get_backend() == "fake"
 
     def on_first_rank(self, work: Callable[[], T]) -> T:
         """Runs `work` on rank 0 and gives every rank its result, or its complaint."""
@@ -79,11 +91,20 @@ class World:
         return values
 
     def any(self, flag: bool) -> bool:
+        return self.start_vote(flag)()
+
+    def start_vote(self, flag: bool) -> Callable[[], bool]:
+        """Returns at once, with a function that waits for the votes and tells whether any rank's flag was set."""
         if self.size == 1:
-            return flag
+            return lambda: flag
         votes = torch.tensor([int(flag)])
-        dist.all_reduce(votes, group=self._hosts)
-        return bool(votes)
+        counting = dist.all_reduce(votes, group=self._hosts, async_op=True)
+
+        def outcome() -> bool:
+            counting.wait()
+            return bool(votes.numpy()[0])
+
+        return outcome
 
     def barrier(self) -> None:
         self.any(False)

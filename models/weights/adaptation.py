@@ -1,13 +1,14 @@
 """Fitting weights to another image size, patch size, channel count, clip length or class count."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from timm.layers import resample_abs_pos_embed, resample_patch_embed
 from torch import Tensor
 
-from ..architecture import Architecture
+from ..architecture import Architecture, Clash, options
 from ..errors import InputError
 from .contents import LazyTensor, Weights
 
@@ -24,23 +25,31 @@ class Fitted:
 def refuse_other_architecture(weights: Weights, model: Architecture, strict: bool) -> None:
     """Differences that only add or remove tensors pass when not `strict`."""
     facts = weights.facts
-    names = ["embed_dim", "num_heads", "act_layer"]
-    names += ["depth", "global_pool", "pre_norm", "qkv_bias", "projection_dim"] if strict else []
-    different = [name for name in names if name in facts and facts[name] != getattr(model, name)]
-    if "mlp_ratio" in facts and int(facts["mlp_ratio"] * model.embed_dim) != model.hidden_dim:
-        different.append("mlp_ratio")
-    if strict and bool(facts["init_values"]) != bool(model.init_values):
-        different.append("init_values")
+    clashes = (Clash.REFUSED, Clash.TENSORS) if strict else (Clash.REFUSED,)
+    different = [
+        name
+        for name, option in options().items()
+        if option.clash in clashes
+        and name in facts
+        and _effect(name, facts[name], model) != _effect(name, getattr(model, name), model)
+    ]
     if different:
         pairs = "; ".join(f"{name} is {facts[name]} there and {getattr(model, name)} here" for name in different)
         raise InputError(f"{weights.origin} is for a different architecture: {pairs}")
+
+
+def _effect(name: str, value: Any, model: Architecture) -> Any:
+    """What a field's value means for the tensors."""
+    if name == "mlp_ratio":
+        return int(value * model.embed_dim)
+    return bool(value) if name == "init_values" else value
 
 
 def fit(weights: Weights, model: Architecture) -> Fitted:
     fitted = Fitted(dict(weights.tensors))
     if "patch_embed.proj.weight" in fitted.tensors:
         _fit_kernel(fitted, model, weights.origin)
-    if "pos_embed" in fitted.tensors and weights.position_grid not in (None, model.patch_grid):
+    if "pos_embed" in fitted.tensors and weights.position_grid not in (None, model.tokens.patch_grid):
         _fit_positions(fitted, model, weights)
     classes = weights.facts["num_classes"]
     if classes != model.num_classes and (classes or "head.bias" not in fitted.tensors):
@@ -85,11 +94,11 @@ def _fit_kernel(fitted: Fitted, model: Architecture, origin: str) -> None:
 
 def _fit_positions(fitted: Fitted, model: Architecture, weights: Weights) -> None:
     assert weights.position_grid is not None
-    (old_steps, *old_plane), (steps, *plane) = weights.position_grid, model.patch_grid
+    (old_steps, *old_plane), (steps, *plane) = weights.position_grid, model.tokens.patch_grid
 
     def change(positions: Tensor) -> Tensor:
         positions = positions.to(torch.promote_types(positions.dtype, torch.float32))
-        planes = positions[0, 1:].unflatten(0, (old_steps, -1))  # [time steps, patches, width]
+        planes = model.tokens.patches_of(positions)[0].unflatten(0, (old_steps, -1))  # [time steps, patches, width]
         if plane != old_plane:
             planes = torch.cat(
                 [
@@ -99,10 +108,11 @@ def _fit_positions(fitted: Fitted, model: Architecture, weights: Weights) -> Non
             )
         if steps != old_steps:
             planes = F.interpolate(planes.permute(1, 2, 0), size=steps, mode="linear").permute(2, 0, 1)
-        return torch.cat([positions[0, :1], planes.flatten(0, 1)])[None]
+        return torch.cat([model.tokens.prefix_of(positions)[0], planes.flatten(0, 1)])[None]
 
-    fitted.tensors["pos_embed"] = fitted.tensors["pos_embed"].then(change, (1, model.tokens, model.embed_dim))
+    fitted.tensors["pos_embed"] = fitted.tensors["pos_embed"].then(change, (1, model.tokens.count, model.embed_dim))
     old, new = (
-        "x".join(map(str, grid[max(steps, old_steps) == 1 :])) for grid in (weights.position_grid, model.patch_grid)
+        "x".join(map(str, grid[max(steps, old_steps) == 1 :]))
+        for grid in (weights.position_grid, model.tokens.patch_grid)
     )
     fitted.changes["pos_embed"] = f"positions resized from {old} to {new}"

@@ -45,6 +45,7 @@ class Source:
     processor: dict[str, Any] = field(default_factory=dict)
     folder: Path | None = None
     num_heads: int | None = None  # what the caller knows, for formats that do not record it
+    as_saved: dict[str, LazyTensor] = field(default_factory=dict)  # `tensors` with their prefixes still on
 
 
 @dataclass
@@ -77,7 +78,7 @@ class Description:
     class_names: list[str] | None
 
     def to_json(self) -> dict[str, Any]:
-        return {"version": DESCRIPTION_VERSION, **asdict(self)}
+        return {"version": DESCRIPTION_VERSION, **asdict(self), "architecture": self.architecture.differences()}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Description":
@@ -85,6 +86,15 @@ class Description:
             raise InputError(f"these weights have format version {stored['version']}: upgrade vit2d to read them")
         preprocessing = stored["preprocessing"] and Preprocessing(**stored["preprocessing"])
         return cls(Architecture(**stored["architecture"]), preprocessing, stored["class_names"])
+
+
+@dataclass(frozen=True)
+class Export:
+    """What a format writes for a model: JSON files by name, and one safetensors file."""
+
+    files: dict[str, dict[str, Any]]
+    notes: list[str] = field(default_factory=list)
+    renamed: Callable[[dict[str, Tensor]], dict[str, Tensor]] | None = None  # if the names are not timm's
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -9,19 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError, some_of
-from ..layers.attention import ViTSelfAttention2D
-from ..layers.linear import SplitLinear
-from ..layers.norm import LayerNorm2D
-from ..parallel.grid import Grid
-from ..parallel.local_forward import units_of
-from ..parallel.sharding import initialise
-from ..parallel.slots import Slot, grid_of, slots
+from ..layers import LayerNorm2D, SplitLinear, ViTSelfAttention2D
+from ..parallel import Grid, Slot, grid_of, initialise, saved_buffers, slots, units_of
 from ..preprocessing import Preprocessing
 from ..vit import VisionTransformer2D
 from .adaptation import HEAD, Fitted, fit, refuse_other_architecture
-from .contents import LazyTensor, Weights
-from .locating import WeightsSource
-from .opening import arguments_for, open_weights
+from .contents import LazyTensor, Source, Weights, dtype_name
+from .opening import arguments_for, convert, open_weights
+from .sources import WeightsSource, locate
 
 
 @dataclass(frozen=True)
@@ -69,7 +64,24 @@ def load_weights(
     if isinstance(source, Mapping) and world.any(not source):  # as `full_state_dict` leaves it: on rank 0 alone
         source = world.on_first_rank(partial(dict, source))
     heads = next((m.dim // m.head_dim for m in model.modules() if isinstance(m, ViTSelfAttention2D)), None)
-    return load_opened(model, open_weights(source, ema=ema, num_heads=heads), strict=strict, quiet=quiet)
+    found = locate(source, ema)
+    return load_opened(model, _under_own_names(model, found) or convert(found, heads), strict=strict, quiet=quiet)
+
+
+def _under_own_names(model: nn.Module, found: Source) -> Weights | None:
+    """For what `full_state_dict` gave for a model of the user's own, which follows no published format."""
+    shapes = _shapes(model)
+    is_a_vit = "blocks.0.attn.qkv.weight" in shapes and "patch_embed.proj.weight" in shapes
+    if is_a_vit or 2 * len(shapes.keys() & found.as_saved.keys()) <= len(found.as_saved):
+        return None
+    dtypes = sorted({dtype_name(tensor.dtype) for tensor in found.as_saved.values()})
+    return Weights("the model's own names", found.as_saved, dtypes=dtypes, origin=found.origin)
+
+
+def _shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
+    """Of all that a state dict holds."""
+    shapes = {holder.name: slot.layout.shape for slot in timm_slots(model) for holder in slot.holders}
+    return shapes | {name: tuple(buffer.shape) for name, buffer in saved_buffers(model).items()}
 
 
 def load_model(
@@ -86,24 +98,33 @@ def load_opened(model: nn.Module, weights: Weights, *, strict: bool = True, quie
     if isinstance(model, VisionTransformer2D):
         refuse_other_architecture(weights, model.architecture, strict)
         fitted = fit(weights, model.architecture)
-    targets = {slot.name: slot for slot in timm_slots(model)}
-    wanted = [slot for name, slot in targets.items() if name in fitted.tensors or name not in fitted.changes]
+    shapes = _shapes(model)
+    wanted = {name: shape for name, shape in shapes.items() if name in fitted.tensors or name not in fitted.changes}
+    # One name is enough for a tied parameter: safetensors files keep only one.
+    held_as = {slot: [h.name for h in slot.holders if h.name in fitted.tensors] for slot in timm_slots(model)}
+    for slot, names in held_as.items():
+        for holder in slot.holders:
+            if names and holder.name not in names:
+                del wanted[holder.name]
     missing, unexplained = check_fit(weights.origin, wanted, fitted.tensors, strict)
 
     for unit in units_of(model):
         unit.release()
-    for name, slot in targets.items():
-        if name in fitted.tensors:
-            write(slot, fitted.tensors[name].load())
-        elif name in fitted.changes:
+    for slot, names in held_as.items():
+        if names:
+            write(slot, fitted.tensors[names[0]].load())
+        elif slot.name in fitted.changes:
             initialise(slot)
+    for name, buffer in saved_buffers(model).items():
+        if name in fitted.tensors:
+            buffer.detach().copy_(fitted.tensors[name].load())
     head_kept = not fitted.changes.keys() & HEAD and not fitted.left_out
     report = LoadReport(
         weights.origin,
         weights.format,
         weights.parameters,
         weights.dtypes,
-        loaded=[name for name in targets if name in fitted.tensors and name not in fitted.changes],
+        loaded=[name for name in shapes if name in fitted.tensors and name not in fitted.changes],
         adapted=fitted.changes,
         missing=missing,
         unused=weights.unused + unexplained + [name for name in fitted.left_out if name not in fitted.changes],
@@ -117,12 +138,18 @@ def load_opened(model: nn.Module, weights: Weights, *, strict: bool = True, quie
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
-    """On rank 0, the whole weights on the CPU with timm's names and shapes; elsewhere {}. Every rank calls this."""
-    state = {}
+    """On rank 0, the whole weights on the CPU with timm's names and shapes; elsewhere {}. Every rank calls this.
+
+    It has rank 0's buffers, and a copy of a tied parameter under each of its names.
+    """
+    state, is_first = {}, grid_of(model).rank == 0
     for slot in timm_slots(model):
         tensor = read(slot)
-        if slot.grid.rank == 0:
+        if is_first:
             state[slot.name] = tensor
+            state |= {holder.name: tensor.clone() for holder in slot.holders[1:]}
+    if is_first:
+        state |= {name: buffer.detach().to("cpu", copy=True) for name, buffer in saved_buffers(model).items()}
     return state
 
 
@@ -154,17 +181,16 @@ def write(slot: Slot, tensor: Tensor) -> None:
 
 
 def check_fit(
-    origin: str, wanted: list[Slot], tensors: dict[str, LazyTensor], strict: bool = True
+    origin: str, targets: dict[str, tuple[int, ...]], tensors: dict[str, LazyTensor], strict: bool = True
 ) -> tuple[list[str], list[str]]:
     """Refuses before anything is written. Returns the missing and the unexplained keys."""
-    targets = {slot.name: slot for slot in wanted}
     missing = [name for name in targets if name not in tensors]
     unexplained = [name for name in tensors if name not in targets]
     for name in sorted(targets.keys() & tensors.keys()):
-        if tensors[name].shape != targets[name].layout.shape:
+        if tensors[name].shape != targets[name]:
             raise InputError(
                 f"{origin} does not fit the model: {name} has the shape {list(tensors[name].shape)} there "
-                f"and {list(targets[name].layout.shape)} here"
+                f"and {list(targets[name])} here"
             )
     complaints = [f"lacks {some_of(missing)}"] if missing else []
     complaints += [f"has weights with no place in the model: {some_of(unexplained)}"] if unexplained else []

@@ -4,22 +4,25 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..errors import InputError, some_of
-from .contents import Weights, dtype_name
+from .contents import Source, Weights, dtype_name
 from .detection import complete, usual_heads
-from .formats import CONVERTERS
-from .formats.timm_layout import own_description
-from .locating import WeightsSource, locate
+from .formats import READERS
+from .formats.own import own_description
 from .scales import fold_scales
+from .sources import WeightsSource, locate
 
 
 def open_weights(source: WeightsSource, *, ema: bool = False, num_heads: int | None = None) -> Weights:
-    found = locate(source, ema)
+    return convert(locate(source, ema), num_heads)
+
+
+def convert(found: Source, num_heads: int | None) -> Weights:
     found.num_heads = num_heads
     dtypes = sorted({dtype_name(tensor.dtype) for tensor in found.tensors.values()})
     try:
         own = own_description(found)
         folded = fold_scales(found, own.architecture.quantization if own else None)
-        weights = next((weights for convert in CONVERTERS if (weights := convert(found)) is not None), None)
+        weights = next((weights for read in READERS if (weights := read(found)) is not None), None)
     except InputError:
         raise
     except (KeyError, IndexError, TypeError, ValueError) as error:

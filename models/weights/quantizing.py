@@ -6,7 +6,7 @@ from typing import Any
 from torch.distributed.fsdp import FSDPModule
 
 from ..errors import InputError
-from ..layers.quantized import Scheme
+from ..layers import Scheme
 from ..vit import VisionTransformer2D
 from .loading import read, timm_slots, write
 

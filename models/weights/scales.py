@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..layers.quantized import Scheme
-from ..parallel.layout import unpack_nibbles
+from ..layers import Scheme
+from ..parallel import unpack_nibbles
 from .contents import LazyTensor, Source, dtype_name
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..errors import InputError
-from ..parallel.slots import slots
+from ..parallel import slots
 from ..vit import VisionTransformer2D
-from .locating import WeightsSource, locate
+from .sources import WeightsSource, locate
 
 DEFAULT_TEMPLATES = ("a photo of a {}.",)
 

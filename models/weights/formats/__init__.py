@@ -1,14 +1,20 @@
-"""One converter a format. To add a format, write a function that returns `Weights` or None, and list it here."""
+"""One file a format. A reader returns `Weights`, or None for a source that is not its own. List both kinds here."""
 
 from collections.abc import Callable
 
-from ..contents import Source, Weights
+from ..contents import Description, Export, Source, Weights
 from .colossalai import from_colossalai
-from .huggingface import from_clip, from_dinov2, from_vit
-from .timm_layout import from_timm, from_vit2d
+from .huggingface import from_clip, from_dinov2, from_vit, to_transformers
+from .own import from_vit2d, to_vit2d
+from .timm_layout import from_timm, to_timm
 from .torchvision_layout import from_torchvision
 
-CONVERTERS: tuple[Callable[[Source], Weights | None], ...] = (
+WRITERS: dict[str, Callable[[Description], Export]] = {
+    "timm": to_timm,
+    "transformers": to_transformers,
+    "vit2d": to_vit2d,
+}
+READERS: tuple[Callable[[Source], Weights | None], ...] = (
     from_vit2d,
     from_colossalai,
     from_timm,

@@ -1,8 +1,6 @@
 """The checkpoints of ColossalAI's 2021 ViT: one file for each rank of a q x q grid."""
 
 import math
-import re
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -10,10 +8,8 @@ from torch import Tensor
 from ...errors import InputError
 from ..contents import LazyTensor, Source, Weights
 from ..detection import usual_heads
-from ..files import open_file, without_prefixes
 from .renaming import rename
 
-RANK_FILE = re.compile(r"epoch(\d+)-tp(\d+)-pp(\d+)\.pt")
 _TABLE = {
     "token_fuser.cls_token": "cls_token",
     "token_fuser.pos_embed": "pos_embed",
@@ -23,22 +19,6 @@ _TABLE = {
     "blocks.#.mlp.dense_2": "blocks.#.mlp.fc2",
     "head.linear": "head",
 }
-
-
-def open_rank_files(one_of_them: Path, ema: bool) -> Source:
-    """All ranks' tensors of one epoch, named `rank/key`."""
-    epoch = one_of_them.name.partition("-")[0]
-    names = [found for path in one_of_them.parent.glob(f"{epoch}-*") if (found := RANK_FILE.fullmatch(path.name))]
-    if any(int(name[3]) for name in names):
-        raise InputError(
-            f"{one_of_them.parent} holds a ColossalAI checkpoint in pipeline stages, which vit2d cannot join"
-        )
-    side = math.isqrt(max(int(name[2]) for name in names)) + 1
-    tensors: dict[str, LazyTensor] = {}
-    for rank in range(side * side):
-        shard, _ = open_file(one_of_them.with_name(f"{epoch}-tp{rank}-pp0.pt"), ema)
-        tensors |= {f"{rank}/{name}": tensor for name, tensor in without_prefixes(shard).items()}
-    return Source(str(one_of_them.with_name(f"{epoch}-tp*-pp0.pt")), tensors)
 
 
 def from_colossalai(source: Source) -> Weights | None:

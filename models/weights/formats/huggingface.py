@@ -1,14 +1,35 @@
-"""transformers' ViT, DINOv2 and CLIP, as saved on disk and as named in memory."""
+"""transformers' ViT, DINOv2 and CLIP, as saved on disk and as named in memory. The first two also go out."""
 
+from functools import partial
 from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from ...errors import InputError
 from ...preprocessing import Preprocessing
-from ..contents import LazyTensor, Source, Weights
-from .renaming import renamed
+from ..contents import Description, Export, LazyTensor, Source, Weights
+from .renaming import rename, renamed
 
 ACTIVATIONS = {"gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh", "swish": "silu"}
 RESAMPLING = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
+# The fields of Architecture that an export can state.
+_SUPPORTED = (
+    "img_size",
+    "patch_size",
+    "in_chans",
+    "num_classes",
+    "embed_dim",
+    "depth",
+    "num_heads",
+    "mlp_ratio",
+    "act_layer",
+    "init_values",
+    "qkv_bias",
+    "norm_eps",
+    "tubelet_size",
+)
 
 
 def _in_blocks(prefix: str, table: dict[str, str]) -> dict[str, str]:
@@ -153,3 +174,63 @@ def _sides(size: int | list[int] | dict[str, int]) -> tuple[int, int]:
     if "shortest_edge" in size:
         return size["shortest_edge"], size["shortest_edge"]
     raise InputError(f"the image processor's size {size} has neither a height nor a shortest_edge")
+
+
+def to_transformers(description: Description) -> Export:
+    spec, preprocessing = description.architecture, description.preprocessing
+    assert preprocessing is not None
+    lacking = spec.unsupported(_SUPPORTED)
+    if spec.init_values and spec.mlp_ratio % 1:
+        lacking.append("LayerScale together with a fractional mlp_ratio")
+    if lacking:
+        raise InputError(f"transformers' ViT and DINOv2 have no {lacking[0]}")
+    names = description.class_names or [f"LABEL_{index}" for index in range(spec.num_classes)]
+    family = "Dinov2" if spec.init_values else "ViT"
+    config = {
+        "architectures": [family + ("ForImageClassification" if spec.num_classes else "Model")],
+        "model_type": family.lower(),
+        "image_size": spec.img_size,
+        "patch_size": spec.patch_size,
+        "num_channels": spec.in_chans,
+        "hidden_size": spec.embed_dim,
+        "num_hidden_layers": spec.depth,
+        "num_attention_heads": spec.num_heads,
+        "hidden_act": {"gelu_tanh": "gelu_pytorch_tanh"}.get(spec.act_layer, spec.act_layer),
+        "layer_norm_eps": spec.norm_eps,
+        "qkv_bias": spec.qkv_bias,
+        **({"mlp_ratio": int(spec.mlp_ratio)} if spec.init_values else {"intermediate_size": spec.hidden_dim}),
+        **({"id2label": dict(enumerate(names)), "label2id": {n: i for i, n in enumerate(names)}} if names else {}),
+    }
+    height, width = preprocessing.resized_shape(spec.image_shape)
+    squashes = preprocessing.squash or height != width
+    processor = {
+        "image_processor_type": "BitImageProcessor",  # the plainest one that resizes and then crops
+        "do_convert_rgb": spec.in_chans == 3,
+        "size": {"height": height, "width": width} if squashes else {"shortest_edge": height},
+        "resample": {name: code for code, name in RESAMPLING.items()}[preprocessing.interpolation],
+        "do_center_crop": True,
+        "crop_size": dict(zip(("height", "width"), spec.image_shape, strict=True)),
+        "image_mean": preprocessing.mean,
+        "image_std": preprocessing.std,
+    }
+    files = {"config.json": config, "preprocessor_config.json": processor}
+    return Export(files, renamed=partial(_transformers_state, description=description))
+
+
+def _transformers_state(state: dict[str, Tensor], description: Description) -> dict[str, Tensor]:
+    spec, state = description.architecture, dict(state)
+    for name in [name for name in state if ".attn.qkv." in name]:
+        for part, tensor in zip("qkv", state.pop(name).chunk(3), strict=True):
+            state[name.replace(".qkv.", f".{part}.")] = tensor.clone()
+    table, prefix = VIT_ON_DISK, "vit."
+    if spec.init_values:
+        table, prefix = DINOV2_ON_DISK, "dinov2."
+        state["embeddings.mask_token"] = torch.zeros_like(state["cls_token"][0])
+        if spec.num_classes:
+            # DINOv2's classifier also reads the mean of the patches, which gets zero weights.
+            state["head.weight"] = F.pad(state["head.weight"], (0, spec.embed_dim))
+    backwards = [(ours, theirs) for theirs, ours in table.items()]
+    return {
+        (prefix if spec.num_classes and not name.startswith("head.") else "") + rename(name, backwards): tensor
+        for name, tensor in state.items()
+    }

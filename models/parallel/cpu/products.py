@@ -9,17 +9,18 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from ..torch_internals import has_onednn_linear, onednn_linear
+
 _WORTH_A_ONEDNN_CALL = 2**23  # multiplications
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if (
-        x.device.type == "cpu"
+        not torch.compiler.is_compiling()
+        and onednn_is_faster()
         and x.dtype == weight.dtype == torch.float32
-        and not torch.compiler.is_compiling()
         and not torch.is_autocast_enabled("cpu")
         and x.numel() * len(weight) >= _WORTH_A_ONEDNN_CALL
-        and onednn_is_faster()
     ):
         output = _LinearGradients.apply(x, weight, bias)
         return _Filled.apply(output, x.detach(), weight.detach(), None if bias is None else bias.detach())
@@ -32,7 +33,7 @@ def onednn_is_faster() -> bool:
     processor = Path("/proc/cpuinfo")
     return (
         torch.backends.cpu.get_cpu_capability() == "AVX512"
-        and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+        and has_onednn_linear()
         and processor.exists()
         and "AuthenticAMD" in processor.read_text()
     )
@@ -41,7 +42,7 @@ def onednn_is_faster() -> bool:
 def _times_transposed(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not weight.is_contiguous() and not weight.T.is_contiguous():
         weight = weight.contiguous()
-    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return onednn_linear(x, weight, bias)
 
 
 class _LinearGradients(torch.autograd.Function):

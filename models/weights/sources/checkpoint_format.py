@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
-from ..errors import InputError
-from ..parallel.layout import Layout
-from .contents import LazyTensor, Source
+from ...errors import InputError
+from ...parallel import Layout
+from ..contents import LazyTensor, Source
 from .files import read_json
 
 VERSION = 1
@@ -66,6 +66,15 @@ class Checkpoint:
         return self.manifest["progress"]["step"]
 
     @cached_property
+    def layouts(self) -> dict[str, Layout]:
+        """How each parameter was stored."""
+        layouts = {}
+        for name, fields in self.manifest["layouts"].items():
+            shape, view, order = (tuple(fields[key]) for key in ("shape", "view", "order"))
+            layouts[name] = Layout(shape, view, order, fields["by_columns"], fields["packed"])
+        return layouts
+
+    @cached_property
     def metadata(self) -> Metadata:
         try:
             with (self.folder / ".metadata").open("rb") as file:
@@ -99,9 +108,7 @@ class Checkpoint:
             return layout.from_stored(stored[key])
 
         tensors = {}
-        for name, fields in self.manifest["layouts"].items():
-            shape, view, order = (tuple(fields[key]) for key in ("shape", "view", "order"))
-            layout = Layout(shape, view, order, fields["by_columns"], fields["packed"])
+        for name, layout in self.layouts.items():
             # Frozen weights have no average.
             key = f"ema.{name}" if ema and f"ema.{name}" in entries else f"model.{name}"
             tensors[name] = LazyTensor(layout.shape, entries[key].properties.dtype, partial(load, key, layout))

@@ -9,11 +9,11 @@ from typing import Any
 import timm
 from huggingface_hub import snapshot_download
 
-from ..errors import InputError, some_of
+from ...errors import InputError, some_of
+from ..contents import Source
 from .checkpoint_format import MANIFEST, Checkpoint, best_of, whole_checkpoints
-from .contents import Source
 from .files import SUFFIXES, open_file, open_index, read_json, unwrap, without_prefixes
-from .formats.colossalai import RANK_FILE, open_rank_files
+from .rank_files import RANK_FILE, open_rank_files
 
 WeightsSource = Mapping[str, Any] | str | os.PathLike[str]
 _USUAL_NAMES = (
@@ -26,7 +26,8 @@ _USUAL_NAMES = (
 
 def locate(source: WeightsSource, ema: bool = False) -> Source:
     if isinstance(source, Mapping):
-        return Source("the state dict", without_prefixes(unwrap(source, "the state dict", ema)))
+        tensors = unwrap(source, "the state dict", ema)
+        return Source("the state dict", without_prefixes(tensors), as_saved=tensors)
     path = Path(source).expanduser()
     if not path.exists():
         found = _open_path(_download(str(source)), ema)
@@ -60,7 +61,8 @@ def _open_path(path: Path, ema: bool) -> Source:
     folder = path.parent
     processor = read_json(folder / "preprocessor_config.json")
     processor = processor or read_json(folder / "processor_config.json").get("image_processor", {})
-    return Source(str(path), without_prefixes(tensors), header, read_json(folder / "config.json"), processor, folder)
+    config = read_json(folder / "config.json")
+    return Source(str(path), without_prefixes(tensors), header, config, processor, folder, as_saved=tensors)
 
 
 def _weights_file(folder: Path) -> Path:

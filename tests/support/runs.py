@@ -15,7 +15,7 @@ from torchvision import datasets
 from vit2d.engine.cli import main
 from vit2d.engine.config.loading import load_config
 from vit2d.engine.trainer import Trainer
-from vit2d.models.weights.checkpoint_format import whole_checkpoints
+from vit2d.models.weights.sources.checkpoint_format import whole_checkpoints
 
 ROOT = Path(__file__).parents[1]
 SAMPLES = Path(__file__).with_name("samples")

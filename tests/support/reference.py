@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from timm.models import VisionTransformer
 
 from vit2d.models import VisionTransformer2D, load_weights
-from vit2d.models.parallel.slots import slots
+from vit2d.models.parallel import slots
 
 # No size divides by 2, 3 and 4 at once: 3 heads of width 5, a hidden width of 37, 7 classes.
 AWKWARD = {

@@ -71,6 +71,14 @@ def on_ranks(
         return [pickle.loads((Path(folder) / f"{rank}.result").read_bytes()) for rank in range(size)]
 
 
+def simulate_peers(size: int, rank: int = 0) -> None:
+    """Makes this process one rank of `size`. Collectives return at once, and move nothing."""
+    import torch.distributed as dist
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
+
+
 def _rank_main(rank: int, host: Host, shared: dict[str, Any], job: bytes, with_colossalai: bool, folder: Path) -> None:
     try:
         own = {"RANK": rank, "LOCAL_RANK": rank, "GLOO_SOCKET_IFNAME": host.interface}

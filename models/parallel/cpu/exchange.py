@@ -6,6 +6,7 @@ anything travels. Here every receive is posted first, so data flows as soon as e
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -31,14 +32,39 @@ class Transfer(dist.Work):
         return True
 
 
-def start_gather(pieces: Sequence[Tensor], group: dist.ProcessGroup) -> Transfer:
-    """Fills each peer's entry of `pieces` and sends this rank's entry to all. All must be contiguous."""
-    return Transfer(_post([pieces[group.rank()]] * group.size(), pieces, group, _GATHER_TAG))
+class DirectGroup(dist.ProcessGroup):
+    """The ranks of a gloo group, for functional collectives. Compiled code reaches it as it reaches NCCL."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        super().__init__(group.rank(), group.size())  # type: ignore[call-overload]
+        self._group = group
+
+    def all_gather_single_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], *_: Any) -> Transfer:
+        return start_gather(outputs[0], inputs[0], self._group)
+
+    def reduce_scatter_single_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], *_: Any) -> Transfer:
+        return start_sum(outputs[0], inputs[0], self._group)
+
+    def allreduce(self, *arguments: Any) -> dist.Work:  # type: ignore[override]
+        return self._group.allreduce(*arguments)
+
+    # Their names before torch 2.14.
+    allgather_into_tensor_coalesced = all_gather_single_coalesced  # type: ignore[assignment]
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced  # type: ignore[assignment]
 
 
-def start_sum(total: Tensor, pieces: Sequence[Tensor], group: dist.ProcessGroup, divisor: int = 1) -> Transfer:
-    """Sends `pieces[r]` to rank r, and leaves in the contiguous `total` the sum of the pieces meant for this rank."""
-    rank = group.rank()
+def start_gather(whole: Tensor, own: Tensor, group: dist.ProcessGroup) -> Transfer:
+    """Fills `whole` with every rank's `own`, in rank order. Both are contiguous."""
+    pieces, own = whole.view(group.size(), -1).unbind(), own.view(-1)
+    messages = _post([own] * group.size(), pieces, group, _GATHER_TAG)
+    if pieces[group.rank()].data_ptr() != own.data_ptr():
+        pieces[group.rank()].copy_(own)
+    return Transfer(messages)
+
+
+def start_sum(total: Tensor, terms: Tensor, group: dist.ProcessGroup, divisor: int = 1) -> Transfer:
+    """Sends each rank its piece of `terms`, and leaves in `total` the sum of this rank's. Both are contiguous."""
+    rank, pieces, total = group.rank(), terms.view(group.size(), -1).unbind(), total.view(-1)
     own = pieces[rank]
     first_peer = (rank + 1) % group.size()
     incoming = [total if peer in (rank, first_peer) else torch.empty_like(total) for peer in range(group.size())]
@@ -60,5 +86,5 @@ def _post(
     peers = [(group.rank() + offset) % group.size() for offset in range(1, group.size())]
     with torch.profiler.record_function("vit2d::exchange"):
         receives = [group.recv([incoming[peer]], peer, tag) for peer in peers if incoming[peer].numel()]
-        sends = [group.send([outgoing[peer].contiguous()], peer, tag) for peer in peers if outgoing[peer].numel()]
+        sends = [group.send([outgoing[peer]], peer, tag) for peer in peers if outgoing[peer].numel()]
     return receives + sends

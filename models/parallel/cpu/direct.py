@@ -1,0 +1,52 @@
+"""The `direct` transport."""
+
+from collections.abc import Sequence
+from typing import Any, cast
+
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from .. import torch_internals
+from ..transport import Transport
+from . import products
+from .exchange import DirectGroup
+from .row_traffic import GradientMean, GradientsUnderWay, WeightGather
+
+
+class DirectTransport(Transport):
+    """gloo's messages in place of its collectives, kept in flight while the processor computes."""
+
+    name = "direct"
+    runs_ahead = False
+    smallest_part_bytes = 2**20
+
+    def __init__(self) -> None:
+        self._groups: list[dist.ProcessGroup] = []
+        self._under_way = GradientsUnderWay()
+
+    def group_name(self, group: dist.ProcessGroup) -> str:
+        name = f"direct-{group.group_name}"
+        self._groups.append(torch_internals.registered_group(name, lambda: DirectGroup(group)))
+        return name
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        return products.linear(x, weight, bias)
+
+    def blocks_a_unit(self, elements_a_block: int, blocks: int) -> int:
+        return 1
+
+    def route_rows(self, unit: nn.Module, shards: Sequence[nn.Parameter], rows: int, replicas: int, lag: int) -> None:
+        sharded = cast(Any, unit)
+        sharded.set_force_sum_reduction_for_comms(True)
+        if rows == 1:
+            return
+        # A late sum rests on FSDP2 only making views of it. With replicas it reads the sum at once.
+        if replicas > 1 or not torch_internals.release_is_checked():
+            lag = 0
+        sharded.set_gradient_divide_factor(1.0)
+        sharded.set_custom_all_gather(WeightGather())
+        sharded.set_custom_reduce_scatter(GradientMean(shards, rows * replicas, self._under_way, lag))
+
+    def prefetch(self, units: Sequence[nn.Module], ahead: int) -> None:
+        for position, unit in enumerate(units, start=1):
+            cast(Any, unit).set_modules_to_forward_prefetch(list(units[position : position + ahead]))

@@ -1,0 +1,96 @@
+"""What a model holds: its parameters, buffers and units."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from fnmatch import fnmatchcase
+
+from torch import Tensor, nn
+
+from ..errors import InputError
+from .layout import Layout
+from .mesh import Mesh
+from .partitioned import PartitionedLayer
+from .slot import Holder, Slot
+from .torch_internals import is_persistent
+from .unit import Unit, unit_of
+
+
+def slots(model: nn.Module, grid: Mesh | None = None) -> list[Slot]:
+    """One for each distinct parameter, however many names it has."""
+    grid = grid or grid_of(model)
+    holders: dict[Tensor, list[Holder]] = {}
+    for path, owner in model.named_modules(remove_duplicate=False):
+        prefix = path.split(".") if path else []
+        if isinstance(owner, PartitionedLayer) and owner.parameters_belong_to_parent:
+            prefix = prefix[:-1]
+        for attribute, parameter in owner.named_parameters(recurse=False, remove_duplicate=False):
+            holders.setdefault(parameter, []).append(Holder(".".join([*prefix, attribute]), owner, attribute))
+    found = []
+    for parameter, places in holders.items():
+        _, owner, attribute = places[0]
+        declaration = owner.declarations.get(attribute) if isinstance(owner, PartitionedLayer) else None
+        layout = declaration.layout if declaration else Layout.repeated_in_columns(*parameter.shape)
+        found.append(Slot(tuple(places), declaration, layout, grid))
+    return found
+
+
+def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
+    """The buffers that a state dict holds. Every rank has its own, whole."""
+    return {
+        f"{path}.{name}".removeprefix("."): buffer
+        for path, owner in model.named_modules(remove_duplicate=False)
+        for name, buffer in owner.named_buffers(recurse=False, remove_duplicate=False)
+        if is_persistent(owner, name)
+    }
+
+
+def matching(candidates: Sequence[Slot], patterns: Sequence[str]) -> list[Slot]:
+    """The slots named by patterns such as `patch_embed`, `blocks.[0-5]` or `*.mlp`, with all that lies under them."""
+
+    def matches(slot: Slot, pattern: str) -> bool:
+        return fnmatchcase(slot.name, pattern) or fnmatchcase(slot.name, f"{pattern}.*")
+
+    for pattern in patterns:
+        if not any(matches(slot, pattern) for slot in candidates):
+            raise InputError(
+                f"'{pattern}' names no parameter. Names are timm's, such as patch_embed, blocks.0 or head."
+            )
+    return [slot for slot in candidates if any(matches(slot, pattern) for pattern in patterns)]
+
+
+def spared_from_decay(model: nn.Module) -> set[str]:
+    """Names as `named_parameters` gives them. Of ordinary modules, these are the vectors."""
+    decays = {
+        slot.parameter: slot.declaration.decays if slot.declaration else len(slot.layout.shape) > 1
+        for slot in slots(model)
+    }
+    return {name for name, parameter in model.named_parameters() if not decays[parameter]}
+
+
+def grid_of(model: nn.Module) -> Mesh:
+    for layer in model.modules():
+        if isinstance(layer, PartitionedLayer):
+            return layer.grid
+        if unit := unit_of(layer):
+            return unit.grid
+    raise InputError(f"{type(model).__name__} holds no vit2d layer")
+
+
+def units_of(model: nn.Module) -> list[Unit]:
+    return list(dict.fromkeys(unit for module in model.modules() if (unit := unit_of(module))))
+
+
+@contextmanager
+def weights_held(units: Sequence[Unit]) -> Iterator[None]:
+    """Gathers each weight once for several passes, unless the model saves memory. The shards must not change."""
+    keeping = [unit for unit in units if not unit.options.saves_memory]
+    for unit in keeping:
+        unit.release()
+        unit.holding = True
+    try:
+        yield
+    finally:
+        for unit in keeping:
+            unit.holding = False
+    for unit in keeping:
+        unit.release()

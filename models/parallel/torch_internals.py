@@ -1,0 +1,190 @@
+"""Every private name of torch that vit2d uses, each with its reason. Nothing else in the source may use one."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, cast
+
+import torch
+import torch._dynamo
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.autograd.variable import Variable
+from torch.distributed.tensor import DTensor
+from torch.torch_version import TorchVersion
+
+# The releases whose FSDP2 was read, and on which the tests have run. Other releases take slower paths that assume less.
+CHECKED_RELEASES = ("2.11", "2.14")
+
+
+def release_is_checked() -> bool:
+    return ".".join(torch.__version__.split(".")[:2]) in CHECKED_RELEASES
+
+
+def fsdp_holds_integers() -> bool:
+    return TorchVersion(torch.__version__) >= "2.14"
+
+
+# Operations on lists of tensors take one kernel launch where a loop takes hundreds. They have no public names.
+add_each_ = torch._foreach_add_
+lerp_each_ = torch._foreach_lerp_
+multiply_each = torch._foreach_mul
+multiply_each_ = torch._foreach_mul_
+norm_of_each = torch._foreach_norm
+
+
+# The compiler traces functional collectives, keeps their order on all ranks, and keeps their inputs alive until the
+# wait. Their Python wrappers return a tensor subclass that costs host time, so these call the operators themselves.
+
+
+def start_all_gather(piece: Tensor, ranks: int, group_name: str) -> Tensor:
+    return torch.ops._c10d_functional.all_gather_into_tensor.default(piece, ranks, group_name)
+
+
+def start_reduce_scatter(pieces: Tensor, ranks: int, group_name: str) -> Tensor:
+    return torch.ops._c10d_functional.reduce_scatter_tensor.default(pieces, "sum", ranks, group_name)
+
+
+def start_all_reduce(term: Tensor, group_name: str) -> Tensor:
+    return torch.ops._c10d_functional.all_reduce.default(term, "sum", group_name)
+
+
+def wait_for(arriving: Tensor) -> Tensor:
+    return torch.ops._c10d_functional.wait_tensor.default(arriving)
+
+
+def registered_group(name: str, make: Callable[[], dist.ProcessGroup]) -> dist.ProcessGroup:
+    """Functional collectives find their group by name, and only torch's own groups get one by themselves.
+
+    The table does not keep a group alive, so the caller must.
+    """
+    table = torch._C._distributed_c10d
+    try:
+        return table._resolve_process_group(name)
+    except RuntimeError:
+        group = make()
+        table._unregister_process_group(name)
+        table._register_process_group(name, group)
+        return group
+
+
+def local(tensor: Tensor) -> Tensor:
+    """This rank's shard, outside autograd. `to_local` takes thirty times as long, for every parameter and step."""
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def placed_like(parameter: Tensor, shard: Tensor) -> Tensor:
+    """`shard` as a piece of a tensor that is split like `parameter`. `from_local` would copy an offloaded one."""
+    return DTensor(shard, parameter._spec, requires_grad=False) if isinstance(parameter, DTensor) else shard
+
+
+class _Shards(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *parameters: Tensor) -> tuple[Tensor, ...]:
+        ctx.parameters = parameters
+        ctx.set_materialize_grads(False)
+        return tuple(local(parameter).detach() for parameter in parameters)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        placed = []
+        for parameter, gradient in zip(ctx.parameters, gradients, strict=True):
+            if gradient is None and not local(parameter).numel():
+                gradient = torch.zeros_like(local(parameter))  # the other ranks have one, and expect this rank to
+            placed.append(None if gradient is None else placed_like(parameter, gradient.contiguous()))
+        return tuple(placed)
+
+
+def differentiable_shards(parameters: Sequence[Tensor]) -> Sequence[Tensor]:
+    """`to_local` for many parameters in one node, with gradients that are laid out exactly like them.
+
+    In torch 2.11 `to_local`'s gradient can get other strides on an uneven shard. Autograd then copies it, by a
+    collective that the other ranks never join.
+    """
+    return _Shards.apply(*parameters) if parameters else ()
+
+
+def registered_parameters(module: nn.Module) -> dict[str, Any]:
+    """The module's own table. `setattr` is slow and takes only leaves, so FSDP2 writes here too."""
+    return module._parameters
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """The compiler does not notice a hook that one block has and another lacks, and torch offers no way to ask."""
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
+def children_of(module: nn.Module) -> Any:
+    """`children()` without its bookkeeping, which would be paid for every layer and step."""
+    return module._modules.values()
+
+
+def is_persistent(module: nn.Module, buffer_name: str) -> bool:
+    """Only `state_dict` tells, and it would run FSDP2's hooks and the user's."""
+    return buffer_name not in module._non_persistent_buffers_set
+
+
+def has_gradient_hooks(parameter: Tensor) -> bool:
+    """FSDP2 runs these hooks as soon as it has started a reduction."""
+    return bool(parameter._post_accumulate_grad_hooks)
+
+
+def is_view(tensor: Tensor) -> bool:
+    """A caller's in-place change to a view would drop the hook by which FSDP2 starts the backward pass."""
+    return tensor._is_view()
+
+
+def in_backward_pass() -> bool:
+    """True while a forward pass is being recomputed. torch's checkpointing does not tell its function."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def after_backward_pass(callback: Callable[[], object]) -> None:
+    """The only way to learn that a backward pass has ended. DDP and FSDP2 use it too."""
+    Variable._execution_engine.queue_callback(callback)
+
+
+def recompile_limit(graphs: int) -> AbstractContextManager[Any]:
+    """All blocks share one function, whose graphs the compiler counts together. torch 2.11 takes no such argument."""
+    return torch._dynamo.config.patch(recompile_limit=max(graphs, torch._dynamo.config.recompile_limit))
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The only entry to oneDNN's fp32 matrix product that takes ordinary tensors."""
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def has_onednn_linear() -> bool:
+    return hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+class FsdpState:
+    """What `fully_shard` made for one or several modules, driven by calls in place of its hooks.
+
+    Its hooks for several modules require that all of them run, once each. These calls are the two that
+    `register_fsdp_forward_method` puts around a method, and they can enclose any of the modules.
+    """
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module, self._state = module, cast(Any, module)._get_fsdp_state()
+        self._state._pre_forward_hook_handle.remove()
+        self._state._post_forward_hook_handle.remove()
+        group = self._state._fsdp_param_group
+        self._parameters = [] if group is None else group.fsdp_params
+
+    def gather_as_plain_tensors(self) -> None:
+        """FSDP2 wraps each gathered weight and its gradient in a DTensor, which costs the host more than all else."""
+        for parameter in self._parameters:
+            parameter.is_dtensor = False
+            parameter._unsharded_dtensor_spec = None
+
+    def become_root(self) -> None:
+        """FSDP2 would take whichever module runs first for the root."""
+        self._state._lazy_init()
+
+    def before(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return self._state._pre_forward(self._module, args, kwargs)
+
+    def after(self, output: Any) -> Any:
+        return self._state._post_forward(self._module, (), output)

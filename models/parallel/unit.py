@@ -1,0 +1,221 @@
+"""Modules whose weights are fetched together, as plain tensors, for as long as one of them runs."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from .layout import Use
+from .mesh import Mesh
+from .options import ShardOptions
+from .randomness import torch_seeded
+from .slot import Slot
+from .torch_internals import FsdpState, differentiable_shards, in_backward_pass, is_view, local
+from .unsharded import watch_for_unsharded_parts
+
+T = TypeVar("T")
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Unit:
+    """While it is open, its modules have this column's slices, whole along the rows, in place of their parameters.
+
+    At all other times `parameters()` gives the shards that an optimizer needs. FSDP2 alone would leave its gathered
+    copies there until the backward pass, and an optimizer built in between would train those, to no effect.
+    """
+
+    def __init__(self, grid: Mesh, options: ShardOptions, modules: Sequence[nn.Module]) -> None:
+        self.grid, self.options, self.modules = grid, options, modules
+        self.root = self  # the unit of the outermost module that was sharded
+        self.fsdp: FsdpState | None = None
+        self.slots: list[Slot] = []
+        self.seeds_ordinary_layers = False
+        self.holding = False  # whether gathered weights stay from one pass to the next
+        self.is_open = False
+        self.dtype = options.dtype  # that weights are used in
+        self.casts: dict[tuple[nn.Module, str], Tensor] = {}  # weights that this pass has brought to that dtype
+        self.column_slices: list[Tensor] = []  # of the last pass, one for each slot
+        self._first_dtypes: list[torch.dtype] = []
+        self._shards: list[Tensor] = []
+        self._gathered: dict[int, Tensor] = {}  # FSDP2's copies, by position in `slots`
+        self._by_hand: list[int] = []  # positions that FSDP2 does not take
+        self._whole: dict[int, list[int]] = {}  # positions of vectors that are used whole, by their length
+        self._contexts = ExitStack()
+        self._passes = 0
+        self._has_trained = False
+
+    def add(self, slots: Sequence[Slot]) -> None:
+        for position, slot in enumerate(slots, start=len(self.slots)):
+            if slot.bypasses_fsdp:
+                self._by_hand.append(position)
+            if slot.declaration and slot.declaration.use is Use.WHOLE:
+                self._whole.setdefault(slot.layout.shape[-1], []).append(position)
+        self.slots += slots
+        self._first_dtypes += [slot.parameter.dtype for slot in slots]
+
+    def run(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
+        """Calls `function` with the unit open."""
+        if self.is_open:
+            return function(*args, **kwargs)
+        try:
+            args, kwargs = self._open(args, kwargs)
+            return self._finish(function(*args, **kwargs))
+        finally:
+            self._close()
+
+    def resumed(self) -> "_Resumed":
+        """For a recomputation inside the unit, by which time FSDP2 has filled the same tensors again."""
+        return _Resumed(self)
+
+    def surround(self, module: nn.Module) -> None:
+        """Opens the unit around each call of an ordinary module, which does not know to call `run`."""
+        module.register_forward_pre_hook(self._before_ordinary, prepend=True, with_kwargs=True)
+        module.register_forward_hook(self._after_ordinary)
+        module.register_forward_hook(self._after_ordinary_or_error, always_call=True)
+
+    def release(self) -> None:
+        """Frees the gathered weights, so that the next forward pass reads the shards again."""
+        if self.fsdp is not None and not self.holding and not in_backward_pass():
+            cast(Any, self.modules[0]).reshard()
+
+    def set_last_micro_batch(self, last: bool) -> None:
+        """Until the last micro-batch of a step, a unit that does not save memory adds up its gradients locally."""
+        if self.fsdp is not None and not self.options.saves_memory:
+            cast(Any, self.modules[0]).set_requires_gradient_sync(last, recurse=False)
+            cast(Any, self.modules[0]).set_reshard_after_backward(last, recurse=False)
+
+    @torch.compiler.disable
+    def _open(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        self.is_open = True
+        self._enter_contexts()
+        if not self.root._has_trained and torch.is_grad_enabled() and self.grid.batch_axis.size > 1:
+            self.root._has_trained = True
+            watch_for_unsharded_parts(self.root.modules[0], self.grid)
+        if self.fsdp is not None:
+            assert self.root.fsdp is not None
+            self.root.fsdp.become_root()
+            self.release()
+        # During a recomputation FSDP2 has its copies registered, and the shards are those of the pass before.
+        if self.fsdp is None or not in_backward_pass():
+            self._shards = [slot.parameter for slot in self.slots]
+        if self.fsdp is not None:
+            args, kwargs = self.fsdp.before(args, kwargs)
+        self._hand_out(self._column_slices())
+        return args, kwargs
+
+    @torch.compiler.disable
+    def _finish(self, output: T) -> T:
+        if self.fsdp is None:
+            return output
+        if isinstance(output, Tensor) and output.requires_grad and is_view(output):
+            output = cast(T, output.clone())
+        output = self.fsdp.after(output)
+        if not torch.is_grad_enabled():
+            self.release()
+        return output
+
+    @torch.compiler.disable
+    def _close(self) -> None:
+        if not self.is_open:
+            return
+        self.is_open = False
+        for slot, shard in zip(self.slots, self._shards, strict=False):
+            slot.register(shard)
+        self.casts.clear()
+        self._contexts.close()
+
+    def _enter_contexts(self) -> None:
+        if torch.is_inference_mode_enabled():
+            # FSDP2 keeps the buffers of its first pass, and could not train with ones made in inference mode.
+            self._contexts.enter_context(torch.inference_mode(False))
+            self._contexts.enter_context(torch.no_grad())
+        if self.options.half is not None and self.slots:
+            self._contexts.enter_context(torch.autocast(self.grid.device.type, self.options.half))
+        if self.seeds_ordinary_layers:
+            # Columns repeat the work of ordinary layers, so they must draw the same dropout masks for them.
+            self._passes += 1
+            purpose = (self.options.seed, "ordinary layers", self._passes, self.grid.batch_axis.index)
+            self._contexts.enter_context(torch_seeded(self.grid.device, *purpose))
+
+    def _column_slices(self) -> list[Tensor]:
+        tensors: list[Tensor] = [slot.parameter for slot in self.slots]
+        if self.fsdp is not None:
+            # FSDP2 registers a copy only when it gathers, and not again while the weights are held.
+            for position, shard in enumerate(self._shards):
+                if tensors[position] is not shard:
+                    self._gathered[position] = tensors[position]
+                tensors[position] = self._gathered.get(position, shard)
+        spread = [position for position, tensor in enumerate(tensors) if isinstance(tensor, DTensor)]
+        training = [position for position in spread if tensors[position].requires_grad]
+        for position, shard in zip(training, differentiable_shards([tensors[p] for p in training]), strict=True):
+            tensors[position] = shard
+        for position in spread:
+            tensors[position] = local(tensors[position])
+
+        for position in self._by_hand:
+            shape, shard = self.slots[position].column_shape, tensors[position].to(self.grid.device)
+            tensors[position] = shard.reshape(shape) if 0 in shape else self.grid.row_axis.gather(shard, shape[0], 0)
+        return tensors
+
+    def _hand_out(self, tensors: list[Tensor]) -> None:
+        # A dtype other than the first one comes from a call such as model.double().
+        recast = (s.dtype for s, first in zip(self._shards, self._first_dtypes, strict=True) if s.dtype != first)
+        own_dtype, device = next(recast, self.options.dtype), self.grid.device.type
+        self.dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else own_dtype
+        self.column_slices = tensors
+        for slot, tensor in zip(self.slots, tensors, strict=True):
+            if slot.declaration is None:
+                slot.register(tensor.to(own_dtype) if tensor.is_floating_point() else tensor)
+                continue
+            slot.register(tensor)
+            if slot.declaration.use is Use.IN_PART:
+                tensor = self.grid.column_axis.share_input(tensor)
+            self._give(slot, tensor)
+        if self.grid.cols > 1:
+            for length, positions in self._whole.items():
+                slices = torch.cat([tensors[position] for position in positions])  # [vectors, this column's length]
+                vectors = self.grid.column_axis.gather(slices.to(self.dtype), length).split(1)
+                for position, vector in zip(positions, vectors, strict=True):
+                    self._give(self.slots[position], vector)
+
+    def _give(self, slot: Slot, tensor: Tensor) -> None:
+        for holder in slot.holders:
+            cast(Any, holder.owner).weights[holder.attribute] = tensor
+
+    def _before_ordinary(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+        self._close()  # torch runs no hook after a KeyboardInterrupt
+        return self._open(args, kwargs)
+
+    def _after_ordinary(self, module: nn.Module, args: Any, output: Any) -> Any:
+        return self._finish(output)
+
+    def _after_ordinary_or_error(self, *_: Any) -> None:
+        self._close()
+
+
+class _Resumed:
+    """A context that can be entered once for each backward pass through the same graph."""
+
+    def __init__(self, unit: Unit) -> None:
+        self._unit = unit
+
+    def __enter__(self) -> None:
+        unit = self._unit
+        self._was_open, unit.is_open = unit.is_open, True
+        self._registered = [slot.parameter for slot in unit.slots]
+        for slot, tensor in zip(unit.slots, unit.column_slices, strict=True):
+            slot.register(tensor)
+
+    def __exit__(self, *_: object) -> None:
+        unit = self._unit
+        unit.is_open = self._was_open
+        for slot, tensor in zip(unit.slots, self._registered, strict=True):
+            slot.register(tensor)
+        unit.casts.clear()
+
+
+def unit_of(module: nn.Module) -> Unit | None:
+    return vars(module).get("grid_unit")
