@@ -22,6 +22,7 @@ class DropPath(PartitionedLayer):
         super().__init__(grid)
         self.drop_prob = drop_prob
         self._drawn = torch.ones(0)
+        self._ones_for: tuple[int, torch.dtype] | None = None
 
     @property
     def active(self) -> bool:
@@ -35,9 +36,9 @@ class DropPath(PartitionedLayer):
     def draw(self, x: Tensor, place: Place) -> None:
         """For the compiled call that follows. A rate of 0 draws ones, so that all blocks share one graph."""
         if self.active:
-            self._drawn = self._factors(self._kept(x, place), x)
-        elif self.training:
-            self._drawn = x.new_ones(len(x))
+            self._drawn, self._ones_for = self._factors(self._kept(x, place), x), None
+        elif self.training and self._ones_for != (len(x), x.dtype):
+            self._drawn, self._ones_for = x.new_ones(len(x)), (len(x), x.dtype)
 
     def add_branch(
         self, residual: Tensor, branch: Callable[[Tensor], Tensor], x: Tensor, place: Place, multiple: int = 1

@@ -47,7 +47,7 @@ class LayerNorm2D(PartitionedLayer):
         return self.columns.size == 1 or width > self.columns.longest(self.dim)
 
     def _vector(self, name: str, whole: bool) -> Tensor:
-        vector, is_whole = self.local(name).squeeze(0), self.declarations[name].use is Use.WHOLE
+        vector, is_whole = self.local(name).flatten(), self.declarations[name].use is Use.WHOLE
         if whole == is_whole:
             return vector
         return self.columns.gather(vector, self.dim) if whole else self.columns.part(vector)

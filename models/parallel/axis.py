@@ -1,5 +1,6 @@
 """One direction of the grid, and the differentiable collectives along it."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -81,25 +82,30 @@ class Arriving:
 
 def _start(axis: Axis, kind: Kind, x: Tensor, total: int, dim: int) -> Tensor:
     """Gives a buffer that may not be read yet. Parts are padded to one length, which the backends require."""
-    longest = axis.longest(total)
+    ranks, longest = axis.size, axis.longest(total)
+    shape = [*x.shape[:dim], longest, *x.shape[dim + 1 :]]  # of a padded part
+    if not math.prod(shape):
+        return x.new_empty(_stacked(shape, ranks) if kind == "gather" else shape)
     if kind == "gather":
-        piece = _padded(x, dim, longest).contiguous()  # [..., longest, ...]
-        if not piece.numel():
-            return piece.new_empty((axis.size * len(piece), *piece.shape[1:]))
-        return torch_internals.start_all_gather(piece, axis.size, axis.group_name)
-    pieces = _padded(x, dim, axis.size * longest).unflatten(dim, (axis.size, longest))
-    pieces = pieces.movedim(dim, 0).contiguous()  # [ranks, ..., longest, ...]
-    if not pieces.numel():
-        return pieces.new_empty(pieces.shape[1:])
-    return torch_internals.start_reduce_scatter(pieces.flatten(0, 1), axis.size, axis.group_name)
+        return torch_internals.start_all_gather(_padded(x, dim, longest).contiguous(), ranks, axis.group_name)
+    pieces = _padded(x, dim, ranks * longest).reshape(math.prod(shape[:dim]), ranks, -1).transpose(0, 1)
+    pieces = pieces.contiguous().view(_stacked(shape, ranks))
+    return torch_internals.start_reduce_scatter(pieces, ranks, axis.group_name)
 
 
 def _finish(axis: Axis, kind: Kind, buffer: Tensor, total: int, dim: int) -> Tensor:
     arrived = torch_internals.wait_for(buffer) if buffer.numel() else buffer
     if kind == "sum":
         return _shortened(arrived, dim, len(axis.span(total)))
-    pieces = arrived.unflatten(0, (axis.size, len(arrived) // axis.size))  # [ranks, ..., longest, ...]
-    return _shortened(pieces.movedim(0, dim).flatten(dim, dim + 1), dim, total)
+    shape = [len(arrived) // axis.size, *arrived.shape[1:]]  # of a padded part
+    pieces = arrived.view(axis.size, math.prod(shape[:dim]), math.prod(shape[dim:])).transpose(0, 1)
+    shape[dim] *= axis.size
+    return _shortened(pieces.reshape(shape), dim, total)
+
+
+def _stacked(shape: list[int], ranks: int) -> list[int]:
+    """The backends keep the ranks' parts one after another along dimension 0."""
+    return [ranks * shape[0], *shape[1:]]
 
 
 def _run(axis: Axis, kind: Kind, x: Tensor, total: int, dim: int) -> Tensor:
@@ -142,9 +148,7 @@ class _Link(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, axis: Axis, kind: Kind, total: int) -> Tensor:
         ctx.axis, ctx.kind, ctx.total = axis, kind, total
         shape = [*x.shape[:-1], axis.longest(total)]
-        if kind == "sum":
-            shape[0] *= axis.size
-        return x.new_empty_strided(shape, [0] * x.ndim)
+        return x.new_empty_strided(_stacked(shape, axis.size) if kind == "sum" else shape, [0] * x.ndim)
 
     @staticmethod
     def backward(ctx: Any, buffer: Tensor) -> tuple[Tensor | None, ...]:

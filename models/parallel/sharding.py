@@ -78,18 +78,19 @@ def _has_trained_weights(layer: nn.Module) -> bool:
 
 def _candidates(module: nn.Module, grid: Mesh, options: ShardOptions) -> Iterator[list[nn.Module]]:
     """Modules whose weights may be gathered together, children first. Each takes what its children have left."""
-    is_partitioned = isinstance(module, PartitionedLayer)
-    if is_partitioned and module.gathered_as_one and unit_of(module) is None:
-        for ordinary in _ordinary_parts(module):
-            yield from _candidates(ordinary, grid, options)
-    elif isinstance(module, _CONTAINERS) or any(_is_ours(member) for member in module.modules()):
-        in_order = [layer for layer in module.layers_in_order() if not unit_of(layer)] if is_partitioned else []
+    if isinstance(module, PartitionedLayer) and unit_of(module) is None:
+        in_order = list(module.layers_in_order())
         size = blocks_a_unit(grid, options, in_order)
+        if module.gathered_as_one or size > 1:
+            # Beside large units, the few other layers are not worth one each.
+            for ordinary in _ordinary_parts(module):
+                yield from _candidates(ordinary, grid, options)
+            yield from (in_order[start : start + size] for start in range(0, len(in_order), size))
+            yield [module]
+            return
+    if isinstance(module, _CONTAINERS) or any(_is_ours(member) for member in module.modules()):
         for child in module.children():
-            if size > 1 and list(child.children()) == in_order:
-                yield from (in_order[start : start + size] for start in range(0, len(in_order), size))
-            else:
-                yield from _candidates(child, grid, options)
+            yield from _candidates(child, grid, options)
     if not isinstance(module, _CONTAINERS):
         yield [module]
 
@@ -100,7 +101,7 @@ def _is_ours(module: nn.Module) -> bool:
 
 def _ordinary_parts(layer: nn.Module) -> Iterator[nn.Module]:
     for child in layer.children():
-        if isinstance(child, PartitionedLayer):
+        if any(isinstance(member, PartitionedLayer) for member in child.modules()):
             yield from _ordinary_parts(child)
         else:
             yield child

@@ -43,11 +43,12 @@ class Slot:
 
     @property
     def parameter(self) -> nn.Parameter:
-        return registered_parameters(self.owner)[self.attribute]
+        _, owner, attribute = self.holders[0]
+        return registered_parameters(owner)[attribute]
 
     def register(self, tensor: Tensor) -> None:
-        for holder in self.holders:
-            registered_parameters(holder.owner)[holder.attribute] = tensor
+        for _, owner, attribute in self.holders:
+            registered_parameters(owner)[attribute] = tensor
 
     @property
     def rows(self) -> range:

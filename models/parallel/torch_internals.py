@@ -1,7 +1,7 @@
 """Every private name of torch that vit2d uses, each with its reason. Nothing else in the source may use one."""
 
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, cast
 
 import torch
@@ -37,19 +37,27 @@ norm_of_each = torch._foreach_norm
 
 
 def start_all_gather(piece: Tensor, ranks: int, group_name: str) -> Tensor:
-    return torch.ops._c10d_functional.all_gather_into_tensor.default(piece, ranks, group_name)
+    return _call(torch.ops._c10d_functional.all_gather_into_tensor.default, piece, ranks, group_name)
 
 
 def start_reduce_scatter(pieces: Tensor, ranks: int, group_name: str) -> Tensor:
-    return torch.ops._c10d_functional.reduce_scatter_tensor.default(pieces, "sum", ranks, group_name)
+    return _call(torch.ops._c10d_functional.reduce_scatter_tensor.default, pieces, "sum", ranks, group_name)
 
 
 def start_all_reduce(term: Tensor, group_name: str) -> Tensor:
-    return torch.ops._c10d_functional.all_reduce.default(term, "sum", group_name)
+    return _call(torch.ops._c10d_functional.all_reduce.default, term, "sum", group_name)
 
 
 def wait_for(arriving: Tensor) -> Tensor:
-    return torch.ops._c10d_functional.wait_tensor.default(arriving)
+    return _call(torch.ops._c10d_functional.wait_tensor.default, arriving)
+
+
+def _call(operator: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    """The operators' own gradient rules are not wanted, and even passing them by runs Python code."""
+    if torch.compiler.is_compiling():
+        return operator(*arguments)
+    with torch._C._AutoDispatchBelowAutograd():
+        return operator(*arguments)
 
 
 def registered_group(name: str, make: Callable[[], dist.ProcessGroup]) -> dist.ProcessGroup:
@@ -145,9 +153,15 @@ def after_backward_pass(callback: Callable[[], object]) -> None:
     Variable._execution_engine.queue_callback(callback)
 
 
-def recompile_limit(graphs: int) -> AbstractContextManager[Any]:
+@contextmanager
+def recompile_limit(graphs: int) -> Iterator[None]:
     """All blocks share one function, whose graphs the compiler counts together. torch 2.11 takes no such argument."""
-    return torch._dynamo.config.patch(recompile_limit=max(graphs, torch._dynamo.config.recompile_limit))
+    before = torch._dynamo.config.recompile_limit
+    torch._dynamo.config.recompile_limit = max(graphs, before)
+    try:
+        yield
+    finally:
+        torch._dynamo.config.recompile_limit = before
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

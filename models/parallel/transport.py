@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -18,8 +19,6 @@ class Transport:
     name = "native"
     # Whether the host is ahead of the device, so that it must not ask for the current step's results.
     runs_ahead = True
-    # A part costs the host about a millisecond a block, so it must hide at least that much traffic.
-    smallest_part_bytes = 16 * 2**20
 
     def group_name(self, group: dist.ProcessGroup) -> str:
         """The name under which functional collectives reach the ranks of `group`."""
@@ -30,7 +29,11 @@ class Transport:
 
     def parts(self, gathered_bytes: int) -> int:
         """Into how many parts a branch cuts an input of this size, if the user has not said."""
-        return max(1, min(_MOST_PARTS, gathered_bytes // self.smallest_part_bytes))
+        return max(1, min(_MOST_PARTS, gathered_bytes // self._smallest_part_bytes()))
+
+    def _smallest_part_bytes(self) -> int:
+        """The device must work on a part for longer than the host takes to issue it, which compiling shortens."""
+        return (32 if torch.compiler.is_compiling() else 96) * 2**20
 
     def blocks_a_unit(self, elements_a_block: int, blocks: int) -> int:
         """How many blocks have their weights gathered together, given one block's elements in a column."""

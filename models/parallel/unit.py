@@ -177,13 +177,13 @@ class Unit:
         if self.grid.cols > 1:
             for length, positions in self._whole.items():
                 slices = torch.cat([tensors[position] for position in positions])  # [vectors, this column's length]
-                vectors = self.grid.column_axis.gather(slices.to(self.dtype), length).split(1)
+                vectors = self.grid.column_axis.gather(slices.to(self.dtype), length).unbind()
                 for position, vector in zip(positions, vectors, strict=True):
                     self._give(self.slots[position], vector)
 
     def _give(self, slot: Slot, tensor: Tensor) -> None:
-        for holder in slot.holders:
-            cast(Any, holder.owner).weights[holder.attribute] = tensor
+        for _, owner, attribute in slot.holders:
+            vars(owner)["weights"][attribute] = tensor
 
     def _before_ordinary(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         self._close()  # torch runs no hook after a KeyboardInterrupt

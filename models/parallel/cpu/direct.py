@@ -18,7 +18,6 @@ class DirectTransport(Transport):
 
     name = "direct"
     runs_ahead = False
-    smallest_part_bytes = 2**20
 
     def __init__(self) -> None:
         self._groups: list[dist.ProcessGroup] = []
@@ -31,6 +30,9 @@ class DirectTransport(Transport):
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return products.linear(x, weight, bias)
+
+    def _smallest_part_bytes(self) -> int:
+        return 2**20
 
     def blocks_a_unit(self, elements_a_block: int, blocks: int) -> int:
         return 1
