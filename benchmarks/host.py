@@ -5,13 +5,11 @@ then nearly free, and what remains is the time that a GPU would wait for Python 
 """
 
 import argparse
-import json
-import statistics
 import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -21,11 +19,10 @@ from vit2d.engine.optimization import Optimization
 from vit2d.models import Grid, create_model
 
 from . import contenders
-from .contenders import Workload
-from .report import markdown
+from .contenders import Contender, Workload
+from .report import host_tables
 
 Step = Callable[[], object]
-REFERENCE = "timm + FSDP2"
 NARROW = Workload(
     "ViT-B's 12 blocks at width 16",
     "vit_base_2d_patch16_224",
@@ -34,19 +31,37 @@ NARROW = Workload(
 )
 
 
-def steps(compiled: bool) -> dict[str, Step]:
+def steps(short: bool) -> dict[str, Step]:
+    """The reference comes first."""
     ours = partial(contenders.vit2d, rows=2, cols=2, transport="native", device="cpu")
     dropping = replace(NARROW, overrides=NARROW.overrides | {"drop_path_rate": 0.1})
-    builds = {
-        "timm, one process": partial(contenders.timm_alone, replace(NARROW, batch=NARROW.batch // 4), "cpu"),
-        REFERENCE: partial(contenders.timm_fsdp2, NARROW, device="cpu"),
-        "vit2d 2x2": partial(ours, NARROW),
-        "vit2d 2x2, overlap 2": partial(ours, NARROW, overlap=2),
-        "vit2d 2x2, drop-path": partial(ours, dropping),
+    variants = {"vit2d 2x2": partial(ours, NARROW)}
+    if not short:
+        variants["vit2d 2x2, drop-path"] = partial(ours, dropping)
+        variants["vit2d 2x2, overlap 2"] = partial(ours, NARROW, overlap=2)
+    built = {
+        "timm + FSDP2": contenders.timm_fsdp2(NARROW, device="cpu"),
+        "timm, one process": contenders.timm_alone(replace(NARROW, batch=NARROW.batch // 4), "cpu"),
+        **{name: build() for name, build in variants.items()},
+        **{f"{name}, compiled": build(compile=True) for name, build in variants.items()},
     }
-    if compiled:
-        builds |= {f"{name}, compiled": partial(build, compile=True) for name, build in builds.items() if "2x2" in name}
-    return {name: contenders.training_step(build(), *NARROW.samples()) for name, build in builds.items()}
+    found: dict[str, Step] = {name: contenders.training_step(one, *NARROW.samples()) for name, one in built.items()}
+    return found | {"vit2d 2x2, compiled, train.py's AdamW": with_own_optimizer(ours(NARROW, compile=True))}
+
+
+def optimization_for(model: Any, optimizer: str) -> Optimization:
+    config = load_config(None, given=NARROW.settings | {"optimizer": {"name": optimizer}})
+    return Optimization(model, config, steps_per_epoch=100, total_steps=100)
+
+
+def with_own_optimizer(contender: Contender) -> Step:
+    optimization, samples = optimization_for(contender.model, "adamw"), NARROW.samples()
+
+    def step() -> None:
+        contender.loss(*samples).backward()
+        optimization.update(1, wants_norm=False)
+
+    return step
 
 
 def updates() -> dict[str, Step]:
@@ -55,8 +70,7 @@ def updates() -> dict[str, Step]:
 
     def update_with(optimizer: str) -> Step:
         model = create_model(NARROW.model, grid=grid, **NARROW.overrides)
-        config = load_config(None, given=NARROW.settings | {"optimizer": {"name": optimizer}})
-        optimization = Optimization(model, config, steps_per_epoch=100, total_steps=100)
+        optimization = optimization_for(model, optimizer)
         gradients = {parameter: torch.ones_like(parameter) for parameter in model.parameters()}
 
         def update() -> None:
@@ -81,34 +95,15 @@ def in_turn(work: dict[str, Step], rounds: int) -> dict[str, list[float]]:
     return {name: values[1:] for name, values in seconds.items()}
 
 
-def measure(rounds: int, compiled: bool) -> dict[str, dict[str, list[float]]]:
+def measure(rounds: int, short: bool) -> dict[str, dict[str, list[float]]]:
     torch.set_num_threads(1)
     simulate_peers(4)
-    return {"steps": in_turn(steps(compiled), rounds), "updates": in_turn(updates(), rounds)}
-
-
-def tables(results: dict[str, dict[str, list[float]]]) -> str:
-    def table(title: str, seconds: dict[str, list[float]], reference: str) -> str:
-        rows = [[title, "Host ms", f"Against {reference}"]]
-        for name, values in seconds.items():
-            ratio = statistics.median(own / other for own, other in zip(values, seconds[reference], strict=True))
-            rows.append([name, f"{1e3 * statistics.median(values):.1f}", f"{ratio:.2f}"])
-        return markdown(rows)
-
-    return table("A step", results["steps"], REFERENCE) + "\n\n" + table("An update", results["updates"], "AdamW")
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=40)
-    parser.add_argument("--eager", action="store_true", help="leave out the compiled rows")
-    parser.add_argument("--output", type=Path, help="also write the measurements to this JSON file")
-    options = parser.parse_args()
-    results = on_ranks(1, measure, options.rounds, not options.eager, timeout=1800)[0]
-    if options.output:
-        options.output.write_text(json.dumps(results) + "\n")
-    print(tables(results))
+    return {"steps": in_turn(steps(short), rounds), "updates": in_turn(updates(), rounds)}
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rounds", type=int, default=40)
+    parser.add_argument("--short", action="store_true", help="leave out drop-path and overlap")
+    options = parser.parse_args()
+    print(host_tables(on_ranks(1, measure, options.rounds, options.short, timeout=1800)[0]))

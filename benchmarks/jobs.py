@@ -16,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from safetensors.torch import save_file
 
+from tests.support.processes import on_ranks
 from vit2d.engine.config.loading import load_config
 from vit2d.engine.config.schema import DataConfig
 from vit2d.engine.data.sources import open_data
@@ -24,7 +25,6 @@ from vit2d.models import Grid, create_model, list_models, load_weights
 from vit2d.models.parallel import World, local
 
 from .measuring import heap_bytes, sampling_peak
-from tests.support.processes import on_ranks
 
 
 def resident_bytes() -> int:

@@ -7,25 +7,29 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
+from safetensors.torch import save_file
 from torch import Tensor
-from torch.profiler import ProfilerActivity, profile
 from torch.utils.data import TensorDataset
 
+from tests.support.counting import collective_calls, traced
+from tests.support.network import bytes_sent
 from vit2d.engine.config.loading import load_config
+from vit2d.engine.data.batches import Batch
+from vit2d.engine.monitoring.readings import Readings
 from vit2d.engine.trainer import Trainer
 from vit2d.models.parallel import PRECISIONS, World
 from vit2d.models.parallel.cpu import tune_for_cpu
 from vit2d.models.parallel.cpu.products import linear
 
 from .contenders import RATE, Contender, Workload, training_step
-from tests.support.network import bytes_sent
 
 _PATIENCE = 7200  # seconds that a rank may wait for its next turn
 
@@ -89,7 +93,7 @@ class Turns:
                 result["seconds"] = time.perf_counter() - start
             sharers = world.size if interface == "lo" else 1
             result["bytes"] = None if on_gpu else (bytes_sent(interface) - sent) / sharers
-            result["loss"] = losses.pop().item() if losses else None
+            result["loss"] = losses.pop().item()
             results = world.collect(result)
             if world.rank == 0:
                 self.answers.put(results)
@@ -108,16 +112,39 @@ def bare_loop(workload: Workload, build: Callable[[], Contender], turns: Turns) 
 
 
 def trainer_loop(workload: Workload, turns: Turns) -> None:
-    """train.py's own loop, with its defaults, on samples that are ready in memory."""
+    """train.py's own loop, with the others' weights and optimizer, on samples that are ready in memory."""
     images, labels = workload.samples()
     classes = [str(label) for label in range(workload.architecture.num_classes)]
     data = {"source": "custom", "train": TensorDataset(images, labels), "val_fraction": 0, "classes": classes}
-    with tempfile.TemporaryDirectory() as output, open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
-        train = {"batch_size": workload.batch, "precision": workload.precision, "max_steps": 400}
-        trainer = Trainer(load_config(None, given=workload.settings | {"data": data, "train": train, "output": output}))
-        between, steps = trainer.batches.between, turns.take(World(timeout=_PATIENCE), [])
-        trainer.batches.between = lambda *span: (batch for _, batch in zip(steps, between(*span), strict=False))  # type: ignore[method-assign, assignment]
-        trainer.run()
+    with tempfile.TemporaryDirectory() as output, open(os.devnull, "w") as nowhere:
+        save_file(workload.timm_model().state_dict(), f"{output}/start.safetensors")
+        settings = {
+            "model": workload.settings["model"] | {"weights": f"{output}/start.safetensors"},
+            "data": data,
+            "train": workload.settings["train"] | {"max_steps": 400},
+            "optimizer": {"lr": RATE, "weight_decay": 0.01, "decay_everything": True},
+            "schedule": {"name": "constant"},
+            "output": f"{output}/run",
+        }
+        trainer = Trainer(load_config(None, given=settings))
+        losses: list[Tensor] = []
+        between, steps = trainer.batches.between, turns.take(World(timeout=_PATIENCE), losses)
+        note = Readings.note
+
+        def noting(readings: Readings, batch: Batch, loss: Tensor, norm: Tensor) -> None:
+            losses.append(loss * trainer.model.grid.batch_axis.size)
+            note(readings, batch, loss, norm)
+
+        def in_turn(first: int, last: int) -> Iterator[Batch]:
+            return (batch for _, batch in zip(steps, between(first, last), strict=False))
+
+        with (
+            patch.object(Readings, "note", noting),
+            patch.object(trainer.batches, "between", in_turn),
+            redirect_stdout(nowhere),
+            redirect_stderr(nowhere),
+        ):
+            trainer.run()
 
 
 @contextmanager
@@ -127,18 +154,12 @@ def _counting(result: dict[str, Any], on_gpu: bool) -> Iterator[None]:
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
     held = live_tensor_bytes()
-    with profile(activities=[ProfilerActivity.CPU]) as trace:
+    with traced() as trace:
         before = heap_bytes()
         with sampling_peak(heap_bytes) as peak:
             yield
     result["memory"] = torch.cuda.max_memory_allocated() if on_gpu else held + peak[0] - before
     result["calls"] = max(0, collective_calls(trace) - 2)  # the two meetings
-
-
-def collective_calls(trace: profile) -> int:
-    names = [event.name() for event in trace.profiler.kineto_results.events()]  # type: ignore[union-attr]
-    collectives = [name for name in names if name.startswith("c10d::") and name not in ("c10d::send", "c10d::recv_")]
-    return len(collectives) + names.count("vit2d::exchange")
 
 
 def _meet(world: World) -> None:

@@ -10,12 +10,12 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor, nn
 
+from tests.support.processes import on_ranks
 from vit2d.models import Grid, create_model
 from vit2d.models.parallel import local
 
 from .contenders import Workload
 from .measuring import live_tensor_bytes
-from tests.support.processes import on_ranks
 from .report import markdown
 
 

@@ -13,6 +13,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from tests.support.processes import on_ranks
 from vit2d.engine.config.schema import DataConfig
 from vit2d.engine.data.folders import IMAGE_SUFFIXES, files_under
 from vit2d.engine.data.transforms import Transform
@@ -21,7 +22,6 @@ from vit2d.models.parallel import local, units_of, weights_held
 from vit2d.models.weights import export, open_weights
 
 from .measuring import timed
-from tests.support.processes import on_ranks
 from .report import markdown
 
 VIT, DINOV2 = "google/vit-base-patch16-224", "facebook/dinov2-small"

@@ -26,8 +26,9 @@ def present(results: dict[str, Any], chart: Path) -> None:
     for key, workload in results["workloads"].items():
         print(f"\n### {key}: {workload['title']}\n")
         print(speed_table(workload, results["peak_flops"]))
-    print("\n### The planner against these measurements\n")
-    print(planner_table(results))
+    print(f"\n### Host time\n\n{host_tables(results['host'])}")
+    if all("memory" in record for one in results["workloads"].values() for record in one["contenders"].values()):
+        print(f"\n### The planner against these measurements\n\n{planner_table(results)}")
     draw(results, chart)
     print(f"\nChart: {chart}")
 
@@ -40,8 +41,21 @@ def speed_table(workload: dict[str, Any], peak_flops: float | None) -> str:
         sent = f"{max(record['bytes']) / 1e6:.1f}" if record["bytes"] else "-"
         used = workload["flops"] / median(record["seconds"]) / rate
         times = [_with_spread(record["seconds"]), _with_spread(record["ratios"] or [1.0])]
-        rows.append([name, *times, sent, str(record["calls"]), f"{record['memory'] / 1e6:,.0f}", f"{used:.0%}"])
+        counts = [str(record["calls"]), f"{record['memory'] / 1e6:,.0f}"] if "memory" in record else ["-", "-"]
+        rows.append([name, *times, sent, *counts, f"{used:.0%}"])
     return markdown(rows)
+
+
+def host_tables(results: dict[str, dict[str, list[float]]]) -> str:
+    def table(title: str, seconds: dict[str, list[float]]) -> str:
+        reference = next(iter(seconds))
+        rows = [[title, "Host ms", f"Against {reference}"]]
+        for name, values in seconds.items():
+            ratios = [own / other for own, other in zip(values, seconds[reference], strict=True)]
+            rows.append([name, f"{1e3 * median(values):.1f}", f"{median(ratios):.2f}"])
+        return markdown(rows)
+
+    return f"{table('A step', results['steps'])}\n\n{table('An update', results['updates'])}"
 
 
 def planner_table(results: dict[str, Any]) -> str:

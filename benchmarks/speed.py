@@ -21,14 +21,14 @@ from typing import Any
 
 import torch
 
+from tests.support.network import can_make_namespaces, cluster
+from tests.support.processes import COLOSSALAI_FOLDER, Host, on_ranks
 from vit2d.models.parallel import grids_for, squarest
 from vit2d.models.parallel.cpu.products import onednn_is_faster
 
-from . import contenders, report
+from . import contenders, host, report
 from .contenders import Workload
 from .measuring import Turns, bare_loop, matmul_rate, trainer_loop
-from tests.support.network import can_make_namespaces, cluster
-from tests.support.processes import COLOSSALAI_FOLDER, Host, on_ranks
 
 Loop = Callable[[Turns], None]
 WORKLOADS = {
@@ -36,6 +36,8 @@ WORKLOADS = {
     "B": Workload("ViT-B/16 at 224, batch 8", "vit_base_2d_patch16_224", 8, together=1),
     "C": Workload("B with 4 blocks, on 200 Mbit/s links", "vit_base_2d_patch16_224", 8, {"depth": 4}, megabits=200),
 }
+# Who takes part in the short mode, by whether the links are shaped.
+_SHORT = {False: ["ColossalAI", "DDP", "timm"], True: ["ColossalAI", "vit2d 1x4"]}
 
 
 class Entrant:
@@ -58,8 +60,7 @@ class Entrant:
             except queue.Empty:
                 if self._job.done():
                     self._job.result()
-        if ranks[0]["loss"] is not None:
-            self.record["losses"].append(statistics.fmean(rank["loss"] for rank in ranks))
+        self.record["losses"].append(statistics.fmean(rank["loss"] for rank in ranks))
         if request == "time":
             self.record["seconds"].append(ranks[0]["seconds"])
             self.record["bytes"] = ranks[0]["bytes"] and [rank["bytes"] for rank in ranks]
@@ -95,31 +96,47 @@ def line_up(workload: Workload, processes: int) -> dict[str, Loop]:
     entries[f"{ours}, train.py"] = partial(trainer_loop, workload)
     entries[f"{ours}, saving memory"] = loop(contenders.vit2d, rows, cols, memory="saving")
     entries[f"{ours}, no skipping"] = loop(contenders.vit2d, rows, cols, skip_work=False)
-    return entries | {
-        f"vit2d {grid[0]}x{grid[1]}": loop(contenders.vit2d, *grid)
-        for grid in grids_for(processes)
-        if grid != (rows, cols)
-    }
+    if workload.megabits:
+        entries[f"{ours}, overlap 1"] = loop(contenders.vit2d, rows, cols, overlap=1)
+    for grid in grids_for(processes):
+        name = f"vit2d {grid[0]}x{grid[1]}"
+        entries.setdefault(name, loop(contenders.vit2d, *grid))
+        if workload.megabits and grid == (1, processes):
+            entries[f"{name}, overlap 1"] = loop(contenders.vit2d, *grid, overlap=1)
+    return entries
+
+
+def in_groups(entries: dict[str, Loop], together: int) -> list[list[tuple[str, Loop]]]:
+    """Who is alive at the same time. The less sharded grids fit only one at a time, each with its variants."""
+    rivals: list[tuple[str, Loop]] = []
+    by_grid: dict[str, list[tuple[str, Loop]]] = {}
+    for name, loop in entries.items():
+        plain = name.partition(",")[0]
+        is_other_grid = report.grid_of(plain) and plain in entries
+        (by_grid.setdefault(plain, []) if is_other_grid else rivals).append((name, loop))
+    return [rivals[start : start + together] for start in range(0, len(rivals), together)] + list(by_grid.values())
 
 
 def race(workload: Workload, options: argparse.Namespace, hosts: Sequence[Host]) -> dict[str, Any]:
     (first, first_loop), *others = line_up(workload, options.nproc).items()
-    others = [(name, loop) for name, loop in others if not options.only or any(part in name for part in options.only)]
-    rivals = [entry for entry in others if not report.grid_of(entry[0])]
-    groups = [rivals[start : start + workload.together] for start in range(0, len(rivals), workload.together)]
-    groups += [[entry] for entry in others if entry not in rivals]  # the less sharded grids fit only one at a time
+    only = _SHORT[bool(workload.megabits)] if options.short else options.only
+    chosen = {name: loop for name, loop in others if not only or any(part in name for part in only)}
+    groups = in_groups(chosen, workload.together)
+    first_steps = ["warm"] if options.short else ["warm", "count"]
     records = {}
     with multiprocessing.get_context("spawn").Manager() as manager:
         enter = partial(Entrant, processes=options.nproc, hosts=hosts, manager=manager)
         with enter(first, first_loop) as ours:
             records[first] = ours.record
-            ours.step("warm"), ours.step("count")
+            for request in first_steps:
+                ours.step(request)
             for entries in groups or [[]]:
                 with ExitStack() as stack:
                     group = [stack.enter_context(enter(*entry)) for entry in entries]
                     for entrant in group:
-                        entrant.step("warm"), entrant.step("count")
-                    halved = workload.megabits or all(report.grid_of(entrant.name) for entrant in group)
+                        for request in first_steps:
+                            entrant.step(request)
+                    halved = not options.short and all(report.grid_of(entrant.name) for entrant in group)
                     for _ in range(math.ceil(options.rounds / 2) if halved else options.rounds):
                         # Ours runs in the middle of each round, so that the machine's drift favours neither side.
                         order = [*group[: len(group) // 2], ours, *group[len(group) // 2 :]]
@@ -149,13 +166,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--workloads", default="AB" if gpus else "ABC")
     parser.add_argument("--nproc", type=int, default=gpus or 4)
-    parser.add_argument("--rounds", type=int, default=5, help="halved on shaped links and for vit2d's other grids")
+    parser.add_argument("--rounds", type=int, default=5, help="halved for vit2d's other grids")
+    parser.add_argument("--short", action="store_true", help="the main peers and two rounds, in under 10 minutes")
     parser.add_argument("--only", nargs="+", help="parts of the names of those to run beside vit2d")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="bf16" if gpus else "fp32")
     parser.add_argument("--batch-factor", type=int, default=16 * gpus or 1, help="GPUs need larger batches")
     parser.add_argument("--peak-tflops", type=float, help="a GPU's rated peak, for model FLOP utilisation")
     parser.add_argument("--output", type=Path, default=Path("runs/benchmark/speed.json"))
     options = parser.parse_args()
+    if options.short:
+        options.rounds = 2
     if options.nproc > 1 and not COLOSSALAI_FOLDER.exists():
         raise SystemExit("ColossalAI is not installed: `./launch.sh test --version` installs it")
     if "C" in options.workloads and (gpus or not can_make_namespaces()):
@@ -172,6 +192,8 @@ def main() -> None:
     if options.output.exists():  # workloads can be run one at a time
         results["workloads"] = json.loads(options.output.read_text())["workloads"]
     options.output.parent.mkdir(parents=True, exist_ok=True)
+    print("Host time", flush=True)
+    results["host"] = on_ranks(1, host.measure, 40, options.short, timeout=1800)[0]
     for key in options.workloads:
         workload = replace(
             WORKLOADS[key], precision=options.precision, batch=WORKLOADS[key].batch * options.batch_factor
@@ -182,7 +204,8 @@ def main() -> None:
         with ExitStack() as stack:
             hosts = stack.enter_context(cluster(options.nproc, workload.megabits)) if workload.megabits else []
             records = race(workload, options, hosts)
-        rates += on_ranks(options.nproc, matmul_rate, options.precision)[:1]
+        if not options.short:
+            rates += on_ranks(options.nproc, matmul_rate, options.precision)[:1]
         results["workloads"][key] = {
             "title": title,
             "settings": workload.settings,

@@ -10,6 +10,13 @@ augment:
   mixup: 0.8
   cutmix: 1.0
   repeats: 3
-train: {batch_size: 1024, epochs: 300, precision: bf16, label_smoothing: 0.1, ema_decay: 0.99996, drop_last: true}
+train:
+  batch_size: 1024
+  epochs: 300
+  precision: bf16
+  compile: auto
+  label_smoothing: 0.1
+  ema_decay: 0.99996
+  drop_last: true
 optimizer: {name: adamw, lr: 1e-3, weight_decay: 0.05}
 schedule: {name: cosine, warmup_epochs: 5, min_lr: 1e-5}

@@ -54,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     train = command("train", "train a model, or continue a run", config=True)
     train.add_argument("--max-restarts", type=int, default=0, help="with --nproc: how often to restart after a failure")
     command("models", "list the models")
-    command("verify", "compare a config's model on its grid with timm", config=True)
+    command("verify", "compare a config's model on its grid with timm, also in its own precision", config=True)
 
     plan = command("plan", "estimate memory, traffic and speed on every grid", config=True)
     plan.add_argument("--memory-gb", help="a device's memory (default 80)")

@@ -12,7 +12,8 @@ import torch
 
 from ..models import InputError, list_models
 from ..models.registry import outline
-from ..models.weights import best_checkpoint, describe, exporting, open_weights
+from ..models.weights import best_checkpoint, describe, open_weights
+from ..models.weights import export as export_weights
 from . import inference, planner, reports, verification
 from .assembly import Blueprint
 from .config.loading import load_config
@@ -34,13 +35,15 @@ def models(options: Namespace) -> None:
 
 
 def verify(options: Namespace) -> int:
-    errors = verification.verify(load_config(options.config, options.set))
+    verdict = verification.verify(load_config(options.config, options.set))
     if _is_first_rank():
-        print(f"vit2d on {errors.grid} against timm, in float64, on {errors.samples} random samples")
-        print(f"largest logit error     {errors.logits:.2e}")
-        print(f"largest gradient error  {errors.gradients:.2e} ({errors.worst_parameter})")
-        print(f"{'OK: within' if errors.passed else 'FAILED: above'} {verification.TOLERANCE:g}")
-    return int(not errors.passed and _is_first_rank())
+        print(f"vit2d on {verdict.grid} against timm in float64, on {verdict.samples} random samples")
+        for found, kind in ((verdict.exact, "largest"), (verdict.configured, "relative")):
+            print(f"in {found.title}:")
+            print(f"  {kind} logit error     {found.logits:.2e}")
+            print(f"  {kind} gradient error  {found.gradients:.2e} ({found.worst_parameter})")
+            print(f"  {'OK: within' if found.passed else 'FAILED: above'} {found.tolerance:.2g}")
+    return int(not verdict.passed and _is_first_rank())
 
 
 def plan(options: Namespace) -> None:
@@ -109,9 +112,7 @@ def export(options: Namespace) -> None:
     model = load_config(None, options.set, {"model": {"weights": _source(options)}}).model
     weights = open_weights(_source(options), ema=options.ema, num_heads=model.num_heads)
     target = options.format or ("vit2d" if options.quantize else "timm")
-    for note in exporting.export(
-        weights, Path(options.output), target, options.dtype, options.quantize, model.overrides
-    ):
+    for note in export_weights(weights, Path(options.output), target, options.dtype, options.quantize, model.overrides):
         print(f"note: {note}")
     calls = {
         "timm": f"timm.create_model({f'local-dir:{options.output}'!r}, pretrained=True)",

@@ -21,7 +21,7 @@ class ShardOptimizer(torch.optim.Optimizer):
     def __init__(self, groups: list[Group], slots: Sequence[Slot], config: OptimizerConfig) -> None:
         super().__init__(groups, {"lr": config.lr, "weight_decay": 0.0})
         self.config = config
-        self._slots = {slot.parameter: slot for slot in slots}
+        self._slots: dict[Tensor, Slot] = {slot.parameter: slot for slot in slots}
         for parameter in self._slots:
             self.state[parameter] = self._new_state(local(parameter))
 

@@ -4,12 +4,13 @@ import math
 import os
 from collections import Counter
 from dataclasses import dataclass
+from statistics import fmean
 
 import torch
 
 from ..models import InputError, VisionTransformer2D
 from ..models.building import compiles
-from ..models.parallel import grid_name, grids_for, matching, slots
+from ..models.parallel import Transport, grid_name, grids_for, matching, slots
 from .config.schema import Config, ParallelConfig
 
 MOST_PROCESSES = 65_536
@@ -80,7 +81,7 @@ class _Shards:
     trainable: int  # elements
     stored: int  # bytes
     sent: int  # bytes, in the precision in which they are gathered
-    largest_unit: int  # bytes, likewise
+    largest_layer: int  # bytes, likewise
 
 
 def plan(outline: VisionTransformer2D, config: Config, processes: int, hardware: Hardware) -> list[Estimate]:
@@ -128,6 +129,11 @@ def size_text(size: float) -> str:
     return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.{0 if size >= 1e7 or not size else 1}f} MB"
 
 
+def _computed_share(drop_rate: float) -> float:
+    """Of a block's samples. Attention, which is half of it, rounds those that it keeps up to a quarter of them."""
+    return 1 - drop_rate + min(drop_rate, 1 / 8) / 2
+
+
 def _count_shards(model: VisionTransformer2D, config: Config, rows: int, cols: int) -> _Shards:
     every = list(slots(model))
     frozen = {slot.name for slot in matching(every, config.train.freeze)}
@@ -163,7 +169,7 @@ def _estimate(
     own_heads = math.ceil(spec.num_heads / cols) * width // spec.num_heads
     shortened = spec.global_pool == "token"  # the last block then works on one token
     compiled = compiles(train.compile, "cuda" if hardware.is_gpu else "cpu")
-    kept = 1 if compiled else 1 - spec.drop_path_rate / 2  # of the samples, on average over the blocks
+    kept = 1.0 if compiled else fmean(_computed_share(rate) for rate in spec.drop_path_rates())
     full_blocks = spec.depth - shortened
 
     # Memory. Per token, a block keeps q, k, v, the attention's output and two tensors of the MLP's middle.
@@ -180,8 +186,11 @@ def _estimate(
     state, gradients = shards.stored + 4 * moments * shards.trainable, 4 * shards.trainable
     gathered = buffers = 0.0
     if replicas * rows > 1 or offload:
-        gathered = rows * (2 * shards.largest_unit if saving else shards.sent)
-        buffers = rows * shards.largest_unit * (4 / element if rows > 1 else 0.5)
+        blocks = 1
+        if not saving and (hardware.is_gpu or config.parallel.transport == "native"):
+            blocks = Transport().blocks_a_unit(rows * shards.largest_layer // element, spec.depth)
+        gathered = rows * (2 * shards.largest_layer if saving else shards.sent)
+        buffers = rows * blocks * shards.largest_layer * (4 / element if rows > 1 else 0.5)
     unreduced = rows * gradients if train.accumulation > 1 and not saving else 0
     on_device = not offload
     after_forward = activations + gathered + (unreduced or (train.accumulation > 1) * on_device * gradients)

@@ -31,6 +31,7 @@ class VisionTransformer2D(PartitionedLayer):
     """
 
     gathered_as_one = False
+    grid: Grid
 
     def __init__(
         self,
@@ -133,7 +134,7 @@ class VisionTransformer2D(PartitionedLayer):
         """The layers for timm's layer-wise rate decay, grouped as in its own ViT."""
         return {"stem": r"^patch_embed|^token_fuser", "blocks": [(r"^blocks\.(\d+)", None), (r"^norm", (99999,))]}
 
-    def layers_in_order(self) -> Sequence[Any]:
+    def layers_in_order(self) -> Sequence[nn.Module]:
         return list(self.blocks)
 
     def _features(self, x: Tensor, place: Place) -> Tensor:

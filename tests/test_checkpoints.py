@@ -9,13 +9,13 @@ import threading
 
 import pytest
 import torch.distributed as dist
-from tests.support.reference import assert_equal
-from tests.support.runs import SAMPLES, config, last_checkpoint, losses, metrics, train, train_each
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from torch.distributed.checkpoint import filesystem
 
 from tests.support.processes import on_ranks
+from tests.support.reference import assert_equal
+from tests.support.runs import SAMPLES, config, last_checkpoint, losses, metrics, train, train_each
 from vit2d.engine import checkpoints, trainer
 from vit2d.engine.config.loading import load_config
 from vit2d.engine.optimization import Optimization

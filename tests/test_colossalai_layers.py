@@ -3,9 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from tests.support.reference import assert_equal, batch, gradients, pair
 
 from tests.support.processes import COLOSSALAI_FOLDER, on_ranks
+from tests.support.reference import assert_equal, batch, gradients, pair
 from vit2d.models import Grid
 
 

@@ -6,12 +6,12 @@ import shutil
 
 import pytest
 import torch
-from tests.support.reference import assert_equal
-from tests.support.runs import SAMPLES, metrics, write_cifar
 from safetensors import safe_open
 from safetensors.torch import load_file
 
 from tests.support.processes import on_ranks
+from tests.support.reference import assert_equal
+from tests.support.runs import SAMPLES, metrics, write_cifar
 from vit2d.engine.assembly import Blueprint
 from vit2d.engine.config.loading import load_config
 from vit2d.engine.trainer import Trainer

@@ -3,8 +3,8 @@ import re
 import pytest
 import yaml
 from pydantic import BaseModel
-from tests.support.runs import ROOT, cli
 
+from tests.support.runs import ROOT, cli
 from vit2d.engine.assembly import Blueprint
 from vit2d.engine.config.loading import load_config, shipped_configs
 from vit2d.engine.config.schema import Config

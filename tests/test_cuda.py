@@ -6,10 +6,10 @@ import sys
 
 import pytest
 import torch
-from tests.support.reference import assert_equal, backward, batch, gradients, pair
-from tests.support.runs import TINY, as_options, finish, losses, start, train
 
 from tests.support.processes import on_ranks
+from tests.support.reference import assert_equal, backward, batch, gradients, pair
+from tests.support.runs import TINY, as_options, finish, losses, start, train
 from vit2d.models import Grid, quantize
 from vit2d.models.parallel import local, squarest
 

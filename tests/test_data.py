@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from tests.support.runs import cli, config, losses, metrics, train, write_cifar, write_images
 from torchvision import datasets
 
 from tests.support.processes import on_ranks
+from tests.support.runs import cli, config, losses, metrics, train, write_cifar, write_images
 from vit2d.engine.config.schema import DataConfig
 from vit2d.engine.data import folders
 from vit2d.engine.data.images import open_image, with_channels

@@ -7,11 +7,21 @@ from dataclasses import replace
 import pytest
 import torch
 import torch.nn.functional as F
-from tests.support.reference import AWKWARD, assert_equal, assert_matches, backward, batch, gradients, pair, randomised, timm_model
 from timm.optim import Lamb
 from torch import nn
 
 from tests.support.processes import on_ranks
+from tests.support.reference import (
+    AWKWARD,
+    assert_equal,
+    assert_matches,
+    backward,
+    batch,
+    gradients,
+    pair,
+    randomised,
+    timm_model,
+)
 from vit2d import models
 from vit2d.models import Grid, InputError, VisionTransformer2D, full_state_dict, load_weights
 from vit2d.models.parallel import local, slots

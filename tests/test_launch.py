@@ -13,6 +13,10 @@ from pathlib import Path
 
 import pytest
 import torch
+
+from benchmarks import faults
+from tests.support.network import can_make_namespaces, cluster
+from tests.support.processes import on_ranks
 from tests.support.runs import (
     BIN,
     ROOT,
@@ -29,10 +33,6 @@ from tests.support.runs import (
     write_images,
 )
 from tests.support.runs import config as tiny_config
-
-from benchmarks import faults
-from tests.support.network import can_make_namespaces, cluster
-from tests.support.processes import on_ranks
 from vit2d.engine.config.loading import load_config, shipped_configs
 from vit2d.engine.failure import _message
 from vit2d.engine.launcher import torchrun_arguments

@@ -2,10 +2,10 @@ import json
 
 import pytest
 import torch
-from tests.support.runs import ROOT, cli, config
 
-from tests.support.processes import on_ranks
 from benchmarks.report import estimates_for, grid_of
+from tests.support.processes import on_ranks
+from tests.support.runs import ROOT, cli, config
 from vit2d.engine import commands
 from vit2d.engine.assembly import Blueprint
 from vit2d.engine.config.loading import load_config

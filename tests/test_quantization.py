@@ -5,12 +5,12 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
-from tests.support.reference import AWKWARD, assert_equal, backward, batch, gradients, timm_model
-from tests.support.runs import SAMPLES, cli, last_checkpoint, losses, train, train_each
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
 from tests.support.processes import on_ranks
+from tests.support.reference import AWKWARD, assert_equal, backward, batch, gradients, timm_model
+from tests.support.runs import SAMPLES, cli, last_checkpoint, losses, train, train_each
 from vit2d.models import (
     Grid,
     InputError,

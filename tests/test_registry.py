@@ -5,12 +5,12 @@ import pytest
 import timm
 import torch
 import torch.distributed as dist
-from tests.support.reference import AWKWARD, assert_matches, pair
 from torch.profiler import profile
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from benchmarks.measuring import collective_calls
 from tests.support.processes import on_ranks
+from tests.support.reference import AWKWARD, assert_matches, pair
 from vit2d import models
 from vit2d.models import Grid, InputError, VisionTransformer2D, create_model, list_models, register_model
 from vit2d.models.parallel import local, slots

@@ -6,14 +6,14 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from tests.support.reference import assert_equal
-from tests.support.runs import config, last_checkpoint, losses, metrics, train, train_each
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from timm.models import VisionTransformer
 from timm.optim import create_optimizer_v2
 
 from tests.support.processes import on_ranks
+from tests.support.reference import assert_equal
+from tests.support.runs import config, last_checkpoint, losses, metrics, train, train_each
 from vit2d.engine.data.batches import Batches
 from vit2d.engine.data.order import Order
 from vit2d.engine.evaluation import evaluate

@@ -10,13 +10,13 @@ import torch
 import torch.nn.functional as F
 import transformers
 from PIL import Image
-from tests.support.reference import AWKWARD, assert_equal, batch, randomised, timm_model
-from tests.support.runs import cli, config, train, write_images
 from safetensors.torch import load_file, save_file
 from timm.layers import resample_abs_pos_embed, resample_patch_embed
 from torchvision.models import VisionTransformer as TorchvisionViT
 
 from tests.support.processes import on_ranks
+from tests.support.reference import AWKWARD, assert_equal, batch, randomised, timm_model
+from tests.support.runs import cli, config, train, write_images
 from vit2d.engine.trainer import Trainer
 from vit2d.models import (
     Grid,

@@ -1,6 +1,7 @@
 """What a run says before its first step."""
 
 from ...models import VisionTransformer2D
+from ...models.building import compiles
 from ...models.parallel import local
 from ..config.schema import Config
 from ..data.batches import Batches
@@ -12,10 +13,13 @@ def start_up_summary(model: VisionTransformer2D, config: Config, train: Batches,
     whole = sum(parameter.numel() for parameter in parameters)
     trainable = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
     own = sum(local(parameter).numel() for parameter in parameters)
+    compiled = "compiled" if compiles(config.train.compile, grid.device.type) else "not compiled"
+    overlap = "no traffic across columns" if grid.cols == 1 else f"overlap {config.parallel.overlap}"
     lines = {
         "model": f"{config.model.name or config.model.weights}: width {spec.embed_dim}, {spec.depth} blocks, "
         f"{spec.num_heads} heads, input {'x'.join(map(str, spec.sample_shape))}, {spec.num_classes} classes",
         "grid": f"{grid} on {grid.device.type}, {config.train.precision}, {model.options['memory']} memory mode",
+        "transport": f"{grid.transport.name}, {overlap}, blocks {compiled}",
         "parameters": f"{whole:,}{f' ({trainable:,} trainable)' * (trainable < whole)}; {own:,} on rank 0",
         "memory": f"about {size_text(estimate_for(model, config).memory)} of tensors a rank",
         "data": f"{config.data.source}: {len(train.samples):,} training and {len(val.samples):,} validation samples",

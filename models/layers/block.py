@@ -1,5 +1,7 @@
 """A pre-norm transformer block."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor, nn
 
@@ -58,6 +60,11 @@ class ViTBlock2D(PartitionedLayer):
             if isinstance(layer, PartitionedLayer):
                 layer.is_recomputed = True
 
+    def halves(self) -> Sequence[list[nn.Module]]:
+        if self.compiled or self.is_recomputed:
+            return []
+        return [[self.norm1, self.attn, self.ls1], [self.norm2, self.mlp, self.ls2]]
+
     def forward(self, x: Tensor, place: Place | None = None, class_token_only: bool = False) -> Tensor:
         """With `class_token_only`, gives the first token alone and skips all work that it does not depend on."""
         place = place or self.locate(x)
@@ -79,8 +86,8 @@ class ViTBlock2D(PartitionedLayer):
             return self.ls2(self.mlp(x, place, self.norm2))
 
         asking = x[:, :1] if class_token_only else x
-        x = self.drop_path1.add_branch(asking, attend, x, place, self._attention_multiple(x))
-        return self.drop_path2.add_branch(x, transform, x, place)
+        x = self.drop_path1.add_branch(asking, self.attn.together(attend), x, place, self._attention_multiple(x))
+        return self.drop_path2.add_branch(x, self.mlp.together(transform), x, place)
 
     def _attention_multiple(self, x: Tensor) -> int:
         """Equal parts also keep the shapes few."""

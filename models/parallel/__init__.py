@@ -5,7 +5,7 @@ from .axis import Arriving, Axis
 from .grid import Grid
 from .inventory import grid_of, matching, saved_buffers, slots, spared_from_decay, units_of, weights_held
 from .layout import Declaration, Init, Layout, Use, pack_nibbles, unpack_nibbles
-from .mesh import grid_name, grids_for, replica_count, squarest, transport_for
+from .mesh import grid_name, grids_for, replica_count, squarest
 from .options import MOST_OVERLAP, PRECISIONS
 from .partitioned import PartitionedLayer, compute_dtype, run_in_order
 from .randomness import IN_GRAPH, Place, generator_for, host_generators_restored, reseed_host, torch_seeded
@@ -55,7 +55,6 @@ __all__ = [
     "squarest",
     "sum_over_ranks",
     "torch_seeded",
-    "transport_for",
     "units_of",
     "unpack_nibbles",
     "weights_held",

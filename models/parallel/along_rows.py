@@ -11,8 +11,8 @@ from .slot import Slot
 from .torch_internals import FsdpState, release_is_checked
 
 # How many units' gradients may be under way, and how many units' weights may travel ahead of their use.
-_LAG = {"fast": 3, "saving": 1}
-_AHEAD = {"fast": 1, "saving": 1}
+_LAG = {"fast": 6, "saving": 1}
+_AHEAD = {"fast": 8, "saving": 1}
 
 
 def needs_fsdp(grid: Mesh, options: ShardOptions) -> bool:

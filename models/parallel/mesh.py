@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from ..errors import InputError
 from .axis import Axis
-from .cpu import DirectTransport
+from .cpu import DirectTransport, network_identity
 from .transport import Transport
 from .world import World, process_count
 
@@ -22,7 +22,7 @@ class Mesh:
         self.world = World(device, timeout)
         self.device: torch.device = self.world.device
         self.rank: int = self.world.rank
-        self.transport = transport_for(transport, self.device.type)
+        self.transport = self._choose_transport(transport)
         self.column_axis = self._axis("cols", cols, self.rank % cols)
         self.row_axis = self._axis("rows", rows, self.rank // cols % rows)
         self.batch_axis = Axis(self.replicas * rows, self.rank // cols)
@@ -37,6 +37,11 @@ class Mesh:
             self.world.limit_waiting(group)
         return mesh
 
+    def _choose_transport(self, name: str) -> Transport:
+        if transport_name(name, self.device.type) == "native":
+            return Transport()
+        return DirectTransport(self.world.collect(network_identity()), self.cols)
+
     def _axis(self, name: str, size: int, index: int) -> Axis:
         if self.world.size == 1:
             return Axis()
@@ -49,13 +54,14 @@ class Mesh:
         return grid_name(self.replicas, self.rows, self.cols)
 
 
-def transport_for(name: str, device_type: str) -> Transport:
+def transport_name(name: str, device_type: str) -> str:
     if name not in ("auto", "native", "direct"):
         raise InputError(f"transport must be auto, native or direct, not '{name}'")
     if name == "direct" and device_type == "cuda":
         raise InputError("the direct transport is for CPU ranks. On GPUs, choose auto or native.")
-    is_direct = name == "direct" or (name == "auto" and device_type == "cpu")
-    return DirectTransport() if is_direct else Transport()
+    if name == "auto":
+        return "direct" if device_type == "cpu" else "native"
+    return name
 
 
 def grid_name(replicas: int, rows: int, cols: int) -> str:

@@ -70,9 +70,18 @@ class PartitionedLayer(nn.Module):
     def optional(self, name: str) -> Tensor | None:
         return self.local(name) if name in self.declarations else None
 
-    def layers_in_order(self) -> Sequence["PartitionedLayer"]:
+    def layers_in_order(self) -> Sequence[nn.Module]:
         """Children that `forward` passes to `run_in_order`, so that neighbours may share a unit."""
         return []
+
+    def halves(self) -> Sequence[list[nn.Module]]:
+        """Groups of children that `forward` runs under `together`, so that each group may be a unit."""
+        return []
+
+    def together(self, function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        """`function`, run with this layer's unit open."""
+        unit = self.own_unit()
+        return function if unit.is_open else partial(unit.run, function)
 
     def locate(self, batch: Tensor, step: int | None = None, first_sample: int | None = None) -> Place:
         """Fills in what the caller left out, by counting training calls and assuming equal shares."""

@@ -79,12 +79,14 @@ def _has_trained_weights(layer: nn.Module) -> bool:
 def _candidates(module: nn.Module, grid: Mesh, options: ShardOptions) -> Iterator[list[nn.Module]]:
     """Modules whose weights may be gathered together, children first. Each takes what its children have left."""
     if isinstance(module, PartitionedLayer) and unit_of(module) is None:
-        in_order = list(module.layers_in_order())
+        in_order: list[nn.Module] = list(module.layers_in_order())
         size = blocks_a_unit(grid, options, in_order)
         if module.gathered_as_one or size > 1:
             # Beside large units, the few other layers are not worth one each.
             for ordinary in _ordinary_parts(module):
                 yield from _candidates(ordinary, grid, options)
+            if grid.transport.halves_blocks and grid.rows > 1 and not options.saves_memory:
+                yield from module.halves()
             yield from (in_order[start : start + size] for start in range(0, len(in_order), size))
             yield [module]
             return

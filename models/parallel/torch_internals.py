@@ -65,7 +65,7 @@ def registered_group(name: str, make: Callable[[], dist.ProcessGroup]) -> dist.P
 
     The table does not keep a group alive, so the caller must.
     """
-    table = torch._C._distributed_c10d
+    table: Any = torch._C._distributed_c10d
     try:
         return table._resolve_process_group(name)
     except RuntimeError:
@@ -148,7 +148,7 @@ def in_backward_pass() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
-def after_backward_pass(callback: Callable[[], object]) -> None:
+def after_backward_pass(callback: Callable[[], None]) -> None:
     """The only way to learn that a backward pass has ended. DDP and FSDP2 use it too."""
     Variable._execution_engine.queue_callback(callback)
 

@@ -19,6 +19,8 @@ class Transport:
     name = "native"
     # Whether the host is ahead of the device, so that it must not ask for the current step's results.
     runs_ahead = True
+    # Whether a block's two branches are units of their own.
+    halves_blocks = False
 
     def group_name(self, group: dist.ProcessGroup) -> str:
         """The name under which functional collectives reach the ranks of `group`."""

@@ -86,7 +86,7 @@ class World:
     def collect(self, value: T) -> list[T]:
         """Every rank's value, in rank order."""
         values = [value] * self.size
-        if self.size > 1:
+        if self.size > 1 and not self._is_simulated:
             dist.all_gather_object(values, value, group=self._hosts)
         return values
 

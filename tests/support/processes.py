@@ -1,4 +1,4 @@
-"""Runs a function on the ranks of one machine. The tests use this too."""
+"""Runs a function on the ranks of one machine, in processes of their own."""
 
 import ctypes
 import multiprocessing
@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 COLOSSALAI_FOLDER = Path(sys.prefix, "peers", "colossalai")
-_PRELOADED = ["vit2d.models", "torch._dynamo", "torch.utils.tensorboard", "matplotlib.figure"]
+_PRELOADED = ["vit2d.engine.trainer", "torch._dynamo", "torch.utils.tensorboard", "matplotlib.figure"]
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,23 @@ def free_port() -> int:
         return probe.getsockname()[1]
 
 
+def rank_context(afresh: bool = False) -> Any:
+    """Ranks fork from a server that has imported torch once, unless they may use CUDA, which does not survive that."""
+    may_use_cuda = Path("/dev/nvidiactl").exists() and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
+    multiprocessing.set_forkserver_preload(_PRELOADED)
+    return multiprocessing.get_context("spawn" if afresh or may_use_cuda else "forkserver")
+
+
+def join_job(rank: int, size: int, host: Host, address: str, port: int) -> None:
+    """Sets up this process as torchrun would."""
+    import torch
+
+    place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+    meeting = {"MASTER_ADDR": address, "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": host.interface}
+    os.environ.update({name: str(value) for name, value in (place | meeting).items()})
+    torch.set_num_threads(max(1, (os.cpu_count() or 1) // size))
+
+
 def on_ranks(
     size: int,
     function: Callable[..., Any],
@@ -42,16 +59,15 @@ def on_ranks(
 ) -> list[Any]:
     """Every rank's result. Raises the first rank's error, or an error for a hang.
 
-    Ranks fork from a server that has imported torch once. ColossalAI needs older libraries, so its ranks start afresh.
+    ColossalAI needs older libraries, so its ranks start afresh.
     """
-    multiprocessing.set_forkserver_preload(_PRELOADED)
-    context: Any = multiprocessing.get_context("spawn" if with_colossalai else "forkserver")
+    context = rank_context(afresh=with_colossalai)
     hosts = hosts or [Host()] * size
-    shared = {"WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size, "MASTER_ADDR": hosts[0].address, "MASTER_PORT": free_port()}
+    meeting = (hosts[0].address, free_port())
     with tempfile.TemporaryDirectory() as folder:
         job = (pickle.dumps((function, arguments)), with_colossalai, Path(folder))
         processes = [
-            context.Process(target=_rank_main, args=(rank, hosts[rank], {**os.environ, **shared}, *job))
+            context.Process(target=_rank_main, args=((rank, size, hosts[rank], *meeting), dict(os.environ), *job))
             for rank in range(size)
         ]
         for process in processes:
@@ -79,10 +95,12 @@ def simulate_peers(size: int, rank: int = 0) -> None:
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=size)
 
 
-def _rank_main(rank: int, host: Host, shared: dict[str, Any], job: bytes, with_colossalai: bool, folder: Path) -> None:
+def _rank_main(
+    seat: tuple[int, int, Host, str, int], environment: dict[str, str], job: bytes, with_colossalai: bool, folder: Path
+) -> None:
+    rank, _, host, *_ = seat
     try:
-        own = {"RANK": rank, "LOCAL_RANK": rank, "GLOO_SOCKET_IFNAME": host.interface}
-        os.environ.update({name: str(value) for name, value in (shared | own).items()})
+        os.environ.update(environment)
         if host.namespace:
             with open(f"/run/netns/{host.namespace}") as namespace:
                 if ctypes.CDLL(None).setns(namespace.fileno(), 0):
@@ -92,7 +110,7 @@ def _rank_main(rank: int, host: Host, shared: dict[str, Any], job: bytes, with_c
             warnings.simplefilter("ignore")  # it uses hundreds of deprecated torch calls
         import torch
 
-        torch.set_num_threads(max(1, (os.cpu_count() or 1) // shared["WORLD_SIZE"]))
+        join_job(*seat)
         function, arguments = pickle.loads(job)
         result = function(*arguments)
         if torch.distributed.is_initialized():

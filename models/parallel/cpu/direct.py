@@ -19,7 +19,12 @@ class DirectTransport(Transport):
     name = "direct"
     runs_ahead = False
 
-    def __init__(self) -> None:
+    def __init__(self, hosts: Sequence[object] = (), cols: int = 1) -> None:
+        """`hosts` tells for each rank where it runs."""
+        rows = [hosts[first : first + cols] for first in range(0, len(hosts), cols)]
+        self._columns_cross_a_network = any(len(set(row)) > 1 for row in rows)
+        # Smaller units have their gradients ready sooner, which keeps a slow link busy.
+        self.halves_blocks = len(set(hosts)) > 1
         self._groups: list[dist.ProcessGroup] = []
         self._under_way = GradientsUnderWay()
 
@@ -32,7 +37,8 @@ class DirectTransport(Transport):
         return products.linear(x, weight, bias)
 
     def _smallest_part_bytes(self) -> int:
-        return 2**20
+        """Small parts slow the products. Within a host there is little to win, as the cores move the bytes too."""
+        return (1 if self._columns_cross_a_network else 16) * 2**20
 
     def blocks_a_unit(self, elements_a_block: int, blocks: int) -> int:
         return 1
@@ -50,5 +56,7 @@ class DirectTransport(Transport):
         sharded.set_custom_reduce_scatter(GradientMean(shards, rows * replicas, self._under_way, lag))
 
     def prefetch(self, units: Sequence[nn.Module], ahead: int) -> None:
-        for position, unit in enumerate(units, start=1):
-            cast(Any, unit).set_modules_to_forward_prefetch(list(units[position : position + ahead]))
+        for position, unit in enumerate(units):
+            # The first starts a whole window, and each later one moves it on by a unit.
+            start = position + ahead if position else 1
+            cast(Any, unit).set_modules_to_forward_prefetch(list(units[start : position + ahead + 1]))

@@ -36,7 +36,7 @@ class DirectGroup(dist.ProcessGroup):
     """The ranks of a gloo group, for functional collectives. Compiled code reaches it as it reaches NCCL."""
 
     def __init__(self, group: dist.ProcessGroup) -> None:
-        super().__init__(group.rank(), group.size())  # type: ignore[call-overload]
+        super().__init__(group.rank(), group.size())  # type: ignore[call-arg]
         self._group = group
 
     def all_gather_single_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], *_: Any) -> Transfer:

@@ -1,4 +1,4 @@
-"""Process settings that make CPU ranks faster. They change no result."""
+"""A CPU rank's process: where it runs, and settings that make it faster and change no result."""
 
 import ctypes
 import os
@@ -6,6 +6,12 @@ import platform
 from contextlib import suppress
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's option numbers
+
+
+def network_identity() -> tuple[str, int]:
+    """The same for ranks that reach each other over loopback. Containers on one machine differ."""
+    namespace = "/proc/self/ns/net"
+    return platform.node(), os.stat(namespace).st_ino if os.path.exists(namespace) else 0
 
 
 def tune_for_cpu() -> None:

@@ -1,0 +1,88 @@
+"""Counting what a rank does: collectives, the order of work, waits for the device and memory."""
+
+from contextlib import contextmanager
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+from torch.utils._python_dispatch import TorchDispatchMode
+
+_MESSAGES = ("c10d::send", "c10d::recv_")
+_LETTERS = {
+    "_c10d_functional::all_gather_into_tensor": "S",
+    "_c10d_functional::reduce_scatter_tensor": "S",
+    "_c10d_functional::wait_tensor": "W",
+    "aten::mm": "x",
+    "aten::addmm": "x",
+}
+
+
+def traced(**options):
+    return profile(activities=[ProfilerActivity.CPU], **options)
+
+
+def _events(trace):
+    return sorted(trace.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+
+
+def collective_calls(trace):
+    """An exchange of direct messages counts as one."""
+    names = [event.name() for event in _events(trace)]
+    functional = [name for name in names if name.startswith("_c10d_functional::") and "wait" not in name]
+    along_rows = [name for name in names if name.startswith("c10d::") and name not in _MESSAGES]
+    exchanges = names.count("vit2d::exchange")
+    return len(along_rows) + (
+        exchanges + functional.count("_c10d_functional::all_reduce") if exchanges else len(functional)
+    )
+
+
+def order_of_work(trace):
+    """S where a collective across columns starts, W where one is waited for, and x for a matrix product."""
+    letters, busy_until = "", 0
+    for event in _events(trace):
+        if event.name() in _LETTERS and event.start_ns() >= busy_until:  # an operator is recorded again inside itself
+            letters, busy_until = letters + _LETTERS[event.name()], event.end_ns()
+    return letters
+
+
+def hidden_collectives(letters):
+    """How many of the waits had a matrix product computed while the collective travelled, and how many there are."""
+    under_way, hidden, waits = [], 0, 0
+    for letter in letters:
+        if letter == "S":
+            under_way.append(False)
+        elif letter == "x":
+            under_way = [True] * len(under_way)
+        elif under_way:
+            hidden, waits = hidden + under_way.pop(0), waits + 1
+    return hidden, waits
+
+
+def peak_allocated(trace):
+    """The most bytes that were allocated since the trace began, for a trace with `profile_memory`."""
+    peak = held = 0
+    for event in _events(trace):
+        if event.name() == "[memory]":
+            held += event.nbytes()
+            peak = max(peak, held)
+    return peak
+
+
+class _RefuseReading(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        reading = (torch.ops.aten._local_scalar_dense, torch.ops.aten.nonzero, torch.ops.aten.equal)
+        assert operator.overloadpacket not in reading, f"{operator} would wait for a GPU"
+        return operator(*args, **kwargs or {})
+
+
+@contextmanager
+def waiting_refused(device):
+    """Raises where the host needs a value from the device."""
+    if device.type != "cuda":
+        with _RefuseReading():
+            yield
+        return
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

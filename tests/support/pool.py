@@ -1,0 +1,128 @@
+"""Ranks that stay alive from one test to the next, and tests that run on them."""
+
+import functools
+import importlib
+import inspect
+import multiprocessing.connection
+import os
+import pickle
+import re
+import time
+import traceback
+
+import pytest
+
+from .processes import Host, free_port, join_job, rank_context
+
+# Each gloo group keeps a thread that wakes a hundred times a second, and a run leaves several behind.
+_MOST_GROUPS = 40
+
+
+class Pool:
+    """The ranks of one job. They are ended after an error, since some may be inside a collective."""
+
+    def __init__(self, size):
+        context, port = rank_context(), free_port()
+        pipes = [context.Pipe() for _ in range(size)]
+        self._connections = [ours for ours, _ in pipes]
+        self._processes = [
+            context.Process(target=_serve, args=(rank, size, port, theirs)) for rank, (_, theirs) in enumerate(pipes)
+        ]
+        for process, (_, theirs) in zip(self._processes, pipes, strict=True):
+            process.start()
+            theirs.close()
+        self.alive = True
+
+    def run(self, function, arguments, timeout):
+        for connection in self._connections:
+            connection.send((dict(os.environ), os.getcwd(), pickle.dumps((function, arguments))))
+        results, deadline = {}, time.monotonic() + timeout
+        try:
+            while waiting := [connection for connection in self._connections if connection not in results]:
+                ready = multiprocessing.connection.wait(waiting, max(0, deadline - time.monotonic()))
+                if not ready:
+                    raise TimeoutError(f"{len(waiting)} ranks hung")
+                for connection in ready:
+                    error, results[connection], groups = pickle.loads(connection.recv_bytes())
+                    if error:
+                        raise RuntimeError(error)
+        except BaseException:
+            self.close()
+            raise
+        if groups > _MOST_GROUPS:
+            self.close()
+        return [results[connection] for connection in self._connections]
+
+    def close(self):
+        self.alive = False
+        for process in self._processes:
+            process.kill()
+            process.join()
+
+
+class Pools:
+    """`ranks(4, function, *arguments)` gives every rank's result. The function must leave its process as it was."""
+
+    def __init__(self):
+        self._by_size = {}
+
+    def __call__(self, size, function, *arguments, timeout=300):
+        if size not in self._by_size or not self._by_size[size].alive:
+            self.close(but=4)  # most tests take four ranks
+            self._by_size[size] = Pool(size)
+        return self._by_size[size].run(function, arguments, timeout)
+
+    def close(self, but=None):
+        for size in self._by_size.keys() - {but}:
+            self._by_size.pop(size).close()
+
+
+def on_grids(*names, timeout=300):
+    """Runs a test on every rank of each grid, which it gets as `grid`: "2x2", "2x2 native", or "1x2 on 4" ranks."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def run(ranks, grid, **arguments):
+            ranks(_parse(grid)[0], _call, test.__module__, test.__name__, grid, arguments, timeout=timeout)
+
+        signature = inspect.signature(test)
+        fixture = inspect.Parameter("ranks", inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        run.__signature__ = signature.replace(parameters=[fixture, *signature.parameters.values()])
+        return pytest.mark.parametrize("grid", names)(run)
+
+    return decorate
+
+
+def _parse(name):
+    rows, cols, size, native = re.fullmatch(r"(\d+)x(\d+)(?: on (\d+))?( native)?", name).groups()
+    return int(size or int(rows) * int(cols)), int(rows), int(cols), "native" if native else "direct"
+
+
+@functools.cache
+def _grid(name):
+    from vit2d.models import Grid
+
+    _, rows, cols, transport = _parse(name)
+    return Grid(rows, cols, transport=transport)
+
+
+def _call(module, name, grid, arguments):
+    getattr(importlib.import_module(module), name).__wrapped__(grid=_grid(grid), **arguments)
+
+
+def _serve(rank, size, port, connection):
+    import torch.distributed as dist
+
+    while True:
+        environment, folder, job = connection.recv()
+        os.environ.clear()
+        os.environ.update(environment)
+        join_job(rank, size, Host(), Host().address, port)
+        os.chdir(folder)
+        error = result = None
+        try:
+            function, arguments = pickle.loads(job)
+            result = function(*arguments)
+        except BaseException:
+            error = f"rank {rank}: {traceback.format_exc()}"
+        connection.send_bytes(pickle.dumps((error, result, dist.get_pg_count())))
