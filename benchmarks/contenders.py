@@ -118,12 +118,14 @@ def colossalai_2d(workload: Workload, processes: int) -> Contender:
 
 
 def timm_alone(workload: Workload, device: str, compile: bool = False) -> Contender:
-    """On the first samples of whatever batch it is given."""
-    model = workload.timm_model().to(device)
-    run: Any = torch.compile(model, dynamic=False) if compile else model
+    """On the first samples of whatever batch it is given. Like vit2d, it compiles block by block."""
+    model: Any = workload.timm_model().to(device)
+    if compile:
+        for block in model.blocks:
+            block.compile(dynamic=False)
 
     def loss(images: Tensor, labels: Tensor) -> Tensor:
-        return F.cross_entropy(run(images[: workload.batch]).float(), labels[: workload.batch])
+        return F.cross_entropy(model(images[: workload.batch]).float(), labels[: workload.batch])
 
     return Contender(model, _autocast(workload, loss))
 

@@ -19,10 +19,8 @@ def needs_fsdp(grid: Mesh, options: ShardOptions) -> bool:
     return grid.device.type != "meta" and (grid.batch_axis.size > 1 or options.offload)
 
 
-def shard_along_rows(
-    grid: Mesh, options: ShardOptions, modules: Sequence[nn.Module], own: Sequence[Slot], others: Sequence[Slot]
-) -> FsdpState:
-    """Gives FSDP2 the `own` parameters of `modules`. `others` may lie under them too, and belong to an outer unit."""
+def shard_along_rows(grid: Mesh, options: ShardOptions, modules: Sequence[nn.Module], own: Sequence[Slot]) -> FsdpState:
+    """Gives FSDP2 the `own` parameters of `modules`."""
     # An ordinary module may need its weights in fp32 under autocast, as BatchNorm does.
     half = options.half if all(slot.declaration for slot in own) else None
     bypassing = [slot for slot in own if slot.bypasses_fsdp]
@@ -32,7 +30,7 @@ def shard_along_rows(
         reshard_after_forward=options.saves_memory,
         mp_policy=MixedPrecisionPolicy(half, options.dtype if half else None, cast_forward_inputs=False),
         offload_policy=CPUOffloadPolicy(grid.device.type == "cuda") if options.offload else OffloadPolicy(),
-        ignored_params={slot.parameter for slot in (*bypassing, *others)},
+        ignored_params={slot.parameter for slot in bypassing},
     )
     if options.offload:
         for slot in bypassing:

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from ..errors import InputError
 from .allocation import allocate, from_first_rank, initialise
@@ -22,8 +23,8 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
 
 def shard(grid: Mesh, root: nn.Module, options: ShardOptions) -> None:
-    placed = {(slot.owner, slot.attribute) for unit in units_of(root) for slot in unit.slots}
-    waiting = [slot for slot in slots(root, grid) if (slot.owner, slot.attribute) not in placed]
+    placed = {(owner, name) for unit in units_of(root) for slot in unit.slots for _, owner, name in slot.holders}
+    waiting = [slot for slot in slots(root, grid) if not _is_placed(slot, placed)]
     if placed and not waiting and replace(options, seed=0, dtype=torch.float32, bf16_weights=()) != ShardOptions():
         raise InputError(
             "this model is already on the grid: pass precision, memory, offload and overlap when creating it"
@@ -33,13 +34,14 @@ def shard(grid: Mesh, root: nn.Module, options: ShardOptions) -> None:
 
     made = []
     for modules in _candidates(root, grid, options):
-        own = _wholly_within(modules, waiting)
-        waiting = [slot for slot in waiting if slot not in own]
+        own = _share_of(modules, waiting)
+        taken = set(own)
+        waiting = [slot for slot in waiting if slot not in taken]
         if own or (modules == [root] and unit_of(root) is None):
             for slot in own:
                 dtype = torch.bfloat16 if slot in halved else options.dtype
                 allocate(slot, dtype, frozen=slot in halved, for_fsdp=needs_fsdp(grid, options))
-            made.append(_make_unit(grid, options, modules, own, waiting))
+            made.append(_make_unit(grid, options, modules, own))
     if waiting:
         raise InputError(f"{waiting[0].name} belongs to no module that is called: put it in an nn.Module of your own")
 
@@ -58,6 +60,13 @@ def blocks_a_unit(grid: Mesh, options: ShardOptions, blocks: Sequence[nn.Module]
         return 1
     elements = sum(math.prod(slot.layout.stored_shape) for slot in slots(blocks[0], grid))
     return grid.transport.blocks_a_unit(elements // grid.cols, len(blocks))
+
+
+def _is_placed(slot: Slot, placed: set[tuple[nn.Module, str]]) -> bool:
+    new = [holder.name for holder in slot.holders if (holder.owner, holder.attribute) not in placed]
+    if new and isinstance(slot.parameter, DTensor):
+        raise InputError(f"{new[0]} is already spread over devices. Tie weights before either of them is on the grid.")
+    return len(new) < len(slot.holders)
 
 
 def _prepare_layers(grid: Mesh, root: nn.Module, options: ShardOptions) -> None:
@@ -109,19 +118,18 @@ def _ordinary_parts(layer: nn.Module) -> Iterator[nn.Module]:
             yield child
 
 
-def _wholly_within(modules: Sequence[nn.Module], candidates: Sequence[Slot]) -> list[Slot]:
-    """A tied parameter waits for a module that contains all its holders."""
+def _share_of(modules: Sequence[nn.Module], candidates: Sequence[Slot]) -> list[Slot]:
+    """The slots within `modules`, or none if one is tied to a holder outside: an outer module then takes them all."""
     paths = Counter(member for module in modules for _, member in module.named_modules(remove_duplicate=False))
 
     def holders_within(slot: Slot) -> int:
         return sum(paths[owner] for owner, _ in {(holder.owner, holder.attribute) for holder in slot.holders})
 
-    return [slot for slot in candidates if holders_within(slot) == len(slot.holders)]
+    within = [slot for slot in candidates if holders_within(slot)]
+    return within if all(holders_within(slot) == len(slot.holders) for slot in within) else []
 
 
-def _make_unit(
-    grid: Mesh, options: ShardOptions, modules: list[nn.Module], own: Sequence[Slot], others: Sequence[Slot]
-) -> Unit:
+def _make_unit(grid: Mesh, options: ShardOptions, modules: list[nn.Module], own: Sequence[Slot]) -> Unit:
     unit = unit_of(modules[0])
     if unit is not None and unit.fsdp is not None:
         raise InputError(
@@ -132,13 +140,12 @@ def _make_unit(
         if not isinstance(modules[0], PartitionedLayer):
             unit.surround(modules[0])
     if needs_fsdp(grid, options):
-        unit.fsdp = shard_along_rows(grid, options, modules, own, others)
+        unit.fsdp = shard_along_rows(grid, options, modules, own)
     for slot in own:
         initialise(slot)
     unit.add(own)
 
-    later = {holder.owner for slot in others for holder in slot.holders}
     for member in (member for module in modules for member in module.modules()):
-        if unit_of(member) is None and (member in modules or member not in later):
+        if unit_of(member) is None:
             vars(member)["grid_unit"] = unit
     return unit

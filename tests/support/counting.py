@@ -67,6 +67,16 @@ def peak_allocated(trace):
     return peak
 
 
+class ProductCounter(TorchDispatchMode):
+    """Counts the matrix products that are carried out. A trace also shows those that an early stop cuts short."""
+
+    products = 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        self.products += operator.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm)
+        return operator(*args, **kwargs or {})
+
+
 class _RefuseReading(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         reading = (torch.ops.aten._local_scalar_dense, torch.ops.aten.nonzero, torch.ops.aten.equal)

@@ -77,8 +77,12 @@ class Pools:
             self._by_size.pop(size).close()
 
 
-def on_grids(*names, timeout=300):
-    """Runs a test on every rank of each grid, which it gets as `grid`: "2x2", "2x2 native", or "1x2 on 4" ranks."""
+def on_grids(*names, slow=(), timeout=300):
+    """Runs a test on every rank of each grid, which it gets as `grid`: "2x2", "2x2 native", or "1x2 on 4" ranks.
+
+    The grids in `slow` are left out of the quick tests.
+    """
+    cases = [*names, *(pytest.param(name, marks=pytest.mark.slow) for name in slow)]
 
     def decorate(test):
         @functools.wraps(test)
@@ -88,7 +92,7 @@ def on_grids(*names, timeout=300):
         signature = inspect.signature(test)
         fixture = inspect.Parameter("ranks", inspect.Parameter.POSITIONAL_OR_KEYWORD)
         run.__signature__ = signature.replace(parameters=[fixture, *signature.parameters.values()])
-        return pytest.mark.parametrize("grid", names)(run)
+        return pytest.mark.parametrize("grid", cases)(run)
 
     return decorate
 

@@ -3,9 +3,10 @@
 import torch
 import torch.nn.functional as F
 from timm.models import VisionTransformer
+from torch import nn
 
 from vit2d.models import VisionTransformer2D, load_weights
-from vit2d.models.parallel import slots
+from vit2d.models.parallel import local, slots
 
 # No size divides by 2, 3 and 4 at once: 3 heads of width 5, a hidden width of 37, 7 classes.
 AWKWARD = {
@@ -55,18 +56,58 @@ def backward(grid, model, images, labels, **place):
 
 
 def gradients(model):
-    return {slot.name: slot.read(slot.parameter.grad) for slot in slots(model) if slot.parameter.requires_grad}
+    """Whole and in timm's shapes, on every rank. One collective for all is far quicker on shared cores."""
+    trained = [slot for slot in slots(model) if slot.parameter.requires_grad]
+    pieces = [(slot.rows, slot.columns, local(slot.parameter.grad).cpu().numpy()) for slot in trained]
+    everyones, whole = trained[0].grid.world.collect(pieces), {}
+    for position, slot in enumerate(trained):
+        stored = torch.full(slot.layout.stored_shape, torch.nan, dtype=slot.parameter.grad.dtype)
+        for rows, columns, piece in (of_rank[position] for of_rank in everyones):
+            place = stored[rows.start : rows.stop]
+            place = place[:, columns] if slot.layout.by_columns else place
+            piece = torch.from_numpy(piece).reshape(place.shape)
+            if not place.isnan().all():  # another rank has a copy, which must agree
+                torch.testing.assert_close(piece, place)
+            place.copy_(piece)
+        whole[slot.name] = slot.layout.from_stored(stored)
+    return whole
 
 
 def assert_equal(ours, theirs, tolerance=1e-9):
     torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0)
 
 
-def assert_matches(grid, reference, model, size=7):
+def assert_matches(grid, reference, model, size=7, **place):
     images, labels = batch(size)
     reference.zero_grad()
     model.zero_grad()
     expected = reference(images)
     F.cross_entropy(expected, labels).backward()
-    assert_equal(backward(grid, model, images, labels), grid.split(expected.detach()))
+    assert_equal(backward(grid, model, images, labels, **place), grid.split(expected.detach()))
     assert_equal(gradients(model), {name: p.grad for name, p in reference.named_parameters() if p.requires_grad})
+
+
+def assert_close_in_norm(ours, theirs, share):
+    """Each tensor against its own size, so that zeros cannot pass for a small one."""
+    assert ours.keys() == theirs.keys()
+    for name, wanted in theirs.items():
+        error = (ours[name].double().cpu() - wanted).norm() / wanted.norm()
+        assert error <= share, f"{name} is off by {error:.3g} of its norm"
+
+
+class _Masked(nn.Module):
+    def __init__(self, mask):
+        super().__init__()
+        self.mask = mask
+
+    def forward(self, x):
+        return x * self.mask
+
+
+def with_our_masks(grid, reference, model, size):
+    """Gives timm the drop-path masks of step 1, and returns the place at which our model draws them."""
+    ones = torch.ones(size, 1, 1, dtype=torch.float64)
+    for theirs, ours in zip(reference.blocks, model.blocks, strict=True):
+        theirs.drop_path1 = _Masked(ours.drop_path1.forward(ones, (1, 0)))
+        theirs.drop_path2 = _Masked(ours.drop_path2.forward(ones, (1, 0)))
+    return {"step": 1, "first_sample": grid.batch_axis.span(size).start}

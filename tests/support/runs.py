@@ -10,15 +10,17 @@ from pathlib import Path
 import numpy as np
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 from torchvision import datasets
 
 from vit2d.engine.cli import main
 from vit2d.engine.config.loading import load_config
 from vit2d.engine.trainer import Trainer
+from vit2d.models import full_state_dict
 from vit2d.models.weights.sources.checkpoint_format import whole_checkpoints
 
-ROOT = Path(__file__).parents[1]
-SAMPLES = Path(__file__).with_name("samples")
+ROOT = Path(__file__).parents[2]
+SAMPLES = ROOT / "tests/samples"
 BIN = Path(sys.executable).parent
 TINY = (
     "model.embed_dim=12 model.num_heads=3 model.depth=2 data.max_train_samples=33 data.max_val_samples=21 "
@@ -109,3 +111,21 @@ def write_cifar(root, dataset=datasets.CIFAR10, classes=10):
         pickle.dumps({dataset.meta["key"]: [f"c{n}" for n in range(classes)]})
     )
     return folder
+
+
+def train_in_two_goes(output, settings):
+    train(output, f"{settings} train.max_steps=3")
+    train(output, settings)
+
+
+def assert_same_progress(run, expected_run, settings, share):
+    """Compares how far the weights moved. The weights themselves would hardly show a wrong rate."""
+    start = full_state_dict(Trainer(config(run, settings)).model)
+    moved, expected = (
+        torch.cat(
+            [(tensor - start[name]).flatten() for name, tensor in load_file(folder / "model.safetensors").items()]
+        )
+        for folder in (run, expected_run)
+    )
+    error = (moved - expected).norm() / expected.norm()
+    assert error <= share, f"the weights' change is off by {error:.3g} of its norm"

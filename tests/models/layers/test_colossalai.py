@@ -30,6 +30,7 @@ def compare():
         assert_equal(dict(found), dict(wanted))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not COLOSSALAI_FOLDER.exists(), reason="./launch.sh test installs ColossalAI")
 def test_logits_and_gradients_equal_colossalais_on_2x2():
     on_ranks(4, compare, with_colossalai=True)

@@ -1,16 +1,12 @@
 import os
-import shutil
 
 import pytest
 import timm
 import torch
 import torch.distributed as dist
-from torch.profiler import profile
-from torch.testing._internal.distributed.fake_pg import FakeStore
 
-from benchmarks.measuring import collective_calls
-from tests.support.processes import on_ranks
-from tests.support.reference import AWKWARD, assert_matches, pair
+from tests.support.processes import on_ranks, simulate_peers
+from tests.support.reference import AWKWARD
 from vit2d import models
 from vit2d.models import Grid, InputError, VisionTransformer2D, create_model, list_models, register_model
 from vit2d.models.parallel import local, slots
@@ -47,11 +43,9 @@ def test_registering_and_misspelling(monkeypatch):
 
 def build_as_last_rank():
     """The last rank has the shortest and the empty shards. Its peers are simulated, since building sends nothing."""
-    models.parallel.world.World.new_host_group = lambda self: None
-    dist.ProcessGroup.set_timeout = lambda self, timeout: None  # torch 2.11's simulated peers refuse one
     one_of_each_width = ["vit_tiny_2d_patch4_32", *(f"vit_{size}_2d_patch16_224" for size in SIZES)]
     for size in range(2 + int(os.environ["RANK"]), 17, 2):  # two processes share the sizes
-        dist.init_process_group("fake", store=FakeStore(), rank=size - 1, world_size=size)
+        simulate_peers(size, rank=size - 1)
         for rows in [rows for rows in range(1, size + 1) if size % rows == 0]:
             grid = Grid(rows, size // rows)
             for name in one_of_each_width:
@@ -60,35 +54,6 @@ def build_as_last_rank():
         dist.destroy_process_group()
 
 
+@pytest.mark.slow
 def test_every_width_builds_on_every_grid_of_up_to_16_ranks():
     on_ranks(2, build_as_last_rank)
-
-
-def calls_a_block():
-    grid = Grid(2, 2)
-
-    def calls(depth, **options):
-        model = VisionTransformer2D(grid=grid, **AWKWARD | {"depth": depth} | options)
-        with profile() as trace:
-            model(torch.zeros(2, 3, 12, 12)).sum().backward()
-        return collective_calls(trace)
-
-    modes = [{}, {"memory": "saving"}, {"recompute": True}, {"memory": "saving", "recompute": True}]
-    return [calls(3, **options) - calls(2, **options) for options in modes]
-
-
-def test_collective_calls_a_block():
-    assert on_ranks(4, calls_a_block)[0] == [10, 13, 13, 14]
-
-
-def check_compiled():
-    grid = Grid(2, 2)
-    assert_matches(grid, *pair(grid, {"compile": True}, embed_dim=8, num_heads=2, mlp_ratio=2, depth=3), size=4)
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > 0
-
-
-@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
-def test_compiled_blocks_equal_timm_on_2x2(tmp_path, monkeypatch):
-    # torch would reuse kernels that it cached for another processor's vector width, and they give wrong results.
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    on_ranks(4, check_compiled, timeout=600)

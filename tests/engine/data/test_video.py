@@ -9,7 +9,6 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from tests.support.processes import on_ranks
 from tests.support.reference import AWKWARD, assert_equal, backward, batch, gradients, randomised, timm_model
 from tests.support.runs import cli, losses, train, train_each
 from vit2d.engine.data.clips import ClipReader
@@ -49,8 +48,8 @@ def check_video():
     assert "1x3x3 to 2x3x3" in str(load_weights(model, still.state_dict(), quiet=True))
 
 
-def test_tubelets_equal_conv3d_and_image_weights_inflate_on_2x2():
-    on_ranks(4, check_video)
+def test_tubelets_equal_conv3d_and_image_weights_inflate_on_2x2(ranks):
+    ranks(4, check_video)
 
 
 def write_video(path, frames=30):
@@ -86,7 +85,7 @@ def test_clips_are_the_frames_asked_for(tmp_path, name):
         assert numbers(2, 2, True) == [start, start + 2]
 
 
-def test_a_video_folder_trains_alike_on_every_grid(tmp_path, capsys):
+def test_a_video_folder_trains_alike_on_every_grid(ranks, tmp_path, capsys):
     for name in ("a", "b"):
         (tmp_path / "data" / name).mkdir(parents=True)
         write_video(tmp_path / "data" / name / "0.mkv")
@@ -95,7 +94,7 @@ def test_a_video_folder_trains_alike_on_every_grid(tmp_path, capsys):
     settings = f"data.source=video data.root={tmp_path}/data model.num_frames=4 model.tubelet_size=2"
     settings += " augment.crop=resized augment.cutmix=1"
     train(tmp_path / "one", settings)
-    on_ranks(4, train_each, tmp_path, {"four": f"{settings} data.workers=1"})
+    ranks(4, train_each, tmp_path, {"four": f"{settings} data.workers=1"})
     assert losses(tmp_path / "four") == pytest.approx(losses(tmp_path / "one"), rel=1e-5)
     assert len(cli(capsys, "predict", tmp_path / "four", tmp_path / "data")[1].splitlines()) == 10
     assert "(10 samples)" in cli(capsys, "eval", tmp_path / "four", "--data", tmp_path / "data")[1]

@@ -11,16 +11,24 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from timm.models import VisionTransformer
 from timm.optim import create_optimizer_v2
 
-from tests.support.processes import on_ranks
-from tests.support.reference import assert_equal
-from tests.support.runs import config, last_checkpoint, losses, metrics, train, train_each
+from tests.support.reference import (
+    assert_equal,
+)
+from tests.support.runs import (
+    assert_same_progress,
+    config,
+    last_checkpoint,
+    losses,
+    metrics,
+    train,
+    train_each,
+    train_in_two_goes,
+)
 from vit2d.engine.data.batches import Batches
 from vit2d.engine.data.order import Order
 from vit2d.engine.evaluation import evaluate
-from vit2d.engine.optimization import Optimization
 from vit2d.engine.trainer import Trainer
 from vit2d.models import InputError, full_state_dict
-from vit2d.models.parallel import local
 
 DEIT = (
     "augment.crop=resized augment.hflip=0.5 augment.auto_augment=rand-m9-mstd0.5-inc1 augment.random_erasing=0.25 "
@@ -50,10 +58,13 @@ def one_process(tmp_path_factory):
         (3, "parallel.grid=1x3 data.workers=2 train.recompute=true"),
         (4, "parallel.grid=1x2 train.accumulation=3"),
         (4, "parallel.grid=2x2 train.accumulation=2 parallel.memory=saving parallel.offload=true"),
+        (4, "parallel.transport=native parallel.grid=2x2 parallel.overlap=2 train.accumulation=2"),
+        (4, "parallel.transport=native parallel.grid=1x2 train.accumulation=3"),
+        (4, "parallel.transport=native parallel.grid=2x1 parallel.memory=saving parallel.offload=true"),
     ],
 )
-def test_the_same_run_on_every_grid(one_process, tmp_path, processes, settings):
-    on_ranks(processes, train_each, tmp_path, {name: f"{recipe} {settings}" for name, recipe in RECIPES.items()})
+def test_the_same_run_on_every_grid(ranks, one_process, tmp_path, processes, settings):
+    ranks(processes, train_each, tmp_path, {name: f"{recipe} {settings}" for name, recipe in RECIPES.items()})
     for name in RECIPES:
         for found, expected in zip(metrics(tmp_path / name), metrics(one_process / name), strict=True):
             for key in {"loss", "grad_norm", "lr", "val_loss", "val_ema_loss", "val_samples"} & expected.keys():
@@ -110,42 +121,19 @@ def score_17_of_21(output, grids):
         assert scores.labels.tolist() == labels.tolist()
 
 
-def test_each_validation_sample_counts_once(tmp_path):
+def test_each_validation_sample_counts_once(ranks, tmp_path):
     score_17_of_21(tmp_path, ["1x1"])
-    on_ranks(4, score_17_of_21, tmp_path, ["2x2", "4x1", "1x4", "1x2"])
+    ranks(4, score_17_of_21, tmp_path, ["2x2", "4x1", "1x4", "1x2"])
 
 
-def overflow_on_one_rank(output):
-    update, changed = Optimization.update, []
-
-    def watched(self, step, wants_norm):
-        weight = self.slots[0].parameter
-        if step == 2 and torch.distributed.get_rank() == 3:
-            local(weight.grad).view(-1)[0] = math.inf
-        before = local(weight).clone()
-        norm = update(self, step, wants_norm)
-        changed.append(not torch.equal(before, local(weight)))
-        return norm
-
-    Optimization.update = watched
-    train(output, "train.precision=fp16 train.initial_scale=1024 train.max_steps=3")
-    train(output, "train.precision=fp16 train.initial_scale=1024 train.max_steps=4")
-    return changed
-
-
-def test_all_ranks_skip_an_fp16_overflow_that_one_sees(tmp_path):
-    assert on_ranks(4, overflow_on_one_rank, tmp_path) == [[True, False, True, True]] * 4
-    assert [record["loss_scale"] for record in metrics(tmp_path)] == [1024, 512, 512, 512]
-
-
-def test_half_precision_follows_fp32(one_process, tmp_path):
-    recipes = {
-        name: f"{RECIPES['drop_path']} train.precision={name} train.initial_scale=256" for name in ("bf16", "fp16")
-    }
-    on_ranks(4, train_each, tmp_path, recipes)
-    for name in recipes:
-        assert losses(tmp_path / name) == pytest.approx(losses(one_process / "drop_path"), abs=0.03)
-        assert losses(tmp_path / name) != losses(one_process / "drop_path")
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("more", ["", "parallel.transport=native parallel.grid=1x2 train.accumulation=2"])
+def test_half_precision_follows_fp32(ranks, one_process, tmp_path, precision, more):
+    settings = f"{RECIPES['drop_path']} train.precision={precision} train.initial_scale=256 {more}"
+    ranks(4, train_in_two_goes, tmp_path, settings)
+    assert losses(tmp_path) == pytest.approx(losses(one_process / "drop_path"), abs=0.03)
+    assert losses(tmp_path) != losses(one_process / "drop_path")
+    assert_same_progress(tmp_path, one_process / "drop_path", RECIPES["drop_path"], share=0.05)
 
 
 def test_a_slow_average_warms_up_and_is_scored(tmp_path):
@@ -221,5 +209,5 @@ def count_decodes(output):
     return len(decoded)
 
 
-def test_an_image_is_decoded_by_one_rank(tmp_path):
-    assert on_ranks(4, count_decodes, tmp_path) == [4, 4, 4, 4]
+def test_an_image_is_decoded_by_one_rank(ranks, tmp_path):
+    assert ranks(4, count_decodes, tmp_path) == [4, 4, 4, 4]

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
-from tests.support.processes import on_ranks
 from tests.support.reference import AWKWARD, assert_equal, backward, batch, gradients, timm_model
 from tests.support.runs import SAMPLES, cli, last_checkpoint, losses, train, train_each
 from vit2d.models import (
@@ -96,8 +95,8 @@ def check_schemes(rows, cols):
 
 
 @pytest.mark.parametrize(("rows", "cols"), [(1, 1), (2, 2), (1, 4)])
-def test_quantized_and_bf16_models_equal_timm_with_rounded_weights(rows, cols):
-    on_ranks(rows * cols, check_schemes, rows, cols)
+def test_quantized_and_bf16_models_equal_timm_with_rounded_weights(ranks, rows, cols):
+    ranks(rows * cols, check_schemes, rows, cols)
 
 
 def check_sdnq():
@@ -110,8 +109,8 @@ def check_sdnq():
         assert_equal(model(grid.split(expected["images"])).detach(), grid.split(expected["logits"]), 1e-4)
 
 
-def test_sdnq_files_on_2x2():
-    on_ranks(4, check_sdnq)
+def test_sdnq_files_on_2x2(ranks):
+    ranks(4, check_sdnq)
 
 
 def as_bytes(settings):
@@ -156,7 +155,7 @@ def test_both_forms_of_scaled_fp8_and_what_is_refused(tmp_path):
         quantize(VisionTransformer2D(**AWKWARD), "int3")
 
 
-def test_quantized_exports_serve_eval_predict_and_fine_tuning(tmp_path, capsys):
+def test_quantized_exports_serve_eval_predict_and_fine_tuning(ranks, tmp_path, capsys):
     trained, images = train(tmp_path / "run").model.eval(), torch.randn(2, 3, 8, 8)
     for scheme in SCHEMES:
         assert cli(capsys, "export", tmp_path / "run", tmp_path / scheme, "--quantize", scheme)[0] == 0
@@ -168,7 +167,7 @@ def test_quantized_exports_serve_eval_predict_and_fine_tuning(tmp_path, capsys):
 
     frozen = f"model.weights={tmp_path}/int4-g4 model.quantization=int4-g4 model.bf16_weights=pos_embed"
     train(tmp_path / "one", frozen)
-    on_ranks(4, train_each, tmp_path, {"parts": f"{frozen} train.max_steps=4"})
+    ranks(4, train_each, tmp_path, {"parts": f"{frozen} train.max_steps=4"})
     train(tmp_path / "parts", frozen)
     assert losses(tmp_path / "parts") == pytest.approx(losses(tmp_path / "one"), rel=1e-5)
     assert last_checkpoint(tmp_path / "parts")[0]["model.blocks.0.mlp.fc1.weight"].dtype == torch.uint8

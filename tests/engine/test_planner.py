@@ -1,30 +1,45 @@
-import json
+from unittest.mock import patch
 
 import pytest
 import torch
 
-from benchmarks.report import estimates_for, grid_of
-from tests.support.processes import on_ranks
-from tests.support.runs import ROOT, cli, config
+from tests.support.counting import peak_allocated, traced
+from tests.support.pool import on_grids
+from tests.support.runs import cli, config
+from vit2d import models
 from vit2d.engine import commands
 from vit2d.engine.assembly import Blueprint
 from vit2d.engine.config.loading import load_config
-from vit2d.engine.planner import Hardware, plan, recommend
+from vit2d.engine.planner import Hardware, estimate_for, plan, recommend
 from vit2d.engine.trainer import Trainer
+from vit2d.models.parallel import local
+from vit2d.models.parallel.cpu import exchange
 
 
-def test_estimates_match_the_recorded_benchmark():
-    results = json.loads((ROOT / "docs/figures/speed.json").read_text())
-    checked = 0
-    for workload in results["workloads"].values():
-        estimates = {(one.rows, one.cols, one.mode): one for one in estimates_for(workload, results["processes"])}
-        for name, record in workload["contenders"].items():
-            if grid := grid_of(name.removesuffix(", saving memory")):
-                estimate = estimates[*grid, "saving" if "saving" in name else "fast"]
-                assert estimate.bytes_sent == pytest.approx(max(record["bytes"]), rel=0.05), name
-                assert estimate.memory == pytest.approx(record["memory"], rel=0.15), name
-                checked += 1
-    assert checked == 21
+@pytest.mark.parametrize("memory", ["fast", "saving"])
+@on_grids("2x2", "1x4", "4x1")
+def test_estimates_match_a_measured_step(grid, memory):
+    sizes = {"embed_dim": 128, "num_heads": 4, "depth": 4, "img_size": 32, "num_classes": 10}
+    settings = {"model": {"name": "vit_micro_2d_patch4_8", **sizes}, "train": {"batch_size": 16}}
+    model = models.create_model("vit_micro_2d_patch4_8", grid=grid, memory=memory, **sizes)
+    optimizer, sent, post = torch.optim.AdamW(model.parameters(), fused=True), [], exchange._post
+
+    def counting(outgoing, incoming, group, tag):
+        sent.append(sum(piece.nbytes for peer, piece in enumerate(outgoing) if peer != group.rank()))
+        return post(outgoing, incoming, group, tag)
+
+    def step():
+        model(grid.split(torch.ones(16, 3, 32, 32)).clone()).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    step()
+    state = 3 * sum(local(parameter).nbytes for parameter in model.parameters())
+    with patch.object(exchange, "_post", counting), traced(profile_memory=True) as trace:
+        step()
+    estimate = estimate_for(model, load_config(None, given=settings))
+    assert estimate.bytes_sent == pytest.approx(sum(sent), rel=0.05)
+    assert estimate.memory == pytest.approx(max(grid.world.collect(state + peak_allocated(trace))), rel=0.15)
 
 
 def choice(settings, processes=8):
@@ -63,8 +78,8 @@ def automatic_grid(output):
     return str(trainer.model.grid)
 
 
-def test_grid_auto_takes_the_planners_choice(tmp_path):
-    assert on_ranks(2, automatic_grid, tmp_path) == ["1x2", "1x2"]
+def test_grid_auto_takes_the_planners_choice(ranks, tmp_path):
+    assert ranks(2, automatic_grid, tmp_path) == ["1x2", "1x2"]
 
 
 def test_running_out_of_memory_points_to_the_planner(monkeypatch, capsys):

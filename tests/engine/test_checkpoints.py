@@ -1,23 +1,23 @@
 """Stopping, resuming, and everything that can go wrong in between."""
 
 import errno
+import json
 import os
 import pickle
 import shutil
 import signal
 import threading
+from unittest.mock import patch
 
 import pytest
 import torch.distributed as dist
-from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_file_loader import LegacyEventFileLoader
 from torch.distributed.checkpoint import filesystem
 
 from tests.support.processes import on_ranks
 from tests.support.reference import assert_equal
-from tests.support.runs import SAMPLES, config, last_checkpoint, losses, metrics, train, train_each
+from tests.support.runs import config, last_checkpoint, losses, metrics, train, train_each
 from vit2d.engine import checkpoints, trainer
-from vit2d.engine.config.loading import load_config
 from vit2d.engine.optimization import Optimization
 from vit2d.engine.run_folder import RunFolder
 from vit2d.models import InputError, full_state_dict, load_model
@@ -44,18 +44,20 @@ def assert_same_run(one, other):
     assert curves[0] == curves[1]
 
 
-def test_resuming_on_the_same_grid_is_exact(tmp_path):
+@pytest.mark.parametrize("transport", ["parallel.transport=direct", "parallel.transport=native parallel.overlap=2"])
+def test_resuming_on_the_same_grid_is_exact(ranks, tmp_path, transport):
     def runs():
         variants = {
             "adamw": "model.drop_rate=0.2 model.attn_drop_rate=0.2",
             "lamb": "optimizer.name=lamb train.epochs=1",
             "sgd": "optimizer.name=sgd parallel.offload=true parallel.grid=1x4",
         }
-        for name, more in variants.items():
+        for name, variant in variants.items():
+            more = f"{variant} {transport}"
             yield {f"{name}-whole": f"{RECIPE} {more}", f"{name}-parts": f"{RECIPE} {more} train.max_steps=3"}
             yield {f"{name}-parts": f"{RECIPE} {more}"}
 
-    on_ranks(4, train_in_turn, tmp_path, list(runs()))
+    ranks(4, train_in_turn, tmp_path, list(runs()))
     for name in ("adamw", "lamb", "sgd"):
         assert_same_run(tmp_path / f"{name}-whole", tmp_path / f"{name}-parts")
     kinds = {key.split(".")[0] for key in last_checkpoint(tmp_path / "adamw-parts")[0]}
@@ -67,12 +69,12 @@ def train_in_turn(folder, stages):
         train_each(folder, stage)
 
 
-def test_resuming_mid_epoch_on_other_grids(tmp_path):
+def test_resuming_mid_epoch_on_other_grids(ranks, tmp_path):
     train(tmp_path / "whole", RECIPE)
-    on_ranks(4, train_each, tmp_path, {"parts": f"{RECIPE} train.max_steps=2"})
+    ranks(4, train_each, tmp_path, {"parts": f"{RECIPE} train.max_steps=2"})
     train(tmp_path / "parts", f"{RECIPE} train.max_steps=4")
-    on_ranks(3, train_each, tmp_path, {"parts": f"{RECIPE} train.max_steps=7 parallel.grid=3x1"})
-    on_ranks(4, train_each, tmp_path, {"parts": f"{RECIPE} parallel.grid=1x4"})
+    ranks(3, train_each, tmp_path, {"parts": f"{RECIPE} train.max_steps=7 parallel.grid=3x1 parallel.transport=native"})
+    ranks(4, train_each, tmp_path, {"parts": f"{RECIPE} parallel.grid=1x4"})
     assert losses(tmp_path / "parts") == pytest.approx(losses(tmp_path / "whole"), rel=1e-5)
     assert_equal(last_checkpoint(tmp_path / "parts")[0], last_checkpoint(tmp_path / "whole")[0], 1e-4)
 
@@ -207,25 +209,28 @@ def test_two_jobs_cannot_share_a_folder(tmp_path):
     on_ranks(1, second_job, tmp_path)
 
 
-def signal_one_rank(folder):
-    update = Optimization.update
-    for name, step_to_stop, number in (("mid", 3, signal.SIGTERM), ("validating", 5, signal.SIGINT)):
+def signal_one_rank(folder, transport):
+    update, settings = Optimization.update, f"{RECIPE} parallel.transport={transport}"
+    late = transport == "native"
+    for name, signalled_in, number in (("mid", 3, signal.SIGTERM), ("validating", 5, signal.SIGINT)):
 
-        def signalling(self, step, wants_norm, step_to_stop=step_to_stop, number=number):
-            if step == step_to_stop and dist.get_rank() == 2:
+        def signalling(self, step, wants_norm, signalled_in=signalled_in, number=number):
+            if step == signalled_in and dist.get_rank() == 2:
                 os.kill(os.getpid(), number)
             return update(self, step, wants_norm)
 
-        Optimization.update = signalling
-        assert train(folder / name, RECIPE).progress.step == step_to_stop
-        assert last_checkpoint(folder / name)[1]["progress"]["step"] == step_to_stop
-        Optimization.update = update
-        train(folder / name, RECIPE)
-    train(folder / "whole", RECIPE)
+        # A late vote is read at the next chance: after the next step, or as the validation begins.
+        stopped_at = signalled_in + 1 if late and name == "mid" else signalled_in
+        with patch.object(Optimization, "update", signalling):
+            assert train(folder / name, settings).progress.step == stopped_at
+        assert last_checkpoint(folder / name)[1]["progress"]["step"] == stopped_at
+        train(folder / name, settings)
+    train(folder / "whole", settings)
 
 
-def test_a_signal_to_one_rank_saves_and_stops_all(tmp_path):
-    on_ranks(4, signal_one_rank, tmp_path)
+@pytest.mark.parametrize("transport", ["direct", "native"])
+def test_a_signal_to_one_rank_saves_and_stops_all(ranks, tmp_path, transport):
+    ranks(4, signal_one_rank, tmp_path, transport)
     for name in ("mid", "validating"):
         assert_same_run(tmp_path / "whole", tmp_path / name)
         assert [record["step"] for record in metrics(tmp_path / name) if "val_top1" in record] == [5, 10]
@@ -248,16 +253,12 @@ def test_a_checkpoints_metadata_cannot_run_code(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_format_1_still_opens_and_resumes(tmp_path):
-    """The sample is a 2x2 run, stopped at step 3 of 10. expected.safetensors is from the same run, not stopped."""
-    run = shutil.copytree(SAMPLES / "format-1/run", tmp_path / "run")
-    expected = load_file(SAMPLES / "format-1/expected.safetensors")
-    for source in (run, run / "model.safetensors"):
-        model, report = load_model(source)
-        assert_equal(model.eval()(expected["images"]), expected["logits"], 1e-5)
-        assert report.class_names == list("0123456789") and report.preprocessing.mean == (0.305,) * 3
-    for scheme in ("int8", "fp8", "int4"):
-        model, _ = load_model(SAMPLES / f"format-1/{scheme}")
-        assert_equal(model.eval()(expected["images"]), expected[f"logits_{scheme}"], 1e-5)
-    trainer.Trainer(load_config(str(run / "config.yaml"), [f"output={run}", "train.max_steps=null"])).run()
-    assert losses(run) == pytest.approx(expected["losses"].tolist(), rel=1e-4)
+def test_a_checkpoint_in_another_layout_is_refused_and_kept(tmp_path):
+    train(tmp_path, "train.max_steps=2")
+    path = tmp_path / "checkpoints/step-00000002/checkpoint.json"
+    manifest = json.loads(path.read_text())
+    manifest["layouts"]["blocks.1.attn.qkv.weight"]["order"] = [3, 0, 1, 2]  # with 3 heads, the same stored shape
+    path.write_text(json.dumps(manifest))
+    with pytest.raises(InputError, match=r"stores blocks\.1\.attn\.qkv\.weight in another layout.*its order is"):
+        train(tmp_path)
+    assert names(tmp_path) == ["step-00000002"]

@@ -9,7 +9,6 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 
-from tests.support.processes import on_ranks
 from tests.support.reference import assert_equal
 from tests.support.runs import SAMPLES, metrics, write_cifar
 from vit2d.engine.assembly import Blueprint
@@ -30,8 +29,8 @@ def check_sample(rows, cols, source=CHECKPOINT):
     return report
 
 
-def test_the_2021_checkpoint_on_another_grid():
-    assert on_ranks(3, check_sample, 1, 3)[0].format == "ColossalAI 2D"
+def test_the_2021_checkpoint_on_another_grid(ranks):
+    assert ranks(3, check_sample, 1, 3)[0].format == "ColossalAI 2D"
 
 
 def test_numbered_layers_drifted_rows_and_a_missing_rank(tmp_path):
@@ -66,9 +65,9 @@ def train_unchanged(output):
     return trainer.config, str(trainer.model.grid)
 
 
-def test_its_config_trains_unchanged(tmp_path, monkeypatch):
+def test_its_config_trains_unchanged(ranks, tmp_path, monkeypatch):
     monkeypatch.setenv("DATA", str(write_cifar(tmp_path)))
-    config, grid = on_ranks(4, train_unchanged, tmp_path / "run")[0]
+    config, grid = ranks(4, train_unchanged, tmp_path / "run")[0]
     assert (grid, config.train.precision, config.train.recompute, config.optimizer.name) == (
         "2x2",
         "fp16",

@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import faults
+from tests.support import faults
 from tests.support.network import can_make_namespaces, cluster
 from tests.support.processes import on_ranks
 from tests.support.runs import (
@@ -37,8 +37,8 @@ from vit2d.engine.config.loading import load_config, shipped_configs
 from vit2d.engine.failure import _message
 from vit2d.engine.launcher import torchrun_arguments
 from vit2d.engine.trainer import Trainer
-from vit2d.engine.verification import verify
 
+pytestmark = pytest.mark.slow
 LONG = "train.epochs=12 checkpoint.every_steps=4 train.eval_every_epochs=6"
 TORCHRUN = ("torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node")
 
@@ -190,18 +190,6 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
     status, output = finish(start(tmp_path / "env/bin/vit2d", "train", "--nproc", 4, *options, cwd=tmp_path))
     assert status == 0 and "2x2 on cpu" in output and "warning" not in output.lower(), output
     assert metrics(next((tmp_path / "runs").iterdir()))[-1]["val_samples"] == 359
-
-
-def verify_on_2x2():
-    return verify(load_config("vit_tiny.yaml", ["model.depth=2", "model.img_size=32"]))
-
-
-def test_verify(capsys, monkeypatch):
-    errors = on_ranks(4, verify_on_2x2)[3]
-    assert errors.passed and errors.grid == "2x2" and 0 < errors.gradients < 1e-12
-    monkeypatch.setattr("vit2d.models.layers.head.ViTHead2D.forward", lambda self, x: x @ self.weight.T - self.bias)
-    status, output, _ = cli(capsys, "verify", "--config", "quickstart.yaml")
-    assert status == 1 and "FAILED" in output
 
 
 @pytest.fixture

@@ -13,7 +13,6 @@ import torch
 from PIL import Image
 from torchvision import datasets
 
-from tests.support.processes import on_ranks
 from tests.support.runs import cli, config, losses, metrics, train, write_cifar, write_images
 from vit2d.engine.config.schema import DataConfig
 from vit2d.engine.data import folders
@@ -97,7 +96,7 @@ def skip_damaged(output, settings):
     train(output, f"{settings} data.skip_damaged=true data.workers=1")
 
 
-def test_damaged_images_are_named_or_skipped_and_counted(tmp_path):
+def test_damaged_images_are_named_or_skipped_and_counted(ranks, tmp_path):
     root = write_images(tmp_path / "data", {"train/a": 9, "train/b": 9, "val/a": 2}, size=(64, 64))
     Image.open(root / "train/a/0.png").save(root / "train/a/cut.jpg")
     os.truncate(root / "train/a/cut.jpg", 1000)
@@ -108,7 +107,7 @@ def test_damaged_images_are_named_or_skipped_and_counted(tmp_path):
         train(tmp_path / "strict", settings)
     with pytest.warns(UserWarning, match="skipped: "):
         skip_damaged(tmp_path / "one", settings)
-    on_ranks(4, skip_damaged, tmp_path / "four", settings)
+    ranks(4, skip_damaged, tmp_path / "four", settings)
     last = metrics(tmp_path / "four")[-1]
     assert (last["skipped_samples"], last["val_samples"], last["val_skipped"]) == (2, 2, 1)
     assert losses(tmp_path / "four") == pytest.approx(losses(tmp_path / "one"), rel=1e-5)

@@ -14,7 +14,6 @@ from safetensors.torch import load_file, save_file
 from timm.layers import resample_abs_pos_embed, resample_patch_embed
 from torchvision.models import VisionTransformer as TorchvisionViT
 
-from tests.support.processes import on_ranks
 from tests.support.reference import AWKWARD, assert_equal, batch, randomised, timm_model
 from tests.support.runs import cli, config, train, write_images
 from vit2d.engine.trainer import Trainer
@@ -246,14 +245,14 @@ def zero_shot(folder, templates):
     return logits.detach(), model.projection.weight.grad.full_tensor()
 
 
-def test_a_head_from_text_gives_clips_logits_on_2x2(clip):
+def test_a_head_from_text_gives_clips_logits_on_2x2(ranks, clip):
     folder, reference, processor = clip
     tokens = processor(
         text=[f"a photo of a {name}." for name in ("cat", "sea lion", "dog")], padding=True, return_tensors="pt"
     )
     expected = reference(**tokens, pixel_values=IMAGES).logits_per_image
     expected.square().sum().backward()
-    results = on_ranks(4, zero_shot, folder, ["a photo of a {}."])
+    results = ranks(4, zero_shot, folder, ["a photo of a {}."])
     assert_equal(torch.cat([results[0][0], results[3][0]]), expected.detach(), 1e-4)
     torch.testing.assert_close(results[0][1], reference.visual_projection.weight.grad, rtol=1e-3, atol=0.1)
 
@@ -291,3 +290,18 @@ def test_zero_shot_commands_and_fine_tuning(clip, tmp_path, capsys):
     )
     assert cli(capsys, "predict", tmp_path / "run", paths[0])[0] == 0
     assert "name some with --classes" in cli(capsys, "predict", folder, paths[0])[2]
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments", "message"),
+    [
+        ("vit_tiny_patch16_224", {"global_pool": "avg", "pool_include_prefix": True}, "has pool_include_prefix"),
+        ("vit_base_patch16_rpn_224", {}, "blocks of the kind ResPostBlock"),
+        ("vit_tiny_patch16_224", {"checkpoint_path": "elsewhere.pt"}, "'checkpoint_path' here"),
+    ],
+)
+def test_what_leaves_no_key_is_refused_by_name(tmp_path, name, arguments, message):
+    save_file(timm_model(global_pool="avg").float().state_dict(), tmp_path / "model.safetensors")
+    (tmp_path / "config.json").write_text(json.dumps({"architecture": name, "model_args": AWKWARD | arguments}))
+    with pytest.raises(InputError, match=message):
+        load_model(tmp_path)

@@ -1,0 +1,123 @@
+"""NCCL and the GPU's kernels, on up to four GPUs. CPU ranks take the same tests under the native transport."""
+
+import os
+import subprocess
+import sys
+from contextlib import nullcontext
+from functools import partial
+from unittest.mock import patch
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.support.counting import waiting_refused
+from tests.support.pool import Pools
+from tests.support.reference import assert_equal, backward, batch, gradients, pair
+from tests.support.runs import assert_same_progress, config, losses, train, train_in_two_goes
+from vit2d import models
+from vit2d.engine.trainer import Trainer
+from vit2d.models import Grid
+from vit2d.models.parallel import local, process_count, squarest
+
+VISIBLE = os.environ["VIT2D_TEST_GPUS"]
+RECIPE = "model.drop_path_rate=0.2 train.ema_decay=0.9 augment.mixup=0.5"
+
+
+@pytest.fixture(scope="module")
+def gpus():
+    environment = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
+    environment |= {} if VISIBLE == "all" else {"CUDA_VISIBLE_DEVICES": VISIBLE}
+    probe = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
+    count = min(4, int(subprocess.run(probe, env=environment, capture_output=True, check=True).stdout))
+    if not count:
+        pytest.skip("needs a GPU")
+    visible = ",".join(map(str, range(count))) if VISIBLE == "all" else VISIBLE
+    with patch.dict(os.environ, CUDA_VISIBLE_DEVICES=visible):
+        pools = Pools()
+        pools(count, os.getpid)  # the ranks must see the GPUs from their start
+    yield count, visible, pools
+    pools.close()
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def on_device(request, ranks):
+    """Runs `function(device, *arguments)` on every rank."""
+    if request.param == "cpu":
+        return partial(run_on, ranks, 4, "cpu", "")
+    count, visible, pools = request.getfixturevalue("gpus")
+    return partial(run_on, pools, count, "cuda", visible)
+
+
+def run_on(pools, count, device, visible, function, *arguments):
+    with patch.dict(os.environ, CUDA_VISIBLE_DEVICES=visible):
+        return pools(count, function, device, *arguments)
+
+
+def check_against_timm(device, options):
+    grid = Grid(*squarest(process_count()), device=device, transport="native")
+    images, labels = batch(7)
+    reference, model = pair(grid, options, depth=6)
+    expected = reference(images)
+    F.cross_entropy(expected, labels).backward()
+    assert_equal(backward(grid, model, images, labels), grid.split(expected.detach()))
+    assert_equal(gradients(model), {name: parameter.grad for name, parameter in reference.named_parameters()})
+    assert {local(p).device.type for p in model.parameters()} == {"cpu" if "offload" in options else device}
+    assert_equal(models.quantize(model, "int8")(grid.split(images)), grid.split(expected), 0.1)
+
+
+@pytest.mark.parametrize(
+    "options", [{"overlap": 2}, {"memory": "saving", "recompute": True}, {"offload": True}], ids=str
+)
+def test_logits_and_gradients(on_device, options):
+    on_device(check_against_timm, options)
+
+
+def train_on(device, output, settings):
+    # Generating kernels for a CPU takes minutes, and tests/models/layers/test_compiling.py covers that.
+    with torch.compiler.set_stance(force_backend="aot_eager" if device == "cpu" else None):
+        train_in_two_goes(output, f"{settings} parallel.device={device} parallel.transport=native")
+
+
+@pytest.mark.parametrize(
+    ("recipe", "settings", "share"),
+    [
+        (RECIPE, "train.tf32=false", 1e-3),
+        (f"{RECIPE} optimizer.name=lamb optimizer.eps=1e-3", "train.precision=fp16 train.initial_scale=256", 0.05),
+        (RECIPE, "parallel.offload=true", 0.01),
+        pytest.param(
+            f"{RECIPE} data.max_train_samples=32 data.max_val_samples=16",
+            "train.precision=bf16 train.compile=true",
+            0.05,
+            marks=pytest.mark.slow,
+        ),
+    ],
+    ids=["fp32", "fp16 and LAMB", "offload", "bf16 and compiled"],
+)
+def test_training_and_resuming_follow_one_cpu(on_device, tmp_path, recipe, settings, share):
+    on_device(train_on, tmp_path / "found", f"{recipe} {settings}")
+    train(tmp_path / "expected", f"{recipe} parallel.device=cpu")
+    assert losses(tmp_path / "found") == pytest.approx(losses(tmp_path / "expected"), abs=0.03)
+    assert_same_progress(tmp_path / "found", tmp_path / "expected", f"{recipe} parallel.device=cpu", share)
+
+
+def steps_without_waiting(device, output, settings):
+    """Steps 2 to 4, with their readings and votes. The loader is left out: it works on the host."""
+    trainer = Trainer(config(output, f"{RECIPE} {settings} parallel.device={device} parallel.transport=native"))
+    between, watched = trainer.batches.between, []
+
+    def watching(first, last):
+        for one in between(first, last):
+            if one.step in (2, 3, 4):
+                watched.append(one.step)
+            with waiting_refused(trainer.world.device) if one.step in watched else nullcontext():
+                yield one
+
+    trainer.batches.between = watching
+    trainer.run()
+    return watched
+
+
+@pytest.mark.parametrize("settings", ["optimizer.name=adamw train.precision=fp16", "optimizer.name=lamb"])
+def test_no_step_waits_for_the_device(on_device, tmp_path, settings):
+    assert on_device(steps_without_waiting, tmp_path, f"{settings} train.max_steps=5")[0] == [2, 3, 4]

@@ -1,0 +1,126 @@
+"""A block as one graph, with its collectives."""
+
+import shutil
+from contextlib import contextmanager
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+from tests.support.counting import hidden_collectives, order_of_work, traced
+from tests.support.pool import on_grids
+from tests.support.reference import (
+    AWKWARD,
+    assert_equal,
+    assert_matches,
+    backward,
+    batch,
+    gradients,
+    pair,
+    with_our_masks,
+)
+from tests.support.runs import losses, train
+from vit2d import models
+from vit2d.engine.config.loading import load_config
+from vit2d.models import VisionTransformer2D
+from vit2d.models.building import compiles
+from vit2d.models.parallel import Place
+
+needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+MODES = {"fast": {}, "saving": {"memory": "saving"}, "recomputing": {"recompute": True}}
+
+
+@contextmanager
+def graphs(expected, kernels=False):
+    """Without `kernels` the graphs are traced and partitioned as usual, and then interpreted."""
+    torch.compiler.reset()
+    counters.clear()
+    with torch.compiler.set_stance(force_backend=None if kernels else "aot_eager"):
+        yield
+    assert not counters["graph_break"] and not counters["unimplemented"], dict(counters)
+    assert counters["stats"]["unique_graphs"] == expected, dict(counters["stats"])
+    torch.compiler.reset()
+
+
+def assert_compiled_matches(grid, options, kernels):
+    """With two blocks that share a graph, of which only one drops paths, and the last."""
+    reference, model = pair(grid, {"compile": True, **options}, depth=3, drop_path_rate=0.5, init_values=0.5)
+    with graphs(2, kernels):
+        assert_matches(grid, reference, model, 7, **with_our_masks(grid, reference, model, 7))
+
+
+@on_grids("1x2 native", slow=["2x2"])
+def test_a_block_is_one_graph_and_equals_timm(grid):
+    assert_compiled_matches(grid, {"overlap": 2}, kernels=False)
+
+
+@pytest.mark.slow
+@needs_compiler
+@pytest.mark.parametrize("options", MODES.values(), ids=MODES)
+@on_grids("1x4", timeout=900)
+def test_generated_kernels_equal_timm_with_a_column_that_has_no_head(grid, options):
+    assert_compiled_matches(grid, {"overlap": 2, **options}, kernels=True)
+
+
+@pytest.mark.slow
+@needs_compiler
+@on_grids("2x2 native", timeout=900)
+def test_generated_kernels_equal_timm_with_weights_that_are_gathered_again(grid):
+    assert_compiled_matches(grid, {"memory": "saving"}, kernels=True)
+
+
+@pytest.mark.slow
+@needs_compiler
+@on_grids("1x2 native", timeout=900)
+def test_generated_code_overlaps_and_repeats_its_dropout_masks(grid):
+    block = grid.shard(models.ViTBlock2D(16, 4, grid=grid, compile=True, drop_rate=0.3), dtype=torch.float64, overlap=4)
+    x = torch.ones(4, 5, 8, dtype=torch.float64).cumsum(-1).requires_grad_()
+    with graphs(1, kernels=True):
+        first, other = block(x, Place(1, 0)), block(x, Place(2, 0))
+        first.sum().backward()
+        with traced() as forward:
+            again = block(x, Place(1, 0))
+        with traced() as backward_pass:
+            again.sum().backward()
+    assert torch.equal(first, again) and not torch.equal(first, other) and not torch.equal(first[0], first[1])
+    for trace in (forward, backward_pass):
+        assert hidden_collectives(order_of_work(trace)) == (12, 17), order_of_work(trace)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", MODES.values(), ids=MODES)
+@on_grids("1x2")
+def test_dropouts_gradient_belongs_to_the_masks_of_the_forward_pass(grid, options):
+    rates = {"drop_rate": 0.3, "attn_drop_rate": 0.3, "drop_path_rate": 0.3}
+    _, model = pair(grid, {"compile": True, "overlap": 2, **options, **rates})
+    images, direction = batch(4)[0].requires_grad_(), batch(4, seed=2)[0]
+    with graphs(2):
+        model(images, step=1).sum().backward()
+        above, below = (model(images + shift * direction, step=1).sum() for shift in (1e-6, -1e-6))
+    assert ((above - below) / 2e-6).item() == pytest.approx((images.grad * direction).sum().item(), rel=1e-5)
+
+
+@pytest.mark.slow
+@on_grids("1x2")
+def test_quantized_blocks_are_one_graph(grid):
+    plain, compiled = (models.quantize(pair(grid, {"compile": flag})[1], "int4-g4") for flag in (False, True))
+    with graphs(2):
+        assert_equal(*(backward(grid, model, *batch(3)) for model in (plain, compiled)))
+    assert_equal(gradients(plain), gradients(compiled))
+
+
+@pytest.mark.slow
+def test_a_run_with_many_shapes_stays_compiled_and_follows_the_eager_one(tmp_path):
+    """Parts of 4, 3 and 2 samples in training and of 4 and 1 in validation, for the last block and the others."""
+    settings = "model.drop_path_rate=0.3 model.depth=3 train.batch_size=7 train.accumulation=2 train.ema_decay=0.9"
+    train(tmp_path / "eager", settings)
+    with graphs(10):
+        train(tmp_path / "compiled", f"{settings} train.compile=true")
+    assert losses(tmp_path / "compiled") == pytest.approx(losses(tmp_path / "eager"), rel=1e-5)
+
+
+def test_auto_compiles_on_gpus_only():
+    assert compiles("auto", "cuda") and not compiles("auto", "cpu")
+    assert not VisionTransformer2D(compile="auto", **AWKWARD).blocks[0].compiled
+    for name in ("cifar10", "vit_tiny", "vit_small", "vit_base", "vit_large", "vit_large_finetune"):
+        assert load_config(name).train.compile == "auto", name

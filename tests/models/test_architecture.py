@@ -1,0 +1,45 @@
+"""Lists of options derive from the fields."""
+
+import inspect
+import json
+
+import pytest
+from timm.models import VisionTransformer
+
+from vit2d.engine.config.loading import load_config
+from vit2d.engine.config.schema import ModelConfig
+from vit2d.models import InputError
+from vit2d.models.architecture import Architecture, options
+from vit2d.models.preprocessing import Preprocessing
+from vit2d.models.weights import Description
+from vit2d.models.weights.formats import WRITERS
+
+
+def test_every_option_is_a_config_key_and_timms_names_are_timms():
+    assert options().keys() <= ModelConfig.model_fields.keys()
+    assert Architecture().timm_arguments().keys() <= inspect.signature(VisionTransformer).parameters.keys()
+
+
+def test_files_record_only_what_differs_from_the_default():
+    description = Description(Architecture(depth=2, img_size=(32, 64)), None, None)
+    stored = json.loads(json.dumps(description.to_json()))
+    assert stored["architecture"] == {"img_size": [32, 64], "depth": 2}
+    assert Description.from_json(stored) == description
+
+
+@pytest.mark.parametrize(
+    ("target", "arguments", "message"),
+    [
+        ("transformers", {"global_pool": "avg"}, "have no average pooling"),
+        ("transformers", {"projection_dim": 8}, "have no cosine head"),
+        ("timm", {"num_frames": 2}, "has no tubelet embedding"),
+    ],
+)
+def test_an_exporter_refuses_what_it_does_not_list(target, arguments, message):
+    with pytest.raises(InputError, match=message):
+        WRITERS[target](Description(Architecture(**arguments), Preprocessing(), None))
+
+
+@pytest.mark.parametrize("name", ["vit_large", "vit_large_finetune"])
+def test_deit_iii_drops_paths_alike_in_every_block(name):
+    assert Architecture(depth=24, **load_config(name).model.overrides).drop_path_rates() == [0.45] * 24

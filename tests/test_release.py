@@ -1,0 +1,79 @@
+"""The two promises: what was written against a release keeps working, and what it stored still opens."""
+
+import json
+import shutil
+
+import pytest
+from safetensors.torch import load_file
+
+from tests.support.interface import interface
+from tests.support.reference import (
+    assert_equal,
+)
+from tests.support.runs import SAMPLES, losses
+from vit2d.engine.config.loading import load_config
+from vit2d.engine.data.builtin import all_digits
+from vit2d.engine.trainer import Trainer
+from vit2d.models import InputError, load_model
+
+RELEASE = SAMPLES / "release-0.1"
+THEN = json.loads((RELEASE / "interface.json").read_text())
+
+
+@pytest.fixture(scope="module")
+def now():
+    return json.loads(json.dumps(interface()))
+
+
+@pytest.mark.parametrize("name", THEN["signatures"])
+def test_a_released_call_means_what_it_meant(now, name):
+    old, new = THEN["signatures"][name], now["signatures"][name]
+    positional = [parameter for parameter in old if parameter["kind"].startswith("POSITIONAL")]
+    assert new[: len(positional)] == positional and all(parameter in new for parameter in old)
+    assert all(parameter["default"] or parameter["kind"].startswith("VAR") for parameter in new if parameter not in old)
+
+
+@pytest.mark.parametrize("kind", ["config", "flags"])
+def test_released_keys_and_flags_keep_their_defaults_and_choices(now, kind):
+    for name, old in THEN[kind].items():
+        new = now[kind][name]
+        assert set(old["choices"]) <= set(new["choices"]) and new | {"choices": old["choices"]} == old, name
+    commands = {name.split()[0] for name in THEN["flags"]}
+    assert not [
+        n for n, new in now["flags"].items() if new["required"] and n.split()[0] in commands and n not in THEN["flags"]
+    ]
+
+
+def test_released_models_configs_and_imports_remain(now):
+    for name, fields in THEN["models"].items():
+        assert fields.items() <= now["models"][name].items(), name
+    assert THEN["defaults"].items() <= now["defaults"].items()  # files leave defaults out
+    assert set(THEN["configs"]) <= set(now["configs"])
+    assert issubclass(InputError, ValueError) and len(all_digits().images) == 1797
+
+
+def resume(run, settings):
+    Trainer(load_config(str(run / "config.yaml"), [f"output={run}", "train.max_steps=null", *settings.split()])).run()
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "lamb"])
+@pytest.mark.parametrize("settings", ["parallel.grid=4x1", "parallel.transport=native parallel.overlap=2"])
+def test_a_run_that_the_release_stopped_gets_the_releases_losses(ranks, tmp_path, optimizer, settings):
+    run = shutil.copytree(RELEASE / optimizer, tmp_path / "run")
+    ranks(4, resume, run, settings)
+    assert losses(run) == pytest.approx(json.loads((RELEASE / "losses.json").read_text())[optimizer], rel=2e-6)
+
+
+def test_format_1_still_opens_and_resumes(tmp_path):
+    """The sample is a 2x2 run, stopped at step 3 of 10. expected.safetensors is from the same run, not stopped."""
+    run = shutil.copytree(SAMPLES / "format-1/run", tmp_path / "run")
+    expected = load_file(SAMPLES / "format-1/expected.safetensors")
+    for source in (run, run / "model.safetensors"):
+        model, report = load_model(source)
+        assert_equal(model.eval()(expected["images"]), expected["logits"], 1e-5)
+        assert report.class_names == list("0123456789") and report.preprocessing.mean == (0.305,) * 3
+    for scheme in ("int8", "fp8", "int4"):
+        model, _ = load_model(SAMPLES / f"format-1/{scheme}")
+        assert_equal(model.eval()(expected["images"]), expected[f"logits_{scheme}"], 1e-5)
+    Trainer(load_config(str(run / "config.yaml"), [f"output={run}", "train.max_steps=null"])).run()
+    assert losses(run) == pytest.approx(expected["losses"].tolist(), rel=1e-4)
