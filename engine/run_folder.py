@@ -106,6 +106,8 @@ class RunFolder:
 
     def _refuse_changes(self, earlier: dict[str, Any], where: Path) -> None:
         before, now = _flat(earlier), _flat(self._config.plain() | {"facts": self._facts})
+        for settings in (before, now):
+            settings.setdefault("model.drop_path_uniform", False)  # no shipped model sets it, so unset means off
         free = [*_FREE_TO_CHANGE.split(), *self._config.checkpoint.allow_changes]
         # A key that an older release did not have counts as unchanged. Model keys are written only when set.
         changed = [

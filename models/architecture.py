@@ -50,6 +50,10 @@ def _rate(name: str, value: float) -> None:
     _require(0 <= value < 1, f"{name} must be from 0 to below 1, not {value}")
 
 
+def _flag(name: str, value: object) -> None:
+    _require(value in (True, False), f"{name} must be True or False, not {value!r}")
+
+
 def _option(default: Any, *args: Any, **kwargs: Any) -> Any:
     return field(default=default, metadata={"option": Option(*args, **kwargs)})
 
@@ -83,7 +87,7 @@ class Architecture:
     quantization: str | None = _option(None, Role.STORAGE)
     pos_drop_rate: float | None = _option(None, Role.TRAINING, check=_rate)
     mlp_drop_rate: float | None = _option(None, Role.TRAINING, check=_rate)
-    drop_path_uniform: bool = _option(False, Role.TRAINING)
+    drop_path_uniform: bool = _option(False, Role.TRAINING, check=_flag)
 
     def __post_init__(self) -> None:
         if isinstance(self.img_size, list):

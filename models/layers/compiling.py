@@ -15,8 +15,13 @@ from .dropout import Dropout2D, DropPath
 # Shapes are static, since that gives the best kernels. A run has up to six, each for the last block and for the others,
 # and again for blocks that are frozen. Shapes beyond the limit run uncompiled.
 _MOST_GRAPHS = 32
-# Less for the host to check at each call: buffers whose shapes the guards have settled, and whether code was replaced.
 _OPTIONS: dict[str, Any] = {
+    # Keep the order that hides traffic. The compiler would move each wait up to its collective, and merge the parts'
+    # kernels because they read the same small weights.
+    "reorder_for_locality": False,
+    "reorder_for_peak_memory": False,
+    "score_fusion_memory_threshold": 2**20,
+    # Less for the host to check at each call: shapes that the guards have settled, and whether code was replaced.
     "size_asserts": False,
     "alignment_asserts": False,
     "guard_filter_fn": torch.compiler.skip_guard_on_globals_unsafe,

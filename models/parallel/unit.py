@@ -17,6 +17,8 @@ from .torch_internals import FsdpState, differentiable_shards, in_backward_pass,
 from .unsharded import watch_for_unsharded_parts
 
 T = TypeVar("T")
+# More than one, since a body is often called alone before a head is built for it.
+_PASSES_CHECKED = 5
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
@@ -45,7 +47,7 @@ class Unit:
         self._whole: dict[int, list[int]] = {}  # positions of vectors that are used whole, by their length
         self._contexts = ExitStack()
         self._passes = 0
-        self._has_trained = False
+        self._checks_left = _PASSES_CHECKED
 
     def add(self, slots: Sequence[Slot]) -> None:
         for position, slot in enumerate(slots, start=len(self.slots)):
@@ -91,9 +93,9 @@ class Unit:
     def _open(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         self.is_open = True
         self._enter_contexts()
-        if not self.root._has_trained and torch.is_grad_enabled() and self.grid.batch_axis.size > 1:
-            self.root._has_trained = True
-            watch_for_unsharded_parts(self.root.modules[0], self.grid)
+        if self is self.root and self._checks_left and torch.is_grad_enabled() and self.grid.batch_axis.size > 1:
+            self._checks_left -= 1
+            watch_for_unsharded_parts(self.modules[0], self.grid)
         if self.fsdp is not None:
             assert self.root.fsdp is not None
             self.root.fsdp.become_root()

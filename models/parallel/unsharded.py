@@ -18,7 +18,8 @@ def watch_for_unsharded_parts(sharded: nn.Module, grid: Mesh) -> None:
     """
     outermost, frame = sharded, inspect.currentframe()
     while frame is not None:
-        caller = frame.f_locals.get("self") if frame.f_code.co_name == "forward" else None
+        code = frame.f_code
+        caller = frame.f_locals.get(code.co_varnames[0]) if code.co_name == "forward" and code.co_argcount else None
         if isinstance(caller, nn.Module) and any(member is sharded for member in caller.modules()):
             outermost = caller
         frame = frame.f_back
@@ -30,7 +31,7 @@ def watch_for_unsharded_parts(sharded: nn.Module, grid: Mesh) -> None:
             synchronised.update(module.parameters())
     for name, parameter in outermost.named_parameters():
         if parameter.requires_grad and parameter not in synchronised:
-            parameter.register_hook(partial(_refuse, name, type(outermost).__name__, str(grid)))
+            parameter.register_hook(partial(_refuse, name, type(outermost).__name__.removeprefix("FSDP"), str(grid)))
 
 
 def _refuse(name: str, model: str, grid: str, gradient: Tensor) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..errors import InputError, some_of
 from ..layers import LayerNorm2D, SplitLinear, ViTSelfAttention2D
-from ..parallel import Grid, Slot, grid_of, initialise, saved_buffers, slots, units_of
+from ..parallel import Grid, Slot, grid_of, initialise, local, saved_buffers, slots, units_of
 from ..preprocessing import Preprocessing
 from ..vit import VisionTransformer2D
 from .adaptation import HEAD, Fitted, fit, refuse_other_architecture
@@ -108,6 +108,9 @@ def load_opened(model: nn.Module, weights: Weights, *, strict: bool = True, quie
                 del wanted[holder.name]
     missing, unexplained = check_fit(weights.origin, wanted, fitted.tensors, strict)
 
+    for slot in held_as:
+        if slot.declaration is None and slot.grid.rows > 1 and local(slot.parameter) is slot.parameter:
+            raise InputError(f"{slot.name} is not on the grid: call grid.shard(model) before loading weights")
     for unit in units_of(model):
         unit.release()
     for slot, names in held_as.items():

@@ -186,6 +186,7 @@ def test_a_folder_never_decides_silently(tmp_path):
         with pytest.raises(InputError, match=message):
             train(run, settings)
         assert snapshot(run) == before
+    train(run, "train.max_steps=3 model.drop_path_uniform=false")  # stating the default changes nothing
     train(tmp_path / "branch", f"resume={run}/checkpoints/step-00000002 train.max_steps=3")
     assert losses(tmp_path / "branch") == losses(run)[2:]
     assert train(run, "optimizer.lr=0.5 checkpoint.allow_changes=optimizer.lr").progress.step == 10

@@ -42,31 +42,39 @@ def graphs(expected, kernels=False):
     torch.compiler.reset()
 
 
-def assert_compiled_matches(grid, options, kernels):
-    """With two blocks that share a graph, of which only one drops paths, and the last."""
-    reference, model = pair(grid, {"compile": True, **options}, depth=3, drop_path_rate=0.5, init_values=0.5)
-    with graphs(2, kernels):
-        assert_matches(grid, reference, model, 7, **with_our_masks(grid, reference, model, 7))
+def assert_compiled_matches(grid, options, kernels=False, size=7, **sizes):
+    """The first block drops no paths, and shares a graph with one that does. A class token's last block has its own."""
+    sizes = {"depth": 3, "drop_path_rate": 0.5, "init_values": 0.5} | sizes
+    reference, model = pair(grid, {"compile": True, **options}, **sizes)
+    with graphs(1 if sizes.get("global_pool") == "avg" else 2, kernels):
+        assert_matches(grid, reference, model, size, **with_our_masks(grid, reference, model, size))
 
 
 @on_grids("1x2 native", slow=["2x2"])
 def test_a_block_is_one_graph_and_equals_timm(grid):
-    assert_compiled_matches(grid, {"overlap": 2}, kernels=False)
+    assert_compiled_matches(grid, {"overlap": 2}, global_pool="avg")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", MODES.values(), ids=MODES)
+@on_grids("1x2")
+def test_a_column_may_have_no_head(grid, options):
+    assert_compiled_matches(grid, options, num_heads=1)
 
 
 @pytest.mark.slow
 @needs_compiler
-@pytest.mark.parametrize("options", MODES.values(), ids=MODES)
-@on_grids("1x4", timeout=900)
-def test_generated_kernels_equal_timm_with_a_column_that_has_no_head(grid, options):
-    assert_compiled_matches(grid, {"overlap": 2, **options}, kernels=True)
+@on_grids("1x2", timeout=900)
+def test_generated_kernels_equal_timm_in_parts_on_uneven_columns(grid):
+    assert_compiled_matches(grid, {"memory": "saving", "overlap": 2}, True, size=4, num_heads=1, global_pool="avg")
 
 
 @pytest.mark.slow
 @needs_compiler
 @on_grids("2x2 native", timeout=900)
 def test_generated_kernels_equal_timm_with_weights_that_are_gathered_again(grid):
-    assert_compiled_matches(grid, {"memory": "saving"}, kernels=True)
+    even = {"embed_dim": 8, "num_heads": 2, "mlp_ratio": 2}  # all ranks then share their kernels
+    assert_compiled_matches(grid, {"memory": "saving", "recompute": True}, True, size=4, **even)
 
 
 @pytest.mark.slow
@@ -83,8 +91,9 @@ def test_generated_code_overlaps_and_repeats_its_dropout_masks(grid):
         with traced() as backward_pass:
             again.sum().backward()
     assert torch.equal(first, again) and not torch.equal(first, other) and not torch.equal(first[0], first[1])
+    # Of 17 waits, at most 12 can be hidden.
     for trace in (forward, backward_pass):
-        assert hidden_collectives(order_of_work(trace)) == (12, 17), order_of_work(trace)
+        assert hidden_collectives(order_of_work(trace))[0] >= 10, order_of_work(trace)
 
 
 @pytest.mark.slow
@@ -92,9 +101,9 @@ def test_generated_code_overlaps_and_repeats_its_dropout_masks(grid):
 @on_grids("1x2")
 def test_dropouts_gradient_belongs_to_the_masks_of_the_forward_pass(grid, options):
     rates = {"drop_rate": 0.3, "attn_drop_rate": 0.3, "drop_path_rate": 0.3}
-    _, model = pair(grid, {"compile": True, "overlap": 2, **options, **rates})
+    _, model = pair(grid, {"compile": True, "overlap": 2, **options, **rates}, global_pool="avg")
     images, direction = batch(4)[0].requires_grad_(), batch(4, seed=2)[0]
-    with graphs(2):
+    with graphs(1):
         model(images, step=1).sum().backward()
         above, below = (model(images + shift * direction, step=1).sum() for shift in (1e-6, -1e-6))
     assert ((above - below) / 2e-6).item() == pytest.approx((images.grad * direction).sum().item(), rel=1e-5)

@@ -123,7 +123,11 @@ def test_weights_tied_between_our_layers_stay_tied(grid):
 
 @on_grids("2x2", "4x1")
 def test_a_head_that_was_not_sharded_is_refused(grid):
-    model = nn.Sequential(pair(grid, num_classes=0)[1], nn.Linear(15, 7, bias=False).double())
+    body = pair(grid, num_classes=0)[1]
+    width = body(batch(1)[0]).shape[1]
+    model = nn.Sequential(body, nn.Linear(width, 7, bias=False).double())
+    with pytest.raises(InputError, match=r"1\.weight is not on the grid"):
+        load_weights(model, full_state_dict(model))
     with pytest.raises(InputError, match=r"1\.weight of Sequential is not on the grid.*grid\.shard"):
         backward(grid, model, *batch(4))
 
