@@ -57,7 +57,10 @@ def resume(run, settings):
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "lamb"])
-@pytest.mark.parametrize("settings", ["parallel.grid=4x1", "parallel.transport=native parallel.overlap=2"])
+@pytest.mark.parametrize(
+    "settings",
+    [pytest.param("parallel.grid=4x1", marks=pytest.mark.slow), "parallel.transport=native parallel.overlap=2"],
+)
 def test_a_run_that_the_release_stopped_gets_the_releases_losses(ranks, tmp_path, optimizer, settings):
     run = shutil.copytree(RELEASE / optimizer, tmp_path / "run")
     ranks(4, resume, run, settings)

@@ -45,6 +45,7 @@ def assert_same_run(one, other):
 
 
 @pytest.mark.parametrize("transport", ["parallel.transport=direct", "parallel.transport=native parallel.overlap=2"])
+@pytest.mark.slow
 def test_resuming_on_the_same_grid_is_exact(ranks, tmp_path, transport):
     def runs():
         variants = {
@@ -69,6 +70,7 @@ def train_in_turn(folder, stages):
         train_each(folder, stage)
 
 
+@pytest.mark.slow
 def test_resuming_mid_epoch_on_other_grids(ranks, tmp_path):
     train(tmp_path / "whole", RECIPE)
     ranks(4, train_each, tmp_path, {"parts": f"{RECIPE} train.max_steps=2"})
@@ -116,6 +118,7 @@ def lose_manifest(folder):
 
 
 @pytest.mark.parametrize("damage", [cut_short, overwrite, lose_manifest])
+@pytest.mark.slow
 def test_a_damaged_checkpoint_gives_way_to_the_last_whole_one(tmp_path, damage):
     settings = f"{RECIPE} checkpoint.every_steps=2 checkpoint.keep=2"
     train(tmp_path / "whole", settings)
@@ -230,6 +233,7 @@ def signal_one_rank(folder, transport):
 
 
 @pytest.mark.parametrize("transport", ["direct", "native"])
+@pytest.mark.slow
 def test_a_signal_to_one_rank_saves_and_stops_all(ranks, tmp_path, transport):
     ranks(4, signal_one_rank, tmp_path, transport)
     for name in ("mid", "validating"):

@@ -53,6 +53,7 @@ def test_the_scale_doubles_after_2000_good_steps():
     assert [(scale.adjust(torch.tensor(False)), scale.scale.item())[1] for _ in range(3)] == [8, 16, 16]
 
 
+@pytest.mark.slow
 def test_more_rows_bring_fp16_no_nearer_to_overflow(ranks, tmp_path):
     """One process skips steps until the scale is just low enough. A factor of the rows would cost two more."""
     settings = "train.precision=fp16 train.initial_scale=1048576 train.max_steps=9 train.batch_size=4 optimizer.lr=0"

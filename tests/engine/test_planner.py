@@ -17,7 +17,7 @@ from vit2d.models.parallel.cpu import exchange
 
 
 @pytest.mark.parametrize("memory", ["fast", "saving"])
-@on_grids("2x2", "1x4", "4x1")
+@on_grids("2x2", slow=["1x4", "4x1"])
 def test_estimates_match_a_measured_step(grid, memory):
     sizes = {"embed_dim": 128, "num_heads": 4, "depth": 4, "img_size": 32, "num_classes": 10}
     settings = {"model": {"name": "vit_micro_2d_patch4_8", **sizes}, "train": {"batch_size": 16}}
@@ -78,6 +78,7 @@ def automatic_grid(output):
     return str(trainer.model.grid)
 
 
+@pytest.mark.slow
 def test_grid_auto_takes_the_planners_choice(ranks, tmp_path):
     assert ranks(2, automatic_grid, tmp_path) == ["1x2", "1x2"]
 

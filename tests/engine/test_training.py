@@ -54,13 +54,21 @@ def one_process(tmp_path_factory):
 @pytest.mark.parametrize(
     ("processes", "settings"),
     [
-        (4, "parallel.grid=2x2"),
-        (3, "parallel.grid=1x3 data.workers=2 train.recompute=true"),
-        (4, "parallel.grid=1x2 train.accumulation=3"),
-        (4, "parallel.grid=2x2 train.accumulation=2 parallel.memory=saving parallel.offload=true"),
+        pytest.param(4, "parallel.grid=2x2", marks=pytest.mark.slow),
+        pytest.param(3, "parallel.grid=1x3 data.workers=2 train.recompute=true", marks=pytest.mark.slow),
+        pytest.param(4, "parallel.grid=1x2 train.accumulation=3", marks=pytest.mark.slow),
+        pytest.param(
+            4,
+            "parallel.grid=2x2 train.accumulation=2 parallel.memory=saving parallel.offload=true",
+            marks=pytest.mark.slow,
+        ),
         (4, "parallel.transport=native parallel.grid=2x2 parallel.overlap=2 train.accumulation=2"),
-        (4, "parallel.transport=native parallel.grid=1x2 train.accumulation=3"),
-        (4, "parallel.transport=native parallel.grid=2x1 parallel.memory=saving parallel.offload=true"),
+        pytest.param(4, "parallel.transport=native parallel.grid=1x2 train.accumulation=3", marks=pytest.mark.slow),
+        pytest.param(
+            4,
+            "parallel.transport=native parallel.grid=2x1 parallel.memory=saving parallel.offload=true",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_the_same_run_on_every_grid(ranks, one_process, tmp_path, processes, settings):
@@ -121,6 +129,7 @@ def score_17_of_21(output, grids):
         assert scores.labels.tolist() == labels.tolist()
 
 
+@pytest.mark.slow
 def test_each_validation_sample_counts_once(ranks, tmp_path):
     score_17_of_21(tmp_path, ["1x1"])
     ranks(4, score_17_of_21, tmp_path, ["2x2", "4x1", "1x4", "1x2"])
@@ -128,6 +137,7 @@ def test_each_validation_sample_counts_once(ranks, tmp_path):
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("more", ["", "parallel.transport=native parallel.grid=1x2 train.accumulation=2"])
+@pytest.mark.slow
 def test_half_precision_follows_fp32(ranks, one_process, tmp_path, precision, more):
     settings = f"{RECIPES['drop_path']} train.precision={precision} train.initial_scale=256 {more}"
     ranks(4, train_in_two_goes, tmp_path, settings)
@@ -136,6 +146,7 @@ def test_half_precision_follows_fp32(ranks, one_process, tmp_path, precision, mo
     assert_same_progress(tmp_path, one_process / "drop_path", RECIPES["drop_path"], share=0.05)
 
 
+@pytest.mark.slow
 def test_a_slow_average_warms_up_and_is_scored(tmp_path):
     settings = (
         "data.max_train_samples=320 data.max_val_samples=100 train.batch_size=32 train.epochs=20 train.log_every=50"

@@ -69,6 +69,7 @@ def check_against_timm(device, options):
 @pytest.mark.parametrize(
     "options", [{"overlap": 2}, {"memory": "saving", "recompute": True}, {"offload": True}], ids=str
 )
+@pytest.mark.slow
 def test_logits_and_gradients(on_device, options):
     on_device(check_against_timm, options)
 
@@ -85,15 +86,15 @@ def train_on(device, output, settings):
         (RECIPE, "train.tf32=false", 1e-3),
         (f"{RECIPE} optimizer.name=lamb optimizer.eps=1e-3", "train.precision=fp16 train.initial_scale=256", 0.05),
         (RECIPE, "parallel.offload=true", 0.01),
-        pytest.param(
+        (
             f"{RECIPE} data.max_train_samples=32 data.max_val_samples=16",
             "train.precision=bf16 train.compile=true",
             0.05,
-            marks=pytest.mark.slow,
         ),
     ],
     ids=["fp32", "fp16 and LAMB", "offload", "bf16 and compiled"],
 )
+@pytest.mark.slow
 def test_training_and_resuming_follow_one_cpu(on_device, tmp_path, recipe, settings, share):
     on_device(train_on, tmp_path / "found", f"{recipe} {settings}")
     train(tmp_path / "expected", f"{recipe} parallel.device=cpu")

@@ -25,7 +25,7 @@ from vit2d import models
 from vit2d.models import Grid, InputError, VisionTransformer2D, full_state_dict, load_weights
 from vit2d.models.parallel import local, slots
 
-every_grid = on_grids("1x1", "2x2", "1x4", "2x2 native", "1x2 on 4 native", slow=["4x1", "1x2 on 4", "2x3", "2x2 on 8"])
+every_grid = on_grids("1x1", "2x2", "1x4", "2x2 native", slow=["1x2 on 4 native", "4x1", "1x2 on 4", "2x3", "2x2 on 8"])
 OPTIONS = {
     "saving": {"memory": "saving"},
     "recomputing": {"recompute": True},
@@ -152,7 +152,7 @@ def test_zero_logits_give_the_log_of_the_class_count(grid):
 
 @pytest.mark.parametrize(("precision", "share"), [("bf16", 0.1), ("fp16", 0.02)])
 @pytest.mark.parametrize("options", [{}, {"memory": "saving", "overlap": 2}, {"recompute": True}], ids=str)
-@on_grids("2x2 native", "1x4")
+@on_grids("2x2 native", slow=["1x4"])
 def test_mixed_precision(grid, precision, share, options):
     reference, model = timm_model(), VisionTransformer2D(grid=grid, precision=precision, **options, **AWKWARD)
     load_weights(model, reference.state_dict(), quiet=True)
@@ -221,6 +221,7 @@ def test_recasting_and_a_state_dict_that_only_rank_0_has(grid):
     assert_matches(grid, reference, other)
 
 
+@pytest.mark.slow
 @on_grids("1x1", "2x2")
 def test_a_users_own_compilation_of_the_whole_model(grid):
     reference, model = pair(grid)

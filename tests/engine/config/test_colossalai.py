@@ -29,6 +29,7 @@ def check_sample(rows, cols, source=CHECKPOINT):
     return report
 
 
+@pytest.mark.slow
 def test_the_2021_checkpoint_on_another_grid(ranks):
     assert ranks(3, check_sample, 1, 3)[0].format == "ColossalAI 2D"
 
@@ -65,6 +66,7 @@ def train_unchanged(output):
     return trainer.config, str(trainer.model.grid)
 
 
+@pytest.mark.slow
 def test_its_config_trains_unchanged(ranks, tmp_path, monkeypatch):
     monkeypatch.setenv("DATA", str(write_cifar(tmp_path)))
     config, grid = ranks(4, train_unchanged, tmp_path / "run")[0]

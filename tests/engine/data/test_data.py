@@ -96,6 +96,7 @@ def skip_damaged(output, settings):
     train(output, f"{settings} data.skip_damaged=true data.workers=1")
 
 
+@pytest.mark.slow
 def test_damaged_images_are_named_or_skipped_and_counted(ranks, tmp_path):
     root = write_images(tmp_path / "data", {"train/a": 9, "train/b": 9, "val/a": 2}, size=(64, 64))
     Image.open(root / "train/a/0.png").save(root / "train/a/cut.jpg")

@@ -85,6 +85,7 @@ def test_clips_are_the_frames_asked_for(tmp_path, name):
         assert numbers(2, 2, True) == [start, start + 2]
 
 
+@pytest.mark.slow
 def test_a_video_folder_trains_alike_on_every_grid(ranks, tmp_path, capsys):
     for name in ("a", "b"):
         (tmp_path / "data" / name).mkdir(parents=True)

@@ -50,7 +50,8 @@ def assert_compiled_matches(grid, options, kernels=False, size=7, **sizes):
         assert_matches(grid, reference, model, size, **with_our_masks(grid, reference, model, size))
 
 
-@on_grids("1x2 native", slow=["2x2"])
+@pytest.mark.slow
+@on_grids("1x2 native", "2x2")
 def test_a_block_is_one_graph_and_equals_timm(grid):
     assert_compiled_matches(grid, {"overlap": 2}, global_pool="avg")
 

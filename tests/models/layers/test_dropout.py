@@ -44,6 +44,7 @@ def test_one_seed_gives_the_same_weights_and_masks_on_every_grid(ranks, rows, co
 
 
 @pytest.mark.parametrize("overlap", [1, 2])
+@pytest.mark.slow
 @on_grids("2x2")
 def test_recomputation_repeats_the_masks(grid, overlap):
     rates = {"drop_rate": 0.5, "attn_drop_rate": 0.5, "drop_path_rate": 0.5, "overlap": overlap}

@@ -41,6 +41,7 @@ def test_only_the_direct_transport_sends_messages_of_its_own(grid):
     assert ("c10d::send" in names) == (grid.transport.name == "direct")
 
 
+@pytest.mark.slow
 @on_grids("2x2")
 def test_collective_calls_a_block(grid):
     def calls(depth, **options):

@@ -168,7 +168,7 @@ def test_a_parameter_that_columns_use_in_part_has_its_gradient_summed(grid):
 
 
 @pytest.mark.parametrize("options", [{}, {"recompute": True}, {"offload": True}], ids=str)
-@on_grids("2x2 native", "1x2 on 4 native")
+@on_grids("2x2 native", slow=["1x2 on 4 native"])
 def test_blocks_share_units_under_the_native_transport(grid, options):
     reference, model = pair(grid, options, depth=7)
     assert [len(unit.modules) for unit in units_of(model)] == [1, 2, 2, 2, 1]

@@ -94,7 +94,7 @@ def check_schemes(rows, cols):
             )
 
 
-@pytest.mark.parametrize(("rows", "cols"), [(1, 1), (2, 2), (1, 4)])
+@pytest.mark.parametrize(("rows", "cols"), [(1, 1), (2, 2), pytest.param(1, 4, marks=pytest.mark.slow)])
 def test_quantized_and_bf16_models_equal_timm_with_rounded_weights(ranks, rows, cols):
     ranks(rows * cols, check_schemes, rows, cols)
 
@@ -155,6 +155,7 @@ def test_both_forms_of_scaled_fp8_and_what_is_refused(tmp_path):
         quantize(VisionTransformer2D(**AWKWARD), "int3")
 
 
+@pytest.mark.slow
 def test_quantized_exports_serve_eval_predict_and_fine_tuning(ranks, tmp_path, capsys):
     trained, images = train(tmp_path / "run").model.eval(), torch.randn(2, 3, 8, 8)
     for scheme in SCHEMES:
