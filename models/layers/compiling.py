@@ -37,18 +37,20 @@ def run_compiled(
     """
     if not len(x):
         return function(block, x, place, *args)
-    drop_paths, drops = [], False
+    drop_paths, drops, unit = [], False, block.own_unit()
     layers = list(children_of(block))
     for layer in layers:
         if layer is None:
             continue
-        if has_hooks(layer) or vars(layer).get("grid_unit") not in (None, block.grid_unit):
+        if has_hooks(layer) or vars(layer).get("grid_unit", unit) is not unit:
             return function(block, x, place, *args)
         layers += children_of(layer)
         if isinstance(layer, DropPath):
             drop_paths.append(layer)
         elif isinstance(layer, Dropout2D) and layer.active:
             drops = True
+    if unit.arriving:
+        unit.receive_whole_vectors()
     for drop_path in drop_paths:
         drop_path.draw(x, place)
     seeded = torch_seeded(x.device, *block.identity, "dropout", *place, block.columns.index) if drops else nullcontext()

@@ -35,6 +35,8 @@ class LayerNorm2D(PartitionedLayer):
     def forward(self, x: Tensor) -> Tensor:
         whole = self._is_whole(x.shape[-1])
         weight, bias = self._vector("weight", whole), self._vector("bias", whole)
+        if not whole and x.ndim == 2:
+            return self._normalise_pooled(x, weight, bias)
         if not whole or x.dtype != weight.dtype:
             return self._normalise_precisely(x, weight, bias, whole)
         # The kernel accumulates in fp32 by itself; autocast on a GPU would also keep an fp32 copy of its input.
@@ -51,6 +53,12 @@ class LayerNorm2D(PartitionedLayer):
         if whole == is_whole:
             return vector
         return self.columns.gather(vector, self.dim) if whole else self.columns.part(vector)
+
+    def _normalise_pooled(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+        """One row a sample is so little that gathering it, with the weights as two more rows, is the least work."""
+        rows = torch.cat([x.to(torch.promote_types(x.dtype, torch.float32)), weight[None], bias[None]])
+        whole = self.columns.gather(rows, self.dim)
+        return self.columns.part(F.layer_norm(whole[:-2], (self.dim,), whole[-2], whole[-1], self.eps)).to(x.dtype)
 
     def _normalise_precisely(self, x: Tensor, weight: Tensor, bias: Tensor, whole: bool) -> Tensor:
         precise = x.to(torch.promote_types(x.dtype, torch.float32))

@@ -57,6 +57,8 @@ class PartitionedLayer(nn.Module):
     def local(self, name: str) -> Tensor:
         """A weight as a plain tensor, in the dtype to compute in: this column's slice, whole along the rows."""
         unit = self.own_unit()
+        if unit.arriving:
+            unit.receive_whole_vectors()
         weight = self.weights[name]
         if weight.dtype == unit.dtype or not weight.is_floating_point():
             return weight

@@ -8,12 +8,13 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from .axis import Arriving
 from .layout import Use
 from .mesh import Mesh
 from .options import ShardOptions
 from .randomness import torch_seeded
 from .slot import Slot
-from .torch_internals import FsdpState, differentiable_shards, in_backward_pass, is_view, local
+from .torch_internals import FsdpState, differentiable_shards, in_backward_pass, is_view, local, registered_parameters
 from .unsharded import watch_for_unsharded_parts
 
 T = TypeVar("T")
@@ -39,8 +40,10 @@ class Unit:
         self.is_open = False
         self.dtype = options.dtype  # that weights are used in
         self.casts: dict[tuple[nn.Module, str], Tensor] = {}  # weights that this pass has brought to that dtype
+        self.arriving: list[tuple[list[int], Arriving]] = []  # vectors to be used whole, with their positions
         self.column_slices: list[Tensor] = []  # of the last pass, one for each slot
         self._first_dtypes: list[torch.dtype] = []
+        self._tables: list[tuple[dict[str, Any], str]] = []  # where each slot is registered, for speed
         self._shards: list[Tensor] = []
         self._gathered: dict[int, Tensor] = {}  # FSDP2's copies, by position in `slots`
         self._by_hand: list[int] = []  # positions that FSDP2 does not take
@@ -56,6 +59,7 @@ class Unit:
             if slot.declaration and slot.declaration.use is Use.WHOLE:
                 self._whole.setdefault(slot.layout.shape[-1], []).append(position)
         self.slots += slots
+        self._tables += [(registered_parameters(slot.owner), slot.attribute) for slot in slots]
         self._first_dtypes += [slot.parameter.dtype for slot in slots]
 
     def run(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
@@ -77,6 +81,14 @@ class Unit:
         module.register_forward_pre_hook(self._before_ordinary, prepend=True, with_kwargs=True)
         module.register_forward_hook(self._after_ordinary)
         module.register_forward_hook(self._after_ordinary_or_error, always_call=True)
+
+    @torch.compiler.disable
+    def receive_whole_vectors(self) -> None:
+        """They travel from the opening until a layer asks, so that they share a round trip with its input."""
+        while self.arriving:
+            positions, arriving = self.arriving.pop()
+            for position, vector in zip(positions, arriving.wait().unbind(), strict=True):
+                self._give(self.slots[position], vector)
 
     def release(self) -> None:
         """Frees the gathered weights, so that the next forward pass reads the shards again."""
@@ -102,7 +114,7 @@ class Unit:
             self.release()
         # During a recomputation FSDP2 has its copies registered, and the shards are those of the pass before.
         if self.fsdp is None or not in_backward_pass():
-            self._shards = [slot.parameter for slot in self.slots]
+            self._shards = self._registered()
         if self.fsdp is not None:
             args, kwargs = self.fsdp.before(args, kwargs)
         self._hand_out(self._column_slices())
@@ -110,6 +122,7 @@ class Unit:
 
     @torch.compiler.disable
     def _finish(self, output: T) -> T:
+        self.receive_whole_vectors()
         if self.fsdp is None:
             return output
         if isinstance(output, Tensor) and output.requires_grad and is_view(output):
@@ -126,8 +139,12 @@ class Unit:
         self.is_open = False
         for slot, shard in zip(self.slots, self._shards, strict=False):
             slot.register(shard)
+        self.arriving.clear()
         self.casts.clear()
         self._contexts.close()
+
+    def _registered(self) -> list[Tensor]:
+        return [table[attribute] for table, attribute in self._tables]
 
     def _enter_contexts(self) -> None:
         if torch.is_inference_mode_enabled():
@@ -143,7 +160,7 @@ class Unit:
             self._contexts.enter_context(torch_seeded(self.grid.device, *purpose))
 
     def _column_slices(self) -> list[Tensor]:
-        tensors: list[Tensor] = [slot.parameter for slot in self.slots]
+        tensors = self._registered()
         if self.fsdp is not None:
             # FSDP2 registers a copy only when it gathers, and not again while the weights are held.
             for position, shard in enumerate(self._shards):
@@ -168,20 +185,19 @@ class Unit:
         own_dtype, device = next(recast, self.options.dtype), self.grid.device.type
         self.dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else own_dtype
         self.column_slices = tensors
-        for slot, tensor in zip(self.slots, tensors, strict=True):
+        for slot, tensor, registered in zip(self.slots, tensors, self._registered(), strict=True):
             if slot.declaration is None:
                 slot.register(tensor.to(own_dtype) if tensor.is_floating_point() else tensor)
                 continue
-            slot.register(tensor)
+            if tensor is not registered:
+                slot.register(tensor)
             if slot.declaration.use is Use.IN_PART:
                 tensor = self.grid.column_axis.share_input(tensor)
             self._give(slot, tensor)
         if self.grid.cols > 1:
             for length, positions in self._whole.items():
                 slices = torch.cat([tensors[position] for position in positions])  # [vectors, this column's length]
-                vectors = self.grid.column_axis.gather(slices.to(self.dtype), length).unbind()
-                for position, vector in zip(positions, vectors, strict=True):
-                    self._give(self.slots[position], vector)
+                self.arriving.append((positions, self.grid.column_axis.start_gather(slices.to(self.dtype), length)))
 
     def _give(self, slot: Slot, tensor: Tensor) -> None:
         for _, owner, attribute in slot.holders:

@@ -79,9 +79,10 @@ def test_norms_can_be_replaced_by_ours_or_by_torchs(grid, options):
     assert_matches(grid, reference, grid.shard(model, dtype=torch.float64))
 
 
+@pytest.mark.parametrize("shape", [(3, 15), (3, 2, 15)], ids=str)
 @on_grids("2x2")
-def test_a_norm_keeps_its_digits_far_from_zero(grid):
+def test_a_norm_keeps_its_digits_far_from_zero(grid, shape):
     norm = grid.shard(models.LayerNorm2D(15, grid=grid))
-    far_from_zero = 1e4 + torch.randn(3, 15, generator=torch.Generator().manual_seed(0))
+    far_from_zero = 1e4 + torch.randn(shape, generator=torch.Generator().manual_seed(0))
     expected = F.layer_norm(far_from_zero.double(), (15,), eps=1e-6).float()
     assert_equal(norm(grid.column_axis.part(far_from_zero)), grid.column_axis.part(expected), 5e-3)
