@@ -26,11 +26,13 @@ def present(results: dict[str, Any], chart: Path) -> None:
     for key, workload in results["workloads"].items():
         print(f"\n### {key}: {workload['title']}\n")
         print(speed_table(workload, results["peak_flops"]))
-    print(f"\n### Host time\n\n{host_tables(results['host'])}")
+    if "host" in results:
+        print(f"\n### Host time\n\n{host_tables(results['host'])}")
     if all("memory" in record for one in results["workloads"].values() for record in one["contenders"].values()):
         print(f"\n### The planner against these measurements\n\n{planner_table(results)}")
-    draw(results, chart)
-    print(f"\nChart: {chart}")
+    if results["workloads"]:
+        draw(results, chart)
+        print(f"\nChart: {chart}")
 
 
 def speed_table(workload: dict[str, Any], peak_flops: float | None) -> str:

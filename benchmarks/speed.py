@@ -36,8 +36,7 @@ WORKLOADS = {
     "B": Workload("ViT-B/16 at 224, batch 8", "vit_base_2d_patch16_224", 8, together=1),
     "C": Workload("B with 4 blocks, on 200 Mbit/s links", "vit_base_2d_patch16_224", 8, {"depth": 4}, megabits=200),
 }
-# Who takes part in the short mode, by whether the links are shaped.
-_SHORT = {False: ["ColossalAI", "DDP", "timm"], True: ["ColossalAI", "vit2d 1x4"]}
+_SHORT = {"A": ["ColossalAI", "DDP", "timm"], "B": ["ColossalAI", "timm"], "C": ["ColossalAI", "vit2d 1x4"]}
 
 
 class Entrant:
@@ -117,9 +116,8 @@ def in_groups(entries: dict[str, Loop], together: int) -> list[list[tuple[str, L
     return [rivals[start : start + together] for start in range(0, len(rivals), together)] + list(by_grid.values())
 
 
-def race(workload: Workload, options: argparse.Namespace, hosts: Sequence[Host]) -> dict[str, Any]:
+def race(workload: Workload, only: Sequence[str], options: argparse.Namespace, hosts: Sequence[Host]) -> dict[str, Any]:
     (first, first_loop), *others = line_up(workload, options.nproc).items()
-    only = _SHORT[bool(workload.megabits)] if options.short else options.only
     chosen = {name: loop for name, loop in others if not only or any(part in name for part in only)}
     groups = in_groups(chosen, workload.together)
     first_steps = ["warm"] if options.short else ["warm", "count"]
@@ -164,7 +162,7 @@ def _check_loss(entrant: Entrant, ours: Entrant, workload: Workload) -> None:
 def main() -> None:
     gpus = torch.cuda.device_count()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--workloads", default="AB" if gpus else "ABC")
+    parser.add_argument("--workloads", default="HAB" if gpus else "HABC", help="H is the host's time")
     parser.add_argument("--nproc", type=int, default=gpus or 4)
     parser.add_argument("--rounds", type=int, default=5, help="halved for vit2d's other grids")
     parser.add_argument("--short", action="store_true", help="the main peers and two rounds, in under 10 minutes")
@@ -190,20 +188,25 @@ def main() -> None:
     }
     results["peak_flops"] = options.peak_tflops and 1e12 * options.peak_tflops * options.nproc
     if options.output.exists():  # workloads can be run one at a time
-        results["workloads"] = json.loads(options.output.read_text())["workloads"]
+        earlier = json.loads(options.output.read_text())
+        results |= {part: earlier[part] for part in ("workloads", "host") if part in earlier}
     options.output.parent.mkdir(parents=True, exist_ok=True)
-    print("Host time", flush=True)
-    results["host"] = on_ranks(1, host.measure, 40, options.short, timeout=1800)[0]
-    for key in options.workloads:
+    if "H" in options.workloads:
+        print("H: host time", flush=True)
+        results["host"] = on_ranks(1, host.measure, 60, options.short, timeout=1800)[0]
+        options.output.write_text(json.dumps(results, indent=1) + "\n")
+    rates: list[float] = []
+    for key in options.workloads.replace("H", ""):
         workload = replace(
             WORKLOADS[key], precision=options.precision, batch=WORKLOADS[key].batch * options.batch_factor
         )
         title = workload.title + f" (batch x{options.batch_factor})" * (options.batch_factor > 1)
         print(f"{key}: {title}", flush=True)
-        rates = on_ranks(options.nproc, matmul_rate, options.precision)[:1]
+        if not (options.short and rates):
+            rates = on_ranks(options.nproc, matmul_rate, options.precision)[:1]
         with ExitStack() as stack:
             hosts = stack.enter_context(cluster(options.nproc, workload.megabits)) if workload.megabits else []
-            records = race(workload, options, hosts)
+            records = race(workload, _SHORT[key] if options.short else options.only, options, hosts)
         if not options.short:
             rates += on_ranks(options.nproc, matmul_rate, options.precision)[:1]
         results["workloads"][key] = {

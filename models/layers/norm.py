@@ -49,10 +49,10 @@ class LayerNorm2D(PartitionedLayer):
         return self.columns.size == 1 or width > self.columns.longest(self.dim)
 
     def _vector(self, name: str, whole: bool) -> Tensor:
-        vector, is_whole = self.local(name).flatten(), self.declarations[name].use is Use.WHOLE
-        if whole == is_whole:
-            return vector
-        return self.columns.gather(vector, self.dim) if whole else self.columns.part(vector)
+        vector, arrives_whole = self.local(name).flatten(), self.declarations[name].use is Use.WHOLE
+        if whole:
+            return vector if arrives_whole else self.columns.gather(vector, self.dim)
+        return self.columns.part(vector) if arrives_whole else vector
 
     def _normalise_pooled(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         """One row a sample is so little that gathering it, with the weights as two more rows, is the least work."""
