@@ -69,7 +69,8 @@ class ViTBlock2D(PartitionedLayer):
         """With `class_token_only`, gives the first token alone and skips all work that it does not depend on."""
         place = place or self.locate(x)
         if self.compiled and not torch.compiler.is_compiling():
-            return run_compiled(self, ViTBlock2D._pass, x, place, class_token_only)
+            in_parts = not class_token_only and parts_for(self, x, self.attn.dim, compiled=True) > 1
+            return run_compiled(self, ViTBlock2D._pass, x, place, class_token_only, in_parts=in_parts)
         return self._pass(x, place, class_token_only)
 
     def _pass(self, x: Tensor, place: Place, class_token_only: bool) -> Tensor:

@@ -86,9 +86,10 @@ class Branch:
         return lambda part: self._widen_whole(unused.pop().wait()) if unused else self._gather_and_widen(part)
 
 
-def parts_for(layer: PartitionedLayer, x: Tensor, dim: int) -> int:
+def parts_for(layer: PartitionedLayer, x: Tensor, dim: int, compiled: bool = False) -> int:
     """Into how many parts to cut `x`. All columns get the same answer, whatever their share of the width."""
     tokens = x.shape[:-1].numel()
     if layer.columns.size == 1 or tokens < 2:
         return 1
-    return layer.overlap or layer.grid.transport.parts(tokens * dim * compute_dtype(x).itemsize)
+    gathered_bytes = tokens * dim * compute_dtype(x).itemsize
+    return layer.overlap or layer.grid.transport.parts(gathered_bytes, compiled or torch.compiler.is_compiling())

@@ -15,21 +15,23 @@ from .dropout import Dropout2D, DropPath
 # Shapes are static, since that gives the best kernels. A run has up to six, each for the last block and for the others,
 # and again for blocks that are frozen. Shapes beyond the limit run uncompiled.
 _MOST_GRAPHS = 32
+# Less for the host to check at each call: shapes that the guards have settled, and whether code was replaced.
 _OPTIONS: dict[str, Any] = {
-    # Keep the order that hides traffic. The compiler would move each wait up to its collective, and merge the parts'
-    # kernels because they read the same small weights.
-    "reorder_for_locality": False,
-    "reorder_for_peak_memory": False,
-    "score_fusion_memory_threshold": 2**20,
-    # Less for the host to check at each call: shapes that the guards have settled, and whether code was replaced.
     "size_asserts": False,
     "alignment_asserts": False,
     "guard_filter_fn": torch.compiler.skip_guard_on_globals_unsafe,
 }
+# These keep the order that hides traffic. The compiler would move each wait up to its collective, and merge the parts'
+# kernels because they read the same small weights.
+_OPTIONS_FOR_PARTS: dict[str, Any] = {
+    "reorder_for_locality": False,
+    "reorder_for_peak_memory": False,
+    "score_fusion_memory_threshold": 2**20,
+}
 
 
 def run_compiled(
-    block: PartitionedLayer, function: Callable[..., Tensor], x: Tensor, place: Place, *args: Any
+    block: PartitionedLayer, function: Callable[..., Tensor], x: Tensor, place: Place, *args: Any, in_parts: bool
 ) -> Tensor:
     """`function(block, x, place, *args)`. All that depends on the step is drawn or seeded before the graph.
 
@@ -55,9 +57,9 @@ def run_compiled(
         drop_path.draw(x, place)
     seeded = torch_seeded(x.device, *block.identity, "dropout", *place, block.columns.index) if drops else nullcontext()
     with seeded, recompile_limit(_MOST_GRAPHS):
-        return _compiled(function)(block, x, IN_GRAPH, *args)
+        return _compiled(function, in_parts)(block, x, IN_GRAPH, *args)
 
 
 @cache
-def _compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return torch.compile(function, dynamic=False, options=dict(_OPTIONS))
+def _compiled(function: Callable[..., Tensor], in_parts: bool) -> Callable[..., Tensor]:
+    return torch.compile(function, dynamic=False, options=_OPTIONS | (_OPTIONS_FOR_PARTS if in_parts else {}))

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -29,13 +28,13 @@ class Transport:
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return F.linear(x, weight, bias)
 
-    def parts(self, gathered_bytes: int) -> int:
+    def parts(self, gathered_bytes: int, compiled: bool = False) -> int:
         """Into how many parts a branch cuts an input of this size, if the user has not said."""
-        return max(1, min(_MOST_PARTS, gathered_bytes // self._smallest_part_bytes()))
+        return max(1, min(_MOST_PARTS, gathered_bytes // self._smallest_part_bytes(compiled)))
 
-    def _smallest_part_bytes(self) -> int:
+    def _smallest_part_bytes(self, compiled: bool) -> int:
         """The device must work on a part for longer than the host takes to issue it, which compiling shortens."""
-        return (32 if torch.compiler.is_compiling() else 96) * 2**20
+        return (32 if compiled else 96) * 2**20
 
     def blocks_a_unit(self, elements_a_block: int, blocks: int) -> int:
         """How many blocks have their weights gathered together, given one block's elements in a column."""

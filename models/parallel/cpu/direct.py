@@ -36,7 +36,7 @@ class DirectTransport(Transport):
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return products.linear(x, weight, bias)
 
-    def _smallest_part_bytes(self) -> int:
+    def _smallest_part_bytes(self, compiled: bool) -> int:
         """Small parts slow the products. Within a host there is little to win, as the cores move the bytes too."""
         return (1 if self._columns_cross_a_network else 16) * 2**20
 
