@@ -62,7 +62,11 @@ def one_process(tmp_path_factory):
             "parallel.grid=2x2 train.accumulation=2 parallel.memory=saving parallel.offload=true",
             marks=pytest.mark.slow,
         ),
-        (4, "parallel.transport=native parallel.grid=2x2 parallel.overlap=2 train.accumulation=2"),
+        pytest.param(
+            4,
+            "parallel.transport=native parallel.grid=2x2 parallel.overlap=2 train.accumulation=2",
+            marks=pytest.mark.slow,
+        ),
         pytest.param(4, "parallel.transport=native parallel.grid=1x2 train.accumulation=3", marks=pytest.mark.slow),
         pytest.param(
             4,

@@ -48,6 +48,7 @@ def check_video():
     assert "1x3x3 to 2x3x3" in str(load_weights(model, still.state_dict(), quiet=True))
 
 
+@pytest.mark.slow
 def test_tubelets_equal_conv3d_and_image_weights_inflate_on_2x2(ranks):
     ranks(4, check_video)
 

@@ -79,6 +79,7 @@ def test_the_rate_rises_with_depth_unless_uniform(uniform, rates):
     assert [block.drop_path2.drop_prob for block in model.blocks] == pytest.approx(rates)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overlap", [1, 3])
 @on_grids("1x2 on 4")
 def test_attention_sees_a_handful_of_shapes_and_skips_most_dropped_samples(grid, overlap):

@@ -94,7 +94,9 @@ def check_schemes(rows, cols):
             )
 
 
-@pytest.mark.parametrize(("rows", "cols"), [(1, 1), (2, 2), pytest.param(1, 4, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("rows", "cols"), [(1, 1), pytest.param(2, 2, marks=pytest.mark.slow), pytest.param(1, 4, marks=pytest.mark.slow)]
+)
 def test_quantized_and_bf16_models_equal_timm_with_rounded_weights(ranks, rows, cols):
     ranks(rows * cols, check_schemes, rows, cols)
 
