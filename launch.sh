@@ -49,4 +49,4 @@ fi
 if [[ ${SLURM_JOB_NUM_NODES:-1} -gt 1 && -z ${SLURM_STEP_NUM_NODES:-} ]]; then
   exec srun --nodes "$SLURM_JOB_NUM_NODES" --ntasks "$SLURM_JOB_NUM_NODES" --ntasks-per-node 1 "$root/launch.sh" "$@"
 fi
-exec "$python" -m vit2d.engine.launcher "$@"
+exec "$python" -m vit2d.engine.cli.launcher "$@"

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 
 from tests.support.processes import on_ranks, simulate_peers
-from vit2d.engine.config.loading import load_config
-from vit2d.engine.optimization import Optimization
+from vit2d.engine.config import load_config
+from vit2d.engine.training.optimization import Optimization
 from vit2d.models import Grid, create_model
 
 from . import contenders

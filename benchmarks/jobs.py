@@ -17,10 +17,11 @@ import torch.nn.functional as F
 from safetensors.torch import save_file
 
 from tests.support.processes import on_ranks
-from vit2d.engine.config.loading import load_config
+from tests.support.runs import run_to_end
+from vit2d.engine.config import load_config
 from vit2d.engine.config.schema import DataConfig
 from vit2d.engine.data.sources import open_data
-from vit2d.engine.trainer import Trainer
+from vit2d.engine.training.setup import prepare
 from vit2d.models import Grid, create_model, list_models, load_weights
 from vit2d.models.parallel import World, local
 
@@ -58,16 +59,16 @@ def every_model(scratch: Path) -> None:
 def _time_steps(config: str, settings: list[str]) -> list[tuple[float, int]]:
     """The time and resident memory at the end of each step's update."""
     with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
-        trainer = Trainer(load_config(config, settings))
-        between, marks = trainer.batches.between, []
+        experiment = prepare(load_config(config, settings))
+        between, marks = experiment.batches.between, []
 
         def marking(*span: int) -> Any:
             for batch in between(*span):
                 marks.append((time.perf_counter(), resident_bytes()))
                 yield batch
 
-        trainer.batches.between = marking  # type: ignore[method-assign, assignment]
-        trainer.run()
+        experiment.batches.between = marking  # type: ignore[method-assign, assignment]
+        run_to_end(experiment)
     return marks
 
 

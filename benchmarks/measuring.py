@@ -21,10 +21,11 @@ from torch.utils.data import TensorDataset
 
 from tests.support.counting import collective_calls, traced
 from tests.support.network import bytes_sent
-from vit2d.engine.config.loading import load_config
+from tests.support.runs import run_to_end
+from vit2d.engine.config import load_config
 from vit2d.engine.data.batches import Batch
-from vit2d.engine.monitoring.readings import Readings
-from vit2d.engine.trainer import Trainer
+from vit2d.engine.training.readings import Readings
+from vit2d.engine.training.setup import prepare
 from vit2d.models.parallel import PRECISIONS, World
 from vit2d.models.parallel.cpu import tune_for_cpu
 from vit2d.models.parallel.cpu.products import linear
@@ -126,13 +127,13 @@ def trainer_loop(workload: Workload, turns: Turns) -> None:
             "schedule": {"name": "constant"},
             "output": f"{output}/run",
         }
-        trainer = Trainer(load_config(None, given=settings))
+        experiment = prepare(load_config(None, given=settings))
         losses: list[Tensor] = []
-        between, steps = trainer.batches.between, turns.take(World(timeout=_PATIENCE), losses)
+        between, steps = experiment.batches.between, turns.take(World(timeout=_PATIENCE), losses)
         note = Readings.note
 
         def noting(readings: Readings, batch: Batch, loss: Tensor, norm: Tensor) -> None:
-            losses.append(loss * trainer.model.grid.batch_axis.size)
+            losses.append(loss * experiment.network.grid.batch_axis.size)
             note(readings, batch, loss, norm)
 
         def in_turn(first: int, last: int) -> Iterator[Batch]:
@@ -140,11 +141,11 @@ def trainer_loop(workload: Workload, turns: Turns) -> None:
 
         with (
             patch.object(Readings, "note", noting),
-            patch.object(trainer.batches, "between", in_turn),
+            patch.object(experiment.batches, "between", in_turn),
             redirect_stdout(nowhere),
             redirect_stderr(nowhere),
         ):
-            trainer.run()
+            run_to_end(experiment)
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from tests.support.processes import on_ranks
 from vit2d.engine.config.schema import DataConfig
-from vit2d.engine.data.folders import IMAGE_SUFFIXES, files_under
+from vit2d.engine.data.sources import IMAGE_SUFFIXES, files_under
 from vit2d.engine.data.transforms import Transform
 from vit2d.models import Grid, load_model
 from vit2d.models.parallel import local, units_of, weights_held

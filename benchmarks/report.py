@@ -10,8 +10,8 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from vit2d.engine.assembly import Blueprint
-from vit2d.engine.config.loading import load_config
-from vit2d.engine.planner import Estimate, Hardware, plan, recommend
+from vit2d.engine.config import load_config
+from vit2d.engine.planning import Estimate, Hardware, plan, recommend
 
 LOOPBACK_GBIT = 5.0
 

@@ -1,8 +1,8 @@
 """The planner's estimates for large clusters: python -m benchmarks.scaling"""
 
 from vit2d.engine.assembly import Blueprint
-from vit2d.engine.config.loading import load_config
-from vit2d.engine.planner import Hardware, plan, recommend, size_text
+from vit2d.engine.config import load_config
+from vit2d.engine.planning import Hardware, plan, recommend, size_text
 
 from .report import markdown
 

@@ -1,1 +1,18 @@
-"""How a run is driven. The command line is the public interface; these modules are internal."""
+"""How a run is driven. `train`, `Task` and the command line are the public interface; submodules are internal."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .tasks import Task
+    from .training import train
+
+__all__ = ["Task", "train"]
+_HOMES = {"Task": ".tasks", "train": ".training"}
+
+
+def __getattr__(name: str) -> Any:
+    """Both import torch, which `vit2d --help` should not wait for."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name], __name__), name)

@@ -136,10 +136,9 @@ class Architecture:
     @property
     def training_flops(self) -> int:
         """Matrix-product operations for one sample, forward and backward, in a model that skips nothing."""
-        width, tokens = self.embed_dim, self.tokens.count
-        block = tokens * width * (4 * width + 2 * self.hidden_dim + 2 * tokens)
-        embedding = 4 * self.tokens.patches * self.patch_volume * width  # its input needs no gradient
-        return 6 * (self.depth * block + width * self.num_classes) + embedding
+        blocks = self.depth * block_flops(self.tokens.count, self.embed_dim, self.hidden_dim)
+        embedding = 4 * self.tokens.patches * self.patch_volume * self.embed_dim  # its input needs no gradient
+        return blocks + embedding + 6 * self.embed_dim * self.num_classes
 
     def drop_path_rates(self) -> list[float]:
         """One for each block."""
@@ -164,6 +163,11 @@ class Architecture:
         if lacking := self.unsupported([*names, "norm_eps", "tubelet_size"]):
             raise InputError(f"timm's ViT has no {lacking[0]}")
         return {theirs: getattr(self, ours) for ours, theirs in names.items()}
+
+
+def block_flops(tokens: int, width: int, hidden: int) -> int:
+    """Matrix-product operations of one block for one sample, forward and backward."""
+    return 6 * tokens * width * (4 * width + 2 * hidden + 2 * tokens)
 
 
 def options(*roles: Role) -> dict[str, Option]:

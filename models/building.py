@@ -1,12 +1,11 @@
 """From an outline, which has shapes and no values, to a model that is ready to train."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
-from .architecture import Architecture
 from .errors import InputError
 from .layers import ViTBlock2D, quantize_outline
 from .parallel import Grid
@@ -27,9 +26,14 @@ class Options:
     overlap: int | str
 
 
-def build(outline: nn.Module, grid: Grid, spec: Architecture, options: Options) -> None:
-    for transform in _TRANSFORMS:
-        transform(outline, grid, spec, options)
+def build(outline: nn.Module, grid: Grid, options: Options, quantization: str | None = None) -> None:
+    """Parts of `outline` that are already on the grid stay as they are."""
+    quantize_outline(outline, quantization)
+    for block in outline.modules():
+        if isinstance(block, ViTBlock2D) and block.grid_unit is None:
+            if options.recompute:
+                block.recompute()
+            block.compiled = block.compiled or compiles(options.compile, grid.device.type)
     grid.shard(
         outline,
         seed=options.seed,
@@ -46,25 +50,3 @@ def compiles(setting: bool | str, device_type: str) -> bool:
     if isinstance(setting, str) and setting != "auto":
         raise InputError(f"compile must be True, False or auto, not '{setting}'")
     return device_type == "cuda" if setting == "auto" else bool(setting)
-
-
-def _quantize(outline: nn.Module, grid: Grid, spec: Architecture, options: Options) -> None:
-    quantize_outline(outline, spec.quantization)
-
-
-def _recompute(outline: nn.Module, grid: Grid, spec: Architecture, options: Options) -> None:
-    if options.recompute:
-        for block in _blocks(outline):
-            block.recompute()
-
-
-def _compile(outline: nn.Module, grid: Grid, spec: Architecture, options: Options) -> None:
-    for block in _blocks(outline):
-        block.compiled = compiles(options.compile, grid.device.type)
-
-
-def _blocks(outline: nn.Module) -> list[ViTBlock2D]:
-    return [layer for layer in outline.modules() if isinstance(layer, ViTBlock2D)]
-
-
-_TRANSFORMS: tuple[Callable[[nn.Module, Grid, Architecture, Options], None], ...] = (_quantize, _recompute, _compile)

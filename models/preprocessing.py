@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Literal
 
+import numpy as np
 import torch
 import torchvision.transforms.v2.functional as vision
 from PIL import Image
@@ -59,6 +60,13 @@ class Preprocessing:
         pixels = vision.pil_to_tensor(image) if isinstance(image, Image.Image) else image
         pixels = pixels.float() if pixels.is_floating_point() else pixels / 255
         return (pixels - torch.tensor(self.mean)[:, None, None]) / torch.tensor(self.std)[:, None, None]
+
+    def as_picture(self, inputs: Tensor) -> np.ndarray:
+        """One sample's input as bytes [height, width, 3]: of a clip its middle frame, and of odd channels the first."""
+        frame = inputs[:, inputs.shape[1] // 2] if inputs.ndim == 4 else inputs
+        pixels = frame.permute(1, 2, 0) * torch.tensor(self.std) + torch.tensor(self.mean)
+        pixels = pixels if pixels.shape[2] == 3 else pixels[..., :1].expand(-1, -1, 3)
+        return (255 * pixels.nan_to_num().clamp(0, 1)).round().to(torch.uint8).contiguous().numpy()
 
     def __str__(self) -> str:
         mean, std = (", ".join(f"{value:.3g}" for value in values) for values in (self.mean, self.std))

@@ -27,3 +27,8 @@ class TokenLayout:
 
     def patches_of(self, tokens: Tensor) -> Tensor:
         return tokens[:, self.prefix :]
+
+
+def select_tokens(tokens: Tensor, chosen: Tensor) -> Tensor:
+    """Of [samples, tokens, width], those that `chosen` [samples, some] numbers."""
+    return tokens.gather(1, chosen[..., None].expand(-1, -1, tokens.shape[2]))

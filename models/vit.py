@@ -12,7 +12,8 @@ from .architecture import Architecture, options
 from .building import Options, build
 from .errors import InputError, did_you_mean
 from .layers import LayerNorm2D, ViTBlock2D, ViTHead2D, ViTPatchEmbedding2D, ViTTokenFuser2D, own_width, whole_width
-from .parallel import Grid, PartitionedLayer, Place, run_in_order, spared_from_decay
+from .parallel import Grid, PartitionedLayer, Place, outputs_in_order, run_in_order, spared_from_decay
+from .tokens import select_tokens
 
 
 class VisionTransformer2D(PartitionedLayer):
@@ -70,7 +71,7 @@ class VisionTransformer2D(PartitionedLayer):
         chosen = Options(seed, dtype, precision, recompute, memory, offload, bf16_weights, compile, overlap)
         self.options = dict(vars(chosen))
         self._outline(self.architecture, grid)
-        build(self, grid, self.architecture, chosen)
+        build(self, grid, chosen, self.architecture.quantization)
 
     def _outline(self, spec: Architecture, grid: Grid) -> None:
         def norm_if(wanted: bool) -> nn.Module:
@@ -126,6 +127,62 @@ class VisionTransformer2D(PartitionedLayer):
         """Every token after the last norm, [samples, tokens, whole width]."""
         return self.own_unit().run(self._features, x, self.locate(x, step, first_sample))
 
+    def forward_intermediates(
+        self,
+        x: Tensor,
+        indices: int | Sequence[int] | None = None,
+        return_prefix_tokens: bool = False,
+        norm: bool = False,
+        stop_early: bool = False,
+        output_fmt: str = "NCHW",
+        intermediates_only: bool = False,
+        *,
+        step: int | None = None,
+        first_sample: int | None = None,
+    ) -> Any:
+        """As in timm: all tokens after the last norm, and a list of the patches after the blocks in `indices`.
+
+        A number takes that many last blocks. Each output is [samples, whole width, rows, columns], or
+        [samples, patches, whole width] with `output_fmt="NLC"`. A video model's has its time steps before the rows.
+        """
+        if output_fmt not in ("NCHW", "NLC"):
+            raise InputError(f"output_fmt must be NCHW or NLC, not '{output_fmt}'")
+        taken = _positions(indices, len(self.blocks))
+        last = taken[-1] if stop_early else len(self.blocks) - 1
+        place, layout = self.locate(x, step, first_sample), self.architecture.tokens
+
+        def whole_outputs(x: Tensor) -> list[Tensor]:
+            *slices, final = self._block_slices(x, place, [*taken, last])
+            slices = [self.norm(one) for one in slices] if norm else slices
+            if not intermediates_only:
+                slices.append(self.norm(final))
+            return [whole_width(self, one, self.embed_dim) for one in slices]
+
+        outputs = self.own_unit().run(whole_outputs, x)
+        intermediates: list[Any] = []
+        for tokens in outputs[: len(taken)]:
+            patches = layout.patches_of(tokens)
+            if output_fmt == "NCHW":
+                plane = layout.patch_grid if self.architecture.num_frames else layout.patch_grid[1:]
+                patches = patches.mT.unflatten(2, plane).contiguous()
+            intermediates.append((patches, layout.prefix_of(tokens)) if return_prefix_tokens else patches)
+        return intermediates if intermediates_only else (outputs[-1], intermediates)
+
+    def block_slices(self, x: Tensor, blocks: Sequence[int]) -> list[Tensor]:
+        """For vit2d's decoders: these blocks' outputs, each [samples, tokens, this column's width]."""
+        return self.own_unit().run(lambda x: self._block_slices(x, self.locate(x), blocks), x)
+
+    def encode_patches(self, x: Tensor, chosen: Tensor) -> Tensor:
+        """For vit2d's decoders: the prefix and the `chosen` patches alone, normalised, at this column's width."""
+        place, layout = self.locate(x), self.architecture.tokens
+
+        def encode(x: Tensor) -> Tensor:
+            x = self._embed(x, place)
+            x = torch.cat([layout.prefix_of(x), select_tokens(layout.patches_of(x), chosen)], dim=1)
+            return self.norm(run_in_order(self.blocks, lambda block, x: block(x, place), x))
+
+        return self.own_unit().run(encode, x)
+
     def no_weight_decay(self) -> set[str]:
         """Norms, biases and embeddings. timm's optimizers ask for these, and cannot tell them by their stored shape."""
         return spared_from_decay(self)
@@ -140,8 +197,23 @@ class VisionTransformer2D(PartitionedLayer):
     def _features(self, x: Tensor, place: Place) -> Tensor:
         return whole_width(self, self.norm(self._encode(x, place, class_token_only=False)), self.embed_dim)
 
+    def _embed(self, x: Tensor, place: Place) -> Tensor:
+        return self.norm_pre(self.token_fuser(self.patch_embed(x), place))
+
+    def _block_slices(self, x: Tensor, place: Place, blocks: Sequence[int]) -> list[Tensor]:
+        return outputs_in_order(self.blocks, lambda block, x: block(x, place), self._embed(x, place), blocks)
+
     def _encode(self, x: Tensor, place: Place, class_token_only: bool) -> Tensor:
-        x = self.norm_pre(self.token_fuser(self.patch_embed(x), place))
+        x = self._embed(x, place)
         passed = count(1)
         last = len(self.blocks) if class_token_only else None
         return run_in_order(self.blocks, lambda block, x: block(x, place, next(passed) == last), x)
+
+
+def _positions(indices: int | Sequence[int] | None, depth: int) -> list[int]:
+    if indices is None:
+        return list(range(depth))
+    named = range(-indices, 0) if isinstance(indices, int) else indices
+    if not named or not all(-depth <= index < depth for index in named):
+        raise InputError(f"the model has {depth} blocks, so indices cannot be {indices}")
+    return sorted({index % depth for index in named})

@@ -11,9 +11,8 @@ from tests.support.reference import (
     assert_equal,
 )
 from tests.support.runs import SAMPLES, losses
-from vit2d.engine.config.loading import load_config
+from vit2d.engine import train
 from vit2d.engine.data.builtin import all_digits
-from vit2d.engine.trainer import Trainer
 from vit2d.models import InputError, load_model
 
 RELEASE = SAMPLES / "release-0.1"
@@ -53,7 +52,8 @@ def test_released_models_configs_and_imports_remain(now):
 
 
 def resume(run, settings):
-    Trainer(load_config(str(run / "config.yaml"), [f"output={run}", "train.max_steps=null", *settings.split()])).run()
+    changes = dict(setting.split("=") for setting in settings.split())
+    return train(run / "config.yaml", {"output": run, "train.max_steps": None, **changes})
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "lamb"])
@@ -78,5 +78,5 @@ def test_format_1_still_opens_and_resumes(tmp_path):
     for scheme in ("int8", "fp8", "int4"):
         model, _ = load_model(SAMPLES / f"format-1/{scheme}")
         assert_equal(model.eval()(expected["images"]), expected[f"logits_{scheme}"], 1e-5)
-    Trainer(load_config(str(run / "config.yaml"), [f"output={run}", "train.max_steps=null"])).run()
+    assert resume(run, "").best_step in (5, 10)
     assert losses(run) == pytest.approx(expected["losses"].tolist(), rel=1e-4)

@@ -1,1 +1,18 @@
-"""Settings in."""
+"""Settings: their schema, and the readers of YAML and Python configs."""
+
+from .loading import load_config, shipped_configs
+from .schema import AugmentConfig, Config, DataConfig, OptimizerConfig, ParallelConfig, TrainConfig
+from .task_schema import TaskConfig, TaskObject
+
+__all__ = [
+    "AugmentConfig",
+    "Config",
+    "DataConfig",
+    "OptimizerConfig",
+    "ParallelConfig",
+    "TaskConfig",
+    "TaskObject",
+    "TrainConfig",
+    "load_config",
+    "shipped_configs",
+]

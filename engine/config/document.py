@@ -1,7 +1,10 @@
 """Settings as they were written, before the schema gives them types."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
+
+from .task_schema import as_section
 
 KeyPath = tuple[str, ...]
 
@@ -10,6 +13,25 @@ KeyPath = tuple[str, ...]
 class Document:
     values: dict[str, Any] = field(default_factory=dict)
     origins: dict[KeyPath, str] = field(default_factory=dict)  # where each key was written, such as "a.yaml:3"
+
+    def __post_init__(self) -> None:
+        if "task" in self.values:  # as a section, so that a later layer can change one of its keys
+            self.values = self.values | {"task": as_section(self.values["task"])}
+
+    @classmethod
+    def of_overrides(cls, overrides: Mapping[str, Any]) -> "Document":
+        """From keys such as `optimizer.lr`."""
+        document = cls()
+        for key, value in overrides.items():
+            document = document.overlaid_with(cls.of_key(str(key), value, f"overrides[{key!r}]"))
+        return document
+
+    @classmethod
+    def of_key(cls, key: str, value: Any, origin: str) -> "Document":
+        path = tuple(key.split("."))
+        for part in reversed(path):
+            value = {part: value}
+        return cls(value, {path[:length]: origin for length in range(1, len(path) + 1)})
 
     def overlaid_with(self, other: "Document") -> "Document":
         return Document(_merged(self.values, other.values), self.origins | other.origins)

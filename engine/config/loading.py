@@ -1,7 +1,8 @@
 """From a config's name and `--set` options to checked settings."""
 
+import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +13,29 @@ from ...models.errors import InputError, did_you_mean
 from ..text_files import read_text
 from .document import Document
 from .python_reader import read_python
-from .schema import Config
+from .schema import ColumnsConfig, Config
 from .yaml_reader import read_assignment, read_yaml
 
 _SHIPPED = Path(configs.__file__).parent
 _SUFFIXES = (".yaml", ".yml", ".py")
 
 
-def load_config(name: str | None, assignments: Sequence[str] = (), given: dict[str, Any] | None = None) -> Config:
-    """`given` holds what other command-line options say. It ranks above the file and below `--set`."""
-    path = None if name is None else find_config(name, Path())
-    document = _read_with_bases(path, ()) if path else Document()
-    for layer in (Document(given or {}), *map(read_assignment, assignments)):
+def load_config(
+    source: str | os.PathLike[str] | Mapping[str, Any] | None,
+    assignments: Sequence[str] = (),
+    given: Mapping[str, Any] | None = None,
+) -> Config:
+    """`source` is a file, a shipped config's name or the settings themselves.
+
+    `given` has sections or dotted keys, from other options or a program. It ranks above `source` and below `--set`.
+    """
+    path = None
+    if source is None or isinstance(source, Mapping):
+        document = _with_bases(Document(dict(source or {})), Path(), ())
+    else:
+        path = find_config(os.fspath(source), Path())
+        document = _read_with_bases(path, ())
+    for layer in (Document.of_overrides(given or {}), *map(read_assignment, assignments)):
         document = document.overlaid_with(layer)
     # A section whose lines are all commented out reads as null.
     values = {key: value for key, value in document.values.items() if value is not None or _section((key,)) is None}
@@ -33,7 +45,7 @@ def load_config(name: str | None, assignments: Sequence[str] = (), given: dict[s
         raise InputError(_explain(error.errors()[0], document, str(path or "the settings"))) from None
     if config.output is None and path is not None:
         # With the model and the data in the folder's name, swapping either starts a run of its own.
-        model = re.sub(r"[^\w.-]", "_", config.model.name or Path(config.model.weights or "").name)
+        model = re.sub(r"[^\w.-]", "_", config.model.name or Path(config.model.weights or "own").name)
         config = config.model_copy(update={"output": f"runs/{path.stem}-{model}-{config.data.source}"})
     return config
 
@@ -59,13 +71,17 @@ def find_config(name: str, folder: Path, but_not: Sequence[Path] = ()) -> Path:
 def _read_with_bases(path: Path, children: tuple[Path, ...]) -> Document:
     text = read_text(path, limit_mb=4)
     document = read_python(text, path) if path.suffix.lower() == ".py" else read_yaml(text, str(path))
+    return _with_bases(document, path.parent, (*children, path.resolve()))
+
+
+def _with_bases(document: Document, folder: Path, children: tuple[Path, ...]) -> Document:
     bases = document.values.pop("base", None) or []
-    merged, children = Document(), (*children, path.resolve())
+    merged = Document()
     for base in bases if isinstance(bases, list) else [bases]:
         try:
-            found = find_config(str(base), path.parent, but_not=children)
+            found = find_config(str(base), folder, but_not=children)
         except InputError as error:
-            raise InputError(f"{document.origin(('base',))}: {error}") from None
+            raise InputError(f"{document.origin(('base',)) or 'base'}: {error}") from None
         merged = merged.overlaid_with(_read_with_bases(found, children))
     return merged.overlaid_with(document)
 
@@ -80,6 +96,9 @@ def _section(path: tuple[str, ...]) -> type[BaseModel] | None:
 def _explain(error: Any, document: Document, file: str) -> str:
     path = tuple(str(part) for part in error["loc"][:2])
     where, key = document.origin(path) or file, ".".join(path)
+    if error["type"] == "extra_forbidden" and len(error["loc"]) > 2:
+        inner = error["loc"][2]
+        return f"{where}: unknown key '{key}.{inner}'. {did_you_mean(inner, ColumnsConfig.model_fields)}"
     if error["type"] == "extra_forbidden":
         sections = {name: section for name in Config.model_fields if (section := _section((name,)))}
         homes = [f"{name}.{path[-1]}" for name, section in sections.items() if path[-1] in section.model_fields]
@@ -89,4 +108,6 @@ def _explain(error: Any, document: Document, file: str) -> str:
     problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ").partition(", unable")[0]
     if error["type"] == "model_type":
         problem = "should be a section of keys"
+    if error["type"] == "value_error" and path == ("task",):  # about several of its keys
+        return f"{where}: {problem}"
     return f"{where}: {key} {problem}, not {error['input']!r}" if path else f"{where}: {problem}"

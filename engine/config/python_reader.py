@@ -12,6 +12,7 @@ from typing import Any
 from ...models.errors import InputError
 from . import colossalai
 from .document import Document, KeyPath
+from .task_schema import is_task
 
 
 def read_python(text: str, path: Path) -> Document:
@@ -45,6 +46,8 @@ def read_python(text: str, path: Path) -> Document:
 
 def _is_setting(name: str, value: Any) -> bool:
     """Upper-case names are constants. Modules, classes and other objects are the file's own business."""
+    if name == "task" and is_task(value):
+        return True
     return not name.isupper() and isinstance(value, dict | list | str | int | float | os.PathLike | None)
 
 

@@ -1,18 +1,13 @@
 """Every config key, with its type and default. docs/config.md explains them."""
 
 import re
-import unicodedata
 from dataclasses import fields
 from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
-    TypeAdapter,
-    ValidationError,
     create_model,
     field_validator,
     model_validator,
@@ -20,60 +15,23 @@ from pydantic import (
 
 from ...models.architecture import Architecture
 from ...models.parallel import MOST_OVERLAP
-
-
-def _number_not_flag(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    # YAML's scalars arrive as text, and people write step counts as 1e4 or 10_000.
-    is_whole = isinstance(value, str) and re.fullmatch(r"[\d_]+(\.\d+)?[eE]\+?\d{1,2}", value)
-    return float(value) if is_whole else value
-
-
-def _as_list(value: Any) -> Any:
-    return [] if value is None else value if isinstance(value, list | tuple) else [value]
-
-
-def _as_text(value: Any) -> Any:
-    return str(value) if hasattr(value, "__fspath__") or type(value) is int else value
-
-
-def _composed(names: list[str]) -> list[str]:
-    """As the readers of folders and lists spell accents."""
-    return [unicodedata.normalize("NFC", name) for name in names]
-
-
-def _lowered(value: Any) -> Any:
-    return value.lower() if isinstance(value, str) else value
-
-
-def _auto_or(kind: Any, others: str) -> BeforeValidator:
-    """One message for both alternatives, where pydantic would complain only that the value is not auto."""
-    adapter = TypeAdapter(kind)
-
-    def validate(value: Any) -> Any:
-        try:
-            return "auto" if _lowered(value) == "auto" else adapter.validate_python(value)
-        except ValidationError:
-            raise ValueError(f"should be auto, or {others}") from None
-
-    return BeforeValidator(validate)
-
-
-Whole = Annotated[int, BeforeValidator(_number_not_flag), Field(ge=0)]
-Count = Annotated[int, BeforeValidator(_number_not_flag), Field(ge=1)]
-Positive = Annotated[float, Field(gt=0)]
-Amount = Annotated[float, Field(ge=0)]
-Chance = Annotated[float, Field(ge=0, le=1)]
-BelowOne = Annotated[float, Field(ge=0, lt=1)]
-Text = Annotated[str, BeforeValidator(_as_text)]
-Texts = Annotated[list[Text], BeforeValidator(_as_list)]
-AnyCase = BeforeValidator(_lowered)
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
-
+from .task_schema import TaskConfig
+from .values import (
+    Amount,
+    AnyCase,
+    BelowOne,
+    Chance,
+    Count,
+    Positive,
+    Section,
+    Text,
+    Texts,
+    Whole,
+    as_list,
+    as_text,
+    auto_or,
+    composed,
+)
 
 _architecture_keys: dict[str, Any] = {field.name: (field.type | None, None) for field in fields(Architecture)}  # type: ignore[operator]
 _ArchitectureKeys: Any = create_model("_ArchitectureKeys", __base__=Section, **_architecture_keys)
@@ -101,7 +59,7 @@ class ParallelConfig(Section):
     transport: Annotated[Literal["auto", "native", "direct"], AnyCase] = "auto"
     overlap: Annotated[
         Literal["auto"] | int,
-        _auto_or(Annotated[Count, Field(le=MOST_OVERLAP)], f"a whole number from 1 to {MOST_OVERLAP}"),
+        auto_or(Annotated[Count, Field(le=MOST_OVERLAP)], f"a whole number from 1 to {MOST_OVERLAP}"),
     ] = "auto"
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
     timeout: Positive = 600
@@ -123,7 +81,41 @@ class ParallelConfig(Section):
         return tidy
 
 
-SourceName = Literal["digits", "cifar10", "cifar100", "mnist", "fashion_mnist", "folder", "list", "video", "custom"]
+SourceName = Literal[
+    "digits",
+    "cifar10",
+    "cifar100",
+    "mnist",
+    "fashion_mnist",
+    "fashion_mosaics",
+    "folder",
+    "list",
+    "masks",
+    "video",
+    "custom",
+]
+
+
+class ColumnsConfig(Section):
+    path: Text | None = None
+    label: Texts = []
+
+
+def _mask_value(value: Any) -> Any:
+    """A grey level or index stays a number. A colour becomes #rrggbb."""
+    if isinstance(value, list | tuple) and len(value) == 3 and all(re.fullmatch(r"\d{1,3}", str(v)) for v in value):
+        value = "#" + "".join(f"{int(part):02x}" for part in value)
+    text = str(value).lower()
+    if re.fullmatch(r"-?\d+", text):
+        return int(text)
+    if not re.fullmatch(r"#[0-9a-f]{6}", text):
+        raise ValueError("should hold whole numbers, or colours such as '#ff0000' in quotes or [255, 0, 0]")
+    return text
+
+
+def _ignore_value(value: Any) -> Any:
+    word = "none" if value is None else str(value).lower()
+    return word if word in ("auto", "none") else _mask_value(value)
 
 
 class DataConfig(Section):
@@ -131,7 +123,7 @@ class DataConfig(Section):
     root: Text | None = None
     train: Any = None
     val: Any = None
-    classes: Annotated[Texts, AfterValidator(_composed)] = []
+    classes: Annotated[Texts, AfterValidator(composed)] = []
     val_fraction: BelowOne = 0.1
     max_train_samples: Count | None = None
     max_val_samples: Count | None = None
@@ -140,8 +132,14 @@ class DataConfig(Section):
     skip_damaged: bool = False
     max_pixels: Count = 100_000_000
     frame_stride: Count = 1
-    mean: Annotated[list[float], BeforeValidator(_as_list)] = []
-    std: Annotated[list[Positive], BeforeValidator(_as_list)] = []
+    columns: ColumnsConfig = ColumnsConfig()
+    tag_separator: Annotated[str, Field(min_length=1)] | None = None
+    mask_values: Annotated[list[Annotated[int | str, BeforeValidator(_mask_value)]], BeforeValidator(as_list)] = []
+    ignore_value: Annotated[int | str, BeforeValidator(_ignore_value)] = "auto"
+    fit: Annotated[Literal["windows", "resize"], AnyCase] | None = None
+    window_overlap: Annotated[float, Field(ge=0, le=0.9)] = 0.25
+    mean: Annotated[list[float], BeforeValidator(as_list)] = []
+    std: Annotated[list[Positive], BeforeValidator(as_list)] = []
     crop_pct: Annotated[float, Field(gt=0, le=1)] | None = None
     interpolation: Annotated[Literal["bicubic", "bilinear", "nearest"], AnyCase] | None = None
 
@@ -169,7 +167,7 @@ class TrainConfig(Section):
     initial_scale: Positive = 65536
     tf32: bool = True
     recompute: bool = False
-    compile: Annotated[Literal["auto"] | bool, _auto_or(bool, "true or false")] = False
+    compile: Annotated[Literal["auto"] | bool, auto_or(bool, "true or false")] = False
     loss: Annotated[Literal["ce", "bce"], AnyCase] = "ce"
     label_smoothing: BelowOne = 0.0
     bce_threshold: BelowOne | None = None
@@ -181,6 +179,7 @@ class TrainConfig(Section):
     log_every: Count = 10
     eval_every_epochs: Count = 1
     eval_every_steps: Count | None = None
+    patience: Count | None = None
 
 
 class OptimizerConfig(Section):
@@ -211,6 +210,7 @@ class CheckpointConfig(Section):
 
 
 class Config(Section):
+    task: TaskConfig = TaskConfig()
     model: ModelConfig = ModelConfig()
     parallel: ParallelConfig = ParallelConfig()
     data: DataConfig = DataConfig()
@@ -232,19 +232,23 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> "Config":
-        if self.model.name is None and self.model.weights is None:
+        if self.model.name is None and self.model.weights is None and self.task.own is None:
             raise ValueError("set model.name (see `vit2d models`) or model.weights")
         if self.train.accumulation > self.train.batch_size:
             raise ValueError("train.accumulation cuts the global train.batch_size into parts, so cannot exceed it")
+        if self.augment.crop == "resized" and self.augment.scale[0] > self.augment.scale[1]:
+            raise ValueError("augment.scale should be [smallest, largest]")
         if self.optimizer.nesterov and not self.optimizer.momentum:
             raise ValueError("optimizer.nesterov needs a momentum")
         return self
 
     def plain(self) -> dict[str, Any]:
-        """For YAML and JSON. A user's Dataset is replaced by its class's name."""
-        settings = self.model_dump(mode="json", exclude={"data": {"train", "val"}})
+        """For YAML and JSON. A user's Dataset or Task is replaced by its class's name."""
+        settings = self.model_dump(mode="json", exclude={"data": {"train", "val"}, "task": {"own"}})
+        own = self.task.own
+        settings["task"]["own"] = own if own is None or isinstance(own, str) else type(own).__name__
         for split, value in (("train", self.data.train), ("val", self.data.val)):
-            value = _as_text(value)
+            value = as_text(value)
             settings["data"][split] = value if value is None or isinstance(value, str) else type(value).__name__
         settings["model"] = {name: value for name, value in settings["model"].items() if value is not None}
         return settings

@@ -30,10 +30,7 @@ def read_assignment(assignment: str) -> Document:
     is_yaml = text.startswith(("[", "{", "'", '"')) or text in ("", "~", "null")
     value: Any = _Reader(f"--set {key}").read(text) if is_yaml else text
     value = None if value == "None" else value  # as a Python config would say it
-    path = tuple(key.split("."))
-    for part in reversed(path):
-        value = {part: value}
-    return Document(value, {path[:length]: f"--set {key}" for length in range(1, len(path) + 1)})
+    return Document.of_key(key, value, f"--set {key}")
 
 
 class _Reader:

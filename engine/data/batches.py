@@ -2,61 +2,72 @@
 
 import os
 import signal
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
 
 import torch
-from timm.data import Mixup
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from ...models.architecture import Architecture
 from ...models.errors import InputError
 from ...models.parallel import Grid, host_generators_restored, reseed_host
-from ..config.schema import AugmentConfig, DataConfig
+from ..config import DataConfig
 from .images import DamagedSample
 from .order import Order
-from .splits import Samples
-from .transforms import Transform
+from .packing import Field, pack, unpack
 
-SKIPPED = -1
+Targets = dict[str, Tensor]
+# Blends samples 2k and 2k+1 of (step, inputs, targets, valid) in place, and gives their new targets.
+Mix = Callable[[int, Tensor, Targets, Tensor], Targets]
 
 
 @dataclass(frozen=True)
 class Batch:
+    """This row's samples of a step, on the device. There may be none."""
+
+    inputs: Tensor  # [samples, channels, height, width]
+    targets: Targets  # each [samples, ...]
+    valid: Tensor  # [samples]; False for a damaged file, which has blank inputs and targets
+    training: bool
     step: int
-    images: Tensor
-    labels: Tensor  # SKIPPED for a damaged sample
-    partner_labels: Tensor
-    own_weight: Tensor  # of `labels` against `partner_labels`; 1 without mixing
-    first_sample: int
+    first_sample: int  # its position in the global batch
     global_size: int
-    damaged: list[str]  # what this rank found
+    damaged: list[str] = field(default_factory=list)  # what this rank found
+
+    def parts(self, count: int) -> Iterator["Batch"]:
+        start = 0
+        for inputs in self.inputs.tensor_split(count):
+            rows = slice(start, start + len(inputs))
+            targets = {name: target[rows] for name, target in self.targets.items()}
+            yield replace(
+                self, inputs=inputs, targets=targets, valid=self.valid[rows], first_sample=self.first_sample + start
+            )
+            start = rows.stop
 
 
 @dataclass
 class _Part:
-    images: Tensor
-    targets: Tensor  # [samples, (label, partner's label, own weight)]
+    inputs: Tensor
+    packed: Tensor  # the targets and the validity, so that they take one copy and one collective
+    fields: list[Field]
     damaged: list[str]
-    complaint: str | None = None
 
     def pin_memory(self) -> "_Part":
-        return _Part(self.images.pin_memory(), self.targets.pin_memory(), self.damaged, self.complaint)
+        return replace(self, inputs=self.inputs.pin_memory(), packed=self.packed.pin_memory())
 
 
 @dataclass
-class Batches(Dataset[_Part]):
-    samples: Samples
+class Batches(Dataset[_Part | str]):
+    """`read` gives the input and targets of a sample by its index. `blank` stands in for a damaged one."""
+
+    read: Callable[[int], tuple[Tensor, Targets]]
+    blank: tuple[Tensor, Targets]
     order: Order
-    transform: Transform
     grid: Grid
-    model: Architecture
     data: DataConfig
-    classes: int
+    training: bool = False
     seed: int = 0
-    augment: AugmentConfig | None = None
+    mix: Mix | None = None
 
     def between(self, first_step: int, last_step: int) -> Iterator[Batch]:
         steps, device = range(first_step, last_step + 1), self.grid.device
@@ -71,70 +82,67 @@ class Batches(Dataset[_Part]):
             multiprocessing_context="fork" if workers else None,  # a user's Dataset need not be picklable
         )
         for step, part in zip(steps, loader, strict=True):
-            if part.complaint is not None:
-                raise InputError(part.complaint)
+            if isinstance(part, str):
+                raise InputError(part)
             size = self.order.batch_length(step)
             share = self.grid.batch_axis.span(size)
-            images, targets = (
+            inputs, packed = (
                 self.grid.column_axis.gather(tensor.to(device, non_blocking=True), len(share), dim=0)
-                for tensor in (part.images, part.targets)
+                for tensor in (part.inputs, part.packed)
             )
-            labels, partner_labels = targets[:, :2].long().unbind(1)
-            yield Batch(step, images, labels, partner_labels, targets[:, 2].float(), share.start, size, part.damaged)
+            targets = unpack(packed, part.fields)
+            valid = targets.pop(_VALID)
+            yield Batch(inputs, targets, valid, self.training, step, share.start, size, part.damaged)
 
-    def __getitem__(self, step: int) -> _Part:
+    def one_epoch(self) -> Iterator[Batch]:
+        return self.between(1, self.order.steps_per_epoch)
+
+    def __getitem__(self, step: int) -> _Part | str:
+        """A complaint is returned. Raised in a loader's worker, it would reach the user wrapped in a traceback."""
+        try:
+            with host_generators_restored():
+                return self._part(step)
+        except InputError as error:
+            return str(error)
+
+    def _part(self, step: int) -> _Part:
         batch = self.order.batch(step)
         share = self.grid.batch_axis.span(len(batch))
         part = self.grid.column_axis.span(len(share))
-        own = share[part.start : part.stop]
-        mixes = self.augment is not None and bool(self.augment.mixup or self.augment.cutmix) and len(own) > 0
-        # Positions 2k and 2k+1 of the global batch are partners, so at most two come from another rank's part.
-        needed = range(own.start // 2 * 2, own.stop + own.stop % 2) if mixes else own
-        images = torch.zeros(len(needed), *self.model.sample_shape)
-        targets = torch.tensor([SKIPPED, SKIPPED, 1], dtype=torch.float64).repeat(len(needed), 1)
-        damaged = []
-        with host_generators_restored():
-            for row, position in enumerate(range(needed.start, min(needed.stop, len(batch)))):
-                try:
-                    images[row], targets[row, :2] = self._sample(step, *batch[position])
-                except InputError as error:
-                    # Raised in a loader's worker, it would reach the user wrapped in a traceback.
-                    if not isinstance(error, DamagedSample):
-                        return _Part(images, targets, [], str(error))
-                    if not self.data.skip_damaged:
-                        return _Part(
-                            images, targets, [], f"{error}. To pass over such files, set data.skip_damaged=true."
-                        )
-                    damaged += [str(error)] if position in own else []
-            if mixes:
-                self._mix(step, images, targets)
+        own = needed = share[part.start : part.stop]
+        if self.mix is not None and own:
+            # Positions 2k and 2k+1 of the global batch are partners, so at most two come from another rank's part.
+            needed = range(own.start // 2 * 2, own.stop + own.stop % 2)
+        inputs = _repeated(self.blank[0], len(needed))
+        targets = {name: _repeated(blank, len(needed)) for name, blank in self.blank[1].items()}
+        valid, damaged = torch.zeros(len(needed), dtype=torch.bool), []
+        for row, position in enumerate(range(needed.start, min(needed.stop, len(batch)))):
+            try:
+                inputs[row], found = self._sample(step, *batch[position])
+            except DamagedSample as error:
+                if not self.data.skip_damaged:
+                    raise InputError(f"{error}. To pass over such files, set data.skip_damaged=true.") from None
+                if position in own:
+                    damaged.append(str(error))
+                continue
+            valid[row] = True
+            for name, target in found.items():
+                targets[name][row] = target
+        if self.mix is not None:
+            targets = self.mix(step, inputs, targets, valid)
         kept = slice(own.start - needed.start, own.stop - needed.start)
-        return _Part(images[kept], targets[kept], damaged)
+        packed, fields = pack(targets | {_VALID: valid})
+        return _Part(inputs[kept], packed[kept], fields, damaged)
 
-    def _sample(self, step: int, index: int, repeat: int) -> tuple[Tensor, int]:
+    def _sample(self, step: int, index: int, repeat: int) -> tuple[Tensor, Targets]:
         reseed_host(self.seed, "sample", self.order.epoch(step), index, repeat)
-        sample: Any = self.samples[index]
-        if not isinstance(sample, tuple | list) or len(sample) != 2:
-            raise InputError(f"a Dataset should give (image, label), and sample {index} is not such a pair")
-        item, label = sample
-        if not hasattr(label, "__index__") or not 0 <= label < self.classes:
-            raise InputError(f"sample {index} has the label {label!r}, which is not from 0 to {self.classes - 1}")
-        return self.transform(item), int(label)
-
-    def _mix(self, step: int, images: Tensor, targets: Tensor) -> None:
-        """Mixes each whole pair in place. Every rank draws the same weight and box for a step."""
-        assert self.augment is not None
-        firsts = 2 * (targets[:, 0].view(-1, 2) != SKIPPED).all(1).nonzero()[:, 0]
-        if not len(firsts):
-            return
-        rows = torch.cat([firsts, firsts.flip(0) + 1])  # timm pairs the two ends of its batch
-        reseed_host(self.seed, "mix", step)
-        mixup = Mixup(
-            self.augment.mixup, self.augment.cutmix, prob=self.augment.mix_prob, label_smoothing=0, num_classes=2
-        )
-        mixed, weights = mixup(images[rows].flatten(1, -3), (rows % 2).long())
-        images[rows] = mixed.view(len(rows), *images.shape[1:])
-        targets[rows, 1], targets[rows, 2] = targets[rows.flip(0), 0], weights[0, 0].item()
+        inputs, targets = self.read(index)
+        if _forms(targets) != _forms(self.blank[1]):
+            raise InputError(
+                f"all samples' targets must be alike, and sample {index} has {_forms(targets)} "
+                f"where {_forms(self.blank[1])} was expected"
+            )
+        return inputs, targets
 
     def _workers(self) -> int:
         if self.data.workers is not None:
@@ -142,6 +150,17 @@ class Batches(Dataset[_Part]):
         if not self.grid.transport.runs_ahead:
             return 0
         return min(8, (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+_VALID = "is a valid sample"
+
+
+def _repeated(blank: Tensor, count: int) -> Tensor:
+    return blank.expand(count, *blank.shape).clone(memory_format=torch.contiguous_format)
+
+
+def _forms(targets: Targets) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
+    return {name: (target.dtype, tuple(target.shape)) for name, target in targets.items()}
 
 
 def _leave_signals_to_the_trainer(worker: int) -> None:

@@ -1,8 +1,8 @@
 """What every source of data provides."""
 
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,12 +11,13 @@ import numpy as np
 from ...models.errors import InputError
 from ...models.parallel import generator_for
 from ...models.preprocessing import Preprocessing
+from .masks import MaskCoding
 
 
 class Samples(Protocol):
     def __len__(self) -> int: ...
 
-    def __getitem__(self, index: int, /) -> tuple[Any, int]:
+    def __getitem__(self, index: int, /) -> tuple[Any, Any]:
         """A file's path, a PIL image, an array, or a tensor that is ready for the model; and its label."""
 
 
@@ -27,6 +28,8 @@ class Splits:
     classes: list[str]
     preprocessing: Preprocessing | None = None
     fingerprint: str = ""  # changes when the list of files does
+    notes: list[str] = field(default_factory=list)  # how the files were understood
+    coding: MaskCoding | None = None
 
 
 @dataclass(frozen=True)
@@ -37,18 +40,46 @@ class Chosen:
     def __len__(self) -> int:
         return len(self.indices)
 
-    def __getitem__(self, index: int) -> tuple[Any, int]:
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
         return self.samples[int(self.indices[index])]
 
 
 @dataclass(frozen=True)
-class Files:
+class Relabelled:
+    samples: Samples
+    change: Callable[[Any, int], Any]  # of a label and its sample's index
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def __getitem__(self, index: int) -> Any:
+        sample: Any = self.samples[index]
+        if not isinstance(sample, tuple | list) or len(sample) != 2:
+            return sample  # for its reader to refuse
+        return sample[0], self.change(sample[1], index)
+
+
+class Labelled:
+    """Samples whose labels are known without reading them."""
+
+    labels: np.ndarray
+
+
+def known_labels(samples: Samples) -> np.ndarray | None:
+    if isinstance(samples, Chosen):
+        labels = known_labels(samples.samples)
+        return None if labels is None else labels[samples.indices]
+    return samples.labels if isinstance(samples, Labelled) else None
+
+
+@dataclass(frozen=True)
+class Files(Labelled):
     """Paths as one block of bytes. A million Python strings would be copied into every loader worker."""
 
     root: Path
     names: bytes
     ends: np.ndarray
-    labels: np.ndarray
+    labels: np.ndarray  # [files] of classes, or [files, tags or numbers]
 
     @classmethod
     def of(cls, root: Path, entries: Iterable[tuple[str, int]]) -> "Files":
@@ -62,13 +93,15 @@ class Files:
     def __len__(self) -> int:
         return len(self.ends)
 
-    def __getitem__(self, index: int) -> tuple[Path, int]:
+    def __getitem__(self, index: int) -> tuple[Path, Any]:
         name = self.names[self.ends[index - 1] if index else 0 : self.ends[index]]
-        return self.root / name.decode(errors="surrogateescape"), int(self.labels[index])
+        return self.root / name.decode(errors="surrogateescape"), self.labels[index]
 
 
 def hold_out(samples: Samples, labels: np.ndarray, fraction: float) -> tuple[Chosen, Chosen]:
     """Splits off that fraction of each class. The choice does not depend on the run's seed."""
+    if labels.ndim > 1:  # tags and numbers make no classes
+        labels = np.zeros(len(labels))
     shuffled = generator_for("hold out").permutation(len(labels))
     by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
     is_held = np.zeros(len(labels), dtype=bool)

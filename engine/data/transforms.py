@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torchvision.transforms.v2.functional as vision
 from PIL import Image
 from timm.data import auto_augment_transform, rand_augment_transform
 from timm.data.random_erasing import RandomErasing
@@ -18,9 +17,9 @@ from torchvision import transforms
 from ...models.architecture import Architecture
 from ...models.errors import InputError
 from ...models.preprocessing import Preprocessing
-from ..config.schema import AugmentConfig, DataConfig
+from ..config import AugmentConfig, DataConfig
 from .clips import ClipReader
-from .images import open_image, with_channels
+from .images import decode_image, with_channels
 
 Step = Callable[[Any], Any]
 
@@ -59,26 +58,24 @@ class Transform:
             if isinstance(item, Image.Image):  # a still clip
                 item = np.asarray(with_channels(item, self._model.in_chans))[None]
             return self._clips.read(item.permute(1, 2, 3, 0).numpy() if isinstance(item, Tensor) else item)
-        if isinstance(item, Path):
-            item = open_image(item, self._max_pixels)
-        elif isinstance(item, np.ndarray | Tensor):
-            item = vision.to_pil_image(item)
-        elif not isinstance(item, Image.Image):
-            raise InputError(f"a Dataset should give an image, array, tensor or path, not a {type(item).__name__}")
-        return with_channels(item, self._model.in_chans)
+        return decode_image(item, self._model.in_chans, self._max_pixels)
 
 
 def _augmentations(model: Architecture, preprocessing: Preprocessing, augment: AugmentConfig) -> list[Step]:
     shape, interpolation = model.image_shape, transforms.InterpolationMode(preprocessing.interpolation)
     steps: list[Step] = [partial(replace(preprocessing, style="timm").fit, shape=shape)]  # keeps a PIL image
     if augment.crop == "resized":
-        if augment.scale[0] > augment.scale[1]:
-            raise InputError("augment.scale should be [smallest, largest]")
         steps = [transforms.RandomResizedCrop(shape, augment.scale, interpolation=interpolation)]
     elif augment.crop == "padded":
         steps.append(transforms.RandomCrop(shape, augment.padding))
     if augment.hflip:
         steps.append(transforms.RandomHorizontalFlip(augment.hflip))
+    return steps + colour_steps(model, preprocessing, augment)
+
+
+def colour_steps(model: Architecture, preprocessing: Preprocessing, augment: AugmentConfig) -> list[Step]:
+    """What follows cropping and flipping, up to the model's input."""
+    steps: list[Step] = []
     if model.num_frames and (augment.auto_augment or augment.random_erasing or augment.color_jitter):
         raise InputError("augment.auto_augment, color_jitter and random_erasing work on images, not on clips")
     if augment.auto_augment:

@@ -7,6 +7,8 @@ from tensorboard.backend.event_processing.event_file_loader import RawEventFileL
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from ...models.atomic import replacing
+
 
 def rewind_metrics(path: Path, step: int) -> None:
     if not path.exists():
@@ -31,9 +33,7 @@ def rewind_events(folder: Path, step: int) -> None:
         if not step:
             path.unlink()
         elif len(kept) < len(records):
-            partial = folder / "rewinding.partial"
-            with partial.open("wb") as file:
+            with replacing(path) as partial, partial.open("wb") as file:
                 writer = RecordWriter(file)
                 for record in kept:
                     writer.write(record)
-            partial.replace(path)

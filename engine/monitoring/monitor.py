@@ -6,23 +6,29 @@ import sys
 import textwrap
 import time
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from tqdm import tqdm
 
-from ...models.weights import Description
-from ..data.batches import Batches
-from ..evaluation import Scores
+from ..messages import log
+from ..tasks import score_text
 from .history import rewind_events, rewind_metrics
 
+Record = dict[str, Any]
+OnLog = Callable[[Record], object]
 _SECONDS_BETWEEN_FIGURES = 30
 _SPEED_TAGS = ("images_per_second", "tflops", "peak_memory_mb")
+_COUNTS = ("val_samples", "val_ema_samples", "val_skipped", "val_ema_skipped")
 
 
 class Monitor:
-    def __init__(self, folder: Path, active: bool, step: int, last_step: int, settings: str) -> None:
-        self._active, self._first_step, self._last_step = active, step, last_step
+    def __init__(
+        self, folder: Path, active: bool, step: int, last_step: int, settings: str, on_log: OnLog | None
+    ) -> None:
+        self._active, self._first_step, self._last_step, self._on_log = active, step, last_step, on_log
         self._bar: tqdm[Any] | None = None
         if not active:
             return
@@ -34,40 +40,26 @@ class Monitor:
         self._metrics.touch()
         self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1 if step else None, flush_secs=10)
         self._board.add_text("config", textwrap.indent(settings, "    "), step)  # indented, so it is not Markdown
-        self._last_figures = -math.inf
-
-    def __enter__(self) -> None:
-        self._started = time.monotonic()
-        if self._active and sys.stdout.isatty():
+        self._last_figures, self._started = -math.inf, time.monotonic()
+        if sys.stdout.isatty():
             self._bar = tqdm(
-                total=self._last_step,
-                initial=self._first_step,
-                unit="step",
-                file=sys.stdout,
-                dynamic_ncols=True,
-                smoothing=0.02,
+                total=last_step, initial=step, unit="step", file=sys.stdout, dynamic_ncols=True, smoothing=0.02
             )
 
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
         if self._active:
             self._board.close()
 
-    def say(self, text: str) -> None:
-        if self._active:
-            tqdm.write(text, file=sys.stdout)
-            sys.stdout.flush()
-
     def advance(self, step: int) -> None:
         if self._bar is not None:
             self._bar.update(step - self._bar.n)
 
-    def log(self, record: dict[str, Any] | None) -> None:
+    def log(self, record: Record | None) -> None:
         if not self._active or record is None:
             return
         record = {name: value for name, value in record.items() if math.isfinite(value)}  # JSON has no infinity
-        step = record["step"]
         try:
             with self._metrics.open("a") as file:
                 file.write(json.dumps(record) + "\n")
@@ -75,39 +67,43 @@ class Monitor:
             warnings.warn(f"{self._metrics} cannot be written: {error.strerror}", stacklevel=1)
         for name, value in record.items():
             if name not in ("step", "val_samples", "val_ema_samples"):
-                group = "speed/" if name in _SPEED_TAGS else "train/"
-                self._board.add_scalar(name.replace("val_", "val/") if "val_" in name else group + name, value, step)
+                self._board.add_scalar(_tag(name), value, record["step"])
+        self._say(record)
+        if self._on_log is not None:
+            self._on_log(record)
 
+    def show(self, step: int, draw: Callable[[], dict[str, np.ndarray]]) -> None:
+        """All ranks wait while figures are drawn, so very short epochs do not each get them."""
+        if not self._active or (
+            step < self._last_step and time.monotonic() < self._last_figures + _SECONDS_BETWEEN_FIGURES
+        ):
+            return
+        for name, picture in draw().items():
+            self._board.add_image(f"val/{name}", picture, step, dataformats="HWC")
+        self._last_figures = time.monotonic()
+
+    def flush(self) -> None:
+        if self._active:
+            self._board.flush()
+
+    def _say(self, record: Record) -> None:
+        step = record["step"]
         status = f"epoch {record['epoch']}  loss {record['loss']:.4f}  lr {record['lr']:.2e}"
         status += f"  {record['images_per_second']:,.1f} images/s"
         if self._bar is not None:
             self._bar.set_postfix_str(status)
         else:
             left = (time.monotonic() - self._started) * (self._last_step - step) / max(1, step - self._first_step)
-            self.say(f"step {step}/{self._last_step}  {status}  ETA {tqdm.format_interval(left)}")
-        if "val_top1" in record:
-            averaged = f"  EMA top-1 {record['val_ema_top1']:.2f}%" if "val_ema_top1" in record else ""
-            scores = f"top-1 {record['val_top1']:.2f}%  top-5 {record['val_top5']:.2f}%{averaged}"
-            self.say(f"validation at step {step}: {scores}  ({record['val_samples']:,} samples)")
+            log.info(f"step {step}/{self._last_step}  {status}  ETA {tqdm.format_interval(left)}")
+        if "val_samples" in record:
+            names = [name for name in record if name.startswith("val_") and name not in _COUNTS]
+            plain = [name for name in names if not name.startswith("val_ema_")]
+            averaged = [name for name in names if name not in plain][:1]
+            scores = "  ".join(score_text(name, record[name]) for name in plain + averaged)
+            log.info(f"validation at step {step}: {scores}  ({record['val_samples']:,} samples)")
 
-    def show(self, step: int, scores: Scores, batches: Batches, description: Description) -> None:
-        """All ranks wait while figures are drawn, so very short epochs do not each get them."""
-        if not self._active:
-            return
-        for damage in scores.damaged:
-            warnings.warn(f"skipped: {damage}", stacklevel=1)
-        if step < self._last_step and time.monotonic() < self._last_figures + _SECONDS_BETWEEN_FIGURES:
-            return
-        from . import figures
 
-        pictures = {
-            "val/predictions": figures.predictions(scores, batches, description),
-            "val/confusion_matrix": figures.confusion_matrix(scores, description.class_names or []),
-        }
-        for tag, picture in pictures.items():
-            self._board.add_image(tag, picture, step, dataformats="HWC")
-        self._last_figures = time.monotonic()
-
-    def flush(self) -> None:
-        if self._active:
-            self._board.flush()
+def _tag(name: str) -> str:
+    if name.startswith("val_"):
+        return name.replace("val_", "val/", 1)
+    return f"speed/{name}" if name in _SPEED_TAGS else f"train/{name}"

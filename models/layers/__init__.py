@@ -5,7 +5,7 @@ from .block import ViTBlock2D
 from .dropout import DropPath
 from .embedding import ViTPatchEmbedding2D, ViTTokenFuser2D
 from .head import ViTHead2D
-from .linear import SplitLinear, quantize_outline
+from .linear import InputSplitLinear, SplitLinear, quantize_outline
 from .mlp import ViTMLP2D
 from .norm import LayerNorm2D
 from .quantized import Scheme
@@ -13,6 +13,7 @@ from .width import own_width, whole_width
 
 __all__ = [
     "DropPath",
+    "InputSplitLinear",
     "LayerNorm2D",
     "Scheme",
     "SplitLinear",

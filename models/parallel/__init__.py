@@ -3,11 +3,21 @@
 from .allocation import initialise
 from .axis import Arriving, Axis
 from .grid import Grid
-from .inventory import grid_of, matching, saved_buffers, slots, spared_from_decay, units_of, weights_held
+from .inventory import (
+    adopt_first_ranks_buffers,
+    grid_of,
+    matching,
+    named_by,
+    saved_buffers,
+    slots,
+    spared_from_decay,
+    units_of,
+    weights_held,
+)
 from .layout import Declaration, Init, Layout, Use, pack_nibbles, unpack_nibbles
 from .mesh import grid_name, grids_for, replica_count, squarest
 from .options import MOST_OVERLAP, PRECISIONS
-from .partitioned import PartitionedLayer, compute_dtype, run_in_order
+from .partitioned import PartitionedLayer, compute_dtype, outputs_in_order, run_in_order
 from .randomness import IN_GRAPH, Place, generator_for, host_generators_restored, reseed_host, torch_seeded
 from .slot import Slot
 from .torch_internals import local
@@ -33,6 +43,7 @@ __all__ = [
     "Unit",
     "Use",
     "World",
+    "adopt_first_ranks_buffers",
     "compute_dtype",
     "generator_for",
     "global_norm",
@@ -43,6 +54,8 @@ __all__ = [
     "initialise",
     "local",
     "matching",
+    "named_by",
+    "outputs_in_order",
     "own_squares",
     "pack_nibbles",
     "process_count",

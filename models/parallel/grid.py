@@ -38,6 +38,22 @@ class Grid(Mesh):
         """This row's samples of a global batch, on this rank's device."""
         return self.batch_axis.part(batch, dim=0).to(self.device, non_blocking=self.device.type == "cuda")
 
+    def gather(self, share: Tensor) -> Tensor:
+        """The opposite of `split`: all rows' samples in order, on every rank. Shares may be unequal.
+
+        It is differentiable. If every rank computes the same loss from the result, the gradient is that loss's.
+        """
+        if self.batch_axis.size == 1:
+            return share
+        lengths = self.world.collect(len(share))[:: self.cols]
+        longest = max(lengths)
+        whole = torch.cat([share, share.new_zeros(longest - len(share), *share.shape[1:])])
+        for axis in (self.row_axis, self.replica_axis):
+            whole = axis.gather(whole, axis.size * len(whole), dim=0)
+        if min(lengths) == longest:
+            return whole
+        return torch.cat([padded[:length] for padded, length in zip(whole.split(longest), lengths, strict=True)])
+
     def shard(
         self,
         module: M,

@@ -7,6 +7,7 @@ from fnmatch import fnmatchcase
 from torch import Tensor, nn
 
 from ..errors import InputError
+from .allocation import from_first_rank
 from .layout import Layout
 from .mesh import Mesh
 from .partitioned import PartitionedLayer
@@ -44,18 +45,29 @@ def saved_buffers(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def matching(candidates: Sequence[Slot], patterns: Sequence[str]) -> list[Slot]:
-    """The slots named by patterns such as `patch_embed`, `blocks.[0-5]` or `*.mlp`, with all that lies under them."""
+def adopt_first_ranks_buffers(model: nn.Module) -> None:
+    """As under DDP. Rank 0's own values never change by this, so it does not matter how often it is done."""
+    for buffer in saved_buffers(model).values():
+        buffer.detach().copy_(from_first_rank(grid_of(model), buffer))
 
-    def matches(slot: Slot, pattern: str) -> bool:
-        return fnmatchcase(slot.name, pattern) or fnmatchcase(slot.name, f"{pattern}.*")
 
+def matching(candidates: Sequence[Slot], patterns: Sequence[str], optional_prefix: str = "") -> list[Slot]:
+    """`named_by`, but each pattern must name something."""
     for pattern in patterns:
-        if not any(matches(slot, pattern) for slot in candidates):
+        if not named_by(candidates, [pattern], optional_prefix):
             raise InputError(
                 f"'{pattern}' names no parameter. Names are timm's, such as patch_embed, blocks.0 or head."
             )
-    return [slot for slot in candidates if any(matches(slot, pattern) for pattern in patterns)]
+    return named_by(candidates, patterns, optional_prefix)
+
+
+def named_by(candidates: Sequence[Slot], patterns: Sequence[str], optional_prefix: str = "") -> list[Slot]:
+    """The slots named by patterns such as `patch_embed`, `blocks.[0-5]` or `*.mlp`, with all that lies under them."""
+
+    def matches(name: str) -> bool:
+        return any(fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*") for pattern in patterns)
+
+    return [slot for slot in candidates if matches(slot.name) or matches(slot.name.removeprefix(optional_prefix))]
 
 
 def spared_from_decay(model: nn.Module) -> set[str]:

@@ -1,5 +1,7 @@
 """The replicas x rows x cols arrangement of ranks."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, Self
 
@@ -9,6 +11,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from ..errors import InputError
 from .axis import Axis
 from .cpu import DirectTransport, network_identity
+from .randomness import Place, torch_seeded
 from .transport import Transport
 from .world import World, process_count
 
@@ -26,6 +29,23 @@ class Mesh:
         self.column_axis = self._axis("cols", cols, self.rank % cols)
         self.row_axis = self._axis("rows", rows, self.rank // cols % rows)
         self.batch_axis = Axis(self.replicas * rows, self.rank // cols)
+        self.replica_axis = Axis()
+        if self.replicas > 1:
+            self.replica_axis = self._axis("replicas", self.replicas, self.rank // (rows * cols))
+        self.place: Place | None = None
+
+    @contextmanager
+    def at(self, place: Place, seed: int) -> Iterator[None]:
+        """Tells all layers where the passes within stand in the run, and seeds the draws of ordinary torch code.
+
+        Columns repeat that code's work, so they must draw alike.
+        """
+        self.place = place
+        try:
+            with torch_seeded(self.device, seed, "ordinary code", *place):
+                yield
+        finally:
+            self.place = None
 
     @cached_property
     def mesh(self) -> DeviceMesh:

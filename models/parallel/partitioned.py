@@ -86,7 +86,9 @@ class PartitionedLayer(nn.Module):
         return function if unit.is_open else partial(unit.run, function)
 
     def locate(self, batch: Tensor, step: int | None = None, first_sample: int | None = None) -> Place:
-        """Fills in what the caller left out, by counting training calls and assuming equal shares."""
+        """Fills in what the caller left out: from the grid, or else by counting calls and assuming equal shares."""
+        if step is None and first_sample is None and self.grid.place is not None:
+            return self.grid.place
         if step is None:
             if self.training and not in_backward_pass():
                 self._training_calls += 1
@@ -128,6 +130,30 @@ def run_in_order(layers: Iterable[nn.Module], call: Callable[[nn.Module, Tensor]
         neighbours = list(members)
         x = unit.run(partial(run, neighbours), x) if unit and len(unit.modules) > 1 else run(neighbours, x)
     return x
+
+
+def outputs_in_order(
+    layers: Iterable[nn.Module], call: Callable[[nn.Module, Tensor], Tensor], x: Tensor, wanted: Sequence[int]
+) -> list[Tensor]:
+    """`run_in_order` as far as it is needed, giving the outputs of the layers at the `wanted` positions."""
+    needed = list(enumerate(layers))[: max(wanted) + 1]
+    outputs: dict[int, Tensor] = {}
+
+    # FSDP2 starts a unit's backward pass from the tensors that it returned, so it must return all that are used.
+    def run(neighbours: list[tuple[int, nn.Module]], x: Tensor) -> dict[int, Tensor]:
+        kept = {}
+        for position, layer in neighbours:
+            x = call(layer, x)
+            if position in wanted or position == neighbours[-1][0]:
+                kept[position] = x
+        return kept
+
+    for unit, members in groupby(needed, key=lambda member: unit_of(member[1])):
+        neighbours = list(members)
+        kept = unit.run(partial(run, neighbours), x) if unit and len(unit.modules) > 1 else run(neighbours, x)
+        x = kept[neighbours[-1][0]]
+        outputs |= {position: output for position, output in kept.items() if position in wanted}
+    return [outputs[position] for position in wanted]
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:

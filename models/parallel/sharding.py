@@ -52,7 +52,10 @@ def shard(grid: Mesh, root: nn.Module, options: ShardOptions) -> None:
         if not isinstance(root, PartitionedLayer):
             outermost.seeds_ordinary_layers = grid.cols > 1
         elif needs_fsdp(grid, options):
-            prefetch_in_order(grid, options, [unit.modules[0] for unit in made if unit is not outermost])
+            inner = [unit for unit in made if unit is not outermost]
+            prefetch_in_order(grid, options, [unit.modules[0] for unit in inner])
+            if not grid.transport.runs_ahead:
+                outermost.fetched_ahead += [unit.fsdp for unit in inner if unit.fsdp is not None]
 
 
 def blocks_a_unit(grid: Mesh, options: ShardOptions, blocks: Sequence[nn.Module]) -> int:

@@ -184,14 +184,20 @@ class FsdpState:
         self._module, self._state = module, cast(Any, module)._get_fsdp_state()
         self._state._pre_forward_hook_handle.remove()
         self._state._post_forward_hook_handle.remove()
-        group = self._state._fsdp_param_group
-        self._parameters = [] if group is None else group.fsdp_params
+        self._group = self._state._fsdp_param_group
+        self._parameters = [] if self._group is None else self._group.fsdp_params
 
     def gather_as_plain_tensors(self) -> None:
         """FSDP2 wraps each gathered weight and its gradient in a DTensor, which costs the host more than all else."""
         for parameter in self._parameters:
             parameter.is_dtensor = False
             parameter._unsharded_dtensor_spec = None
+
+    def drop_unused_gather(self) -> None:
+        """FSDP2 keeps what was fetched ahead for a module that did not run, and would use it after an update."""
+        if self._group is not None and self._group._all_gather_result is not None:
+            self._group.wait_for_unshard()
+            self._group.reshard()
 
     def become_root(self) -> None:
         """FSDP2 would take whichever module runs first for the root."""

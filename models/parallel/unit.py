@@ -36,6 +36,7 @@ class Unit:
         self.fsdp: FsdpState | None = None
         self.slots: list[Slot] = []
         self.seeds_ordinary_layers = False
+        self.fetched_ahead: list[FsdpState] = []  # units within this one whose weights may travel before their turn
         self.holding = False  # whether gathered weights stay from one pass to the next
         self.is_open = False
         self.dtype = options.dtype  # that weights are used in
@@ -125,6 +126,8 @@ class Unit:
         self.receive_whole_vectors()
         if self.fsdp is None:
             return output
+        for inner in self.fetched_ahead:
+            inner.drop_unused_gather()
         if isinstance(output, Tensor) and output.requires_grad and is_view(output):
             output = cast(T, output.clone())
         output = self.fsdp.after(output)
@@ -153,7 +156,7 @@ class Unit:
             self._contexts.enter_context(torch.no_grad())
         if self.options.half is not None and self.slots:
             self._contexts.enter_context(torch.autocast(self.grid.device.type, self.options.half))
-        if self.seeds_ordinary_layers:
+        if self.seeds_ordinary_layers and self.grid.place is None:
             # Columns repeat the work of ordinary layers, so they must draw the same dropout masks for them.
             self._passes += 1
             purpose = (self.options.seed, "ordinary layers", self._passes, self.grid.batch_axis.index)

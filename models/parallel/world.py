@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any, TypeVar, cast
 
@@ -12,6 +12,7 @@ import torch.distributed as dist
 from ..errors import InputError
 from .cpu import tune_for_cpu
 
+S = TypeVar("S")
 T = TypeVar("T")
 DEFAULT_TIMEOUT = 600.0
 
@@ -83,11 +84,32 @@ class World:
             raise InputError(outcome[1])
         return outcome[0]
 
+    def share_out(self, work: Callable[[S], T], items: Sequence[S]) -> list[T]:
+        """Each rank works on some of the items. All get every result in order, or the earliest item's complaint."""
+        own: list[T] = []
+        complaint = None
+        try:
+            for item in items[self.rank :: self.size]:
+                own.append(work(item))
+        except InputError as error:
+            complaint = (self.rank + len(own) * self.size, str(error))
+        shares = self.collect((own, complaint))
+        if complaints := [found for _, found in shares if found is not None]:
+            raise InputError(min(complaints)[1])
+        return [shares[index % self.size][0][index // self.size] for index in range(len(items))]
+
     def collect(self, value: T) -> list[T]:
         """Every rank's value, in rank order."""
         values = [value] * self.size
         if self.size > 1 and not self._is_simulated:
             dist.all_gather_object(values, value, group=self._hosts)
+        return values
+
+    def collect_on_first(self, value: T) -> list[T]:
+        """On rank 0, every rank's value in rank order. Elsewhere, nothing."""
+        values = [value] * self.size if self.rank == 0 else []
+        if self.size > 1 and not self._is_simulated:
+            dist.gather_object(value, values or None, dst=0, group=self._hosts)
         return values
 
     def any(self, flag: bool) -> bool:

@@ -1,5 +1,6 @@
 """Other programs' files in and out."""
 
+from .beside import load_beside
 from .contents import Description, Weights
 from .exporting import export, save_weights
 from .loading import LoadReport, full_state_dict, load_model, load_opened, load_weights
@@ -19,6 +20,7 @@ __all__ = [
     "describe",
     "export",
     "full_state_dict",
+    "load_beside",
     "load_model",
     "load_opened",
     "load_text_head",

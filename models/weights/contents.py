@@ -13,7 +13,7 @@ from ..architecture import Architecture
 from ..errors import InputError
 from ..preprocessing import Preprocessing
 
-DESCRIPTION_VERSION = 1
+DESCRIPTION_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,9 @@ class Weights:
     antialias_positions: bool = True
     dtypes: list[str] = field(default_factory=list)
     origin: str = ""
+    task: dict[str, Any] | None = None  # as in `Description`
+    beside: dict[str, LazyTensor] = field(default_factory=dict)  # of a model around the ViT, under its own names
+    backbone_prefix: str | None = "backbone."  # where that model keeps the ViT
 
     @property
     def parameters(self) -> int:
@@ -76,16 +79,27 @@ class Description:
     architecture: Architecture
     preprocessing: Preprocessing | None
     class_names: list[str] | None
+    task: dict[str, Any] | None = None  # its `name` and `state`; None for one label an image
+    backbone_prefix: str | None = ""  # what the ViT's names start with; None if the model has no ViT
 
     def to_json(self) -> dict[str, Any]:
-        return {"version": DESCRIPTION_VERSION, **asdict(self), "architecture": self.architecture.differences()}
+        stored = asdict(self) | {"architecture": self.architecture.differences()}
+        if self.task is None and self.backbone_prefix == "":  # a classifier, which version 1 can describe
+            del stored["task"], stored["backbone_prefix"]
+            return {"version": 1, **stored}
+        return {"version": DESCRIPTION_VERSION, **stored}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Description":
         if stored["version"] > DESCRIPTION_VERSION:
             raise InputError(f"these weights have format version {stored['version']}: upgrade vit2d to read them")
-        preprocessing = stored["preprocessing"] and Preprocessing(**stored["preprocessing"])
-        return cls(Architecture(**stored["architecture"]), preprocessing, stored["class_names"])
+        return cls(
+            Architecture(**stored["architecture"]),
+            stored["preprocessing"] and Preprocessing(**stored["preprocessing"]),
+            stored["class_names"],
+            stored.get("task"),
+            stored.get("backbone_prefix", ""),
+        )
 
 
 @dataclass(frozen=True)

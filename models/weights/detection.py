@@ -41,7 +41,7 @@ def complete(weights: Weights) -> None:
         _find_position_grid(weights)
         if weights.position_grid is not None:
             facts.setdefault("img_size", weights.position_grid[1] * facts["patch_size"])
-    if weights.class_names is not None and len(weights.class_names) != facts["num_classes"]:
+    if weights.class_names is not None and len(weights.class_names) != facts["num_classes"] and not weights.beside:
         weights.class_names = None
 
 

@@ -1,9 +1,9 @@
 """Writing weights as ordinary files that timm, transformers or vit2d load."""
 
 import json
-import os
 import shutil
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,8 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ..errors import InputError
+from ..atomic import replacing
+from ..errors import InputError, some_of
 from ..layers import Scheme, SplitLinear
 from ..parallel import Grid, pack_nibbles
 from ..preprocessing import Preprocessing
@@ -21,16 +22,14 @@ from .contents import Description, Weights
 from .formats import WRITERS
 from .loading import check_fit, timm_slots
 from .opening import arguments_for
+from .units import in_own_units
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def save_weights(path: Path, state: dict[str, Tensor], description: Description) -> None:
     """One safetensors file, complete or absent. Its header describes the model."""
-    partial = path.with_name(f"{path.name}.partial")
-    header = {"format": "pt", "vit2d": json.dumps(description.to_json())}
-    _write_safetensors(partial, state, header)
-    partial.replace(path)
+    _write_safetensors(path, state, {"format": "pt", "vit2d": json.dumps(description.to_json())})
 
 
 def export(
@@ -41,6 +40,8 @@ def export(
         raise InputError(f"{folder} already exists: export to a new or empty folder")
     if scheme and target != "vit2d":
         raise InputError(f"{target} cannot read quantized weights: leave out --format")
+    if target != "vit2d":
+        weights = in_own_units(weights)
     quantization = str(Scheme.parse(scheme)) if scheme else None
     arguments: dict[str, Any] = arguments_for(weights, overrides) | {"quantization": quantization}
     outline = VisionTransformer2D(grid=Grid(device="meta"), **arguments)
@@ -49,7 +50,16 @@ def export(
     if weights.preprocessing is None:
         notes.append("the weights record no preprocessing, so the export states ImageNet's")
     preprocessing = (weights.preprocessing or Preprocessing()).for_channels(spec.in_chans)
-    description = Description(spec, preprocessing, weights.class_names)
+    description = Description(spec, preprocessing, weights.class_names, weights.task)
+    if weights.beside and target == "vit2d":
+        description = replace(description, backbone_prefix=weights.backbone_prefix)
+    elif weights.beside:
+        description = Description(spec, preprocessing, weights.class_names if spec.num_classes else None)
+        notes.append(
+            f"{target} gets the ViT alone, without {some_of(list(weights.beside), 2)}. --format vit2d keeps all."
+        )
+    elif weights.task is not None and weights.task["name"] == "multilabel":
+        notes.append("each logit is a tag of its own: take their sigmoids, not their softmax")
     written = WRITERS[target](description)
     notes += written.notes
 
@@ -64,6 +74,11 @@ def export(
             state[slot.name] = tensor.to(DTYPES[dtype])
             if not state[slot.name].isfinite().all():
                 raise InputError(f"{slot.name} has values that are not finite in {dtype}")
+
+    if description.backbone_prefix:
+        state = {description.backbone_prefix + name: tensor for name, tensor in state.items()}
+        for name, stored in weights.beside.items():
+            state[name] = stored.load().to(DTYPES[dtype] if stored.dtype.is_floating_point else stored.dtype)
 
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".export") as scratch:
@@ -84,12 +99,8 @@ def export(
 
 
 def _write_safetensors(path: Path, state: dict[str, Tensor], header: dict[str, str]) -> None:
-    path.touch()
-    usual_mode = path.stat().st_mode  # safetensors makes its files private, whatever the umask
-    save_file({name: tensor.contiguous() for name, tensor in state.items()}, path, header)
-    path.chmod(usual_mode)
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
+    with replacing(path) as partial:
+        save_file({name: tensor.contiguous() for name, tensor in state.items()}, partial, header)
 
 
 def _quantized(layer: str, weight: Tensor, scheme: Scheme) -> dict[str, Tensor]:

@@ -17,6 +17,7 @@ from .adaptation import HEAD, Fitted, fit, refuse_other_architecture
 from .contents import LazyTensor, Source, Weights, dtype_name
 from .opening import arguments_for, convert, open_weights
 from .sources import WeightsSource, locate
+from .units import in_own_units
 
 
 @dataclass(frozen=True)
@@ -65,7 +66,8 @@ def load_weights(
         source = world.on_first_rank(partial(dict, source))
     heads = next((m.dim // m.head_dim for m in model.modules() if isinstance(m, ViTSelfAttention2D)), None)
     found = locate(source, ema)
-    return load_opened(model, _under_own_names(model, found) or convert(found, heads), strict=strict, quiet=quiet)
+    weights = _under_own_names(model, found) or in_own_units(convert(found, heads))
+    return load_opened(model, weights, strict=strict, quiet=quiet)
 
 
 def _under_own_names(model: nn.Module, found: Source) -> Weights | None:
@@ -88,7 +90,7 @@ def load_model(
     source: WeightsSource, *, grid: Grid | None = None, ema: bool = False, quiet: bool = False, **overrides: Any
 ) -> tuple[VisionTransformer2D, LoadReport]:
     """Builds the model that `source` was made for, and loads it. Any model argument can be overridden."""
-    weights = open_weights(source, ema=ema, num_heads=overrides.get("num_heads"))
+    weights = in_own_units(open_weights(source, ema=ema, num_heads=overrides.get("num_heads")))
     model = VisionTransformer2D(grid=grid, **arguments_for(weights, overrides))
     return model, load_opened(model, weights, quiet=quiet)
 
@@ -121,7 +123,10 @@ def load_opened(model: nn.Module, weights: Weights, *, strict: bool = True, quie
     for name, buffer in saved_buffers(model).items():
         if name in fitted.tensors:
             buffer.detach().copy_(fitted.tensors[name].load())
-    head_kept = not fitted.changes.keys() & HEAD and not fitted.left_out
+    head_kept = (
+        not fitted.changes.keys() & HEAD and not fitted.left_out and ("head.weight" in shapes or not weights.beside)
+    )
+    dropped = [name for name in fitted.left_out if name not in fitted.changes]
     report = LoadReport(
         weights.origin,
         weights.format,
@@ -130,7 +135,7 @@ def load_opened(model: nn.Module, weights: Weights, *, strict: bool = True, quie
         loaded=[name for name in shapes if name in fitted.tensors and name not in fitted.changes],
         adapted=fitted.changes,
         missing=missing,
-        unused=weights.unused + unexplained + [name for name in fitted.left_out if name not in fitted.changes],
+        unused=[*weights.unused, *unexplained, *dropped, *weights.beside],
         preprocessing=weights.preprocessing,
         class_names=weights.class_names if head_kept else None,
         notes=weights.notes + _adopt_eps(model, weights.facts.get("norm_eps")),

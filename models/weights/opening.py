@@ -7,7 +7,7 @@ from ..errors import InputError, some_of
 from .contents import Source, Weights, dtype_name
 from .detection import complete, usual_heads
 from .formats import READERS
-from .formats.own import own_description
+from .formats.own import own_description, set_backbone_apart
 from .scales import fold_scales
 from .sources import WeightsSource, locate
 
@@ -21,6 +21,7 @@ def convert(found: Source, num_heads: int | None) -> Weights:
     dtypes = sorted({dtype_name(tensor.dtype) for tensor in found.tensors.values()})
     try:
         own = own_description(found)
+        beside = set_backbone_apart(found, own)
         folded = fold_scales(found, own.architecture.quantization if own else None)
         weights = next((weights for read in READERS if (weights := read(found)) is not None), None)
     except InputError:
@@ -34,6 +35,7 @@ def convert(found: Source, num_heads: int | None) -> Weights:
         )
     weights.origin, weights.dtypes = found.origin, dtypes
     weights.unused += folded.unused
+    weights.beside |= beside
     if folded.schemes:
         weights.format += f", quantized ({', '.join(sorted(folded.schemes))})"
     complete(weights)
@@ -66,4 +68,8 @@ def describe(weights: Weights) -> str:
         "classes": some_of(weights.class_names or []) or "not recorded",
         "unused keys": some_of(weights.unused) or "none",
     }
+    if weights.task is not None:
+        lines["task"] = weights.task["name"]
+    if weights.beside:
+        lines["beside it"] = some_of(list(weights.beside), 3)
     return "\n".join(f"{label:<14}{text}" for label, text in [*lines.items(), *(("note", n) for n in weights.notes)])

@@ -14,9 +14,8 @@ import torch.nn.functional as F
 from tests.support.counting import waiting_refused
 from tests.support.pool import Pools
 from tests.support.reference import assert_equal, backward, batch, gradients, pair
-from tests.support.runs import assert_same_progress, config, losses, train, train_in_two_goes
+from tests.support.runs import assert_same_progress, losses, prepared, run_to_end, train, train_in_two_goes
 from vit2d import models
-from vit2d.engine.trainer import Trainer
 from vit2d.models import Grid
 from vit2d.models.parallel import local, process_count, squarest
 
@@ -104,18 +103,18 @@ def test_training_and_resuming_follow_one_cpu(on_device, tmp_path, recipe, setti
 
 def steps_without_waiting(device, output, settings):
     """Steps 2 to 4, with their readings and votes. The loader is left out: it works on the host."""
-    trainer = Trainer(config(output, f"{RECIPE} {settings} parallel.device={device} parallel.transport=native"))
-    between, watched = trainer.batches.between, []
+    experiment = prepared(output, f"{RECIPE} {settings} parallel.device={device} parallel.transport=native")
+    between, watched = experiment.batches.between, []
 
     def watching(first, last):
         for one in between(first, last):
             if one.step in (2, 3, 4):
                 watched.append(one.step)
-            with waiting_refused(trainer.world.device) if one.step in watched else nullcontext():
+            with waiting_refused(experiment.network.grid.device) if one.step in watched else nullcontext():
                 yield one
 
-    trainer.batches.between = watching
-    trainer.run()
+    experiment.batches.between = watching
+    run_to_end(experiment)
     return watched
 
 

@@ -6,7 +6,7 @@ import json
 import pytest
 from timm.models import VisionTransformer
 
-from vit2d.engine.config.loading import load_config
+from vit2d.engine.config import load_config
 from vit2d.engine.config.schema import ModelConfig
 from vit2d.models import InputError
 from vit2d.models.architecture import Architecture, options

@@ -6,12 +6,13 @@ import random
 import signal
 import threading
 import time
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from vit2d.engine.config.loading import load_config
-from vit2d.engine.trainer import Trainer
+from vit2d.engine.config import load_config
+from vit2d.engine.messages import RunLog
+from vit2d.engine.training.loop import Trainer
+from vit2d.engine.training.setup import opened_run, prepare
 from vit2d.models.weights.sources.checkpoint_format import checkpoint_folders
 
 from .processes import on_ranks
@@ -26,29 +27,26 @@ RECIPE = (
 
 def attempt(output: Path, settings: list[str], victim: int, steps: int, delay: float, in_save: bool) -> None:
     """Trains. After `steps` steps the victim gets SIGKILL: `delay` seconds later, or once a save has begun."""
-    with open(os.devnull, "w") as nowhere, redirect_stdout(nowhere):
-        trainer = Trainer(load_config("quickstart.yaml", [*RECIPE.split(), *settings, f"output={output}"]))
-        load_sample = trainer.batches._sample
+    experiment = prepare(load_config("quickstart.yaml", [*RECIPE.split(), *settings, f"output={output}"]))
+    load_sample = experiment.batches._sample
 
-        def recording(step: int, index: int, repeat: int) -> Any:
-            with open(output / "samples.log", "a") as log:
-                log.write(f"{os.environ['MASTER_PORT']} {step} {index}\n")
-            return load_sample(step, index, repeat)
+    def recording(step: int, index: int, repeat: int) -> Any:
+        with open(output / "samples.log", "a") as log:
+            log.write(f"{os.environ['MASTER_PORT']} {step} {index}\n")
+        return load_sample(step, index, repeat)
 
-        def kill() -> None:
-            while not hasattr(trainer, "readings"):
-                time.sleep(0.001)
-            goal = trainer.progress.step + steps
-            while trainer.progress.step < goal or (in_save and not any(output.glob("checkpoints/*.partial/*"))):
-                time.sleep(0.001)
-            time.sleep(0 if in_save else delay)
-            (output / "killed").touch()
-            os.kill(os.getpid(), signal.SIGKILL)
+    def kill(progress: Any, goal: int) -> None:
+        while progress.step < goal or (in_save and not any(output.glob("checkpoints/*.partial/*"))):
+            time.sleep(0.001)
+        time.sleep(0 if in_save else delay)
+        (output / "killed").touch()
+        os.kill(os.getpid(), signal.SIGKILL)
 
-        trainer.batches._sample = recording  # type: ignore[method-assign]
-        if trainer.world.rank == victim:
-            threading.Thread(target=kill, daemon=True).start()
-        trainer.run()
+    experiment.batches._sample = recording  # type: ignore[method-assign]
+    with opened_run(experiment, RunLog()) as run:
+        if experiment.network.grid.rank == victim:
+            threading.Thread(target=kill, args=(run.progress, run.progress.step + steps), daemon=True).start()
+        Trainer(run).train()
 
 
 def samples_by_step(output: Path) -> dict[int, set[int]]:

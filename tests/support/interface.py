@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 from vit2d import models
 from vit2d.engine import cli
-from vit2d.engine.config.loading import shipped_configs
+from vit2d.engine.config import shipped_configs
 from vit2d.engine.config.schema import Config
 
 
@@ -49,7 +49,9 @@ def config_keys(section=Config, prefix=""):
 
 
 def flags():
-    commands = next(action for action in cli._parser()._actions if isinstance(action, argparse._SubParsersAction))
+    commands = next(
+        action for action in cli.options._parser()._actions if isinstance(action, argparse._SubParsersAction)
+    )
     return {
         f"{command} {flag}": {
             "default": repr(action.default),

@@ -16,7 +16,13 @@ from pathlib import Path
 from typing import Any
 
 COLOSSALAI_FOLDER = Path(sys.prefix, "peers", "colossalai")
-_PRELOADED = ["vit2d.engine.trainer", "torch._dynamo", "torch.utils.tensorboard", "matplotlib.figure"]
+_PRELOADED = [
+    "vit2d.engine.training",
+    "torch._dynamo",
+    "torch.utils.tensorboard",
+    "matplotlib.figure",
+    "sklearn.metrics",
+]
 
 
 @dataclass(frozen=True)

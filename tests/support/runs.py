@@ -1,8 +1,10 @@
 """Starting runs and commands, and reading what they leave."""
 
+import gzip
 import json
 import os
 import pickle
+import struct
 import subprocess
 import sys
 from pathlib import Path
@@ -14,8 +16,10 @@ from safetensors.torch import load_file
 from torchvision import datasets
 
 from vit2d.engine.cli import main
-from vit2d.engine.config.loading import load_config
-from vit2d.engine.trainer import Trainer
+from vit2d.engine.config import load_config
+from vit2d.engine.messages import RunLog, on_terminal
+from vit2d.engine.training.loop import Trainer
+from vit2d.engine.training.setup import opened_run, prepare
 from vit2d.models import full_state_dict
 from vit2d.models.weights.sources.checkpoint_format import whole_checkpoints
 
@@ -34,10 +38,19 @@ def config(output, settings="", name="quickstart.yaml", **given):
     return load_config(name, [*TINY.split(), f"output={output}", *settings.split()], given)
 
 
+def prepared(output, settings="", **given):
+    return prepare(config(output, settings, **given))
+
+
+def run_to_end(experiment):
+    """As `vit2d.engine.train`, but gives the run's parts."""
+    with on_terminal(sys.stdout), RunLog() as run_log, opened_run(experiment, run_log) as run:
+        Trainer(run).train()
+    return run
+
+
 def train(output, settings="", **given):
-    trainer = Trainer(config(output, settings, **given))
-    trainer.run()
-    return trainer
+    return run_to_end(prepared(output, settings, **given))
 
 
 def train_each(folder, settings_by_name):
@@ -120,7 +133,7 @@ def train_in_two_goes(output, settings):
 
 def assert_same_progress(run, expected_run, settings, share):
     """Compares how far the weights moved. The weights themselves would hardly show a wrong rate."""
-    start = full_state_dict(Trainer(config(run, settings)).model)
+    start = full_state_dict(prepared(run, settings).network.model)
     moved, expected = (
         torch.cat(
             [(tensor - start[name]).flatten() for name, tensor in load_file(folder / "model.safetensors").items()]
@@ -129,3 +142,13 @@ def assert_same_progress(run, expected_run, settings, share):
     )
     error = (moved - expected).norm() / expected.norm()
     assert error <= share, f"the weights' change is off by {error:.3g} of its norm"
+
+
+def write_idx(folder, compress):
+    folder.mkdir(parents=True)
+    generator = np.random.default_rng(0)
+    for split, count in (("train", 12), ("t10k", 5)):
+        images = struct.pack(">4I", 2051, count, 28, 28) + generator.bytes(count * 784)
+        labels = struct.pack(">2I", 2049, count) + bytes(index % 10 for index in range(count))
+        for name, content in ((f"{split}-images-idx3-ubyte", images), (f"{split}-labels-idx1-ubyte", labels)):
+            (folder / (name + ".gz" * compress)).write_bytes(gzip.compress(content) if compress else content)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from ..contents import Description, Export, Source, Weights
 from .colossalai import from_colossalai
 from .huggingface import from_clip, from_dinov2, from_vit, to_transformers
+from .mae import from_mae
 from .own import from_vit2d, to_vit2d
 from .timm_layout import from_timm, to_timm
 from .torchvision_layout import from_torchvision
@@ -20,6 +21,7 @@ READERS: tuple[Callable[[Source], Weights | None], ...] = (
     from_timm,
     from_torchvision,
     from_dinov2,
+    from_mae,
     from_vit,
     from_clip,
 )

@@ -14,6 +14,7 @@ from .renaming import rename, renamed
 
 ACTIVATIONS = {"gelu": "gelu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh", "swish": "silu"}
 RESAMPLING = {0: "nearest", 1: "lanczos", 2: "bilinear", 3: "bicubic"}
+_PROBLEM_TYPES = {"multilabel": "multi_label_classification", "regression": "regression"}
 # The fields of Architecture that an export can state.
 _SUPPORTED = (
     "img_size",
@@ -32,7 +33,7 @@ _SUPPORTED = (
 )
 
 
-def _in_blocks(prefix: str, table: dict[str, str]) -> dict[str, str]:
+def in_blocks(prefix: str, table: dict[str, str]) -> dict[str, str]:
     return {f"{prefix}.#.{old}": f"blocks.#.{new}" for old, new in table.items()}
 
 
@@ -58,16 +59,16 @@ _VIT_BLOCK = {
 }
 _DINOV2_BLOCK = {"layer_scale1.lambda1": "ls1.gamma", "layer_scale2.lambda1": "ls2.gamma", **_MLP}
 _DINOV2_BLOCK |= {"norm1": "norm1", "norm2": "norm2"}
-VIT_ON_DISK = _OUTSIDE_BLOCKS | _in_blocks("encoder.layer", _ATTENTION | _VIT_BLOCK)
-DINOV2_ON_DISK = _OUTSIDE_BLOCKS | _in_blocks("encoder.layer", _ATTENTION | _DINOV2_BLOCK)
+VIT_ON_DISK = _OUTSIDE_BLOCKS | in_blocks("encoder.layer", _ATTENTION | _VIT_BLOCK)
+DINOV2_ON_DISK = _OUTSIDE_BLOCKS | in_blocks("encoder.layer", _ATTENTION | _DINOV2_BLOCK)
 
-_ANY_BLOCK = _ATTENTION | _VIT_BLOCK | _DINOV2_BLOCK | {"attention.o_proj": "attn.proj"}
-_ANY_BLOCK |= {f"attention.{part}_proj": f"attn.{part}" for part in "qkv"}
-_ANY_SPELLING = _OUTSIDE_BLOCKS | _in_blocks("encoder.layer", _ANY_BLOCK) | _in_blocks("layers", _ANY_BLOCK)
+ANY_BLOCK = _ATTENTION | _VIT_BLOCK | _DINOV2_BLOCK | {"attention.o_proj": "attn.proj"}
+ANY_BLOCK |= {f"attention.{part}_proj": f"attn.{part}" for part in "qkv"}
+_ANY_SPELLING = _OUTSIDE_BLOCKS | in_blocks("encoder.layer", ANY_BLOCK) | in_blocks("layers", ANY_BLOCK)
 
 _CLIP_BLOCK = {f"self_attn.{part}_proj": f"attn.{part}" for part in "qkv"} | _MLP
 _CLIP_BLOCK |= {"self_attn.out_proj": "attn.proj", "layer_norm1": "norm1", "layer_norm2": "norm2"}
-_CLIP = _in_blocks("encoder.layers", _CLIP_BLOCK) | {
+_CLIP = in_blocks("encoder.layers", _CLIP_BLOCK) | {
     "embeddings.class_embedding": "cls_token",
     "embeddings.position_embedding.weight": "pos_embed",
     "embeddings.patch_embedding": "patch_embed.proj",
@@ -201,6 +202,8 @@ def to_transformers(description: Description) -> Export:
         **({"mlp_ratio": int(spec.mlp_ratio)} if spec.init_values else {"intermediate_size": spec.hidden_dim}),
         **({"id2label": dict(enumerate(names)), "label2id": {n: i for i, n in enumerate(names)}} if names else {}),
     }
+    if description.task is not None and description.task["name"] in _PROBLEM_TYPES:
+        config["problem_type"] = _PROBLEM_TYPES[description.task["name"]]
     height, width = preprocessing.resized_shape(spec.image_shape)
     squashes = preprocessing.squash or height != width
     processor = {

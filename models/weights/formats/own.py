@@ -3,11 +3,21 @@
 import json
 
 from ...architecture import Role, options
-from ..contents import Description, Export, Source, Weights
+from ..contents import Description, Export, LazyTensor, Source, Weights
 
 
 def own_description(source: Source) -> Description | None:
     return Description.from_json(json.loads(source.header["vit2d"])) if "vit2d" in source.header else None
+
+
+def set_backbone_apart(source: Source, description: Description | None) -> dict[str, LazyTensor]:
+    """Leaves the ViT's tensors in `source`, under timm's names, and returns the others."""
+    if description is None or description.backbone_prefix == "":
+        return {}
+    prefix, saved = description.backbone_prefix, source.as_saved
+    beside = {name: tensor for name, tensor in saved.items() if prefix is None or not name.startswith(prefix)}
+    source.tensors = {name.removeprefix(prefix or ""): tensor for name, tensor in saved.items() if name not in beside}
+    return beside
 
 
 def from_vit2d(source: Source) -> Weights | None:
@@ -18,7 +28,14 @@ def from_vit2d(source: Source) -> Weights | None:
     facts = {name: getattr(spec, name) for name, option in options().items() if option.role is not Role.TRAINING}
     grid = spec.tokens.patch_grid
     return Weights(
-        "vit2d", source.tensors, facts, description.preprocessing, description.class_names, position_grid=grid
+        "vit2d",
+        source.tensors,
+        facts,
+        description.preprocessing,
+        description.class_names,
+        position_grid=grid,
+        task=description.task,
+        backbone_prefix=description.backbone_prefix,
     )
 
 

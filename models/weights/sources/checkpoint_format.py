@@ -65,6 +65,11 @@ class Checkpoint:
     def step(self) -> int:
         return self.manifest["progress"]["step"]
 
+    @property
+    def score_name(self) -> str:
+        """The manifest's `score` is this score, negated if lower is better."""
+        return self.manifest.get("score_name", "val_top1")
+
     @cached_property
     def layouts(self) -> dict[str, Layout]:
         """How each parameter was stored."""
@@ -112,7 +117,12 @@ class Checkpoint:
             # Frozen weights have no average.
             key = f"ema.{name}" if ema and f"ema.{name}" in entries else f"model.{name}"
             tensors[name] = LazyTensor(layout.shape, entries[key].properties.dtype, partial(load, key, layout))
-        return Source(str(self.folder), tensors, {"vit2d": json.dumps(self.manifest["description"])})
+        for name in self.manifest.get("buffers", []):
+            entry = entries[f"model.{name}"]
+            whole = Layout.repeated_in_columns(*entry.size)
+            tensors[name] = LazyTensor(whole.shape, entry.properties.dtype, partial(load, f"model.{name}", whole))
+        header = {"vit2d": json.dumps(self.manifest["description"])}
+        return Source(str(self.folder), tensors, header, as_saved=dict(tensors))
 
 
 def whole_checkpoints(parent: Path) -> Iterator[Checkpoint]:
@@ -125,8 +135,12 @@ def whole_checkpoints(parent: Path) -> Iterator[Checkpoint]:
 
 
 def best_of(checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
-    """The earliest with the highest validation score."""
-    scored = [checkpoint for checkpoint in checkpoints if checkpoint.manifest["score"] is not None]
+    """Of checkpoints listed newest first, the earliest with the best score of the kind that the newest goes by."""
+    scored = [
+        checkpoint
+        for checkpoint in checkpoints
+        if checkpoint.manifest["score"] is not None and checkpoint.score_name == checkpoints[0].score_name
+    ]
     return max(scored, key=lambda checkpoint: (checkpoint.manifest["score"], -checkpoint.step), default=None)
 
 

@@ -37,7 +37,7 @@ def locate(source: WeightsSource, ema: bool = False) -> Source:
 
 
 def best_checkpoint(run: str | os.PathLike[str]) -> Path:
-    """The checkpoint of a run that scored highest in validation."""
+    """The checkpoint of a run that scored best in validation."""
     best = best_of(list(whole_checkpoints(Path(run).expanduser() / "checkpoints")))
     if best is None:
         raise InputError(f"{run} is not a run folder with a validated checkpoint")

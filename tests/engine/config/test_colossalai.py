@@ -10,10 +10,10 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from tests.support.reference import assert_equal
-from tests.support.runs import SAMPLES, metrics, write_cifar
+from tests.support.runs import SAMPLES, metrics, run_to_end, write_cifar
 from vit2d.engine.assembly import Blueprint
-from vit2d.engine.config.loading import load_config
-from vit2d.engine.trainer import Trainer
+from vit2d.engine.config import load_config
+from vit2d.engine.training.setup import prepare
 from vit2d.models import Grid, InputError, VisionTransformer2D, load_weights
 
 CHECKPOINT = SAMPLES / "colossalai-2021"
@@ -61,9 +61,9 @@ def test_numbered_layers_drifted_rows_and_a_missing_rank(tmp_path):
 
 def train_unchanged(output):
     assert importlib.util.find_spec("colossalai") is None
-    trainer = Trainer(load_config(str(SAMPLES / "colossalai_config.py"), [f"output={output}", "train.log_every=1"]))
-    trainer.run()
-    return trainer.config, str(trainer.model.grid)
+    experiment = prepare(load_config(str(SAMPLES / "colossalai_config.py"), [f"output={output}", "train.log_every=1"]))
+    run_to_end(experiment)
+    return experiment.config, str(experiment.network.grid)
 
 
 @pytest.mark.slow

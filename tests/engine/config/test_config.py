@@ -6,7 +6,7 @@ from pydantic import BaseModel
 
 from tests.support.runs import ROOT, cli
 from vit2d.engine.assembly import Blueprint
-from vit2d.engine.config.loading import load_config, shipped_configs
+from vit2d.engine.config import load_config, shipped_configs
 from vit2d.engine.config.schema import Config
 from vit2d.models import InputError
 

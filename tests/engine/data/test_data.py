@@ -1,9 +1,7 @@
 """Folders, lists, torchvision's files, Datasets, and images as people have them."""
 
-import gzip
 import io
 import os
-import struct
 import tarfile
 from contextlib import redirect_stdout
 
@@ -13,12 +11,10 @@ import torch
 from PIL import Image
 from torchvision import datasets
 
-from tests.support.runs import cli, config, losses, metrics, train, write_cifar, write_images
+from tests.support.runs import cli, losses, metrics, train, write_cifar, write_idx, write_images
 from vit2d.engine.config.schema import DataConfig
-from vit2d.engine.data import folders
 from vit2d.engine.data.images import open_image, with_channels
-from vit2d.engine.data.sources import open_data
-from vit2d.engine.trainer import Trainer
+from vit2d.engine.data.sources import folders, open_data
 from vit2d.models import InputError, load_model
 from vit2d.models.parallel import World
 
@@ -106,8 +102,8 @@ def test_damaged_images_are_named_or_skipped_and_counted(ranks, tmp_path):
     settings = f"data.source=folder data.root={root} train.epochs=1 augment.mixup=1"
     with pytest.raises(InputError, match=r"(cut.jpg cannot be read|empty.jpg is empty).*data.skip_damaged"):
         train(tmp_path / "strict", settings)
-    with pytest.warns(UserWarning, match="skipped: "):
-        skip_damaged(tmp_path / "one", settings)
+    skip_damaged(tmp_path / "one", settings)
+    assert (tmp_path / "one/train.log").read_text().count("WARNING skipped: ") == 3
     ranks(4, skip_damaged, tmp_path / "four", settings)
     last = metrics(tmp_path / "four")[-1]
     assert (last["skipped_samples"], last["val_samples"], last["val_skipped"]) == (2, 2, 1)
@@ -147,16 +143,6 @@ def test_mistakes_in_a_list(tmp_path, content, message):
     (tmp_path / "train.csv").write_text(content)
     with pytest.raises(InputError, match=message):
         opened(source="list", train=tmp_path / "train.csv")
-
-
-def write_idx(folder, compress):
-    folder.mkdir(parents=True)
-    generator = np.random.default_rng(0)
-    for split, count in (("train", 12), ("t10k", 5)):
-        images = struct.pack(">4I", 2051, count, 28, 28) + generator.bytes(count * 784)
-        labels = struct.pack(">2I", 2049, count) + bytes(index % 10 for index in range(count))
-        for name, content in ((f"{split}-images-idx3-ubyte", images), (f"{split}-labels-idx1-ubyte", labels)):
-            (folder / (name + ".gz" * compress)).write_bytes(gzip.compress(content) if compress else content)
 
 
 def assert_same_samples(ours, theirs):
@@ -202,7 +188,7 @@ data = dict(source="custom", train=Noisy())
 def test_a_users_dataset_is_seeded_for_each_sample(tmp_path):
     (tmp_path / "own.py").write_text(OWN_DATASET)
     for name, settings in (("a", ""), ("b", "data.workers=2")):
-        Trainer(config(tmp_path / name, settings, name=str(tmp_path / "own.py"))).run()
+        train(tmp_path / name, settings, name=str(tmp_path / "own.py"))
     assert losses(tmp_path / "a") == losses(tmp_path / "b") and metrics(tmp_path / "a")[-1]["val_samples"] == 2
     bad = {"source": "custom", "train": [(torch.zeros(3, 8, 8), 5)], "classes": ["a", "b"]}
     with pytest.raises(InputError, match="has the label 5"):

@@ -21,7 +21,7 @@ from tests.support.reference import (
 )
 from tests.support.runs import losses, train
 from vit2d import models
-from vit2d.engine.config.loading import load_config
+from vit2d.engine.config import load_config
 from vit2d.models import VisionTransformer2D
 from vit2d.models.building import compiles
 from vit2d.models.parallel import Place

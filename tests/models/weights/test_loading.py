@@ -15,8 +15,8 @@ from timm.layers import resample_abs_pos_embed, resample_patch_embed
 from torchvision.models import VisionTransformer as TorchvisionViT
 
 from tests.support.reference import AWKWARD, assert_equal, batch, randomised, timm_model
-from tests.support.runs import cli, config, train, write_images
-from vit2d.engine.trainer import Trainer
+from tests.support.runs import cli, prepared, run_to_end, train, write_images
+from vit2d.engine.data import Transform
 from vit2d.models import (
     Grid,
     InputError,
@@ -174,10 +174,11 @@ def test_preprocessing_follows_the_weights_into_training(tmp_path):
     processor = transformers.ViTImageProcessor(size={"height": 12, "width": 12})
     processor.save_pretrained(tmp_path / "vit")
     settings = f"model.name=null model.embed_dim=null model.weights={tmp_path}/vit"
-    trainer = Trainer(config(tmp_path / "run", settings))
+    experiment = prepared(tmp_path / "run", settings)
     image = Image.open(write_images(tmp_path, {"a": 1}, size=(31, 20)) / "a/0.png")
-    assert_equal(trainer.validation.transform(image), processor(image, return_tensors="pt")["pixel_values"][0], 1e-6)
-    trainer.run()
+    transform = Transform(experiment.network.input, experiment.network.preprocessing, experiment.config.data)
+    assert_equal(transform(image), processor(image, return_tensors="pt")["pixel_values"][0], 1e-6)
+    run_to_end(experiment)
     assert load_model(tmp_path / "run")[1].preprocessing.mean == (0.5, 0.5, 0.5)
 
 

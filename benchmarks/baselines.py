@@ -1,0 +1,75 @@
+"""What each task's shipped config scores without looking at the picture: python -m benchmarks.baselines"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vit2d.engine.config import load_config
+from vit2d.engine.data import Batch
+from vit2d.engine.inference import evaluate
+from vit2d.engine.tasks import Task, score_text
+from vit2d.engine.training.setup import Experiment, prepare
+from vit2d.models.tokens import select_tokens
+
+Answer = Callable[[Batch], Tensor]
+
+
+def _mean(experiment: Experiment, values: Callable[[Batch], Tensor]) -> Tensor:
+    total = sum(values(batch).double().sum(0) for batch in experiment.batches.one_epoch())
+    return torch.as_tensor(total / experiment.batches.order.size).float()
+
+
+def _always(outputs: Tensor) -> Answer:
+    return lambda batch: outputs.expand(len(batch.inputs), *outputs.shape)
+
+
+def tag_frequencies(experiment: Experiment) -> Answer:
+    return _always(_mean(experiment, lambda batch: batch.targets["label"]).logit())
+
+
+def mean_numbers(experiment: Experiment) -> Answer:
+    return _always(torch.zeros(len(experiment.network.names)))  # they are standardised
+
+
+def class_frequencies_at_each_pixel(experiment: Experiment) -> Answer:
+    classes = torch.arange(len(experiment.network.names))[:, None, None]
+    return _always(_mean(experiment, lambda batch: batch.targets["mask"][:, None] == classes).clamp(min=1e-6).log())
+
+
+def mean_image(experiment: Experiment) -> Answer:
+    size, model = experiment.network.input.patch_size, experiment.network.model
+    patches = _mean(experiment, lambda batch: batch.inputs).unfold(1, size, size).unfold(2, size, size)
+    patches = patches.movedim(0, -1).flatten(2).flatten(0, 1)
+    visible: Any = model.visible
+    return lambda batch: select_tokens(_always(patches)(batch), batch.targets["order"][:, visible:])
+
+
+def class_frequencies(experiment: Experiment) -> Answer:
+    classes = torch.arange(len(experiment.network.names))
+    return _always(_mean(experiment, lambda batch: batch.targets["label"][:, None] == classes).log())
+
+
+BASELINES = {
+    "multilabel.yaml": tag_frequencies,
+    "regression.yaml": mean_numbers,
+    "segmentation.yaml": class_frequencies_at_each_pixel,
+    "mae.yaml": mean_image,
+    "few_labels.yaml": class_frequencies,
+}
+
+
+def answering(task: Task, answer: Answer) -> Task:
+    vars(task)["forward"] = lambda model, batch: answer(batch)
+    return task
+
+
+if __name__ == "__main__":
+    for name, baseline in BASELINES.items():
+        experiment = prepare(load_config(name))
+        network = replace(experiment.network, task=answering(experiment.network.task, baseline(experiment)))
+        evaluation = evaluate(network, experiment.validation)
+        assert evaluation is not None
+        print(f"{name}, {baseline.__name__}:", "  ".join(score_text(*score) for score in evaluation.scores.items()))

@@ -1,0 +1,140 @@
+"""The config's ViT before it is built: its arguments, its weights and its grid."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from ...models import Grid, InputError, VisionTransformer2D, create_model
+from ...models.architecture import Role, options
+from ...models.building import Options
+from ...models.parallel import World, process_count, replica_count, squarest
+from ...models.preprocessing import Preprocessing
+from ...models.registry import outline
+from ...models.weights import Weights, arguments_for, open_weights
+from ..config import Config
+from ..data import CLASS_COUNTS
+from ..messages import log
+from ..planning import Hardware, plan, recommend
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """A model's name and arguments, with the weights that it starts from."""
+
+    config: Config
+    name: str | None
+    arguments: dict[str, Any]
+    weights: Weights | None
+
+    @classmethod
+    def for_training(cls, config: Config, classes: int | None = None) -> "Blueprint":
+        """Without `classes`, the data is not opened: their number comes from the config, if it tells."""
+        model, weights = config.model, _open(config)
+        arguments = model.overrides
+        if count := classes or len(config.data.classes) or CLASS_COUNTS.get(config.data.source):
+            arguments = {"num_classes": count} | arguments
+        if classes and arguments["num_classes"] < classes:
+            raise InputError(
+                f"model.num_classes is {arguments['num_classes']}, and the data has {classes}. Leave it out."
+            )
+        if weights is not None and model.name is None:
+            arguments = arguments_for(weights, {"quantization": None} | arguments)
+        elif weights is not None:
+            arguments = {
+                name: weights.facts[name] for name in options(Role.VARIANT) if name in weights.facts
+            } | arguments
+        elif model.name is None:  # a Task's own model, of which only the input's shape is known
+            arguments = {"patch_size": 1} | arguments
+        return cls(config, model.name, arguments, weights)
+
+    @classmethod
+    def for_inference(cls, config: Config) -> "Blueprint":
+        """The model that the weights were made for."""
+        weights = _open(config)
+        if weights is None:
+            raise InputError("name the weights: a file, a folder, a run, a Hugging Face id or a timm name")
+        heads = {} if "num_heads" in weights.facts or not config.model.name else {"num_heads": _heads(config)}
+        return cls(config, None, arguments_for(weights, heads | config.model.overrides), weights)
+
+    @property
+    def names_a_vit(self) -> bool:
+        return self.name is not None or (self.weights is not None and self.weights.backbone_prefix is not None)
+
+    @property
+    def makes_head_from_text(self) -> bool:
+        facts = self.weights.facts if self.weights else {}
+        return bool(self.config.model.templates or (facts.get("projection_dim") and not facts["num_classes"]))
+
+    def with_classes(self, count: int) -> "Blueprint":
+        return replace(self, arguments=self.arguments | {"num_classes": count})
+
+    def options(self, memory: str | None = None) -> Options:
+        train, parallel = self.config.train, self.config.parallel
+        return Options(
+            seed=self.config.seed,
+            dtype=self.arguments.get("dtype", torch.float32),
+            precision=train.precision,
+            recompute=train.recompute,
+            memory=memory or parallel.memory or "fast",
+            offload=parallel.offload,
+            bf16_weights=self.config.model.bf16_weights,
+            compile=train.compile,
+            overlap=parallel.overlap,
+        )
+
+    def create(self, grid: Grid, **chosen: Any) -> VisionTransformer2D:
+        arguments: dict[str, Any] = self.arguments | vars(self.options()) | chosen
+        if self.name is None:
+            return VisionTransformer2D(grid=grid, **arguments)
+        return create_model(self.name, grid=grid, **arguments)
+
+    def outline(self) -> VisionTransformer2D:
+        return self.create(Grid(device="meta"))
+
+    def grid(self, world: World) -> tuple[Grid, str]:
+        """The grid that the config asks for, and the memory mode to use on it."""
+        parallel, memory = self.config.parallel, self.options().memory
+        if parallel.grid == "auto" and not self.names_a_vit:
+            raise InputError("parallel.grid=auto plans for the ViT in model.name or model.weights, and there is none")
+        if parallel.grid == "auto":
+            choice = world.on_first_rank(
+                lambda: recommend(plan(self.outline(), self.config, world.size, Hardware.of(parallel, world.device)))
+            )
+            rows, cols, memory = choice.rows, choice.cols, choice.mode
+        else:
+            rows, cols = parallel.shape or squarest(world.size)
+        grid = Grid(rows, cols, device=world.device.type, timeout=parallel.timeout, transport=parallel.transport)
+        return grid, memory
+
+    def preprocessing(self, of_data: Preprocessing | None, channels: int) -> Preprocessing:
+        """It follows the config, then the weights, then the data set."""
+        usual = (self.weights and self.weights.preprocessing) or of_data or Preprocessing()
+        given = {name: getattr(self.config.data, name) for name in ("mean", "std", "crop_pct", "interpolation")}
+        return replace(usual, **{name: value for name, value in given.items() if value}).for_channels(channels)
+
+
+def join_world(config: Config) -> World:
+    """Also refuses a grid that does not fit the job, before any data is read."""
+    parallel = config.parallel
+    if parallel.shape is not None:
+        replica_count(*parallel.shape, process_count())
+    world = World(parallel.device, parallel.timeout)
+    torch.backends.cuda.matmul.allow_tf32 = config.train.tf32
+    if config.notice:
+        log.info(config.notice)
+    return world
+
+
+def _open(config: Config) -> Weights | None:
+    model = config.model
+    if model.weights is None:
+        return None
+    return open_weights(model.weights, ema=model.ema, num_heads=_heads(config))
+
+
+def _heads(config: Config) -> int | None:
+    model = config.model
+    if model.num_heads or model.name is None:
+        return model.num_heads
+    return outline(model.name, **model.arguments).architecture.num_heads

@@ -1,0 +1,171 @@
+"""A task's model on its grid."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import nn
+
+from ...models import Grid, InputError, VisionTransformer2D, load_text_head
+from ...models.architecture import Architecture
+from ...models.building import Options, build
+from ...models.errors import some_of
+from ...models.parallel import World, slots, torch_seeded, units_of
+from ...models.preprocessing import Preprocessing
+from ...models.weights import DEFAULT_TEMPLATES, Description, Weights, load_beside, load_opened
+from ..data import MaskCoding
+from ..messages import log
+from ..tasks import TASKS, Setup, Task
+from .blueprint import Blueprint
+
+M = TypeVar("M", bound=nn.Module)
+
+
+@dataclass(frozen=True)
+class Network:
+    """`model` is `backbone`, or holds it, or is made of vit2d's layers without one."""
+
+    task: Task
+    model: nn.Module
+    backbone: VisionTransformer2D | None
+    grid: Grid
+    blueprint: Blueprint
+    options: Options
+    input: Architecture  # the backbone's, or else one with the input's shape
+    preprocessing: Preprocessing
+    names: list[str]
+    masks: MaskCoding | None
+
+    @property
+    def backbone_prefix(self) -> str | None:
+        paths = (path for path, module in self.model.named_modules() if module is self.backbone)
+        return next((f"{path}." if path else "" for path in paths), None)
+
+    @property
+    def resizes_masks(self) -> bool:
+        saved = _saved(self.blueprint.weights, self.task).get("fit")
+        return (self.blueprint.config.data.fit or saved) == "resize"
+
+    @property
+    def training_flops(self) -> int | None:
+        of_backbone = None if self.backbone is None else self.backbone.architecture.training_flops
+        return getattr(self.model, "training_flops", of_backbone)
+
+    def describe(self) -> Description:
+        spec = self.backbone.architecture if self.backbone else self.input
+        task: dict[str, Any] = {"name": _name(self.task), "state": self.task.state()}
+        if self.masks is not None:
+            task |= {"masks": self.masks.to_json(), "fit": "resize" if self.resizes_masks else "windows"}
+        if self.model is self.backbone and self.task.labels == "class" and spec.num_classes and not task["state"]:
+            # A classifier, whatever loss it was trained with.
+            names = self.names + [str(index) for index in range(len(self.names), spec.num_classes)]
+            return Description(spec, self.preprocessing, names)
+        return Description(spec, self.preprocessing, self.names, task, self.backbone_prefix)
+
+    def load(self, whole: bool = False) -> None:
+        """Loads the config's weights, if any. If `whole`, no part of the model may start afresh."""
+        settings, weights = self.blueprint.config.model, self.blueprint.weights
+        if weights is None:
+            if settings.templates or settings.quantization or settings.bf16_weights:
+                raise InputError("model.templates, quantization and bf16_weights need model.weights to start from")
+            return
+        is_continued = bool(_saved(weights, self.task))
+        beside = weights.beside if is_continued else {}
+        lines = [f"Loaded {weights.origin}"]
+        if self.backbone is not None:
+            lines = self._load_backbone(self.backbone, replace(weights, beside={}) if is_continued else weights, whole)
+        elif not is_continued:
+            raise InputError("model.weights is for the ViT of `setup.backbone`, which this Task's model does not hold")
+        lacking = load_beside(self.model, self.backbone_prefix, beside)
+        if lacking and whole:
+            raise InputError(
+                f"{weights.origin} was not trained with this task and model: it has no {some_of(lacking, 3)}"
+            )
+        log.info("\n".join([*lines, *([f"  starting afresh: {some_of(lacking, 3)}"] if lacking else [])]))
+
+    def _load_backbone(self, backbone: VisionTransformer2D, weights: Weights, whole: bool) -> list[str]:
+        settings = self.blueprint.config.model
+        if not whole and not self._can_keep_head(weights):
+            tensors = {name: tensor for name, tensor in weights.tensors.items() if not name.startswith("head.")}
+            weights = replace(weights, tensors=tensors, facts=weights.facts | {"num_classes": 0})
+        lines = [str(load_opened(backbone, weights, strict=settings.strict, quiet=True))]
+        if self.blueprint.makes_head_from_text and backbone.num_classes and self.task.labels == "class":
+            assert settings.weights is not None
+            load_text_head(backbone, settings.weights, self.names, settings.templates or DEFAULT_TEMPLATES)
+            lines.append(f"  the head is built from the names of {len(self.names)} classes")
+        elif weights.class_names not in (None, self.names) and 0 < weights.facts["num_classes"] == len(self.names):
+            lines.append("  the head is kept, although its classes had other names")
+        return lines
+
+    def _can_keep_head(self, weights: Weights) -> bool:
+        """Classes' logits are no start for numbers, nor are numbers for classes or for other numbers."""
+        gave_numbers = weights.task is not None and weights.task["name"] == "regression"
+        if self.task.labels == "numbers" or gave_numbers:
+            return bool(_saved(weights, self.task)) and weights.class_names == self.names
+        return True
+
+
+def assemble(
+    blueprint: Blueprint,
+    world: World,
+    task: Task,
+    names: list[str],
+    of_data: Preprocessing | None = None,
+    masks: MaskCoding | None = None,
+    training_labels: Callable[[], np.ndarray] | None = None,
+) -> Network:
+    """The model has its initial weights."""
+    grid, memory = blueprint.grid(world)
+    options, spec = blueprint.options(memory), blueprint.outline().architecture
+    preprocessing = blueprint.preprocessing(of_data, spec.in_chans)
+    if task.labels == "mask" and masks is None:
+        masks = MaskCoding.of_indices(len(names))
+    backbones: list[VisionTransformer2D] = []
+
+    def backbone(**overrides: Any) -> VisionTransformer2D:
+        if not blueprint.names_a_vit:
+            raise InputError("set model.name (see `vit2d models`) or model.weights")
+        if backbones:
+            raise InputError("`setup.backbone` can be called once. Make a further ViT with create_model or load_model.")
+        backbones.append(blueprint.create(grid, **{"memory": memory} | overrides))
+        return backbones[0]
+
+    def shard(model: M) -> M:
+        return _on_grid(model, grid, options)
+
+    saved = _saved(blueprint.weights, task).get("state", {})
+    setup = Setup(grid, blueprint.config, names, backbone, shard, saved, training_labels, preprocessing, masks)
+    with torch_seeded(torch.device("cpu"), options.seed, "ordinary modules"):
+        model = task.build(setup)
+    if not isinstance(model, nn.Module):
+        raise InputError(f"{type(task).__name__}.build should return the model, not {model!r}")
+    held = next((module for module in shard(model).modules() if module in backbones), None)
+    assert held is None or isinstance(held, VisionTransformer2D)
+    spec = held.architecture if held else spec
+    return Network(task, model, held, grid, blueprint, options, spec, preprocessing, names, masks)
+
+
+def saved_masks(weights: Weights | None) -> MaskCoding | None:
+    stored = weights and weights.task and weights.task.get("masks")
+    return MaskCoding(**stored) if stored else None
+
+
+def _on_grid(model: M, grid: Grid, options: Options) -> M:
+    placed = {slot.parameter for unit in units_of(model) for slot in unit.slots}
+    if all(slot.parameter in placed for slot in slots(model, grid)):
+        return grid.shard(model) if vars(model).get("grid_unit") is None else model
+    build(model, grid, replace(options, bf16_weights=()))
+    return model
+
+
+def _name(task: Task) -> str:
+    return next((name for name, kind in TASKS.items() if type(task) is kind), type(task).__name__)
+
+
+def _saved(weights: Weights | None, task: Task) -> dict[str, Any]:
+    """What the weights record of their task, if it is this one."""
+    if weights is None or weights.task is None or weights.task["name"] != _name(task):
+        return {}
+    return weights.task

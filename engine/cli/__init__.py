@@ -1,0 +1,5 @@
+"""The `vit2d` command: options, one function for each command, printing, the launcher and failure messages."""
+
+from .options import main
+
+__all__ = ["main"]

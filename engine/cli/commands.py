@@ -1,0 +1,142 @@
+"""One function for each command: call the engine, and print."""
+
+import json
+from argparse import Namespace
+from collections import deque
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...models import InputError, list_models
+from ...models.atomic import replacing
+from ...models.registry import outline
+from ...models.weights import Weights, best_checkpoint, describe, open_weights
+from ...models.weights import export as export_weights
+from .. import inference, planning
+from ..assembly import Blueprint
+from ..config import Config, load_config
+from ..messages import launched_rank
+from ..tasks import TASKS, task_for
+from ..training import run_config
+from .predictions import write_predictions
+from .reports import scores_as_text
+
+
+def train(options: Namespace) -> None:
+    run_config(load_config(options.config, options.set))
+
+
+def models(options: Namespace) -> None:
+    print(f"{'name':<32}{'input':>14}{'patch':>7}{'width':>7}{'depth':>7}{'heads':>7}{'parameters':>12}")
+    for name in list_models():
+        model = outline(name)
+        spec, count = model.architecture, sum(parameter.numel() for parameter in model.parameters())
+        sizes = "".join(f"{size:>7}" for size in (spec.patch_size, spec.embed_dim, spec.depth, spec.num_heads))
+        print(f"{name:<32}{'x'.join(map(str, spec.sample_shape[1:])):>14}{sizes}{count / 1e6:>10.1f} M")
+
+
+def verify(options: Namespace) -> int:
+    verdict = inference.verify(load_config(options.config, options.set))
+    if _is_first_rank():
+        print(f"vit2d on {verdict.grid} against timm in float64, on {verdict.samples} random samples")
+        for found, kind in ((verdict.exact, "largest"), (verdict.configured, "relative")):
+            print(f"in {found.title}:")
+            print(f"  {kind} logit error     {found.logits:.2e}")
+            print(f"  {kind} gradient error  {found.gradients:.2e} ({found.worst_parameter})")
+            print(f"  {'OK: within' if found.passed else 'FAILED: above'} {found.tolerance:.2g}")
+    return int(not verdict.passed and _is_first_rank())
+
+
+def plan(options: Namespace) -> None:
+    flags = {
+        "device_memory_gb": options.memory_gb,
+        "device_tflops": options.tflops,
+        "bandwidth_gbit": options.bandwidth_gbit,
+    }
+    config = load_config(options.config, options.set, {"parallel": _given(flags)})
+    hardware = planning.Hardware.of(config.parallel, torch.device("cpu") if config.parallel.device == "cpu" else None)
+    estimates = planning.plan(Blueprint.for_training(config).outline(), config, options.nproc, hardware)
+    print(
+        f"Estimates for {config.model.name or config.model.weights}, batch {config.train.batch_size}, "
+        f"{config.train.precision}, on {options.nproc} devices of {planning.size_text(hardware.memory)}, "
+        f"{hardware.flops / 1e12:g} TFLOP/s and {hardware.bandwidth * 8 / 1e9:g} Gbit/s\n"
+    )
+    print(planning.table(estimates))
+    best = planning.recommend(estimates)
+    kind = " (plain data parallelism)" if best.rows * best.cols == 1 < best.replicas else ""
+    print(f"\nRecommended: {best.name}{kind}")
+    print(f"  --set parallel.grid={best.rows}x{best.cols} --set parallel.memory={best.mode}")
+
+
+def eval(options: Namespace) -> None:
+    weights, run_config = open_weights(_source(options)), Path(options.weights, "config.yaml")
+    data: dict[str, Any] = {}
+    if options.config is None and run_config.is_file():
+        data = load_config(str(run_config)).data.model_dump()
+    if options.data:
+        kind = task_for(_inference_config(options, weights, {}).task).labels
+        folder = "masks" if kind == "mask" else "video" if weights.facts.get("num_frames") else "folder"
+        data = {"source": "list" if Path(options.data).is_file() else folder, "root": options.data}
+        data |= {"train": None, "val": None, "val_fraction": 0}
+    elif not data and options.config is None and not any(word.startswith("data.") for word in options.set):
+        raise InputError("name the data with --data or --config")
+    evaluation, classes = inference.score(_inference_config(options, weights, data))
+    if _is_first_rank():
+        print(scores_as_text(evaluation, classes))
+        if options.output:
+            with replacing(Path(options.output)) as partial:
+                partial.write_text(json.dumps({**evaluation.scores, "classes": classes}, indent=2) + "\n")
+
+
+def predict(options: Namespace) -> None:
+    config = _inference_config(options, open_weights(_source(options)), _given({"classes": options.classes}))
+    predictions = inference.predict(config, options.inputs, options.top)
+    if _is_first_rank():
+        write_predictions(predictions, options.output, options.format)
+    else:
+        deque(predictions, maxlen=0)
+
+
+def inspect(options: Namespace) -> None:
+    print(describe(open_weights(_source(options), ema=options.ema)))
+
+
+def export(options: Namespace) -> None:
+    model = load_config(None, options.set, {"model": {"weights": _source(options)}}).model
+    weights = open_weights(_source(options), ema=options.ema, num_heads=model.num_heads)
+    target = options.format or ("vit2d" if options.quantize else "timm")
+    for note in export_weights(weights, Path(options.output), target, options.dtype, options.quantize, model.overrides):
+        print(f"note: {note}")
+    automatic = "AutoModelForImageClassification" if weights.facts["num_classes"] else "AutoModel"
+    calls = {
+        "timm": f"timm.create_model({f'local-dir:{options.output}'!r}, pretrained=True)",
+        "transformers": f"transformers.{automatic}.from_pretrained({options.output!r})",
+        "vit2d": f"vit2d.models.load_model({options.output!r})",
+    }
+    print(f"Exported {weights.origin} to {options.output}. Load it with {calls[target]}")
+
+
+def _inference_config(options: Namespace, weights: Weights, data: dict[str, Any]) -> Config:
+    # A training config's templates built its first head, which the trained one must not give way to.
+    model = {"weights": _source(options), "ema": options.ema, "templates": options.template or []}
+    given: dict[str, Any] = {"model": model, "data": data, "train": {} if options.config else {"batch_size": 32}}
+    name = weights.task["name"] if weights.task else None
+    if name in TASKS:
+        given["task"] = {"name": name}
+    config = load_config(options.config, options.set, given)
+    if name is not None and name not in TASKS and config.task.own is None:
+        raise InputError(f"{weights.origin} was trained with the Task {name}: name its Python config with --config")
+    return config
+
+
+def _source(options: Namespace) -> str:
+    return str(best_checkpoint(options.weights)) if options.best else options.weights
+
+
+def _given(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _is_first_rank() -> bool:
+    return launched_rank() == 0

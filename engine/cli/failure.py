@@ -1,0 +1,69 @@
+"""One plain message for a failure, however many ranks meet it."""
+
+import os
+import re
+import sys
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from ...models.errors import InputError
+
+_LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|Timed out|Application timeout|Socket (closed|Timeout)")
+_OUT_OF_MEMORY = (
+    "out of memory. `vit2d plan --config CONFIG --nproc N` shows what each grid needs. "
+    "parallel.memory=saving, train.recompute=true and train.accumulation all lower it."
+)
+
+
+def run_reporting_failure(command: Callable[[], int | None]) -> int:
+    """The exit status of `command`."""
+    try:
+        status = command() or 0
+        if dist.is_initialized():
+            dist.destroy_process_group()
+        return status
+    except KeyboardInterrupt:
+        status = 130
+    except BrokenPipeError:  # the reader of the output, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 141
+    except Exception as error:
+        status = 1
+        if _is_first_on_this_node():
+            print(_message(error), file=sys.stderr, flush=True)
+        else:
+            time.sleep(1)  # torchrun ends all ranks once one exits, and the first may still be writing
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        # An orderly exit would wait for collectives and threads that can no longer finish.
+        sys.stdout.flush()
+        os._exit(status)
+    return status
+
+
+def _message(error: Exception) -> str:
+    if isinstance(error, InputError):
+        return f"error: {error}"
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
+        return f"error: {_OUT_OF_MEMORY}"
+    if isinstance(error, dist.DistError | RuntimeError) and (found := _LOST_PEER.search(str(error))):
+        return f"error: lost contact with another rank ({found[0].lower()}). A run continues from its last checkpoint."
+    if isinstance(error, OSError) and error.strerror:
+        return f"error: {error.strerror}{f': {error.filename}' if error.filename else ''}"
+    where = f" on rank {os.environ['RANK']}" if "RANK" in os.environ else ""
+    return f"{''.join(traceback.format_exception(error))}error{where}: {type(error).__name__}: {error}"
+
+
+def _is_first_on_this_node() -> bool:
+    """torchrun gives each rank a folder for errors, within one folder for the attempt."""
+    error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
+    try:
+        if len(error_file.parents) > 2:
+            (error_file.parents[1] / "reported").touch(exist_ok=False)
+    except OSError as error:
+        return not isinstance(error, FileExistsError)
+    return True

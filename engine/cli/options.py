@@ -1,0 +1,94 @@
+"""The `vit2d` command's options. torch is imported only once they are parsed."""
+
+import argparse
+import io
+import os
+import sys
+from collections.abc import Sequence
+from importlib.metadata import version
+
+_WEIGHTS = "a file, a folder, a run, a Hugging Face id or a timm name"
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    options = _parser().parse_args(arguments)
+    if options.command != "plan" and getattr(options, "nproc", 1) > 1 and "WORLD_SIZE" not in os.environ:
+        from .launcher import launch
+
+        restarts = ["--max-restarts", str(getattr(options, "max_restarts", 0))]
+        return launch(["--nproc", str(options.nproc), *restarts, "-m", "vit2d.engine", *arguments])
+    from ..messages import on_terminal
+    from . import commands
+    from .failure import run_reporting_failure
+
+    # A class or file name that the terminal cannot encode must not end a run.
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")
+    # The other commands keep standard output for their results.
+    with on_terminal(sys.stdout if options.command == "train" else sys.stderr):
+        return run_reporting_failure(lambda: getattr(commands, options.command)(options))
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"should be a whole number from 1, not '{text}'")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="vit2d", description="Vision Transformers with 2D tensor parallelism.")
+    parser.add_argument("--version", action="version", version=f"vit2d {version('vit2d')}")
+    subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, purpose: str, config: bool = False, weights: bool = False) -> argparse.ArgumentParser:
+        sub = subparsers.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        if weights:
+            sub.add_argument("weights", help=_WEIGHTS)
+            sub.add_argument("--ema", action="store_true", help="take the averaged weights")
+            sub.add_argument("--best", action="store_true", help="take a run's best checkpoint, not its last")
+        if config:
+            sub.add_argument("--config", required=not weights, help="a YAML or Python file, or a shipped one's name")
+            sub.add_argument("--nproc", type=_count, default=1, help="the number of processes")
+        if config or name == "export":
+            sub.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change a config key")
+        return sub
+
+    train = command("train", "train a model, or continue a run", config=True)
+    train.add_argument("--max-restarts", type=int, default=0, help="with --nproc: how often to restart after a failure")
+    command("models", "list the models")
+    command("verify", "compare a config's model on its grid with timm, also in its own precision", config=True)
+
+    plan = command("plan", "estimate memory, traffic and speed on every grid", config=True)
+    plan.add_argument("--memory-gb", help="a device's memory (default 80)")
+    plan.add_argument("--tflops", help="a device's sustained rate (default 400)")
+    plan.add_argument("--bandwidth-gbit", help="what a device can send in a second (default 400)")
+
+    score = command("eval", "score weights, overall and for each class", config=True, weights=True)
+    score.add_argument(
+        "--data",
+        help="a folder of classes, of images and masks, or a CSV list (default: the config's or the run's data)",
+    )
+    score.add_argument("--output", help="also write the scores to this JSON file")
+
+    predict = command("predict", "run weights on files, or on the files in folders", config=True, weights=True)
+    predict.add_argument("inputs", nargs="+", metavar="FILE")
+    predict.add_argument("--top", type=_count, default=3, help="how many labels to give for each file")
+    predict.add_argument("--output", help="a .csv or .jsonl file (default: the terminal), or a new folder for masks")
+    predict.add_argument("--format", choices=["text", "csv", "jsonl"], help="default: by the output's name")
+    predict.add_argument(
+        "--classes", nargs="+", metavar="NAME", help="class names; CLIP weights build a head from them"
+    )
+    for sub in (score, predict):
+        sub.add_argument("--template", action="append", help="for CLIP weights, a prompt such as 'a photo of a {}.'")
+
+    command("inspect", "describe weights without building a model", weights=True)
+
+    export = command("export", "write a folder that timm or transformers loads", weights=True)
+    export.add_argument("output", help="a new folder")
+    export.add_argument(
+        "--format", choices=["timm", "transformers", "vit2d"], help="default: timm, or vit2d if quantized"
+    )
+    export.add_argument("--dtype", choices=["fp32", "bf16", "fp16"], default="fp32")
+    export.add_argument("--quantize", metavar="SCHEME", help="int8, fp8, int4, or int4-gN for groups of N")
+    return parser

@@ -1,0 +1,105 @@
+"""Predictions as text, CSV, JSON lines or a folder of pictures."""
+
+import csv
+import json
+import sys
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any, TextIO
+
+from ...models import InputError
+from ...models.atomic import replacing
+from ..inference import Prediction
+from ..messages import log
+from .reports import printable
+
+_FORMS = {".csv": "csv", ".jsonl": "jsonl"}
+
+
+def write_predictions(predictions: Iterator[Prediction], output: str | None, form: str | None) -> None:
+    first = next(predictions, None)
+    every = chain([first] if first else [], predictions)
+    if first is not None and "picture" in first.record:
+        _write_pictures(every, output)
+    elif output is None:
+        _write_table(every, sys.stdout, form or "text")
+    else:
+        with (
+            replacing(Path(output)) as partial,
+            partial.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
+        ):
+            _write_table(every, file, form or _FORMS.get(Path(output).suffix.lower(), "text"))
+
+
+def _write_pictures(predictions: Iterable[Prediction], output: str | None) -> None:
+    """Only into a folder that holds nothing, since a prediction has the name of the mask that a person drew."""
+    if output is None or Path(output).suffix.lower() in (*_FORMS, ".png"):
+        raise InputError("this model gives a picture for each file: name a folder for them with --output")
+    folder = Path(output)
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} already exists: predict into a new or empty folder")
+    sources: dict[Path, Path] = {}
+    for prediction in predictions:
+        path = folder / prediction.name.with_suffix(".png")
+        if sources.setdefault(path, prediction.path) != prediction.path:
+            raise InputError(f"{sources[path]} and {prediction.path} would both be written to {path}")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as partial:
+            prediction.record["picture"].save(partial, "PNG")
+    log.info(f"Wrote {len(sources):,} pictures to {folder}")
+
+
+def _write_table(predictions: Iterable[Prediction], file: TextIO, form: str) -> None:
+    table = csv.writer(file, lineterminator="\n")
+    for number, prediction in enumerate(predictions):
+        path, record = str(prediction.path), prediction.record
+        if form == "jsonl":
+            print(json.dumps({"path": path, **record}), file=file)
+        elif form == "csv":
+            titles, cells = zip(("path", _inert(path)), *_cells(record), strict=True)
+            if not number:
+                table.writerow(map(_inert, titles))
+            table.writerow(cells)
+        else:
+            print(printable(f"{path}: {_text(record)}"), file=file)
+
+
+def _cells(record: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    if "top" in record:
+        for rank, entry in enumerate(record["top"], start=1):
+            suffix = f"_{rank}" if rank > 1 else ""
+            yield from (
+                (f"label{suffix}", _inert(entry["label"])),
+                (f"probability{suffix}", f"{entry['probability']:.6f}"),
+            )
+        return
+    for name, value in record.items():
+        if isinstance(value, dict):
+            yield from ((str(key), _cell(inner)) for key, inner in value.items())
+        else:
+            yield name, _cell(value)
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, list):
+        return _inert(";".join(f"{item:.9g}" if isinstance(item, float) else str(item) for item in value))
+    if isinstance(value, float):
+        return f"{value:.9g}"
+    return _inert(value) if isinstance(value, str) else str(value)
+
+
+def _text(record: dict[str, Any]) -> str:
+    if "top" in record:
+        return "; ".join(f"{entry['label']} {entry['probability']:.1%}" for entry in record["top"])
+    if "tags" in record and "probabilities" in record:
+        return "; ".join(f"{tag} {record['probabilities'][tag]:.1%}" for tag in record["tags"]) or "no tags"
+    return "; ".join(
+        f"{name} {value:.6g}" if isinstance(value, float) else f"{name} {value}"
+        for name, value in record.get("values", record).items()
+    )
+
+
+def _inert(cell: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

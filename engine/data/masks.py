@@ -1,0 +1,178 @@
+"""Mask files, and what their values mean."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from matplotlib import colormaps
+from PIL import Image
+
+from ...models.errors import InputError
+from .images import DamagedSample, open_image
+
+IGNORED = -1
+MOST_CLASSES = 32_767
+WHITE = 255
+GREY = 0x010101  # times a grey level, its colour
+Reading = Literal["numbers", "shades", "colours"]  # of a palette: its indices, its grey levels, or its colours
+_MOST_RINGING = 64  # how far a JPEG of black and white strays from them, except at the very edges
+
+
+@dataclass(frozen=True)
+class MaskFile:
+    numbers: np.ndarray | None  # [height, width]: indices or grey levels, or None for a picture in colour
+    colours: np.ndarray | None  # 0xRRGGBB; None if `numbers` say it all
+    palette: np.ndarray | None = None  # each index's colour
+
+    @classmethod
+    def open(cls, path: Path, max_pixels: int) -> "MaskFile":
+        if path.suffix.lower() == ".npy":
+            return cls(_whole_numbers(_load_array(path), path), None)
+        image = open_image(path, max_pixels)
+        if image.mode == "P":
+            entries = np.zeros((256, 3), np.uint8)
+            listed = np.array(image.getpalette(), np.uint8).reshape(-1, 3)
+            entries[: len(listed)] = listed
+            return cls(np.asarray(image), None, _packed(entries))
+        if path.suffix.lower() in (".jpg", ".jpeg", ".jfif"):
+            return cls(_black_or_white(image, path), None)
+        if image.mode == "1":
+            return cls(np.asarray(image.convert("L")), None)
+        if len(image.getbands()) == 1:
+            return cls(_whole_numbers(np.asarray(image), path), None)
+        pixels = np.asarray(image.convert("RGBA"))
+        pixels = pixels[..., :3] * (pixels[..., 3:] > 0)  # a layer's unpainted pixels are the background
+        if (pixels == pixels[..., :1]).all():
+            return cls(pixels[..., 0], None)
+        return cls(None, _packed(pixels))
+
+    def values(self, reading: Reading) -> np.ndarray | None:
+        """None if it is in colour, and numbers were expected."""
+        if self.numbers is None:
+            return self.colours if reading == "colours" else None
+        if self.palette is not None and reading != "numbers":
+            return self.palette[self.numbers] // (GREY if reading == "shades" else 1)
+        return self.numbers.astype(np.int32) * GREY if reading == "colours" else self.numbers
+
+
+@dataclass(frozen=True)
+class MaskCoding:
+    """Which value stands for which class. It is saved with the weights, so that predictions look like the masks."""
+
+    reading: Reading
+    values: list[int]  # one for each class
+    ignored: int | None
+
+    @classmethod
+    def of_indices(cls, classes: int) -> "MaskCoding":
+        return cls("numbers", list(range(classes)), WHITE if classes <= WHITE else None)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    def spell(self, value: int) -> str:
+        return f"#{value:06x}" if self.reading == "colours" else str(value)
+
+    def decode(self, path: Path, max_pixels: int) -> np.ndarray:
+        """[height, width]: each pixel's class, or IGNORED."""
+        values = MaskFile.open(path, max_pixels).values(self.reading)
+        if values is None:
+            raise InputError(f"{path} is in colour, and the other masks hold numbers")
+        known = np.array([*self.values, *([] if self.ignored is None else [self.ignored])])
+        classes = np.array([*range(len(self.values)), IGNORED][: len(known)], dtype=np.int16)
+        order = np.argsort(known)
+        places = order[np.searchsorted(known[order], values).clip(max=len(known) - 1)]
+        if (strangers := values[known[places] != values]).size:
+            raise InputError(self.complaint(path, int(strangers[0])))
+        return classes[places]
+
+    def complaint(self, path: Path, value: int) -> str:
+        known = ", ".join(map(self.spell, self.values[:8])) + (", ..." if len(self.values) > 8 else "")
+        return (
+            f"{path} holds the value {self.spell(value)}, which is none of the {len(self.values)} classes' ({known}). "
+            "See data.mask_values and data.ignore_value."
+        )
+
+    def encode(self, classes: np.ndarray) -> Image.Image:
+        """Small indices get a palette, so that a viewer shows more than black."""
+        values = np.array(self.values)[classes]
+        if self.reading == "colours":
+            return Image.fromarray(_unpacked(values))
+        if min(self.values) < 0 or max(self.values) > WHITE:
+            return Image.fromarray(values.astype(np.uint16))
+        image = Image.fromarray(values.astype(np.uint8))
+        if self.reading == "numbers" and WHITE not in self.values:
+            palette = np.zeros((256, 3), np.uint8)
+            palette[self.values] = self.shown_colours()
+            image.putpalette(palette.tobytes())
+        return image
+
+    def shown_colours(self) -> np.ndarray:
+        """[classes, 3]"""
+        if self.reading == "colours":
+            return _unpacked(np.array(self.values))
+        shades = np.array(colormaps["tab20"].colors)  # type: ignore[attr-defined]
+        strong_first = np.concatenate([shades[::2], shades[1::2]])
+        colours = (255 * np.resize(strong_first, (len(self.values) - 1, 3))).astype(np.uint8)
+        return np.concatenate([np.zeros((1, 3), np.uint8), colours])
+
+
+@dataclass(frozen=True)
+class StoredMask:
+    """A sample's label that is decoded only when it is needed."""
+
+    path: Path
+    coding: MaskCoding
+    max_pixels: int
+
+
+def as_mask(label: Any, classes: int, index: int) -> np.ndarray:
+    """A Dataset's masks hold classes' indices, and -1 or 255 for pixels to ignore."""
+    if isinstance(label, StoredMask):
+        return label.coding.decode(label.path, label.max_pixels)
+    mask = np.asarray(label)
+    mask = mask[0] if mask.ndim == 3 and len(mask) == 1 else mask
+    if mask.ndim != 2 or mask.dtype.kind not in "biu":
+        raise InputError(
+            f"the mask of sample {index} should be integers as [height, width], not {mask.dtype} {list(mask.shape)}"
+        )
+    mask = mask.astype(np.int32)
+    if classes <= WHITE:
+        mask[mask == WHITE] = IGNORED
+    if (strangers := mask[(mask < IGNORED) | (mask >= classes)]).size:
+        raise InputError(f"the mask of sample {index} holds {strangers[0]}, and the classes are 0 to {classes - 1}")
+    return mask.astype(np.int16)
+
+
+def _packed(pixels: np.ndarray) -> np.ndarray:
+    return pixels.astype(np.int32) @ np.array([1 << 16, 1 << 8, 1], dtype=np.int32)
+
+
+def _unpacked(colours: np.ndarray) -> np.ndarray:
+    return np.stack([colours >> 16, colours >> 8 & 255, colours & 255], axis=-1).astype(np.uint8)
+
+
+def _load_array(path: Path) -> np.ndarray:
+    try:
+        array = np.load(path, allow_pickle=False)
+    except (OSError, ValueError, EOFError) as error:
+        raise DamagedSample(f"{path} cannot be read: {error}") from None
+    return array[..., 0] if array.ndim == 3 and array.shape[2] == 1 else array
+
+
+def _whole_numbers(values: np.ndarray, path: Path) -> np.ndarray:
+    if values.ndim != 2 or values.dtype.kind not in "biuf":
+        raise InputError(f"{path} should hold one number for each pixel, not {values.dtype} {list(values.shape)}")
+    if values.dtype.kind == "f" and not (np.isfinite(values) & (values == values.round())).all():
+        raise InputError(f"{path} holds numbers that are not whole, and so are no classes")
+    return values if values.dtype == np.uint8 else values.astype(np.int32)
+
+
+def _black_or_white(image: Image.Image, path: Path) -> np.ndarray:
+    pixels = np.asarray(image.convert("RGB")).astype(np.int16)
+    mask = np.where(pixels.mean(2) > WHITE / 2, WHITE, 0)
+    is_astray = np.abs(pixels - mask[..., None]).max(2) > _MOST_RINGING
+    if is_astray.mean() > 0.02 or 0 < pixels.max() <= _MOST_RINGING:
+        raise InputError(f"{path} is a JPEG, which blurs a mask's values unless they are black and white. Use PNG.")
+    return mask.astype(np.uint8)

@@ -1,0 +1,77 @@
+"""One or several numbers for each row of a list."""
+
+import math
+import re
+
+import numpy as np
+
+from ....models.errors import InputError, some_of
+from ...config import DataConfig
+from .list_classes import ListLabels
+from .tables import Table
+
+_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
+_COULD_BE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_NO_TARGET = re.compile(r"(?i:(.*[\W_])?(id|idx|index|fold|kfold|split))|.*[a-z](Id|ID)")
+
+
+def read_numbers(tables: list[Table], data: DataConfig) -> ListLabels:
+    first = tables[0]
+    columns = _find_columns(first, data)
+    names = [first.name_of(column) for column in columns]
+    labels = []
+    for table in tables:
+        own = [table.column(name) for name in names] if first.header and table.header else _find_columns(table, data)
+        if len(own) != len(columns):
+            raise InputError(f"{table.path} has {len(own)} columns of numbers, and {first.path} has {len(columns)}")
+        _refuse_long_rows(table)
+        labels.append(np.array([_numbers(table, column) for column in own], dtype=np.float64).T.copy())
+    rest = [first.name_of(column) for column in first.other_columns if column not in columns]
+    note = f"numbers from {some_of(names, 8)}{f'; passed over: {some_of(rest)}' if rest else ''}"
+    if not first.header:
+        names = ["value"] if len(names) == 1 else [f"value_{number}" for number in range(1, len(names) + 1)]
+    return ListLabels(labels, names, [note])
+
+
+def _find_columns(table: Table, data: DataConfig) -> list[int]:
+    if data.columns.label:
+        return [table.column(name) for name in data.columns.label]
+    if data.classes and set(data.classes) <= set(table.header):
+        return [table.column(name) for name in data.classes]
+    candidates = table.other_columns
+    called = table.column_called(("target", "label"))
+    if called is not None and _holds_numbers(table, called):
+        return [called]
+    if len(candidates) > 1:
+        candidates = [c for c in candidates if _holds_numbers(table, c) and not _NO_TARGET.fullmatch(table.name_of(c))]
+    if not candidates:
+        raise InputError(f"{table.path} has no column of numbers to learn. Name one in data.columns.label.")
+    return candidates
+
+
+def _holds_numbers(table: Table, column: int) -> bool:
+    """An odd cell among numbers is a mistake to name, and no reason to pass over its column."""
+    cells = [cell for row in table.rows if (cell := row.cell(column))]
+    return 2 * sum(
+        bool(re.match(r"[-+\u2212$€£]?[.,]?\d[\d.,]*([eE][-+]?\d+)?( ?[%a-zA-Z]*)$", cell)) for cell in cells
+    ) > len(cells)
+
+
+def _refuse_long_rows(table: Table) -> None:
+    width = len(table.header or table.rows[0].cells)
+    for row in table.rows:
+        if any(row.cells[width:]):
+            raise table.error(row, f"this row has more than {width} cells. Write decimals with a point.")
+
+
+def _numbers(table: Table, column: int) -> list[float]:
+    name, cells = table.name_of(column), [row.cell(column).replace("\u2212", "-") for row in table.rows]
+    for row, cell in zip(table.rows, cells, strict=True):
+        if not _NUMBER.fullmatch(cell) or not math.isfinite(float(cell.replace(",", "."))):
+            raise table.error(row, f"{name} is {f'{cell!r}' if cell else 'empty'}, and should be a plain number")
+    with_comma = [(row, cell) for row, cell in zip(table.rows, cells, strict=True) if "," in cell]
+    is_unclear = all(_COULD_BE_THOUSANDS.fullmatch(cell) for _, cell in with_comma) or any("." in c for c in cells)
+    if with_comma and is_unclear:
+        row, cell = with_comma[0]
+        raise table.error(row, f"the comma in {name} '{cell}' could mark decimals or thousands. Write 1234.5.")
+    return [float(cell.replace(",", ".")) for cell in cells]

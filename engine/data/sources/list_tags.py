@@ -1,0 +1,124 @@
+"""Any number of tags for each row of a list: in one cell, or as a column of 0 and 1 each."""
+
+import ast
+from contextlib import suppress
+
+import numpy as np
+
+from ....models.errors import InputError, some_of
+from ...config import DataConfig
+from .list_classes import LABEL_HEADERS, ListLabels, Vocabulary
+from .tables import Row, Table, tidy_label
+
+_TAG_HEADERS = ("tags", "tag", "classes", "categories", *LABEL_HEADERS)
+_SEPARATORS = ";|,"
+_FLAGS = dict.fromkeys(("1", "true", "yes"), True) | dict.fromkeys(("0", "false", "no"), False)
+_MISSING = ("nan", "na", "n/a", "null")
+_MOST_CELLS = 2**31
+
+
+def read_tags(tables: list[Table], data: DataConfig) -> ListLabels:
+    found, columns, note = [], [], ""
+    for table in tables:
+        flags, cell = _find_columns(table, data.columns.label)
+        if cell is None:
+            found.append([_flagged(table, row, flags) for row in table.rows])
+            columns.append([table.name_of(column) for column in flags])
+            rest = [table.name_of(column) for column in table.other_columns if column not in flags]
+            note = note or f"a column for each tag{f'; passed over: {some_of(rest)}' if rest else ''}"
+        else:
+            found.append(_listed(table, cell, data.tag_separator))
+            note = note or f"tags from {table.name_of(cell)}"
+    if len(columns) == 2 and set(columns[0]) != set(columns[1]):
+        odd = some_of(sorted(set(columns[0]) ^ set(columns[1])))
+        raise InputError(f"only one of {tables[0].path} and {tables[1].path} has a column of 0 and 1 for {odd}")
+    given = data.classes or (columns[0] if columns else [])
+    vocabulary = Vocabulary((tag for tags in found[0] for tag in tags), given, tables[0])
+    if not vocabulary.names:
+        raise InputError(f"{tables[0].path} holds no tags")
+    labels = []
+    for table, rows in zip(tables, found, strict=True):
+        if len(rows) * len(vocabulary.names) > _MOST_CELLS:
+            raise InputError(f"{table.path} is past the limit of {_MOST_CELLS:,} for its rows times its tags")
+        labels.append(np.zeros((len(rows), len(vocabulary.names)), dtype=np.uint8))
+        for position, (row, tags) in enumerate(zip(table.rows, rows, strict=True)):
+            labels[-1][position, [vocabulary.index(tag, table, row) for tag in tags]] = 1
+    return ListLabels(labels, vocabulary.names, [note])
+
+
+def _find_columns(table: Table, named: list[str]) -> tuple[list[int], int | None]:
+    """The columns of flags, or else the column of tags."""
+    candidates = [table.column(name) for name in named] or table.other_columns
+    if not candidates:
+        raise InputError(f"{table.path} holds no tags")
+    flags = [column for column in candidates if _holds_flags(table, column)]
+    called = None if named else table.column_called(_TAG_HEADERS)
+    if len(named) > 1:
+        return candidates, None
+    if called is not None and called not in flags:
+        return [], called
+    if flags and (table.header or len(flags) == len(candidates) > 1):
+        return flags, None
+    if len(candidates) == 1 or (not table.header and min(candidates) > table.path_column):
+        return [], candidates[0]
+    choices = some_of([table.name_of(column) for column in candidates])
+    raise InputError(f"{table.path}: several columns could hold the tags ({choices}). Name one in data.columns.label.")
+
+
+def _holds_flags(table: Table, column: int) -> bool:
+    """An odd cell among flags is a mistake to name, and no reason to pass over its column."""
+    cells = [tidy_label(cell).lower() for row in table.rows if (cell := row.cell(column))]
+    looks_so = [cell in _FLAGS or cell in ("-1", "-1.0", "x") for cell in cells]
+    return sum(looks_so) >= 0.75 * len(cells) and not any(mark in cell for cell in cells for mark in ";|")
+
+
+def _flagged(table: Table, row: Row, columns: list[int]) -> list[str]:
+    if table.header and any(row.cells[len(table.header) :]):
+        raise table.error(row, "this row has more cells than the header")
+    tags = []
+    for column in columns:
+        flag = _FLAGS.get(tidy_label(row.cell(column)).lower())
+        if flag is None:
+            raise table.error(row, f"{table.name_of(column)} is '{row.cell(column)}', and should be 0 or 1")
+        if flag:
+            tags.append(table.name_of(column))
+    return tags
+
+
+def _listed(table: Table, column: int, separator: str | None) -> list[list[str]]:
+    """Tags that share the file's own separator run on into the cells to the right."""
+    runs_on = not table.header or column == len(table.header) - 1
+    cells = []
+    for row in table.rows:
+        if not runs_on and any(row.cells[len(table.header) :]):
+            raise table.error(row, "this row has more cells than the header. Put its tags in quotes.")
+        own = row.cells[column:] if runs_on and column > table.path_column else [row.cell(column)]
+        cells.append([part for cell in own for part in _unbracketed(cell)])
+    separator = separator or _separator(table, cells)
+    rows = [[tidy_label(tag.strip()) for cell in row for tag in cell.split(separator) if tag.strip()] for row in cells]
+    for row, tags in zip(table.rows, rows, strict=True):
+        if len(tags) == 1 and tags[0].lower() in _MISSING:
+            raise table.error(
+                row, f"'{tags[0]}' could mean no tags or unknown ones. Empty the cell, or remove the row."
+            )
+    return rows
+
+
+def _unbracketed(cell: str) -> list[str]:
+    """pandas writes a list as Python would."""
+    if cell.startswith("[") and cell.endswith("]"):
+        with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
+            return [str(tag) for tag in ast.literal_eval(cell.replace("' '", "', '"))]  # NumPy puts no commas
+        return [cell[1:-1]]
+    return [cell]
+
+
+def _separator(table: Table, rows: list[list[str]]) -> str:
+    text = "\n".join(cell for row in rows for cell in row)
+    used = [separator for separator in _SEPARATORS if separator in text]
+    if len(used) > 1:
+        raise InputError(f"{table.path} has both '{used[0]}' and '{used[1]}' among its tags. Set data.tag_separator.")
+    if not used and " " in text and all(len(row) <= 1 or not any(row[1:]) for row in rows):
+        row, cell = next((row, cells[0]) for row, cells in zip(table.rows, rows, strict=True) if " " in "".join(cells))
+        raise table.error(row, f"'{cell}' could be one tag or several. Set data.tag_separator to ';' or to ' '.")
+    return used[0] if used else "\n"

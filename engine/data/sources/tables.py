@@ -1,0 +1,125 @@
+"""Finding the table in a CSV or TSV file: its separator, its header and the column that names the files."""
+
+import csv
+import io
+import re
+import unicodedata
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from ....models.errors import InputError, did_you_mean
+from ...text_files import read_text
+from .folders import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+
+_SEPARATORS = ",\t;| "
+_MOST_TITLE_LINES = 20
+_ROW_NUMBERS = ("", "unnamed0", "index", "x1")  # as pandas and R call them
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+
+    def cell(self, column: int) -> str:
+        return self.cells[column] if column < len(self.cells) else ""
+
+
+@dataclass(frozen=True)
+class Table:
+    path: Path
+    separator: str
+    header: list[str]  # empty if there is none
+    path_column: int
+    rows: list[Row]
+
+    @property
+    def other_columns(self) -> list[int]:
+        """Those that could hold labels."""
+        if not self.header:
+            filled = {column for row in self.rows for column, cell in enumerate(row.cells) if cell}
+            return sorted(filled - {self.path_column})
+        named = [column for column, name in enumerate(self.header) if name and column != self.path_column]
+        return [column for column in named if column or plain(self.header[0]) not in _ROW_NUMBERS]
+
+    def file_of(self, row: Row) -> str:
+        if not row.cell(self.path_column):
+            raise self.error(row, "this row has no path")
+        return row.cells[self.path_column].replace("\\", "/")
+
+    def name_of(self, column: int) -> str:
+        return self.header[column] if self.header else f"column {column + 1}"
+
+    def column_called(self, names: tuple[str, ...]) -> int | None:
+        """The column with the earliest of these names, however it is spelt."""
+        header = [plain(cell) for cell in self.header]
+        return next((header.index(name) for name in names if name in header), None)
+
+    def column(self, name: str) -> int:
+        """A column that the user named: by its header, or by its number from 1."""
+        if name in self.header:
+            return self.header.index(name)
+        if name.isdecimal() and 1 <= int(name) <= len(self.header or self.rows[0].cells):
+            return int(name) - 1
+        hint = did_you_mean(name, self.header) if self.header else "It has no header: give a number from 1."
+        raise InputError(f"{self.path} has no column '{name}'. {hint}")
+
+    def error(self, row: Row, problem: str) -> InputError:
+        return InputError(f"{self.path}:{row.line}: {problem}")
+
+
+def read_table(path: Path, path_column: str | None, labelled: bool) -> Table:
+    """Titles, comments and empty rows are passed over."""
+    text = read_text(path, limit_mb=2048)
+    start = "\n".join(text[: 2**20].split("\n")[: _MOST_TITLE_LINES + 2])
+    found = [table for separator in _SEPARATORS if (table := _table_start(start, separator, path, least_cells=2))]
+    if not labelled and all(table.separator == " " and table.path_column for table in found):  # spaces within names
+        found = [table for table in [_table_start(start, "\t", path, least_cells=1)] if table]
+    if not found:
+        raise InputError(f"{path} does not start with rows of an image's path and its label, such as cats/1.jpg,cat")
+    first = min(found, key=lambda table: table.rows[0].line)
+    rows = [row for row in _rows(text, first.separator, path) if row.line >= first.rows[0].line]
+    column = first.path_column if path_column is None else first.column(path_column)
+    return Table(path, first.separator, first.header, column, rows)
+
+
+def plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+def tidy_label(label: str) -> str:
+    return re.sub(r"^(\d+)\.0+$", r"\1", unicodedata.normalize("NFC", label))  # pandas writes 3 as 3.0
+
+
+def _table_start(text: str, separator: str, path: Path, least_cells: int) -> Table | None:
+    """The first cell that names a file shows where the table starts. The row above it is its header."""
+    rows = list(_rows(text, separator, path))
+    for position, row in enumerate(rows):
+        columns = [column for column, cell in enumerate(row.cells) if _is_file(cell)]
+        if not columns or len(row.cells) < least_cells:
+            continue
+        while position and _is_file(rows[position - 1].cells[0]):  # rows without a label
+            position -= 1
+        header = [unicodedata.normalize("NFC", cell) for cell in rows[position - 1].cells] if position else []
+        if sum(map(bool, header)) < least_cells:  # a title
+            header = []
+        elif separator != " " and len(header) == len(row.cells) - 1 and columns[0] and row.cells[0].isdecimal():
+            header = ["", *header]  # R leaves out the name of its row numbers
+        return Table(path, separator, header, columns[0], rows[position:])
+    return None
+
+
+def _rows(text: str, separator: str, path: Path) -> Iterator[Row]:
+    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    try:
+        for row in reader:
+            cells = [cell.strip().strip("\u200b\ufeff") for cell in row]
+            if any(cells) and (_is_file(cells[0]) or not cells[0].startswith("#")):
+                yield Row(reader.line_num, cells)
+    except csv.Error as error:
+        raise InputError(f"{path}:{reader.line_num}: {error}") from None
+
+
+def _is_file(cell: str) -> bool:
+    return cell.lower().endswith(IMAGE_SUFFIXES + VIDEO_SUFFIXES)

@@ -1,0 +1,131 @@
+"""Scoring a model. Each sample counts exactly once, on every grid."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...models.parallel import Place, units_of, weights_held
+from ..assembly import Feed, Network
+from ..data import Batch
+from ..tasks import Example, Rows, Task, each_sample
+
+_EXAMPLES = 6
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Every rank has the scores. Rank 0 has the rest."""
+
+    scores: dict[str, float]
+    rows: Rows = field(default_factory=dict)
+    examples: list[Example] = field(default_factory=list)
+    damaged: list[str] = field(default_factory=list)
+
+
+@dataclass
+class _Share:
+    """What one rank found."""
+
+    own: list[dict[str, Any]] = field(default_factory=list)  # the engine's columns, for each batch
+    measured: list[dict[str, Any]] = field(default_factory=list)  # the task's
+    examples: dict[int, Example] = field(default_factory=dict)
+    damaged: list[str] = field(default_factory=list)
+
+
+@contextmanager
+def evaluating(network: Network) -> Iterator[None]:
+    modes = {module: module.training for module in network.model.modules()}
+    network.model.eval()
+    try:
+        with torch.no_grad(), weights_held(units_of(network.model)):
+            yield
+    finally:
+        for module, was_training in modes.items():
+            module.training = was_training
+
+
+def evaluate(network: Network, feed: Feed, interrupted: Callable[[], bool] = lambda: False) -> Evaluation | None:
+    """Returns None once all ranks are `interrupted`."""
+    grid, task, order, share = network.grid, network.task, feed.batches.order, _Share()
+    draws = type(task).pictures is not Task.pictures
+    shown = set(np.linspace(0, order.size - 1, _EXAMPLES).astype(int).tolist()) if draws else set()
+    with evaluating(network):
+        for batch in feed.batches.one_epoch():
+            if interrupted():
+                return None
+            first = (batch.step - 1) * order.batch_size + batch.first_sample
+            with grid.at(Place(0, first), seed=0):
+                outputs = task.forward(network.model, batch)
+                losses = each_sample(task, "loss", task.loss(outputs, batch), batch)
+                weights = task.weight(batch)
+                weights = torch.ones_like(losses) if weights is None else each_sample(task, "weight", weights, batch)
+                measured = task.measure(outputs, batch)
+            indices = torch.arange(first, first + len(losses), device=grid.device)
+            share.own.append({"loss": losses, "weight": weights, "index": indices, "valid": batch.valid.clone()})
+            # A target is a view, which would keep all of its batch's targets alive.
+            share.measured.append(
+                {name: each_sample(task, "measure", rows, batch).clone() for name, rows in measured.items()}
+            )
+            share.damaged += batch.damaged
+            if grid.column_axis.index == 0:
+                share.examples |= _examples(network, outputs, batch, first, shown)
+    if grid.column_axis.index == 0:
+        share.own, share.measured = [_on_host(share.own)], [_on_host(share.measured)]
+    else:
+        share.own, share.measured = [], []
+    shares = grid.world.collect_on_first(share)
+    found: list[Evaluation] = []
+
+    def merge() -> dict[str, float]:
+        found.append(_merged(task, feed, shares))
+        return found[0].scores
+
+    scores = grid.world.on_first_rank(merge)
+    return found[0] if found else Evaluation(scores)
+
+
+def _examples(network: Network, outputs: Any, batch: Batch, first: int, shown: set[int]) -> dict[int, Example]:
+    rows = [index - first for index in shown if 0 <= index - first < len(batch.inputs) and batch.valid[index - first]]
+    predictions = network.task.predict(outputs, batch) if rows else []
+    return {
+        first + row: Example(
+            network.preprocessing.as_picture(batch.inputs[row].cpu()),
+            {name: _array(target[row]) for name, target in batch.targets.items()},
+            predictions[row],
+        )
+        for row in rows
+    }
+
+
+def _on_host(batches: list[dict[str, Tensor]]) -> Rows:
+    return {name: _array(torch.cat([batch[name] for batch in batches])) for name in batches[0]}
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).cpu().numpy().copy()
+
+
+def _merged(task: Task, feed: Feed, shares: list[_Share]) -> Evaluation:
+    def joined(parts: list[Rows]) -> Rows:
+        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+
+    own = joined([part for share in shares for part in share.own])
+    in_order = np.argsort(own["index"])
+    kept = in_order[own["valid"][in_order]]
+    rows = {name: values[kept] for name, values in joined([p for share in shares for p in share.measured]).items()}
+    scores = {name: float(value) for name, value in task.scores(rows).items()} if len(kept) else {}
+    if weight := own["weight"][kept].sum(dtype=np.float64):
+        scores["loss"] = float(own["loss"][kept].sum(dtype=np.float64) / weight)
+    scores = {name: value for name, value in scores.items() if math.isfinite(value)}
+    scores["samples"] = feed.count(own["index"][kept])
+    damaged = list(dict.fromkeys(damage for share in shares for damage in share.damaged))
+    if damaged:
+        scores["skipped"] = feed.samples - scores["samples"]
+    examples = {index: example for share in shares for index, example in share.examples.items()}
+    return Evaluation(scores, rows, [examples[index] for index in sorted(examples)], damaged)

@@ -1,0 +1,42 @@
+"""Rebuilding the model that some weights were trained in."""
+
+from ...models import InputError
+from ...models.parallel import World
+from ...models.preprocessing import Preprocessing
+from ..assembly import Blueprint, Network, assemble, saved_masks
+from ..tasks import Task
+
+
+def trained_network(
+    blueprint: Blueprint,
+    world: World,
+    task: Task,
+    given_names: list[str],
+    replace_names: bool = False,
+    of_data: Preprocessing | None = None,
+) -> Network:
+    names = _names(blueprint, task, given_names, replace_names)
+    if blueprint.makes_head_from_text and task.labels == "class":
+        blueprint = blueprint.with_classes(len(names))
+    network = assemble(blueprint, world, task, names, of_data, saved_masks(blueprint.weights))
+    network.load(whole=True)
+    return network
+
+
+def _names(blueprint: Blueprint, task: Task, given: list[str], replace: bool) -> list[str]:
+    weights = blueprint.weights
+    assert weights is not None
+    if task.labels in ("none", "any"):
+        return weights.class_names or []
+    count = len(weights.class_names or []) or weights.facts["num_classes"]
+    if blueprint.makes_head_from_text and task.labels == "class" and weights.task is None:
+        if not given:
+            raise InputError("CLIP weights have no classes of their own: name some with --classes")
+        return given
+    if not count:
+        raise InputError(f"{weights.origin} has no classification head. Fine-tune it first.")
+    if replace and given:
+        if len(given) != count:
+            raise InputError(f"the model has {count} classes, and {len(given)} names were given")
+        return given
+    return weights.class_names or (given if len(given) == count else list(map(str, range(count))))

@@ -1,0 +1,101 @@
+"""What vit2d has to say goes through the logger `vit2d`, to the terminal and to the run's log."""
+
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TextIO
+
+import torch.distributed as dist
+from tqdm import tqdm
+
+log = logging.getLogger("vit2d")
+
+
+def launched_rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
+
+
+@contextmanager
+def on_terminal(news: TextIO) -> Iterator[None]:
+    """News goes to `news`, and warnings to standard error. A program that gave the logger a handler gets them there."""
+    handlers = [] if log.handlers else [_Terminal(news)]
+    before = (log.level, log.propagate, warnings.showwarning)
+    log.setLevel(log.level or logging.INFO)
+    log.propagate = False
+    log.addFilter(_is_worth_saying)
+    for handler in handlers:
+        log.addHandler(handler)
+    warnings.showwarning = _log_warning
+    try:
+        yield
+    finally:
+        level, log.propagate, warnings.showwarning = before
+        log.setLevel(level)
+        log.removeFilter(_is_worth_saying)
+        for handler in handlers:
+            log.removeHandler(handler)
+
+
+class RunLog(logging.Handler):
+    """Holds messages back until the run owns its folder, and then appends each. It also notes what ended the run."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter(f"%(asctime)s rank {launched_rank()} %(levelname)s %(message)s"))
+        self._path: Path | None = None
+        self._unwritten: list[str] = []
+
+    def write_to(self, path: Path) -> None:
+        self._path = path
+        self.flush()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._unwritten.append(self.format(record) + "\n")
+        self.flush()
+
+    def flush(self) -> None:
+        if self._path is None or not self._unwritten:
+            return
+        try:
+            with self._path.open("a", encoding="utf-8", errors="backslashreplace") as file:
+                file.write("".join(self._unwritten))
+        except OSError:
+            return  # a full disk must not end the run; the next message tries again
+        self._unwritten.clear()
+
+    def __enter__(self) -> "RunLog":
+        log.addHandler(self)
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: Any) -> None:
+        if error is not None:
+            text = f"{type(error).__name__}: {error}"
+            self.emit(log.makeRecord(log.name, logging.ERROR, "", 0, text, (), None))
+        log.removeHandler(self)
+        self._path = None
+
+
+class _Terminal(logging.Handler):
+    def __init__(self, news: TextIO) -> None:
+        super().__init__()
+        self._news = news
+
+    def emit(self, record: logging.LogRecord) -> None:
+        stream, text = self._news, record.getMessage()
+        if record.levelno >= logging.WARNING:
+            stream, text = sys.stderr, f"{record.levelname.lower()}: {text}"
+        tqdm.write(text, file=stream)  # above the progress bar
+        stream.flush()
+
+
+def _is_worth_saying(record: logging.LogRecord) -> bool:
+    """All ranks have the same news. A warning may be known to one alone."""
+    return record.levelno >= logging.WARNING or launched_rank() == 0
+
+
+def _log_warning(message: Warning | str, *_: Any, **__: Any) -> None:
+    log.warning("%s", message)

@@ -1,0 +1,111 @@
+"""Any number of tags for each image."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..data import Batch
+from . import figures
+from .class_weights import class_weights
+from .protocol import Example, Rows, Setup, Task, chosen, precise
+
+
+class Multilabel(Task):
+    labels = "tags"
+    best = "val_map"
+    score_names = ("map", "auc", "precision", "recall", "f1")
+    mixes = True
+
+    def build(self, setup: Setup) -> nn.Module:
+        self._names, self._smoothing = setup.names, setup.config.train.label_smoothing
+        self._threshold = chosen(setup, "threshold", 0.5)
+        self._positive_weights = class_weights(setup, _absent_over_present)
+        return setup.backbone(num_classes=len(setup.names))
+
+    def state(self) -> dict[str, Any]:
+        return {"threshold": self._threshold}
+
+    def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        logits, weights = precise(outputs), None
+        wanted = batch.targets["label"].to(logits.dtype)
+        if "own_weight" in batch.targets:
+            partners, own = (batch.targets[name].to(logits.dtype) for name in ("partner_label", "own_weight"))
+            wanted = torch.lerp(partners, wanted, own[:, None])
+        if batch.training:
+            wanted = wanted * (1 - self._smoothing) + self._smoothing / 2
+            weights = None if self._positive_weights is None else self._positive_weights.to(logits.dtype)
+        return F.binary_cross_entropy_with_logits(logits, wanted, pos_weight=weights, reduction="none").mean(1)
+
+    def measure(self, outputs: Tensor, batch: Batch) -> dict[str, Tensor]:
+        logits = precise(outputs)
+        return {
+            "tags": batch.targets["label"] >= 0.5,
+            "logits": logits,
+            "predicted": logits.sigmoid() >= self._threshold,
+        }
+
+    def scores(self, rows: Rows) -> dict[str, float]:
+        """Each is a mean over the tags for which it is defined."""
+        table, scores = self.by_class(rows), {}
+        for name, column in {
+            "map": "ap",
+            "auc": "auc",
+            "precision": "precision",
+            "recall": "recall",
+            "f1": "f1",
+        }.items():
+            if values := [line[column] for line in table if line[column] is not None]:
+                scores[name] = float(np.mean(values))
+        return scores
+
+    def by_class(self, rows: Rows) -> list[dict[str, Any]]:
+        from sklearn import metrics  # slow to import, and only rank 0 needs it
+
+        table = []
+        columns = (rows["tags"].T, np.nan_to_num(rows["logits"]).T, rows["predicted"].T)
+        for name, true, logits, predicted in zip(self._names, *columns, strict=True):
+            if not true.any() and not predicted.any():
+                continue
+            precision, recall, f1, _ = metrics.precision_recall_fscore_support(
+                true, predicted, average="binary", zero_division=0
+            )
+            shares = {
+                "ap": metrics.average_precision_score(true, logits) if true.any() else None,
+                "auc": metrics.roc_auc_score(true, logits) if true.any() and not true.all() else None,
+                "precision": precision,
+                "recall": recall,
+                "f1": f1,
+            }
+            percent = {score: None if share is None else 100 * float(share) for score, share in shares.items()}
+            table.append({"name": name, **percent, "samples": int(true.sum())})
+        return table
+
+    def predict(self, outputs: Tensor, batch: Batch) -> list[dict[str, Any]]:
+        predictions = []
+        for row in precise(outputs).sigmoid().tolist():
+            probabilities = dict(zip(self._names, row, strict=True))
+            tags = [name for name, probability in probabilities.items() if probability >= self._threshold]
+            predictions.append(
+                {"tags": sorted(tags, key=probabilities.__getitem__, reverse=True), "probabilities": probabilities}
+            )
+        return predictions
+
+    def pictures(self, examples: list[Example], rows: Rows) -> dict[str, np.ndarray]:
+        cells = []
+        for example in examples:
+            true = [name for name, flag in zip(self._names, example.targets["label"], strict=True) if flag >= 0.5]
+            predicted = example.prediction["tags"]
+            lines = [(f"+ {tag}", figures.WRONG) for tag in predicted if tag not in true]
+            lines += [(f"missed {tag}", figures.WRONG) for tag in true if tag not in predicted]
+            lines += [(tag, figures.RIGHT) for tag in predicted if tag in true]
+            cells.append((example.image, lines or [("no tags", figures.RIGHT)]))
+        scored = {line["name"]: line["ap"] for line in self.by_class(rows) if line["ap"] is not None}
+        return {"predictions": figures.captioned(cells), "ap_by_tag": figures.bars(scored, "average precision")}
+
+
+def _absent_over_present(tags: np.ndarray) -> np.ndarray:
+    present = tags.sum(0, dtype=np.float64)
+    return np.where((present > 0) & (present < len(tags)), (len(tags) - present) / np.maximum(present, 1e-9), 1.0)

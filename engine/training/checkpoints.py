@@ -1,0 +1,141 @@
+"""Saving a run in the background, and restoring it on any grid."""
+
+import json
+import os
+import shutil
+import warnings
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch import Tensor, nn
+from torch.distributed.checkpoint.api import CheckpointException
+
+from ...models import InputError
+from ...models.atomic import replacing
+from ...models.parallel import grid_of, saved_buffers, slots
+from ...models.weights.sources.checkpoint_format import (
+    MANIFEST,
+    VERSION,
+    Checkpoint,
+    DamagedCheckpoint,
+    best_of,
+    folder_name,
+    whole_checkpoints,
+)
+from .optimization import Optimization
+
+
+class Checkpoints:
+    """A checkpoint is written under another name and renamed when whole. Only then are older ones pruned."""
+
+    def __init__(self, folder: Path, model: nn.Module, optimization: Optimization, keep: int) -> None:
+        self._folder, self._optimization, self._keep = folder, optimization, keep
+        self._model, self._slots, self._world = model, slots(model), grid_of(model).world
+        self._group = self._world.new_host_group()  # the writing threads must not share a group with training
+        self._writer = ThreadPoolExecutor(max_workers=1)
+        self._under_way: Future[str | None] | None = None
+        warnings.filterwarnings("ignore", "torch.distributed is disabled")
+
+    def save(self, manifest: dict[str, Any]) -> None:
+        """Returns once the tensors are copied to host memory. `manifest` holds the run's progress and settings."""
+        self.wait()
+        with torch.no_grad():
+            snapshot = {key: tensor.detach().to("cpu", copy=True) for key, tensor in self._tensors().items()}
+        layouts = {slot.name: asdict(slot.layout) for slot in self._slots}
+        manifest = {"version": VERSION, **manifest, "optimization": self._optimization.numbers(), "layouts": layouts}
+        manifest["buffers"] = list(saved_buffers(self._model))
+        self._under_way = self._writer.submit(self._write, snapshot, manifest)
+
+    def wait(self) -> bool:
+        """Whether the last save, if one is under way, succeeded."""
+        under_way, self._under_way = self._under_way, None
+        return under_way is None or under_way.result() is None
+
+    def restore(self, checkpoint: Checkpoint) -> list[str]:
+        """Loads the tensors, and returns notices. If any rank meets damage, all raise `DamagedCheckpoint`."""
+        self._refuse_other_layouts(checkpoint)
+        tensors, damage = self._tensors(), None
+        try:
+            held = checkpoint.metadata.state_dict_metadata
+            absent = {key for key in tensors if key not in held and not key.startswith("model.")}
+            with torch.no_grad():
+                checkpoint.load_into({key: tensor for key, tensor in tensors.items() if key not in absent})
+        except DamagedCheckpoint as error:
+            damage = str(error)
+        if damage := next(filter(None, self._world.collect(damage)), None):
+            raise DamagedCheckpoint(damage)
+        return self._optimization.complete(absent, checkpoint.manifest)
+
+    def _refuse_other_layouts(self, checkpoint: Checkpoint) -> None:
+        """Tensors of the same stored shape and another order would load without complaint, and scrambled."""
+        ours = {slot.name: slot.layout for slot in self._slots}
+        for name in saved_buffers(self._model).keys() - checkpoint.manifest.get("buffers", []):
+            raise InputError(f"{checkpoint.folder} has no {name}, which this model needs")
+        for name, layout in ours.items():
+            stored = checkpoint.layouts.get(name)
+            if stored is None:
+                raise InputError(f"{checkpoint.folder} has no {name}, which this model needs")
+            for aspect in ("shape", "view", "order", "packed"):
+                if getattr(stored, aspect) != getattr(layout, aspect):
+                    raise InputError(
+                        f"{checkpoint.folder} stores {name} in another layout than this model: its {aspect} is "
+                        f"{getattr(stored, aspect)} there and {getattr(layout, aspect)} here. "
+                        "To start a new run from its weights, name it in model.weights."
+                    )
+
+    def _tensors(self) -> dict[str, Tensor]:
+        of_model = {slot.name: slot.parameter for slot in self._slots} | saved_buffers(self._model)
+        return {f"model.{name}": tensor.detach() for name, tensor in of_model.items()} | self._optimization.tensors()
+
+    def _write(self, snapshot: dict[str, Tensor], manifest: dict[str, Any]) -> str | None:
+        final = self._folder / folder_name(manifest["progress"]["step"])
+        partial = final.with_suffix(".partial")
+        try:
+            writer = dcp.FileSystemWriter(partial, per_thread_copy_ahead=0)
+            dcp.save(snapshot, storage_writer=writer, process_group=self._group, no_dist=self._group is None)
+            if self._world.rank == 0:
+                self._commit(partial, final, manifest)
+        except (CheckpointException, OSError) as error:
+            cause = next(iter(error.failures.values()))[0] if isinstance(error, CheckpointException) else error
+            failure = str(cause.__context__ or cause).splitlines()[0]
+            if self._world.rank == 0:
+                shutil.rmtree(partial, ignore_errors=True)
+                warnings.warn(f"{final} could not be saved: {failure}. Earlier checkpoints are kept.", stacklevel=1)
+            return failure
+        finally:
+            snapshot.clear()
+        return None
+
+    def _commit(self, partial: Path, final: Path, manifest: dict[str, Any]) -> None:
+        manifest["files"] = {path.name: path.stat().st_size for path in sorted(partial.iterdir())}
+        with replacing(partial / MANIFEST) as path:
+            path.write_text(json.dumps(manifest))
+        _sync_folder(partial)
+        if final.exists():  # the same step, saved before its validation
+            _remove(final)
+        partial.rename(final)
+        _sync_folder(self._folder)
+        whole = list(whole_checkpoints(self._folder))
+        best = best_of(whole)
+        for checkpoint in whole[self._keep :]:
+            if checkpoint is not best:
+                _remove(checkpoint.folder)
+
+
+def _remove(folder: Path) -> None:
+    """Renames first, so that a kill in between leaves no half of a checkpoint under a real name."""
+    shutil.rmtree(folder.rename(folder.with_suffix(".pruned")), ignore_errors=True)
+
+
+def _sync_folder(folder: Path) -> None:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        pass  # some network file systems cannot
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,50 @@
+"""A whole run, from its config to its result."""
+
+import os
+import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..config import Config, load_config
+from ..messages import RunLog, on_terminal
+from ..monitoring import OnLog
+from .loop import Trainer
+from .setup import opened_run, prepare
+
+
+@dataclass(frozen=True)
+class Result:
+    """The same on every rank."""
+
+    folder: Path
+    step: int
+    finished: bool  # False if a signal stopped the run, which the same call continues
+    scores: dict[str, float]  # of the last validation
+    best_step: int | None
+    best_score: float | None
+
+
+def train(
+    config: str | os.PathLike[str] | Mapping[str, Any],
+    overrides: Mapping[str, Any] | None = None,
+    on_log: OnLog | None = None,
+) -> Result:
+    """Trains, or continues the run in the config's output folder. Under torchrun, every rank calls this.
+
+    Args:
+        config: a YAML or Python file, a shipped config's name, or the settings themselves.
+        overrides: values by dotted key, such as {"optimizer.lr": 1e-3}.
+        on_log: is called on rank 0 with each record of metrics.jsonl.
+    """
+    with on_terminal(sys.stdout):
+        return run_config(load_config(config, given=overrides), on_log)
+
+
+def run_config(config: Config, on_log: OnLog | None = None) -> Result:
+    with RunLog() as run_log:
+        with opened_run(prepare(config), run_log, on_log) as run:
+            finished = Trainer(run).train()
+        progress = run.progress
+        return Result(run.folder, progress.step, finished, progress.scores, progress.best_step, progress.best_score)

@@ -1,0 +1,160 @@
+"""The training loop."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import asdict, replace
+from typing import Any
+
+from ...models import InputError, full_state_dict
+from ...models.parallel import adopt_first_ranks_buffers, global_norm, units_of
+from ...models.weights import save_weights
+from ..data import Batch
+from ..inference import evaluate
+from ..messages import log
+from ..monitoring import Record
+from .cadence import Due
+from .setup import Run
+from .step import accumulate_gradients
+from .stopping import stop_requests
+from .summary import closing_lines
+
+
+class Trainer:
+    def __init__(self, run: Run) -> None:
+        self._run, self._progress, self._readings, self._monitor = run, run.progress, run.readings, run.monitor
+        self._experiment, self._network = run.experiment, run.experiment.network
+        self._grid, self._train = self._network.grid, run.experiment.config.train
+        self._units = units_of(self._network.model)
+
+    def train(self) -> bool:
+        """Returns whether the run came to its end. If not, a signal stopped it."""
+        with stop_requests(self._grid.world, late=self._grid.transport.runs_ahead) as stop_requested:
+            try:
+                finished = self._loop(stop_requested)
+            except Exception:
+                self._run.checkpoints.wait()
+                raise
+            if self._grid.world.any(not self._run.checkpoints.wait()):
+                raise InputError(f"the last checkpoint could not be written to {self._run.folder}")
+            if finished:
+                self._readings.warn_if_nothing_was_learnt()
+                self._save_weights()
+        self._monitor.close()
+        log.info(closing_lines(self._progress, self._experiment.goal, self._train.patience, self._run.folder, finished))
+        return finished
+
+    def _loop(self, stop_requested: Callable[[], bool]) -> bool:
+        progress, cadence = self._progress, self._experiment.cadence
+        record = progress.awaiting_validation
+        if record is not None and not self._pause(cadence.at(progress.step), record, stop_requested, stop=False):
+            return False
+        if progress.is_out_of(self._train.patience):
+            return True
+        self._readings.restart_clock()
+        for batch in self._experiment.batches.between(progress.step + 1, cadence.last_step):
+            due = cadence.at(batch.step)
+            self._step(batch, due)
+            stop = stop_requested() and batch.step < cadence.last_step
+            if stop or due.validates or due.saves:
+                self._readings.start()
+                if not self._pause(due, self._readings.finish(), stop_requested, stop):
+                    return False
+                if progress.is_out_of(self._train.patience):
+                    break
+            elif due.logs:
+                self._readings.start()
+                if not self._grid.transport.runs_ahead:
+                    self._monitor.log(self._readings.finish())
+        return True
+
+    def _step(self, batch: Batch, due: Due) -> None:
+        optimization = self._run.optimization
+        loss = accumulate_gradients(
+            self._network, self._units, batch, self._train.accumulation, optimization.loss_factor
+        )
+        self._progress.step = batch.step
+        norm = optimization.update(batch.step, wants_norm=due.logs)
+        # The reading of the step before is ready by now, while the device works on this one.
+        self._monitor.log(self._readings.finish())
+        self._readings.note(batch, loss, norm)
+        self._monitor.advance(batch.step)
+
+    def _pause(self, due: Due, record: Record | None, stop_requested: Callable[[], bool], stop: bool) -> bool:
+        """Validates, logs and saves as the step requires. Returns whether to go on."""
+        progress, score = self._progress, None
+        adopt_first_ranks_buffers(self._network.model)
+        scores = self._validate(stop_requested) if due.validates and not stop else None
+        progress.awaiting_validation = None
+        if due.validates and scores is None:
+            progress.awaiting_validation, stop = record, True
+        elif due.logs and record is not None:
+            self._monitor.log(record | (scores or {}))
+        if scores is not None:
+            progress.scores = scores
+            score = self._compete(scores) if due.competes else None
+        if stop or due.saves or progress.best_step == progress.step or progress.is_out_of(self._train.patience):
+            self._save(score)
+        self._readings.restart_clock()
+        return not stop
+
+    def _validate(self, stop_requested: Callable[[], bool]) -> dict[str, float] | None:
+        """None if a signal came first."""
+        feed, optimization = self._experiment.validation, self._run.optimization
+        evaluation = evaluate(self._network, feed, stop_requested)
+        if evaluation is None:
+            return None
+        scores = {f"val_{name}": value for name, value in evaluation.scores.items()}
+        if optimization.averages:
+            with optimization.averaged_weights():
+                averaged = evaluate(self._network, feed, stop_requested)
+            if averaged is None:
+                return None
+            scores |= {f"val_ema_{name}": value for name, value in averaged.scores.items()}
+        for damage in evaluation.damaged:
+            warnings.warn(f"skipped: {damage}", stacklevel=1)
+        if evaluation.examples:
+            self._monitor.show(
+                self._progress.step, lambda: self._network.task.pictures(evaluation.examples, evaluation.rows)
+            )
+        return scores
+
+    def _compete(self, scores: dict[str, float]) -> float | None:
+        goal = self._experiment.goal
+        if goal.name in scores:
+            self._progress.compete(goal, scores[goal.name])
+        elif self._grid.rank == 0:
+            warnings.warn(
+                f"validation gave no {goal.name}, so it cannot choose the best checkpoint. "
+                f"Set task.best to one of {', '.join(name for name in scores if not name.endswith('_samples'))}.",
+                stacklevel=1,
+            )
+        return scores.get(goal.name)
+
+    def _save(self, score: float | None) -> None:
+        trained, progress, goal = self._run.optimization.slots, self._progress, self._experiment.goal
+        if not global_norm(self._grid, trained, [slot.parameter for slot in trained]).isfinite():
+            raise InputError(f"the weights are not finite after step {progress.step}. The last checkpoint is kept.")
+        progress.skipped_samples = self._readings.skipped_samples
+        self._monitor.flush()
+        manifest: dict[str, Any] = {
+            "progress": asdict(progress),
+            "score": None if score is None else goal.merit(score),
+            "score_name": goal.name,
+            "facts": self._experiment.facts,
+            "config": self._experiment.config.plain(),
+            "description": self._network.describe().to_json(),
+        }
+        self._run.checkpoints.save(manifest)
+
+    def _save_weights(self) -> None:
+        description = self._network.describe()
+        description = replace(description, architecture=replace(description.architecture, quantization=None))
+
+        def save(name: str) -> None:
+            state = full_state_dict(self._network.model)
+            self._grid.world.on_first_rank(lambda: save_weights(self._run.folder / name, state, description))
+
+        save("model.safetensors")
+        if self._run.optimization.averages:
+            with self._run.optimization.averaged_weights():
+                save("model_ema.safetensors")

@@ -1,0 +1,101 @@
+"""What a run says before its first step, and after its last."""
+
+from pathlib import Path
+
+import numpy as np
+
+from ...models.building import compiles
+from ...models.errors import some_of
+from ...models.parallel import local
+from ..assembly import Feed, Network
+from ..data import Batches, Splits, known_labels
+from ..planning import estimate_for, size_text
+from ..tasks import Classification, value_text
+from .cadence import Cadence
+from .progress import Goal, Progress
+
+_LOPSIDED = 10  # the largest class over the smallest
+_MOSTLY_PADDING = 0.5
+
+
+def start_up_summary(
+    network: Network, train: Batches, val: Feed, cadence: Cadence, goal: Goal, notes: list[str]
+) -> str:
+    config, grid, parameters = network.blueprint.config, network.grid, list(network.model.parameters())
+    whole = sum(parameter.numel() for parameter in parameters)
+    trainable = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
+    own = sum(local(parameter).numel() for parameter in parameters)
+    of_them = f" ({trainable:,} trainable)" if trainable < whole else ""
+    compiled = "compiled" if compiles(config.train.compile, grid.device.type) else "not compiled"
+    overlap = "no traffic across columns" if grid.cols == 1 else f"overlap {config.parallel.overlap}"
+    task = config.task.name if config.task.own is None else type(network.task).__name__
+    names = f" of {some_of(network.names, 4)}" if network.names else ""
+    lines = [
+        ("task", f"{task}{names}; the best checkpoint goes by {goal.name}"),
+        ("model", _model(network)),
+        ("grid", f"{grid} on {grid.device.type}, {config.train.precision}, {network.options.memory} memory mode"),
+        ("transport", f"{grid.transport.name}, {overlap}, blocks {compiled}"),
+        ("parameters", f"{whole:,}{of_them}; {own:,} on rank 0"),
+    ]
+    if network.backbone is not None:
+        part = "" if network.backbone is network.model else " for the ViT alone, on all its tokens"
+        lines.append(
+            ("memory", f"about {size_text(estimate_for(network.backbone, config).memory)} of tensors a rank{part}")
+        )
+    lines += [
+        ("data", f"{config.data.source}: {train.order.size:,} training and {val.samples:,} validation samples"),
+        *(("", note) for note in notes),
+        (
+            "steps",
+            f"{cadence.last_step:,} of batch {config.train.batch_size}, {train.order.steps_per_epoch:,} an epoch",
+        ),
+        ("output", config.output or "runs/run"),
+    ]
+    return "\n".join(f"{label:<12}{text}" for label, text in lines)
+
+
+def data_notes(splits: Splits, network: Network, val: Feed) -> list[str]:
+    notes, settings, labels = list(splits.notes), network.blueprint.config.task, known_labels(splits.train)
+    is_left_alone = settings.best is None and settings.class_weights is None and not settings.balanced_sampling
+    if isinstance(network.task, Classification) and labels is not None and is_left_alone:
+        counts = np.unique(labels, return_counts=True)[1]
+        if counts.max() >= _LOPSIDED * counts.min():
+            notes.append(
+                f"classes have from {counts.min():,} to {counts.max():,} samples, and top-1 favours the large ones: "
+                "see task.class_weights and task.balanced_sampling"
+            )
+    if val.windows is not None and val.samples and not network.resizes_masks:
+        height, width = network.input.image_shape
+        filled = np.mean([min(1, rows / height) * min(1, columns / width) for rows, columns in val.windows.sizes])
+        if filled < _MOSTLY_PADDING:
+            notes.append(
+                f"pictures fill {filled:.0%} of the model's input: lower model.img_size, or set data.fit=resize"
+            )
+        elif len(val.windows) > val.samples:
+            notes.append(f"pictures keep their scale, and validation takes {len(val.windows):,} windows: see data.fit")
+    return notes
+
+
+def closing_lines(progress: Progress, goal: Goal, patience: int | None, folder: Path, finished: bool) -> str:
+    if not finished:
+        return f"Saved and stopped at step {progress.step}. The same command continues."
+    lines = []
+    if progress.is_out_of(patience):
+        lines.append(f"Stopping early: {goal.name} has not improved in {progress.validations_since_best} validations.")
+    lines.append(f"Finished at step {progress.step}. Weights: {folder / 'model.safetensors'}")
+    if progress.best_step is not None:
+        lines.append(
+            f"Best step: {progress.best_step}, with {goal.name} {value_text(goal.name, progress.best_score)}. "
+            "eval, predict and export take it with --best."
+        )
+    return "\n".join(lines)
+
+
+def _model(network: Network) -> str:
+    spec, settings = network.input, network.blueprint.config.model
+    shape = "x".join(map(str, spec.sample_shape))
+    if network.backbone is None:
+        return f"{type(network.model).__name__.removeprefix('FSDP')}: input {shape}"
+    sizes = f"width {spec.embed_dim}, {spec.depth} blocks, {spec.num_heads} heads, input {shape}"
+    outputs = f", {len(network.names)} {'classes' if network.task.labels in ('class', 'mask') else 'outputs'}"
+    return f"{settings.name or settings.weights}: {sizes}{outputs if network.names else ''}"
