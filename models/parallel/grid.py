@@ -45,6 +45,8 @@ class Grid(Mesh):
         """
         if self.batch_axis.size == 1:
             return share
+        if share.dtype == torch.int16:  # as masks are; neither gloo nor NCCL has this type
+            return self.gather(share.int()).short()
         lengths = self.world.collect(len(share))[:: self.cols]
         longest = max(lengths)
         whole = torch.cat([share, share.new_zeros(longest - len(share), *share.shape[1:])])
