@@ -58,13 +58,15 @@ class Blueprint:
         return cls(config, None, arguments_for(weights, heads | config.model.overrides), weights)
 
     @property
-    def names_a_vit(self) -> bool:
-        return self.name is not None or (self.weights is not None and self.weights.backbone_prefix is not None)
-
-    @property
     def makes_head_from_text(self) -> bool:
         facts = self.weights.facts if self.weights else {}
         return bool(self.config.model.templates or (facts.get("projection_dim") and not facts["num_classes"]))
+
+    def of_a_vit(self) -> "Blueprint":
+        """Itself, unless the config leaves the whole model to a Task."""
+        if self.name is None and (self.weights is None or self.weights.backbone_prefix is None):
+            raise InputError("this needs a ViT: set model.name (see `vit2d models`) or model.weights")
+        return self
 
     def with_classes(self, count: int) -> "Blueprint":
         return replace(self, arguments=self.arguments | {"num_classes": count})
@@ -95,12 +97,9 @@ class Blueprint:
     def grid(self, world: World) -> tuple[Grid, str]:
         """The grid that the config asks for, and the memory mode to use on it."""
         parallel, memory = self.config.parallel, self.options().memory
-        if parallel.grid == "auto" and not self.names_a_vit:
-            raise InputError("parallel.grid=auto plans for the ViT in model.name or model.weights, and there is none")
         if parallel.grid == "auto":
-            choice = world.on_first_rank(
-                lambda: recommend(plan(self.outline(), self.config, world.size, Hardware.of(parallel, world.device)))
-            )
+            hardware, vit = Hardware.of(parallel, world.device), self.of_a_vit()
+            choice = world.on_first_rank(lambda: recommend(plan(vit.outline(), self.config, world.size, hardware)))
             rows, cols, memory = choice.rows, choice.cols, choice.mode
         else:
             rows, cols = parallel.shape or squarest(world.size)

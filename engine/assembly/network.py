@@ -125,11 +125,9 @@ def assemble(
     backbones: list[VisionTransformer2D] = []
 
     def backbone(**overrides: Any) -> VisionTransformer2D:
-        if not blueprint.names_a_vit:
-            raise InputError("set model.name (see `vit2d models`) or model.weights")
         if backbones:
             raise InputError("`setup.backbone` can be called once. Make a further ViT with create_model or load_model.")
-        backbones.append(blueprint.create(grid, **{"memory": memory} | overrides))
+        backbones.append(blueprint.of_a_vit().create(grid, **{"memory": memory} | overrides))
         return backbones[0]
 
     def shard(model: M) -> M:

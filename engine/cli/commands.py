@@ -56,7 +56,7 @@ def plan(options: Namespace) -> None:
     }
     config = load_config(options.config, options.set, {"parallel": _given(flags)})
     hardware = planning.Hardware.of(config.parallel, torch.device("cpu") if config.parallel.device == "cpu" else None)
-    estimates = planning.plan(Blueprint.for_training(config).outline(), config, options.nproc, hardware)
+    estimates = planning.plan(Blueprint.for_training(config).of_a_vit().outline(), config, options.nproc, hardware)
     print(
         f"Estimates for {config.model.name or config.model.weights}, batch {config.train.batch_size}, "
         f"{config.train.precision}, on {options.nproc} devices of {planning.size_text(hardware.memory)}, "
@@ -72,14 +72,14 @@ def plan(options: Namespace) -> None:
 def eval(options: Namespace) -> None:
     weights, run_config = open_weights(_source(options)), Path(options.weights, "config.yaml")
     data: dict[str, Any] = {}
-    if options.config is None and run_config.is_file():
-        data = load_config(str(run_config)).data.model_dump()
     if options.data:
         kind = task_for(_inference_config(options, weights, {}).task).labels
         folder = "masks" if kind == "mask" else "video" if weights.facts.get("num_frames") else "folder"
         data = {"source": "list" if Path(options.data).is_file() else folder, "root": options.data}
         data |= {"train": None, "val": None, "val_fraction": 0}
-    elif not data and options.config is None and not any(word.startswith("data.") for word in options.set):
+    elif options.config is None and run_config.is_file():
+        data = load_config(str(run_config)).data.model_dump()
+    elif options.config is None and not any(word.startswith("data.") for word in options.set):
         raise InputError("name the data with --data or --config")
     evaluation, classes = inference.score(_inference_config(options, weights, data))
     if _is_first_rank():

@@ -31,7 +31,7 @@ def item_and_label(samples: Samples, index: int, kind: LabelKind) -> tuple[Any, 
 def checked_label(kind: LabelKind, label: Any, names: list[str], index: int) -> Any:
     """What a task's `targets` gets: a class's index, a 0 or 1 for each tag, numbers, or a class for each pixel."""
     if kind == "class":
-        if not hasattr(label, "__index__") or np.size(label) != 1 or not 0 <= label < len(names):
+        if not hasattr(label, "__index__") or np.asarray(label).size != 1 or not 0 <= label < len(names):
             raise InputError(f"sample {index} has the label {label!r}, which is not from 0 to {len(names) - 1}")
         return torch.tensor(int(label))
     if kind == "mask":

@@ -49,6 +49,8 @@ def _in_the_models_order(samples: Samples, kind: LabelKind, of_data: list[str], 
         raise InputError(f"the model's {listing} do not include the data's {some_of(strangers)}")
     if kind == "numbers" and len(of_data) < len(of_model):
         raise InputError(f"the data lacks the model's {some_of([name for name in of_model if name not in of_data])}")
+    if kind == "tags" and len(of_data) < len(of_model):
+        log.info(f"The data never has {some_of(sorted(set(of_model) - set(of_data)))}, which count as absent.")
     of_each = [places[name] for name in of_data]
 
     def change(label: Any, index: int) -> Any:

@@ -53,7 +53,7 @@ class Verdict:
 
 def verify(config: Config) -> Verdict:
     """Without dropout, on random images. Rank 0 holds timm's whole model, on the CPU."""
-    world, blueprint = join_world(config), Blueprint.for_training(config)
+    world, blueprint = join_world(config), Blueprint.for_training(config).of_a_vit()
     blueprint.outline().architecture.timm_arguments()  # refuses what timm cannot build, before any work
     plain: dict[str, Any] = dict.fromkeys(options(Role.TRAINING), 0) | {"quantization": None, "bf16_weights": ()}
     grid, memory = blueprint.grid(world)

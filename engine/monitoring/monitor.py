@@ -26,9 +26,11 @@ _COUNTS = ("val_samples", "val_ema_samples", "val_skipped", "val_ema_skipped")
 
 class Monitor:
     def __init__(
-        self, folder: Path, active: bool, step: int, last_step: int, settings: str, on_log: OnLog | None
+        self, folder: Path, active: bool, step: int, last_step: int, settings: str, goal: str, on_log: OnLog | None
     ) -> None:
         self._active, self._first_step, self._last_step, self._on_log = active, step, last_step, on_log
+        # TensorBoard opens its groups in alphabetical order, so this one comes first.
+        self._overview = {"loss", goal}
         self._bar: tqdm[Any] | None = None
         if not active:
             return
@@ -68,6 +70,8 @@ class Monitor:
         for name, value in record.items():
             if name not in ("step", "val_samples", "val_ema_samples"):
                 self._board.add_scalar(_tag(name), value, record["step"])
+            if name in self._overview:
+                self._board.add_scalar(f"overview/{name}", value, record["step"])
         self._say(record)
         if self._on_log is not None:
             self._on_log(record)
@@ -78,8 +82,10 @@ class Monitor:
             step < self._last_step and time.monotonic() < self._last_figures + _SECONDS_BETWEEN_FIGURES
         ):
             return
-        for name, picture in draw().items():
+        for number, (name, picture) in enumerate(draw().items()):
             self._board.add_image(f"val/{name}", picture, step, dataformats="HWC")
+            if number == 0:
+                self._board.add_image(f"overview/val_{name}", picture, step, dataformats="HWC")
         self._last_figures = time.monotonic()
 
     def flush(self) -> None:

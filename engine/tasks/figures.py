@@ -1,4 +1,4 @@
-"""Pictures for TensorBoard, whose cards are about 330 pixels wide: few cells, and large text."""
+"""Pictures for TensorBoard, whose cards show them about 215 pixels high: few cells, and large text."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -12,7 +12,8 @@ if TYPE_CHECKING:
 RIGHT, WRONG, PLAIN = "darkgreen", "crimson", "black"
 IGNORED_COLOUR = (255, 255, 255)
 MOST_SCATTERS = 4
-_INCHES = (4.4, 3.3)
+_INCHES = (4.8, 3.0)
+_DOTS_AN_INCH = 144  # twice a card's height: TensorBoard drops pixels to shrink, and an odd factor breaks letters
 _POINTS = 11
 _MOST_CLASSES = 12
 _MOST_LINES = 3
@@ -25,7 +26,7 @@ def captioned(cells: Sequence[tuple[np.ndarray, Sequence[Line]]]) -> np.ndarray:
     """Up to six images, with a few lines below each."""
     axes = _canvas(3, 2)
     lines = min(_MOST_LINES, max(len(caption) for _, caption in cells))
-    line_height = 0.11
+    line_height = 0.115
     for number, (image, caption) in enumerate(cells[:6]):
         row, column = divmod(number, 3)
         bottom = row + 0.96 - lines * line_height
@@ -78,6 +79,7 @@ def bars(percent: Mapping[str, float], title: str, colours: Mapping[str, np.ndar
     axes = _axes(0.36, 0.02, 0.99, 0.91)
     fills = [colours[name] / 255 for name in shown] if colours else "steelblue"
     drawn = axes.barh(range(len(shown)), [percent[name] for name in shown], color=fills or None, edgecolor="grey")
+    axes.spines[["top", "right", "bottom"]].set_visible(False)
     axes.bar_label(drawn, fmt=" %.1f", size=_POINTS)
     axes.set_yticks(range(len(shown)), [_cut(name, _LONGEST_NAME) for name in shown], parse_math=False)
     axes.set(xlim=(0, 125), xticks=[], ylim=(max(1, len(shown)) - 0.5, -0.5))
@@ -104,7 +106,7 @@ def short(number: float) -> str:
 def _axes(left: float, bottom: float, right: float, top: float) -> "Axes":
     from matplotlib.figure import Figure  # slow to import, and only rank 0 needs it
 
-    axes = Figure(figsize=_INCHES, dpi=150).add_axes((left, bottom, right - left, top - bottom))
+    axes = Figure(figsize=_INCHES, dpi=_DOTS_AN_INCH).add_axes((left, bottom, right - left, top - bottom))
     axes.tick_params(labelsize=_POINTS, length=2, pad=2)
     return axes
 
@@ -142,4 +144,6 @@ def _pixels(axes: "Axes") -> np.ndarray:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
         canvas.draw()
-    return np.asarray(canvas.buffer_rgba())[..., :3]
+    pixels = np.array(canvas.buffer_rgba())[..., :3]
+    canvas.figure.clear()  # its parts refer to each other, and would stay until the collector comes
+    return pixels

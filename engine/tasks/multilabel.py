@@ -98,7 +98,7 @@ class Multilabel(Task):
         for example in examples:
             true = [name for name, flag in zip(self._names, example.targets["label"], strict=True) if flag >= 0.5]
             predicted = example.prediction["tags"]
-            lines = [(f"+ {tag}", figures.WRONG) for tag in predicted if tag not in true]
+            lines = [(f"not {tag}", figures.WRONG) for tag in predicted if tag not in true]
             lines += [(f"missed {tag}", figures.WRONG) for tag in true if tag not in predicted]
             lines += [(tag, figures.RIGHT) for tag in predicted if tag in true]
             cells.append((example.image, lines or [("no tags", figures.RIGHT)]))

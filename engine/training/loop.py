@@ -31,7 +31,7 @@ class Trainer:
         with stop_requests(self._grid.world, late=self._grid.transport.runs_ahead) as stop_requested:
             try:
                 finished = self._loop(stop_requested)
-            except Exception:
+            except InputError:
                 self._run.checkpoints.wait()
                 raise
             if self._grid.world.any(not self._run.checkpoints.wait()):

@@ -105,7 +105,9 @@ def opened_run(experiment: Experiment, run_log: RunLog, on_log: OnLog | None = N
             log.info(notice)
         readings = Readings(network.grid, network.training_flops, optimization, order, progress.skipped_samples)
         logged = progress.step if progress.awaiting_validation is None else progress.step - 1
-        with closing(Monitor(folder.path, world.rank == 0, logged, cadence.last_step, settings, on_log)) as monitor:
+        with closing(
+            Monitor(folder.path, world.rank == 0, logged, cadence.last_step, settings, experiment.goal.name, on_log)
+        ) as monitor:
             yield Run(experiment, folder.path, progress, optimization, checkpoints, readings, monitor)
 
 

@@ -21,7 +21,7 @@ from .adaptation import fit
 from .contents import Description, Weights
 from .formats import WRITERS
 from .loading import check_fit, timm_slots
-from .opening import arguments_for
+from .opening import arguments_for, require_vit
 from .units import in_own_units
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -36,6 +36,7 @@ def export(
     weights: Weights, folder: Path, target: str, dtype: str, scheme: str | None, overrides: dict[str, Any]
 ) -> list[str]:
     """Writes a new folder for `target`: timm, transformers or vit2d. Returns what the user should know."""
+    require_vit(weights)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} already exists: export to a new or empty folder")
     if scheme and target != "vit2d":

@@ -15,7 +15,7 @@ from ..preprocessing import Preprocessing
 from ..vit import VisionTransformer2D
 from .adaptation import HEAD, Fitted, fit, refuse_other_architecture
 from .contents import LazyTensor, Source, Weights, dtype_name
-from .opening import arguments_for, convert, open_weights
+from .opening import arguments_for, convert, open_weights, require_vit
 from .sources import WeightsSource, locate
 from .units import in_own_units
 
@@ -91,6 +91,7 @@ def load_model(
 ) -> tuple[VisionTransformer2D, LoadReport]:
     """Builds the model that `source` was made for, and loads it. Any model argument can be overridden."""
     weights = in_own_units(open_weights(source, ema=ema, num_heads=overrides.get("num_heads")))
+    require_vit(weights)
     model = VisionTransformer2D(grid=grid, **arguments_for(weights, overrides))
     return model, load_opened(model, weights, quiet=quiet)
 

@@ -42,6 +42,13 @@ def convert(found: Source, num_heads: int | None) -> Weights:
     return weights
 
 
+def require_vit(weights: Weights) -> None:
+    if weights.backbone_prefix is None:
+        raise InputError(
+            f"{weights.origin} is of a Task's own model, with no ViT in it. `load_weights` can fill that model."
+        )
+
+
 def arguments_for(weights: Weights, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of the model that the weights were made for, with `overrides` on top."""
     arguments = {**weights.facts, **overrides}

@@ -1,6 +1,7 @@
 """Opening the data that a config names."""
 
 import hashlib
+import os
 from dataclasses import replace
 from pathlib import Path
 
@@ -44,7 +45,7 @@ def open_data(
     elif data.source == "fashion_mosaics":
         splits = open_mosaics(data, world, kind)
     elif data.source in ("folder", "video", "list", "masks"):
-        if not all(value is None or isinstance(value, str | Path) for value in (data.train, data.val)):
+        if not all(value is None or isinstance(value, str | os.PathLike) for value in (data.train, data.val)):
             raise InputError("data.train and data.val should be paths here. For a Dataset, set data.source to custom.")
         splits = (
             open_masks(data, world, kind, coding)

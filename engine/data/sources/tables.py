@@ -78,7 +78,7 @@ def read_table(path: Path, path_column: str | None, labelled: bool) -> Table:
         found = [table for table in [_table_start(start, "\t", path, least_cells=1)] if table]
     if not found:
         raise InputError(f"{path} does not start with rows of an image's path and its label, such as cats/1.jpg,cat")
-    first = min(found, key=lambda table: table.rows[0].line)
+    first = max(found, key=_plausibility)
     rows = [row for row in _rows(text, first.separator, path) if row.line >= first.rows[0].line]
     column = first.path_column if path_column is None else first.column(path_column)
     return Table(path, first.separator, first.header, column, rows)
@@ -108,6 +108,12 @@ def _table_start(text: str, separator: str, path: Path, least_cells: int) -> Tab
             header = ["", *header]  # R leaves out the name of its row numbers
         return Table(path, separator, header, columns[0], rows[position:])
     return None
+
+
+def _plausibility(table: Table) -> tuple[int, int]:
+    """A wrong separator splits off a file's name only here and there."""
+    split = sum(len(row.cells) > 1 and _is_file(row.cell(table.path_column)) for row in table.rows)
+    return split, -table.rows[0].line
 
 
 def _rows(text: str, separator: str, path: Path) -> Iterator[Row]:

@@ -178,7 +178,7 @@ class Noisy(torch.utils.data.Dataset):
     def __len__(self):
         return 20
     def __getitem__(self, index):
-        return torch.randn(3, 8, 8) * random.random() + index % 2, index % 2
+        return torch.randn(3, 8, 8) * random.random() + index % 2, torch.tensor(index % 2)
 
 base = "quickstart.yaml"
 data = dict(source="custom", train=Noisy())

@@ -66,6 +66,10 @@ def test_a_class_column_by_name(read):
     assert read("class", text, columns={"path": "image", "label": "dx"}) == (["mel", "nv"], [1, 0, 1])
 
 
+def test_a_comma_in_one_label_does_not_become_the_separator(read):
+    assert read("class", "cat;{}\ndog, big;{}\ncat;{}\n") == (["cat", "dog, big"], [0, 1, 0])
+
+
 @pytest.mark.parametrize(
     ("kind", "text", "message"),
     [

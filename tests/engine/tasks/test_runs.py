@@ -56,7 +56,7 @@ def test_each_task_resumes_mid_epoch_on_other_grids(ranks, tmp_path):
         assert metrics(parts)[-1]["val_ema_loss"] == pytest.approx(metrics(whole)[-1]["val_ema_loss"], rel=1e-5)
         assert_equal(load_file(parts / "model.safetensors"), load_file(whole / "model.safetensors"), 1e-4)
         images = EventAccumulator(str(parts / "tensorboard")).Reload().Tags()["images"]
-        assert set(images) == PICTURES[task] | {"val/predictions"}
+        assert set(images) == PICTURES[task] | {"val/predictions", "overview/val_predictions"}
 
 
 @pytest.mark.slow

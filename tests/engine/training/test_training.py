@@ -169,8 +169,10 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_checkpoint(tmp_path,
 def test_the_run_folder(one_process):
     board = EventAccumulator(str(one_process / "deit" / "tensorboard")).Reload()
     wanted = "train/loss train/lr train/grad_norm val/top1 val/top5 val/ema_top1 speed/images_per_second speed/tflops"
-    assert {*wanted.split(), "speed/peak_memory_mb"} <= set(board.Tags()["scalars"])
-    assert set(board.Tags()["images"]) == {"val/predictions", "val/confusion_matrix"}
+    assert {*wanted.split(), "speed/peak_memory_mb", "overview/loss", "overview/val_top1"} <= set(
+        board.Tags()["scalars"]
+    )
+    assert set(board.Tags()["images"]) == {"val/predictions", "val/confusion_matrix", "overview/val_predictions"}
     assert b"mixup: 0.8" in board.Tensors("config/text_summary")[0].tensor_proto.string_val[0]
     assert [event.value for event in board.Scalars("train/loss")] == pytest.approx(losses(one_process / "deit"))
     assert [record["step"] for record in metrics(one_process / "deit")] == list(range(1, 11))
