@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 from safetensors.torch import load_file
@@ -10,7 +11,7 @@ from tests.support.interface import interface
 from tests.support.reference import (
     assert_equal,
 )
-from tests.support.runs import SAMPLES, losses
+from tests.support.runs import SAMPLES, cli, losses
 from vit2d.engine import train
 from vit2d.engine.data.builtin import all_digits
 from vit2d.models import InputError, load_model
@@ -65,6 +66,21 @@ def test_a_run_that_the_release_stopped_gets_the_releases_losses(ranks, tmp_path
     run = shutil.copytree(RELEASE / optimizer, tmp_path / "run")
     ranks(4, resume, run, settings)
     assert losses(run) == pytest.approx(json.loads((RELEASE / "losses.json").read_text())[optimizer], rel=2e-6)
+
+
+@pytest.mark.parametrize("task", ["multilabel", "regression", "segmentation", "mae"])
+def test_format_2_still_predicts_and_resumes(tmp_path, monkeypatch, capsys, task):
+    """Each run was stopped at step 2 of 4. expected.json has its scores then, and the losses of an unbroken run."""
+    monkeypatch.chdir(shutil.copytree(SAMPLES / "format-2", tmp_path / "sample"))
+    expected = json.loads(Path("expected.json").read_text())[task]
+    assert (
+        cli(capsys, "eval", f"{task}/model.safetensors", "--config", f"{task}/config.yaml", "--output", "s.json")[0]
+        == 0
+    )
+    scores = json.loads(Path("s.json").read_text())
+    assert {name: scores[name] for name in expected["scores"]} == pytest.approx(expected["scores"], rel=1e-4)
+    resume(Path(task), "")
+    assert losses(task) == pytest.approx(expected["losses"], rel=1e-4)
 
 
 def test_format_1_still_opens_and_resumes(tmp_path):

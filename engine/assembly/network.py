@@ -14,10 +14,18 @@ from ...models.building import Options, build
 from ...models.errors import some_of
 from ...models.parallel import World, slots, torch_seeded, units_of
 from ...models.preprocessing import Preprocessing
-from ...models.weights import DEFAULT_TEMPLATES, Description, Weights, load_beside, load_opened
+from ...models.weights import (
+    DEFAULT_TEMPLATES,
+    Description,
+    Weights,
+    gives_numbers,
+    load_beside,
+    load_opened,
+    standardised,
+)
 from ..data import MaskCoding
 from ..messages import log
-from ..tasks import TASKS, Setup, Task
+from ..tasks import TASKS, Setup, Task, check_built
 from .blueprint import Blueprint
 
 M = TypeVar("M", bound=nn.Module)
@@ -90,6 +98,8 @@ class Network:
         if not whole and not self._can_keep_head(weights):
             tensors = {name: tensor for name, tensor in weights.tensors.items() if not name.startswith("head.")}
             weights = replace(weights, tensors=tensors, facts=weights.facts | {"num_classes": 0})
+        if isinstance(self.task, TASKS["regression"]):
+            weights = standardised(weights, self.task.state())
         lines = [str(load_opened(backbone, weights, strict=settings.strict, quiet=True))]
         if self.blueprint.makes_head_from_text and backbone.num_classes and self.task.labels == "class":
             assert settings.weights is not None
@@ -101,8 +111,7 @@ class Network:
 
     def _can_keep_head(self, weights: Weights) -> bool:
         """Classes' logits are no start for numbers, nor are numbers for classes or for other numbers."""
-        gave_numbers = weights.task is not None and weights.task["name"] == "regression"
-        if self.task.labels == "numbers" or gave_numbers:
+        if self.task.labels == "numbers" or gives_numbers(weights):
             return bool(_saved(weights, self.task)) and weights.class_names == self.names
         return True
 
@@ -139,6 +148,7 @@ def assemble(
         model = task.build(setup)
     if not isinstance(model, nn.Module):
         raise InputError(f"{type(task).__name__}.build should return the model, not {model!r}")
+    check_built(task)
     held = next((module for module in shard(model).modules() if module in backbones), None)
     assert held is None or isinstance(held, VisionTransformer2D)
     spec = held.architecture if held else spec

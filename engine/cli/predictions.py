@@ -77,13 +77,15 @@ def _cells(record: dict[str, Any]) -> Iterator[tuple[str, str]]:
     for name, value in record.items():
         if isinstance(value, dict):
             yield from ((str(key), _cell(inner)) for key, inner in value.items())
+        elif isinstance(value, list) and value and all(isinstance(item, float) for item in value):
+            yield from ((f"{name}_{number}", _cell(item)) for number, item in enumerate(value, start=1))
         else:
             yield name, _cell(value)
 
 
 def _cell(value: Any) -> str:
     if isinstance(value, list):
-        return _inert(";".join(f"{item:.9g}" if isinstance(item, float) else str(item) for item in value))
+        return _inert(";".join(map(str, value)))
     if isinstance(value, float):
         return f"{value:.9g}"
     return _inert(value) if isinstance(value, str) else str(value)

@@ -90,6 +90,8 @@ class TaskConfig(Section):
         for key, tasks in _TASKS_WITH_KEY.items():
             if getattr(self, key) not in (None, []) and name not in tasks:
                 raise ValueError(f"task.{key} is for {' or '.join(tasks)}, and this is {name}")
+        if self.balanced_sampling and self.class_weights == "balanced":
+            raise ValueError("task.balanced_sampling and balanced task.class_weights would correct twice: choose one")
         return self
 
 

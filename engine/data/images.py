@@ -22,14 +22,14 @@ class DamagedSample(InputError):
 
 
 def open_image(path: Path, max_pixels: int) -> Image.Image:
-    with _opened(path, max_pixels) as image:
+    with opened(path, max_pixels) as image:
         image.load()
         return ImageOps.exif_transpose(image)
 
 
 def image_size(path: Path, max_pixels: int) -> tuple[int, int]:
     """Height and width as `open_image` gives them, from the header alone."""
-    with _opened(path, max_pixels) as image:
+    with opened(path, max_pixels) as image:
         # Pillow turns a TIFF itself, and would decode a whole PNG to look for EXIF data at its end.
         has_exif = image.format != "TIFF" and "exif" in image.info
         is_sideways = has_exif and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
@@ -47,7 +47,7 @@ def decode_image(item: Any, channels: int, max_pixels: int) -> Image.Image:
 
 
 @contextmanager
-def _opened(path: Path, max_pixels: int) -> Iterator[Image.Image]:
+def opened(path: Path, max_pixels: int) -> Iterator[Image.Image]:
     try:
         Image.init()
         with warnings.catch_warnings():

@@ -2,14 +2,15 @@
 
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 from matplotlib import colormaps
-from PIL import Image
+from PIL import Image, ImageOps
+from PIL.TiffImagePlugin import PHOTOMETRIC_INTERPRETATION, TiffImageFile
 
 from ...models.errors import InputError
-from .images import DamagedSample, open_image
+from .images import DamagedSample, opened
 
 IGNORED = -1
 MOST_CLASSES = 32_767
@@ -29,7 +30,7 @@ class MaskFile:
     def open(cls, path: Path, max_pixels: int) -> "MaskFile":
         if path.suffix.lower() == ".npy":
             return cls(_whole_numbers(_load_array(path), path), None)
-        image = open_image(path, max_pixels)
+        image = _as_stored(path, max_pixels)
         if image.mode == "P":
             entries = np.zeros((256, 3), np.uint8)
             listed = np.array(image.getpalette(), np.uint8).reshape(-1, 3)
@@ -63,6 +64,7 @@ class MaskCoding:
     reading: Reading
     values: list[int]  # one for each class
     ignored: int | None
+    palette: list[int] | None = None  # each class's colour, if the masks' indices had one
 
     @classmethod
     def of_indices(cls, classes: int) -> "MaskCoding":
@@ -112,6 +114,8 @@ class MaskCoding:
         """[classes, 3]"""
         if self.reading == "colours":
             return _unpacked(np.array(self.values))
+        if self.palette is not None and any(colour % GREY for colour in self.palette):
+            return _unpacked(np.array(self.palette))
         shades = np.array(colormaps["tab20"].colors)  # type: ignore[attr-defined]
         strong_first = np.concatenate([shades[::2], shades[1::2]])
         colours = (255 * np.resize(strong_first, (len(self.values) - 1, 3))).astype(np.uint8)
@@ -143,6 +147,22 @@ def as_mask(label: Any, classes: int, index: int) -> np.ndarray:
     if (strangers := mask[(mask < IGNORED) | (mask >= classes)]).size:
         raise InputError(f"the mask of sample {index} holds {strangers[0]}, and the classes are 0 to {classes - 1}")
     return mask.astype(np.int16)
+
+
+def _as_stored(path: Path, max_pixels: int) -> Image.Image:
+    try:
+        with opened(path, max_pixels) as image:
+            is_tiff = isinstance(image, TiffImageFile)
+            if is_tiff and (pages := cast(TiffImageFile, image).n_frames) > 1:
+                raise ValueError(f"it has {pages} pages, and a mask has one value for each pixel")
+            # tifffile marks booleans as white where they are 0, and Pillow would give what a viewer shows.
+            is_inverted = is_tiff and cast(TiffImageFile, image).tag_v2.get(PHOTOMETRIC_INTERPRETATION) == 0
+            upright = ImageOps.exif_transpose(image)
+    except DamagedSample as damage:
+        if str(damage).endswith("not an image") and path.suffix.lower() in (".tif", ".tiff"):
+            raise DamagedSample(f"{path} is no TIFF of one band with up to 32 bits, nor of 8-bit colours") from None
+        raise
+    return ImageOps.invert(upright.convert("L")) if is_inverted and upright.mode in ("1", "L") else upright
 
 
 def _packed(pixels: np.ndarray) -> np.ndarray:

@@ -119,7 +119,7 @@ def _merged(task: Task, feed: Feed, shares: list[_Share]) -> Evaluation:
     in_order = np.argsort(own["index"])
     kept = in_order[own["valid"][in_order]]
     rows = {name: values[kept] for name, values in joined([p for share in shares for p in share.measured]).items()}
-    scores = {name: float(value) for name, value in task.scores(rows).items()} if len(kept) else {}
+    scores = {name.removeprefix("val_"): float(value) for name, value in task.scores(rows).items()} if len(kept) else {}
     if weight := own["weight"][kept].sum(dtype=np.float64):
         scores["loss"] = float(own["loss"][kept].sum(dtype=np.float64) / weight)
     scores = {name: value for name, value in scores.items() if math.isfinite(value)}

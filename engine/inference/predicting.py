@@ -87,6 +87,8 @@ def _expand(inputs: Sequence[str], suffixes: tuple[str, ...]) -> Iterator[tuple[
     for path in map(Path, inputs):
         if not path.exists():
             raise InputError(f"{path} does not exist")
+        if path.suffix.lower() in (".csv", ".tsv") and path.is_file():
+            raise InputError(f"{path} is a list, and predict takes files and folders")
         if not path.is_dir():
             yield str(path), 1
             continue

@@ -40,18 +40,20 @@ def score(config: Config) -> tuple[Evaluation, list[dict[str, Any]]]:
 def _in_the_models_order(samples: Samples, kind: LabelKind, of_data: list[str], of_model: list[str]) -> Samples:
     if kind not in ("class", "tags", "numbers") or of_data == of_model:
         return samples
-    if len(of_data) == len(of_model) and not set(of_data) & set(of_model):
+    places = {name.casefold(): place for place, name in enumerate(of_model)}
+    places |= {name: place for place, name in reversed(list(enumerate(of_model)))}
+    of_each = [places.get(name, places.get(name.casefold(), -1)) for name in of_data]
+    if len(of_data) == len(of_model) and max(of_each) < 0:
         log.info("The data's classes have other names than the model's: they are matched by order.")
         return samples
-    places = {name: place for place, name in reversed(list(enumerate(of_model)))}
-    if strangers := [name for name in of_data if name not in places]:
+    if strangers := [name for name, place in zip(of_data, of_each, strict=True) if place < 0]:
         listing = f"{len(of_model)} classes ({some_of(of_model, 3)})"
         raise InputError(f"the model's {listing} do not include the data's {some_of(strangers)}")
-    if kind == "numbers" and len(of_data) < len(of_model):
-        raise InputError(f"the data lacks the model's {some_of([name for name in of_model if name not in of_data])}")
-    if kind == "tags" and len(of_data) < len(of_model):
-        log.info(f"The data never has {some_of(sorted(set(of_model) - set(of_data)))}, which count as absent.")
-    of_each = [places[name] for name in of_data]
+    absent = some_of([of_model[place] for place in sorted(set(range(len(of_model))) - set(of_each))])
+    if absent and kind == "numbers":
+        raise InputError(f"the data lacks the model's {absent}")
+    if absent and kind == "tags":
+        log.info(f"The data never has {absent}, which count as absent.")
 
     def change(label: Any, index: int) -> Any:
         label = checked_label(kind, label, of_data, index)

@@ -2,12 +2,12 @@
 
 from ...models import InputError
 from ..config import TaskConfig
-from ..data import LABEL_KINDS
+from .checks import check_built, check_new, each_sample
 from .classification import Classification
 from .mae import MaskedAutoencoding
 from .mixing import mixing_for
 from .multilabel import Multilabel
-from .protocol import Example, Rows, Setup, Task, each_sample
+from .protocol import Example, Rows, Setup, Task
 from .regression import Regression
 from .score_names import score_text, score_title, value_text
 from .segmentation import Segmentation
@@ -19,6 +19,7 @@ __all__ = [
     "Rows",
     "Setup",
     "Task",
+    "check_built",
     "each_sample",
     "mixing_for",
     "score_text",
@@ -40,9 +41,5 @@ def task_for(config: TaskConfig) -> Task:
         return TASKS[config.name]()
     if not isinstance(config.own, Task):
         raise InputError(f"task.own is only the name {config.own}. Use the Python config that makes this Task.")
-    name = type(config.own).__name__
-    if config.own.labels not in LABEL_KINDS:
-        raise InputError(f"{name}.labels should be one of {', '.join(LABEL_KINDS)}, not {config.own.labels!r}")
-    if type(config.own).loss is Task.loss:
-        raise InputError(f"{name} has no method `loss`")
+    check_new(config.own)
     return config.own

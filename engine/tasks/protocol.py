@@ -107,18 +107,6 @@ class Task(TaskObject):
         return {}
 
 
-def each_sample(task: Task, method: str, values: Any, batch: Batch) -> Tensor:
-    """A mean over this row's samples would give another result on each grid."""
-    is_tensor = isinstance(values, Tensor) and values.ndim > 0 and (method == "measure" or values.ndim == 1)
-    if not is_tensor or len(values) != len(batch.inputs):
-        found = f"the shape {list(values.shape)}" if isinstance(values, Tensor) else type(values).__name__
-        raise InputError(
-            f"{type(task).__name__}.{method} should give a tensor with one entry for each of the "
-            f"{len(batch.inputs)} samples, not {found}. Use reduction='none'."
-        )
-    return values
-
-
 def precise(outputs: Tensor) -> Tensor:
     """At least fp32."""
     return outputs.to(torch.promote_types(outputs.dtype, torch.float32))

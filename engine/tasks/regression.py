@@ -26,7 +26,7 @@ class Regression(Task):
     def build(self, setup: Setup) -> nn.Module:
         self._names, self._error = setup.names, chosen(setup, "error", "squared")
         if setup.saved.get("names") == setup.names or setup.training_labels is None:
-            # The head is kept, so its units must be. Another program's head gives the numbers as they are.
+            # The head is kept, and so are its units. Another program's head records none.
             mean = setup.saved.get("mean", [0.0] * len(setup.names))
             deviation = setup.saved.get("deviation", [1.0] * len(setup.names))
         else:

@@ -124,7 +124,7 @@ class Trainer:
             self._progress.compete(goal, scores[goal.name])
         elif self._grid.rank == 0:
             warnings.warn(
-                f"validation gave no {goal.name}, so it cannot choose the best checkpoint. "
+                f"validation gave no finite {goal.name}, so it cannot choose the best checkpoint. "
                 f"Set task.best to one of {', '.join(name for name in scores if not name.endswith('_samples'))}.",
                 stacklevel=1,
             )

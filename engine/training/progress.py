@@ -18,15 +18,19 @@ class Goal:
 
     @classmethod
     def of(cls, task: Task, config: Config) -> "Goal":
-        name = config.task.best or task.best
+        name = config.task.best or _as_logged(task.best)
         kinds = ["val_"] if config.train.ema_decay is None else ["val_", "val_ema_"]
         known = {kind + score for kind in kinds for score in [*task.score_names, "loss"]}
         if task.score_names and name not in known:
             raise InputError(f"task.best is {name}, which this run does not score. {did_you_mean(name, known)}")
-        return cls(name, name.replace("val_ema_", "val_", 1) in {"val_loss", *task.lower_is_better})
+        return cls(name, name.replace("val_ema_", "val_", 1) in {"val_loss", *map(_as_logged, task.lower_is_better)})
 
     def merit(self, score: float) -> float:
         return -score if self.lower_is_better else score
+
+
+def _as_logged(score: str) -> str:
+    return "val_" + score.removeprefix("val_")
 
 
 @dataclass

@@ -8,6 +8,8 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from ...models import InputError
 from ...models.weights.sources.checkpoint_format import Checkpoint, DamagedCheckpoint, best_of
 from ..assembly import Blueprint, Feed, Feeder, Network, assemble, join_world
@@ -62,6 +64,11 @@ def prepare(config: Config) -> Experiment:
     if train.patience is not None and not len(splits.val):
         raise InputError("train.patience counts validations, and the data has no validation samples")
     labels = cache(partial(read_labels, splits.train, task.labels, splits.classes, world))
+    if task.labels == "mask" and config.data.source == "custom" and np.count_nonzero(labels().sum(0)) < 2:
+        raise InputError(
+            f"the Dataset's masks hold only one class, in the {len(labels()):,} that were read. They should hold "
+            "classes' indices: 255 is ignored."
+        )
     blueprint = Blueprint.for_training(config, len(splits.classes) if task.labels != "mask" else None)
     network = assemble(blueprint, world, task, splits.classes, splits.preprocessing, splits.coding, labels)
 

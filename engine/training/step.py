@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from ...models import InputError
 from ...models.parallel import Place, Unit, sum_over_ranks, weights_held
 from ..assembly import Network
 from ..data import Batch
@@ -20,6 +21,8 @@ def accumulate_gradients(
                 unit.set_last_micro_batch(number == parts)
             with network.grid.at(Place(part.step, part.first_sample), network.options.seed):
                 losses = each_sample(task, "loss", task.loss(task.forward(network.model, part), part), part)
+            if not losses.requires_grad:
+                raise InputError(f"{type(task).__name__}.loss does not depend on any weight that is trained")
             term = torch.where(part.valid, losses, 0).sum() / weight
             (term * factor).backward()
             terms.append(term.detach())

@@ -1,5 +1,6 @@
 """What a run says before its first step, and after its last."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -64,6 +65,10 @@ def data_notes(splits: Splits, network: Network, val: Feed) -> list[str]:
                 f"classes have from {counts.min():,} to {counts.max():,} samples, and top-1 favours the large ones: "
                 "see task.class_weights and task.balanced_sampling"
             )
+    if isinstance(network.task, Classification):
+        for task, pattern in (("regression", r"-?\d*\.\d+"), ("multilabel", r".*\w[;|] ?\w.*")):
+            if 3 * sum(bool(re.fullmatch(pattern, name)) for name in network.names) > len(network.names):
+                notes.append(f"these classes look like the labels of task.name={task}")
     if val.windows is not None and val.samples and not network.resizes_masks:
         height, width = network.input.image_shape
         filled = np.mean([min(1, rows / height) * min(1, columns / width) for rows, columns in val.windows.sizes])

@@ -8,6 +8,7 @@ from .opening import arguments_for, describe, open_weights
 from .quantizing import dequantize, quantize
 from .sources import best_checkpoint
 from .text_head import DEFAULT_TEMPLATES, load_text_head
+from .units import gives_numbers, standardised
 
 __all__ = [
     "DEFAULT_TEMPLATES",
@@ -20,6 +21,7 @@ __all__ = [
     "describe",
     "export",
     "full_state_dict",
+    "gives_numbers",
     "load_beside",
     "load_model",
     "load_opened",
@@ -28,4 +30,5 @@ __all__ = [
     "open_weights",
     "quantize",
     "save_weights",
+    "standardised",
 ]

@@ -22,7 +22,7 @@ from .contents import Description, Weights
 from .formats import WRITERS
 from .loading import check_fit, timm_slots
 from .opening import arguments_for, require_vit
-from .units import in_own_units
+from .units import gives_numbers, in_own_units
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -61,6 +61,8 @@ def export(
         )
     elif weights.task is not None and weights.task["name"] == "multilabel":
         notes.append("each logit is a tag of its own: take their sigmoids, not their softmax")
+    if gives_numbers(weights) and dtype != "fp32":
+        notes.append(f"the head stays in fp32. Run it so: {dtype} has too few digits for numbers in their own units")
     written = WRITERS[target](description)
     notes += written.notes
 
@@ -72,7 +74,8 @@ def export(
         if isinstance(slot.owner, SplitLinear) and slot.owner.scheme and slot.attribute == "weight":
             state |= _quantized(slot.name.removesuffix("weight"), tensor, slot.owner.scheme)
         else:
-            state[slot.name] = tensor.to(DTYPES[dtype])
+            is_precise = gives_numbers(weights) and slot.name.startswith("head.")
+            state[slot.name] = tensor.to(torch.float32 if is_precise else DTYPES[dtype])
             if not state[slot.name].isfinite().all():
                 raise InputError(f"{slot.name} has values that are not finite in {dtype}")
 

@@ -17,7 +17,8 @@ def open_custom(data: DataConfig, kind: LabelKind) -> Splits:
         usable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
         if (not usable or isinstance(dataset, str | IterableDataset)) and (name == "train" or dataset is not None):
             raise InputError(
-                f"data.source custom needs data.{name} to be a Dataset with a length, from a Python config"
+                f"data.source custom needs data.{name} to be a Dataset with a length, from the Python "
+                "config that --config names"
             )
     train: Any = data.train
     names = data.classes or [str(name) for name in getattr(train, "classes", [])]

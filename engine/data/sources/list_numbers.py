@@ -11,7 +11,7 @@ from .list_classes import ListLabels
 from .tables import Table
 
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
-_COULD_BE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2},\d{3}")
+_COULD_BE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 _NO_TARGET = re.compile(r"(?i:(.*[\W_])?(id|idx|index|fold|kfold|split))|.*[a-z](Id|ID)")
 
 
@@ -74,4 +74,13 @@ def _numbers(table: Table, column: int) -> list[float]:
     if with_comma and is_unclear:
         row, cell = with_comma[0]
         raise table.error(row, f"the comma in {name} '{cell}' could mark decimals or thousands. Write 1234.5.")
+    with_point = [(row, cell) for row, cell in zip(table.rows, cells, strict=True) if "." in cell]
+    # Semicolons part the columns where a comma marks decimals, and there a point marks thousands.
+    if table.separator == ";" and with_point and all(_COULD_BE_THOUSANDS.fullmatch(cell) for _, cell in with_point):
+        row, cell = with_point[0]
+        raise table.error(
+            row,
+            f"the point in {name} '{cell}' could mark decimals or thousands. Leave out marks for thousands, or part "
+            "the columns with commas.",
+        )
     return [float(cell.replace(",", ".")) for cell in cells]

@@ -1,7 +1,6 @@
 """Any number of tags for each row of a list: in one cell, or as a column of 0 and 1 each."""
 
-import ast
-from contextlib import suppress
+import re
 
 import numpy as np
 
@@ -29,6 +28,7 @@ def read_tags(tables: list[Table], data: DataConfig) -> ListLabels:
         else:
             found.append(_listed(table, cell, data.tag_separator))
             note = note or f"tags from {table.name_of(cell)}"
+        _refuse_contradictions(table, found[-1])
     if len(columns) == 2 and set(columns[0]) != set(columns[1]):
         odd = some_of(sorted(set(columns[0]) ^ set(columns[1])))
         raise InputError(f"only one of {tables[0].path} and {tables[1].path} has a column of 0 and 1 for {odd}")
@@ -44,6 +44,17 @@ def read_tags(tables: list[Table], data: DataConfig) -> ListLabels:
         for position, (row, tags) in enumerate(zip(table.rows, rows, strict=True)):
             labels[-1][position, [vocabulary.index(tag, table, row) for tag in tags]] = 1
     return ListLabels(labels, vocabulary.names, [note])
+
+
+def _refuse_contradictions(table: Table, tags: list[list[str]]) -> None:
+    first_places: dict[str, int] = {}
+    for place, row in enumerate(table.rows):
+        earlier = first_places.setdefault(table.file_of(row), place)
+        if set(tags[earlier]) != set(tags[place]):
+            raise table.error(
+                row,
+                f"this file has other tags in line {table.rows[earlier].line}. Put all of a file's tags in one row.",
+            )
 
 
 def _find_columns(table: Table, named: list[str]) -> tuple[list[int], int | None]:
@@ -97,6 +108,8 @@ def _listed(table: Table, column: int, separator: str | None) -> list[list[str]]
     separator = separator or _separator(table, cells)
     rows = [[tidy_label(tag.strip()) for cell in row for tag in cell.split(separator) if tag.strip()] for row in cells]
     for row, tags in zip(table.rows, rows, strict=True):
+        if len(set(tags)) < len(tags) and set(tags) <= {"0", "1"}:
+            raise table.error(row, "these look like a 0 or 1 for each tag. Give each tag a column, with its name.")
         if len(tags) == 1 and tags[0].lower() in _MISSING:
             raise table.error(
                 row, f"'{tags[0]}' could mean no tags or unknown ones. Empty the cell, or remove the row."
@@ -105,12 +118,13 @@ def _listed(table: Table, column: int, separator: str | None) -> list[list[str]]
 
 
 def _unbracketed(cell: str) -> list[str]:
-    """pandas writes a list as Python would."""
-    if cell.startswith("[") and cell.endswith("]"):
-        with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
-            return [str(tag) for tag in ast.literal_eval(cell.replace("' '", "', '"))]  # NumPy puts no commas
-        return [cell[1:-1]]
-    return [cell]
+    """Lists and sets as Python, NumPy and R print them."""
+    if cell in ("set()", "()", "character(0)"):
+        return []
+    if not (found := re.fullmatch(r"(?s)\[(.*)\]|\{(.*)\}|c?\((['\"].*)\)", cell)):
+        return [cell]
+    inner = "".join(found.groups(default=""))
+    return [quoted[2] for quoted in re.finditer(r"(?<!\w)(['\"])(.*?)\1", inner)] or [inner]
 
 
 def _separator(table: Table, rows: list[list[str]]) -> str:

@@ -51,7 +51,8 @@ def index_lists(data: DataConfig, kind: LabelKind, trained_on: list[str]) -> Ind
         replace(_files(table, root or table.path.parent, data.skip_damaged), labels=labels)
         for table, labels in zip(tables, found.labels, strict=True)
     ]
-    return Index(files[0], files[1] if val is not None else None, found.names, found.notes)
+    notes = [*found.notes, *(note for table in tables for note in table.notes)]
+    return Index(files[0], files[1] if val is not None else None, found.names, notes)
 
 
 def _files(table: Table, root: Path, allow_missing: bool) -> Files:

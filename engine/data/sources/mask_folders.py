@@ -49,7 +49,7 @@ def open_masks(data: DataConfig, world: World, kind: LabelKind, coding: MaskCodi
         splits: list[Any] = [
             _files(folder[0], [image for image, _ in own]) for folder, own in zip(folders, pairs, strict=True)
         ]
-        return _finished(splits, splits, data, [], notes, None)
+        return Splits(*_parts(splits, data), [], fingerprint=_digest([files.names for files in splits]), notes=notes)
 
     censuses: list[list[Census]] = []
     for number, own in enumerate(pairs):
@@ -77,24 +77,19 @@ def open_masks(data: DataConfig, world: World, kind: LabelKind, coding: MaskCodi
     ]
     ignored = "" if coding.ignored is None else f"; {coding.spell(coding.ignored)} is ignored"
     notes.insert(0, f"mask values: {some_of(shares, 12)}{ignored}")
-    return _finished(splits, [split.images for split in splits], data, names, notes, coding)
+    checksums = np.array([census.checksum for taken in censuses for census in taken], dtype="<u4")
+    fingerprint = _digest([*(split.images.names for split in splits), checksums.tobytes()])
+    return Splits(*_parts(splits, data), names, fingerprint=fingerprint, notes=notes, coding=coding)
 
 
-def _finished(
-    splits: list[Any],
-    images: list[Files],
-    data: DataConfig,
-    names: list[str],
-    notes: list[str],
-    coding: MaskCoding | None,
-) -> Splits:
-    digest = hashlib.sha256()
-    for split, files in zip(splits, images, strict=True):
-        digest.update(files.names + split.labels.tobytes())
-    parts: tuple[Samples, Samples] = (
-        (splits[0], splits[1]) if len(splits) == 2 else hold_out(splits[0], np.zeros(len(splits[0])), data.val_fraction)
-    )
-    return Splits(*parts, names, fingerprint=digest.hexdigest()[:16], notes=notes, coding=coding)
+def _parts(splits: list[Samples], data: DataConfig) -> tuple[Samples, Samples]:
+    if len(splits) == 2:
+        return splits[0], splits[1]
+    return hold_out(splits[0], np.zeros(len(splits[0])), data.val_fraction)
+
+
+def _digest(parts: list[bytes]) -> str:
+    return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
 
 
 def _files(folder: Path, paths: list[Path]) -> Files:
@@ -174,7 +169,9 @@ def _inspect(data: DataConfig, pair: Pair) -> Census | str:
     try:
         (height, width), census = image_size(image, data.max_pixels), take_census(mask, data.max_pixels)
         if census.size != (height, width):
-            raise DamagedSample(f"{mask} is {census.size[1]}x{census.size[0]}, and its image is {width}x{height}")
+            turned = " as a viewer shows it, after any EXIF rotation" if census.size == (width, height) else ""
+            sizes = f"{census.size[1]}x{census.size[0]}, and its image is {width}x{height}"
+            raise DamagedSample(f"{mask} is {sizes}{turned}")
     except DamagedSample as damage:
         if data.skip_damaged:
             return str(damage)

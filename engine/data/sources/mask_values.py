@@ -1,9 +1,11 @@
 """Telling from the values in all masks which are classes, and which is to be ignored."""
 
+import zlib
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
@@ -25,6 +27,7 @@ class Census:
     size: tuple[int, int]
     found: MaskFile  # with each value once
     counts: np.ndarray
+    checksum: int
 
     def values(self, reading: Reading) -> list[int]:
         values = self.found.values(reading)
@@ -55,7 +58,9 @@ def take_census(path: Path, max_pixels: int) -> Census:
     if len(values) > _MOST_VALUES_A_MASK:
         raise InputError(f"{path} has {len(values):,} different values, and so is a picture and not a mask")
     found = MaskFile(None, values) if file.numbers is None else MaskFile(values, None, file.palette)
-    return Census(path, (stored.shape[0], stored.shape[1]), found, counts)
+    return Census(
+        path, (stored.shape[0], stored.shape[1]), found, counts, zlib.crc32(np.ascontiguousarray(stored).data)
+    )
 
 
 def choose_coding(
@@ -67,11 +72,37 @@ def choose_coding(
         coding = _as_listed(data, everything)
     else:
         coding = trained or _as_found(splits[0], _reading(everything), data)
+    if coding.reading == "numbers":
+        coding = _with_palette(coding, everything)
     if len(coding.values) > MOST_CLASSES:
         raise InputError(f"the masks have {len(coding.values):,} values, past the limit of {MOST_CLASSES:,} classes")
     if data.classes and len(data.classes) != len(coding.values):
         raise InputError(f"data.classes has {len(data.classes)} names, for {len(coding.values)} values of the masks")
     return coding, list(data.classes) or [coding.spell(value) for value in coding.values]
+
+
+def _with_palette(coding: MaskCoding, censuses: list[Census]) -> MaskCoding:
+    """Notes each class's colour. If a trained model has noted them, masks must not give them other indices."""
+    with_palette = [census for census in censuses if census.found.palette is not None]
+    if not with_palette:
+        return coding
+    if coding.palette is None:
+        colours = dict(enumerate(cast(np.ndarray, with_palette[0].found.palette).tolist()))
+        for census in with_palette:
+            colours |= zip(census.values("numbers"), census.values("colours"), strict=True)
+        palette = [colours.get(value, 0) for value in coding.values]
+        return replace(coding, palette=palette) if len(set(palette)) == len(palette) else coding
+    indices = dict(zip(coding.palette, coding.values, strict=True))
+    for census in with_palette:
+        for index, colour in zip(census.values("numbers"), census.values("colours"), strict=True):
+            if index != coding.ignored and indices.get(colour, index) != index:
+                listing = ", ".join(f'"#{one:06x}"' for one in coding.palette[:8])
+                raise InputError(
+                    f"{census.path} gives #{colour:06x} the index {index}, and the training masks gave it "
+                    f"{indices[colour]}. Set data.mask_values to the classes' indices here, or to "
+                    f"their colours: {listing}."
+                )
+    return coding
 
 
 def _reading(censuses: list[Census]) -> Reading:

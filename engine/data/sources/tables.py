@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from ....models.errors import InputError, did_you_mean
+from ....models.errors import InputError, did_you_mean, some_of
 from ...text_files import read_text
 from .folders import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 
@@ -21,6 +21,7 @@ _ROW_NUMBERS = ("", "unnamed0", "index", "x1")  # as pandas and R call them
 class Row(NamedTuple):
     line: int
     cells: list[str]
+    is_comment: bool
 
     def cell(self, column: int) -> str:
         return self.cells[column] if column < len(self.cells) else ""
@@ -33,13 +34,15 @@ class Table:
     header: list[str]  # empty if there is none
     path_column: int
     rows: list[Row]
+    notes: tuple[str, ...] = ()
 
     @property
     def other_columns(self) -> list[int]:
         """Those that could hold labels."""
         if not self.header:
             filled = {column for row in self.rows for column, cell in enumerate(row.cells) if cell}
-            return sorted(filled - {self.path_column})
+            is_numbered = all(row.cells[0] == str(number) for number, row in enumerate(self.rows))
+            return sorted(filled - {self.path_column} - ({0} if is_numbered and len(filled) > 2 else set()))
         named = [column for column, name in enumerate(self.header) if name and column != self.path_column]
         return [column for column in named if column or plain(self.header[0]) not in _ROW_NUMBERS]
 
@@ -79,9 +82,12 @@ def read_table(path: Path, path_column: str | None, labelled: bool) -> Table:
     if not found:
         raise InputError(f"{path} does not start with rows of an image's path and its label, such as cats/1.jpg,cat")
     first = max(found, key=_plausibility)
-    rows = [row for row in _rows(text, first.separator, path) if row.line >= first.rows[0].line]
+    every = list(_rows(text, first.separator, path))
+    rows = [row for row in every if row.line >= first.rows[0].line and not row.is_comment]
+    hidden = [str(row.line) for row in every if row.is_comment and _is_file(row.cell(first.path_column))]
+    note = f"{path}: passed over as comments: line {some_of(hidden)}. Put a label that starts with # in quotes."
     column = first.path_column if path_column is None else first.column(path_column)
-    return Table(path, first.separator, first.header, column, rows)
+    return Table(path, first.separator, first.header, column, rows, (note,) if hidden else ())
 
 
 def plain(name: str) -> str:
@@ -94,20 +100,30 @@ def tidy_label(label: str) -> str:
 
 def _table_start(text: str, separator: str, path: Path, least_cells: int) -> Table | None:
     """The first cell that names a file shows where the table starts. The row above it is its header."""
-    rows = list(_rows(text, separator, path))
+    every = list(_rows(text, separator, path))
+    rows = [row for row in every if not row.is_comment]
     for position, row in enumerate(rows):
         columns = [column for column, cell in enumerate(row.cells) if _is_file(cell)]
         if not columns or len(row.cells) < least_cells:
             continue
         while position and _is_file(rows[position - 1].cells[0]):  # rows without a label
             position -= 1
-        header = [unicodedata.normalize("NFC", cell) for cell in rows[position - 1].cells] if position else []
+        header = rows[position - 1].cells if position else _commented_header(every, row, separator)
+        header = [unicodedata.normalize("NFC", cell) for cell in header]
         if sum(map(bool, header)) < least_cells:  # a title
             header = []
-        elif separator != " " and len(header) == len(row.cells) - 1 and columns[0] and row.cells[0].isdecimal():
+        elif len(header) == len(row.cells) - 1 and columns[0] and row.cells[0].isdecimal():
             header = ["", *header]  # R leaves out the name of its row numbers
         return Table(path, separator, header, columns[0], rows[position:])
     return None
+
+
+def _commented_header(every: list[Row], first: Row, separator: str) -> list[str]:
+    """As NumPy writes it, or with # for the title of the row numbers."""
+    above = [row.cells for row in every if row.line < first.line][-1:]
+    if separator == " " or not above or len(above[0]) != len(first.cells) or any(map(_is_file, above[0])):
+        return []
+    return [above[0][0].lstrip("# "), *above[0][1:]]
 
 
 def _plausibility(table: Table) -> tuple[int, int]:
@@ -117,12 +133,21 @@ def _plausibility(table: Table) -> tuple[int, int]:
 
 
 def _rows(text: str, separator: str, path: Path) -> Iterator[Row]:
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    """Comments among them."""
+    raw = ""
+
+    def remember(line: str) -> str:
+        nonlocal raw
+        raw = line
+        return line
+
+    reader = csv.reader(map(remember, io.StringIO(text)), delimiter=separator, skipinitialspace=True)
     try:
         for row in reader:
             cells = [cell.strip().strip("\u200b\ufeff") for cell in row]
-            if any(cells) and (_is_file(cells[0]) or not cells[0].startswith("#")):
-                yield Row(reader.line_num, cells)
+            if any(cells):
+                is_comment = cells[0].startswith("#") and not raw.startswith('"') and not _is_file(cells[0])
+                yield Row(reader.line_num, cells, is_comment)
     except csv.Error as error:
         raise InputError(f"{path}:{reader.line_num}: {error}") from None
 

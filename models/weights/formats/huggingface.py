@@ -139,10 +139,13 @@ def _facts(config: dict[str, Any], usual_eps: float) -> dict[str, Any]:
 
 
 def _with_settings(weights: Weights, source: Source, usual: Preprocessing) -> Weights:
-    """Adds the class names and the preprocessing. What the processor's file leaves out is as `usual` has it."""
+    """Adds class names, task and preprocessing. What the processor's file leaves out is as `usual` has it."""
     labels = source.config.get("id2label")
     if labels and "head.weight" in weights.tensors:
         weights.class_names = [labels[index] for index in sorted(labels, key=int)]
+    for name, problem in _PROBLEM_TYPES.items():
+        if source.config.get("problem_type") == problem and "head.weight" in weights.tensors:
+            weights.task = source.config.get("vit2d_task") or {"name": name, "state": {}, "own_units": True}
     processor = source.processor
     size = processor.get("size")
     crops = processor.get("do_center_crop", "crop_size" in processor) and processor.get("crop_size")
@@ -204,6 +207,7 @@ def to_transformers(description: Description) -> Export:
     }
     if description.task is not None and description.task["name"] in _PROBLEM_TYPES:
         config["problem_type"] = _PROBLEM_TYPES[description.task["name"]]
+        config["vit2d_task"] = description.task
     height, width = preprocessing.resized_shape(spec.image_shape)
     squashes = preprocessing.squash or height != width
     processor = {

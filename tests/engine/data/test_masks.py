@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 
 from tests.support.tasks import write_masks
 from vit2d.engine.config import AugmentConfig, DataConfig
@@ -78,6 +78,29 @@ def test_jpeg_masks_of_two_classes_and_arrays(tmp_path):
     write_masks(tmp_path / "npy", 2, (32, 32), lambda _, stem: np.save(stem, disc.astype(float)))
     for name in ("jpeg", "npy"):
         assert (decoded(opened(tmp_path / name)) == disc).all()
+
+
+def test_a_tiffs_stored_bits_count_and_a_second_page_is_refused(tmp_path):
+    def as_tifffile_does(classes, stem):  # Pillow inverts what it is told to mark as white at 0
+        Image.fromarray(classes == 0).save(f"{stem}.tif", tiffinfo={262: 0})
+
+    masks = write_masks(tmp_path, 1, save=as_tifffile_does)
+    assert (decoded(opened(tmp_path)) == (masks["val", 0] > 0)).all()
+    page = Image.fromarray(masks["val", 0])
+    page.save(tmp_path / "val/masks/0.tif", save_all=True, append_images=[page])
+    with pytest.raises(InputError, match="it has 2 pages"):
+        opened(tmp_path)
+
+
+def test_a_trained_palette_is_kept_and_held_to(tmp_path):
+    for name, order in (("a", (0, 1, 2)), ("b", (0, 2, 1))):
+        write_masks(tmp_path / name, save=lambda c, stem, order=order: with_palette(c, order).save(f"{stem}.png"))
+    trained = opened(tmp_path / "a")
+    assert (np.asarray(trained.coding.encode(np.array([[0, 1, 2]])).convert("RGB")) == COLOURS).all()
+    with pytest.raises(InputError, match="gives #800000 the index 1, and the training masks gave it 2"):
+        open_data(DataConfig(source="masks", root=tmp_path / "b"), World(), "mask", trained.coding)
+    ImageOps.flip(Image.open(tmp_path / "a/train/masks/0.png")).save(tmp_path / "a/train/masks/0.png")
+    assert opened(tmp_path / "a").fingerprint != trained.fingerprint
 
 
 def test_other_layouts_of_folders(tmp_path):

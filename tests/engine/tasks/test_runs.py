@@ -98,6 +98,8 @@ def test_tags_from_a_list_to_scores_and_predictions(tmp_path, capsys):
     assert [(line["name"], line["samples"]) for line in scores["classes"]] == [("=dog", 3), ("cat", 3), ("outdoor", 4)]
     everything = cli(capsys, "predict", tmp_path / "run", root / "x/0.png", "--set", "task.threshold=0.01")[1]
     assert all(name in everything for name in names)
+    cli(capsys, "export", tmp_path / "run", tmp_path / "hf", "--format", "transformers")
+    assert cli(capsys, "predict", tmp_path / "hf", root / "x/0.png", "--set", "task.threshold=0.01")[1] == everything
 
 
 def test_numbers_come_back_in_their_own_units_everywhere(tmp_path, capsys):
@@ -120,8 +122,13 @@ def test_numbers_come_back_in_their_own_units_everywhere(tmp_path, capsys):
     exported = timm.create_model(f"local-dir:{tmp_path / 'timm'}", pretrained=True)
     for model in (ours, exported, load_model(tmp_path / "timm")[0]):
         assert_equal(model.eval()(images), predicted, 1e-3)
-    again = cli(capsys, "predict", tmp_path / "timm", root / "x/0.png", "--format", "jsonl")[1]
-    assert json.loads(again)["values"]["year"] == pytest.approx(float(predicted[0, 0]), abs=1e-3)
+    cli(capsys, "export", tmp_path / "run", tmp_path / "hf", "--format", "transformers", "--dtype", "bf16")
+    (root / "other.csv").write_text((root / "train.csv").read_text().replace("id,file,year,lat", "id,file,Year,LAT"))
+    scores = json.loads((tmp_path / "s.json").read_text())
+    for export in ("timm", "hf"):
+        cli(capsys, "eval", tmp_path / export, "--data", root / "other.csv", "--output", tmp_path / "again.json")
+        again = json.loads((tmp_path / "again.json").read_text())
+        assert (again["mae"], again["loss"]) == pytest.approx((scores["mae"], scores["loss"]), rel=0.003)
 
 
 def segment(run, root, output):
@@ -214,6 +221,8 @@ def test_mae_shows_the_visible_patches_as_they_were(tmp_path, capsys):
         ("multilabel", {"task.class_weights": {"f": 2}}, "names 'f', which is no class"),
         ("classification", {"task.class_weights": [1, 2]}, "has 2 numbers, for 5 classes"),
         ("classification", {"task.class_weights": "equal"}, "should be balanced, or numbers"),
+        ("classification", {"task.class_weights": "balanced", "task.balanced_sampling": True}, "would correct twice"),
+        ("segmentation", {"data.train": [(np.zeros((1, 2), np.uint8), np.array([[0, 255]]))]}, "only one class"),
         ("segmentation", {"augment.auto_augment": "3a"}, "not its mask's"),
         ("segmentation", {"task.layers": [2]}, "blocks are 0 to 1"),
         ("segmentation", {"model.img_size": 13}, "needs whole patches"),

@@ -197,12 +197,20 @@ class Averaging(Task):
         return F.cross_entropy(outputs, batch.targets["label"])
 
 
+class WithAParameter(Averaging):
+    def __init__(self):
+        self.scale = nn.Parameter(torch.ones(1))
+
+
 @pytest.mark.parametrize(
     ("task", "message"),
     [
         (Averaging(), r"Averaging\.loss should give a tensor with one entry for each of the 8 samples"),
         (Averaging, "should be an instance"),
         (Task(), "has no method `loss`"),
+        (type("A", (Averaging,), {"lower_is_better": True})(), "should list the scores"),
+        (type("A", (Averaging,), {"state": lambda _: {"a": np.float32(1)}})(), r"A\.state should give plain numbers"),
+        (WithAParameter(), r"WithAParameter\.scale would not be trained"),
     ],
 )
 def test_mistakes_in_a_task(tmp_path, task, message):
