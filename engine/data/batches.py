@@ -113,21 +113,21 @@ class Batches(Dataset[_Part | str]):
         if self.mix is not None and own:
             # Positions 2k and 2k+1 of the global batch are partners, so at most two come from another rank's part.
             needed = range(own.start // 2 * 2, own.stop + own.stop % 2)
-        inputs = _repeated(self.blank[0], len(needed))
-        targets = {name: _repeated(blank, len(needed)) for name, blank in self.blank[1].items()}
-        valid, damaged = torch.zeros(len(needed), dtype=torch.bool), []
+        blank_input, blank_targets = self.blank
+        inputs, each = blank_input.new_zeros(len(needed), *blank_input.shape), [blank_targets] * len(needed)
+        is_read, damaged = [False] * len(needed), []
         for row, position in enumerate(range(needed.start, min(needed.stop, len(batch)))):
             try:
-                inputs[row], found = self._sample(step, *batch[position])
+                inputs[row], each[row] = self._sample(step, *batch[position])
             except DamagedSample as error:
                 if not self.data.skip_damaged:
                     raise InputError(f"{error}. To pass over such files, set data.skip_damaged=true.") from None
                 if position in own:
                     damaged.append(str(error))
-                continue
-            valid[row] = True
-            for name, target in found.items():
-                targets[name][row] = target
+            else:
+                is_read[row] = True
+        valid = torch.tensor(is_read, dtype=torch.bool)
+        targets = {name: _stacked([one[name] for one in each], blank) for name, blank in blank_targets.items()}
         if self.mix is not None:
             targets = self.mix(step, inputs, targets, valid)
         kept = slice(own.start - needed.start, own.stop - needed.start)
@@ -155,8 +155,8 @@ class Batches(Dataset[_Part | str]):
 _VALID = "is a valid sample"
 
 
-def _repeated(blank: Tensor, count: int) -> Tensor:
-    return blank.expand(count, *blank.shape).clone(memory_format=torch.contiguous_format)
+def _stacked(rows: list[Tensor], blank: Tensor) -> Tensor:
+    return torch.stack(rows) if rows else blank.new_zeros(0, *blank.shape)
 
 
 def _forms(targets: Targets) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:

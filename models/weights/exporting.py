@@ -61,7 +61,7 @@ def export(
         )
     elif weights.task is not None and weights.task["name"] == "multilabel":
         notes.append("each logit is a tag of its own: take their sigmoids, not their softmax")
-    if gives_numbers(weights) and dtype != "fp32":
+    if gives_numbers(weights) and dtype != "fp32" and target != "vit2d":
         notes.append(f"the head stays in fp32. Run it so: {dtype} has too few digits for numbers in their own units")
     written = WRITERS[target](description)
     notes += written.notes

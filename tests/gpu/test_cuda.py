@@ -14,8 +14,10 @@ import torch.nn.functional as F
 from tests.support.counting import waiting_refused
 from tests.support.pool import Pools
 from tests.support.reference import assert_equal, backward, batch, gradients, pair
-from tests.support.runs import assert_same_progress, losses, prepared, run_to_end, train, train_in_two_goes
-from vit2d import models
+from tests.support.runs import assert_same_progress, losses, metrics, prepared, run_to_end, train, train_in_two_goes
+from tests.support.tasks import TASKS, overrides, samples
+from tests.support.tasks import settings as task_settings
+from vit2d import engine, models
 from vit2d.models import Grid
 from vit2d.models.parallel import local, process_count, squarest
 
@@ -101,9 +103,26 @@ def test_training_and_resuming_follow_one_cpu(on_device, tmp_path, recipe, setti
     assert_same_progress(tmp_path / "found", tmp_path / "expected", f"{recipe} parallel.device=cpu", share)
 
 
-def steps_without_waiting(device, output, settings):
+def each_task_on(device, folder, more):
+    for task in TASKS:
+        given = overrides(task, folder / task) | {"data.train": samples(task, 16, 0), "data.val": samples(task, 8, 1)}
+        with torch.compiler.set_stance(force_backend="aot_eager" if device == "cpu" else None):
+            engine.train("quickstart.yaml", given | {"parallel.device": device, "train.epochs": 1} | more)
+
+
+@pytest.mark.slow
+def test_each_task_compiled_follows_one_cpu(on_device, tmp_path):
+    on_device(each_task_on, tmp_path / "found", {"parallel.transport": "native", "train.compile": True})
+    each_task_on("cpu", tmp_path / "expected", {})
+    for task in TASKS:
+        found, expected = (metrics(tmp_path / name / task)[-1] for name in ("found", "expected"))
+        assert (found["loss"], found["val_loss"]) == pytest.approx((expected["loss"], expected["val_loss"]), rel=2e-3)
+
+
+def steps_without_waiting(device, output, settings, task=None):
     """Steps 2 to 4, with their readings and votes. The loader is left out: it works on the host."""
-    experiment = prepared(output, f"{RECIPE} {settings} parallel.device={device} parallel.transport=native")
+    given = {} if task is None else task_settings(task, train=40) | {"model": {"img_size": 12}}
+    experiment = prepared(output, f"{settings} parallel.device={device} parallel.transport=native", **given)
     between, watched = experiment.batches.between, []
 
     def watching(first, last):
@@ -120,4 +139,11 @@ def steps_without_waiting(device, output, settings):
 
 @pytest.mark.parametrize("settings", ["optimizer.name=adamw train.precision=fp16", "optimizer.name=lamb"])
 def test_no_step_waits_for_the_device(on_device, tmp_path, settings):
-    assert on_device(steps_without_waiting, tmp_path, f"{settings} train.max_steps=5")[0] == [2, 3, 4]
+    assert on_device(steps_without_waiting, tmp_path, f"{RECIPE} {settings} train.max_steps=5")[0] == [2, 3, 4]
+
+
+@pytest.mark.parametrize("task", TASKS)
+@pytest.mark.slow
+def test_no_task_waits_for_the_device(on_device, tmp_path, task):
+    weighted = "" if task in ("regression", "mae") else "task.class_weights=balanced"
+    assert on_device(steps_without_waiting, tmp_path, f"{weighted} train.max_steps=5", task)[0] == [2, 3, 4]
