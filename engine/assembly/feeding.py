@@ -12,6 +12,7 @@ from ...models import InputError
 from ...models.parallel import host_generators_restored
 from ..config import AugmentConfig
 from ..data import (
+    Batch,
     Batches,
     MaskTransform,
     Order,
@@ -37,6 +38,10 @@ class Feed:
     samples: int
     windows: Windows | None = None
 
+    def first_index(self, batch: Batch) -> int:
+        """Of this row's share, among all that the batches give."""
+        return (batch.step - 1) * self.batches.order.batch_size + batch.first_sample
+
     def count(self, indices: np.ndarray) -> int:
         """How many of the data's samples these are."""
         return len(indices if self.windows is None else np.unique(self.windows.pictures_of(indices)))
@@ -55,11 +60,13 @@ class Feeder:
     def for_evaluation(self, samples: Samples, labelled: bool = True) -> Feed:
         """In the data's order, and no more at once than a pass of training has."""
         network, train, data = self._network, self._config.train, self._config.data
-        windows, read = None, self._whole(samples, None, labelled)
+        windows = None
         if self._task.labels == "mask":
             classes = len(network.names) if labelled else None
             windows = Windows(samples, classes, self._mask_transform(None), data.window_overlap, network.grid.world)
             read = self._windowed(windows, labelled)
+        else:
+            read = self._whole(samples, None, labelled)
         order = Order(len(samples if windows is None else windows), -(-train.batch_size // train.accumulation))
         return Feed(Batches(read, self._blank(samples, labelled), order, network.grid, data), len(samples), windows)
 

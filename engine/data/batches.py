@@ -121,7 +121,7 @@ class Batches(Dataset[_Part | str]):
                 inputs[row], each[row] = self._sample(step, *batch[position])
             except DamagedSample as error:
                 if not self.data.skip_damaged:
-                    raise InputError(f"{error}. To pass over such files, set data.skip_damaged=true.") from None
+                    raise error.refusal() from None
                 if position in own:
                     damaged.append(str(error))
             else:

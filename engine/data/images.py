@@ -20,6 +20,9 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 class DamagedSample(InputError):
     """A file that `data.skip_damaged` may pass over."""
 
+    def refusal(self) -> InputError:
+        return InputError(f"{self}. To pass over such files, set data.skip_damaged=true.")
+
 
 def open_image(path: Path, max_pixels: int) -> Image.Image:
     with opened(path, max_pixels) as image:

@@ -117,6 +117,11 @@ def at_most(samples: Samples, limit: int | None) -> Samples:
     return Chosen(samples, np.sort(generator_for("subset").permutation(len(samples))[:limit]))
 
 
+def number_names(count: int) -> list[str]:
+    """For numbers that come without names."""
+    return ["value"] if count == 1 else [f"value_{number}" for number in range(1, count + 1)]
+
+
 def class_list(found: Iterable[str], given: Sequence[str]) -> list[str]:
     """One list for all splits: the user's, or else the names found, with 2 before 10."""
     if len(set(given)) < len(given):

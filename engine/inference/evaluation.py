@@ -59,7 +59,7 @@ def evaluate(network: Network, feed: Feed, interrupted: Callable[[], bool] = lam
         for batch in feed.batches.one_epoch():
             if interrupted():
                 return None
-            first = (batch.step - 1) * order.batch_size + batch.first_sample
+            first = feed.first_index(batch)
             with grid.at(Place(0, first), seed=0):
                 outputs = task.forward(network.model, batch)
                 losses = each_sample(task, "loss", task.loss(outputs, batch), batch)

@@ -50,7 +50,7 @@ def _records(network: Network, feed: Feed) -> Iterator[tuple[int, Record]]:
     grid, task = network.grid, network.task
     with evaluating(network):
         for batch in feed.batches.one_epoch():
-            first = (batch.step - 1) * feed.batches.order.batch_size + batch.first_sample
+            first = feed.first_index(batch)
             with grid.at(Place(0, first), seed=0):
                 records = task.predict(task.forward(network.model, batch), batch)
             for damage in batch.damaged:

@@ -9,7 +9,7 @@ from ....models.errors import InputError
 from ....models.parallel import host_generators_restored
 from ...config import DataConfig
 from ..labels import LabelKind, item_and_label
-from ..splits import Splits, hold_out
+from ..splits import Splits, hold_out, number_names
 
 
 def open_custom(data: DataConfig, kind: LabelKind) -> Splits:
@@ -25,7 +25,7 @@ def open_custom(data: DataConfig, kind: LabelKind) -> Splits:
     if not names and kind == "numbers" and len(train):
         with host_generators_restored():
             count = np.asarray(item_and_label(train, 0, kind)[1]).size
-        names = ["value"] if count == 1 else [f"value_{number}" for number in range(1, count + 1)]
+        names = number_names(count)
     if not names and kind not in ("none", "any"):
         raise InputError("the Dataset has no `classes`: list their names in data.classes")
     if data.val is not None:

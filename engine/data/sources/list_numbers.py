@@ -7,6 +7,7 @@ import numpy as np
 
 from ....models.errors import InputError, some_of
 from ...config import DataConfig
+from ..splits import number_names
 from .list_classes import ListLabels
 from .tables import Table
 
@@ -29,7 +30,7 @@ def read_numbers(tables: list[Table], data: DataConfig) -> ListLabels:
     rest = [first.name_of(column) for column in first.other_columns if column not in columns]
     note = f"numbers from {some_of(names, 8)}{f'; passed over: {some_of(rest)}' if rest else ''}"
     if not first.header:
-        names = ["value"] if len(names) == 1 else [f"value_{number}" for number in range(1, len(names) + 1)]
+        names = number_names(len(names))
     return ListLabels(labels, names, [note])
 
 

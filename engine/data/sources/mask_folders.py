@@ -175,5 +175,5 @@ def _inspect(data: DataConfig, pair: Pair) -> Census | str:
     except DamagedSample as damage:
         if data.skip_damaged:
             return str(damage)
-        raise InputError(f"{damage}. To pass over such files, set data.skip_damaged=true.") from None
+        raise damage.refusal() from None
     return census
