@@ -1,13 +1,17 @@
 """The numbers that define a Vision Transformer."""
 
+import copy
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from enum import Enum, auto
-from typing import Any, Literal
+from typing import Any, Literal, get_args, get_origin
 
 from .errors import InputError
+from .layers import BlockStyle, Lora, hidden_width
 from .tokens import TokenLayout
+
+ROTARY_SETTINGS = ("rope_temperature", "rope_grid_offset", "rope_grid_indexing", "rope_rotate_half", "ref_feat_shape")
 
 
 class Role(Enum):
@@ -23,6 +27,7 @@ class Clash(Enum):
 
     NONE = auto()  # they are adapted, the model adopts their value, or it does not matter
     TENSORS = auto()  # tensors are missing or left over, which `strict=False` allows
+    HEAD = auto()  # likewise, but it matters only to a head that is kept
     REFUSED = auto()
 
 
@@ -34,7 +39,7 @@ class Option:
     timm: str | None = None  # the argument of timm's VisionTransformer that gives the same function
     clash: Clash = Clash.NONE
     check: Callable[[str, Any], None] | None = None
-    feature: str | None = None  # how a message names what a value other than the default adds
+    since: int = 1  # the first version of a description that can hold a value other than the default
 
 
 def _require(condition: bool, complaint: str) -> None:
@@ -54,13 +59,22 @@ def _flag(name: str, value: object) -> None:
     _require(value in (True, False), f"{name} must be True or False, not {value!r}")
 
 
+def _count(name: str, value: object) -> None:
+    _require(type(value) is int and value >= 0, f"{name} must be a whole number from 0, not {value!r}")
+
+
 def _option(default: Any, *args: Any, **kwargs: Any) -> Any:
     return field(default=default, metadata={"option": Option(*args, **kwargs)})
 
 
+def _variant(default: Any, timm: str | None, clash: Clash, check: Any = None) -> Any:
+    """A way in which later ViTs differ from the first."""
+    return _option(default, Role.VARIANT, timm, clash, _flag if isinstance(default, bool) else check, since=3)
+
+
 @dataclass(frozen=True)
 class Architecture:
-    """docs/config.md explains each field. Files leave out defaults, so a default can never change."""
+    """docs/config.md and docs/models.md explain each field. Files leave out defaults, so a default can never change."""
 
     img_size: int | tuple[int, int] = _option(224, Role.INPUT, "img_size")
     patch_size: int = _option(16, Role.INPUT, "patch_size", check=_positive)
@@ -74,30 +88,64 @@ class Architecture:
     attn_drop_rate: float = _option(0.0, Role.TRAINING, check=_rate)
     drop_path_rate: float = _option(0.0, Role.TRAINING, check=_rate)
     act_layer: str = _option("gelu", Role.VARIANT, "act_layer", Clash.REFUSED)
-    global_pool: Literal["token", "avg"] = _option(
-        "token", Role.VARIANT, "global_pool", Clash.TENSORS, feature="average pooling"
+    global_pool: Literal["token", "avg", "max", "avgmax", "map", "token_avg"] = _option(
+        "token", Role.VARIANT, "global_pool", Clash.HEAD
     )
-    init_values: float | None = _option(None, Role.VARIANT, "init_values", Clash.TENSORS, feature="LayerScale")
-    pre_norm: bool = _option(False, Role.VARIANT, "pre_norm", Clash.TENSORS, feature="norm before the blocks")
+    init_values: float | None = _option(None, Role.VARIANT, "init_values", Clash.TENSORS)
+    pre_norm: bool = _option(False, Role.VARIANT, "pre_norm", Clash.TENSORS)
     qkv_bias: bool = _option(True, Role.VARIANT, "qkv_bias", Clash.TENSORS)
     norm_eps: float = _option(1e-6, Role.VARIANT, check=_positive)
-    num_frames: int | None = _option(None, Role.INPUT, check=_positive, feature="tubelet embedding")
+    num_frames: int | None = _option(None, Role.INPUT, check=_positive)
     tubelet_size: int = _option(1, Role.INPUT, check=_positive)
-    projection_dim: int | None = _option(None, Role.VARIANT, None, Clash.TENSORS, _positive, feature="cosine head")
+    projection_dim: int | None = _option(None, Role.VARIANT, None, Clash.TENSORS, _positive)
     quantization: str | None = _option(None, Role.STORAGE)
     pos_drop_rate: float | None = _option(None, Role.TRAINING, check=_rate)
     mlp_drop_rate: float | None = _option(None, Role.TRAINING, check=_rate)
     drop_path_uniform: bool = _option(False, Role.TRAINING, check=_flag)
+    class_token: bool = _variant(True, "class_token", Clash.TENSORS)
+    reg_tokens: int = _variant(0, "reg_tokens", Clash.TENSORS, _count)
+    pos_embed: Literal["learn", "none"] = _variant("learn", "pos_embed", Clash.TENSORS)
+    no_embed_class: bool = _variant(False, "no_embed_class", Clash.NONE)
+    embed_norm_layer: Literal["none", "layernorm", "rmsnorm"] = _variant("none", "embed_norm_layer", Clash.TENSORS)
+    norm_layer: Literal["layernorm", "rmsnorm"] = _variant("layernorm", "norm_layer", Clash.REFUSED)
+    mlp_layer: Literal["mlp", "swiglu_packed", "swiglu"] = _variant("mlp", "mlp_layer", Clash.REFUSED)
+    qk_norm: bool = _variant(False, "qk_norm", Clash.TENSORS)
+    scale_attn_norm: bool = _variant(False, "scale_attn_norm", Clash.TENSORS)
+    scale_mlp_norm: bool = _variant(False, "scale_mlp_norm", Clash.TENSORS)
+    proj_bias: bool = _variant(True, "proj_bias", Clash.TENSORS)
+    key_bias: bool = _variant(True, None, Clash.TENSORS)
+    qkv_fused: bool = _variant(True, None, Clash.NONE)
+    attn_only_layer_scale: bool = _variant(False, None, Clash.TENSORS)
+    rope_type: Literal["none", "cat", "dinov3"] = _variant("none", None, Clash.REFUSED)
+    rope_temperature: float = _variant(10000.0, None, Clash.REFUSED, _positive)
+    rope_grid_offset: float = _variant(0.0, None, Clash.REFUSED)
+    rope_grid_indexing: Literal["ij", "xy"] = _variant("ij", None, Clash.REFUSED)
+    rope_rotate_half: bool = _variant(False, None, Clash.REFUSED)
+    ref_feat_shape: int | tuple[int, int] | None = _variant(None, None, Clash.REFUSED)
+    final_norm: bool = _variant(True, "final_norm", Clash.TENSORS)
+    fc_norm: bool | None = _variant(None, "fc_norm", Clash.NONE, _flag)
+    pool_include_prefix: bool = _variant(False, "pool_include_prefix", Clash.HEAD)
+    attn_pool_num_heads: int | None = _variant(None, None, Clash.REFUSED, _positive)
+    attn_pool_mlp_ratio: float | None = _variant(None, None, Clash.NONE, _positive)
+    cosine_head: bool = _variant(False, None, Clash.HEAD)
+    lora: Lora | None = _option(None, Role.STORAGE, since=3)  # noqa: RUF009
 
     def __post_init__(self) -> None:
-        if isinstance(self.img_size, list):
-            object.__setattr__(self, "img_size", tuple(self.img_size))
+        if isinstance(self.ref_feat_shape, int):
+            object.__setattr__(self, "ref_feat_shape", (self.ref_feat_shape,) * 2)
+        if self.lora is not None:
+            object.__setattr__(self, "lora", Lora.of(self.lora))
+        for entry in fields(self):
+            value = getattr(self, entry.name)
+            if isinstance(value, list):
+                object.__setattr__(self, entry.name, tuple(value))
+            if get_origin(entry.type) is Literal and value not in get_args(entry.type):
+                raise InputError(f"{entry.name} must be one of {', '.join(get_args(entry.type))}, not {value!r}")
         for name, option in options().items():
             if option.check is not None and getattr(self, name) is not None:
                 option.check(name, getattr(self, name))
         _require(self.num_classes >= 0, f"num_classes cannot be {self.num_classes}")
         _require(self.hidden_dim > 0, f"mlp_ratio {self.mlp_ratio} leaves the MLP no width")
-        _require(self.global_pool in ("token", "avg"), f"global_pool must be token or avg, not '{self.global_pool}'")
         _require(
             self.embed_dim % self.num_heads == 0,
             f"embed_dim {self.embed_dim} is not a multiple of num_heads {self.num_heads}",
@@ -110,6 +158,32 @@ class Architecture:
             (self.num_frames or self.tubelet_size) % self.tubelet_size == 0,
             f"num_frames {self.num_frames} is not a multiple of tubelet_size {self.tubelet_size}",
         )
+        self._check_variants()
+
+    def _check_variants(self) -> None:
+        pool, head_dim = self.global_pool, self.embed_dim // self.num_heads
+        _require(
+            self.class_token or pool not in ("token", "token_avg"),
+            f"global_pool {pool} needs a class token: set it to avg or map",
+        )
+        _require(
+            pool != "token_avg" or not (self.projection_dim or self.cosine_head),
+            "global_pool token_avg cannot feed a cosine head",
+        )
+        _require(
+            pool != "map" or self.embed_dim % self.pool_heads == 0,
+            f"embed_dim {self.embed_dim} is not a multiple of attn_pool_num_heads {self.pool_heads}",
+        )
+        _require(not self.qk_norm or head_dim > 1, "qk_norm needs heads that are wider than 1")
+        if self.rope_type != "none":
+            _require(head_dim % 4 == 0, f"rotary positions need heads whose width is a multiple of 4, not {head_dim}")
+            _require(
+                not self.num_frames or self.pos_embed == "learn",
+                "rotary positions do not tell a video's frames apart: set pos_embed to learn as well",
+            )
+            _require(
+                self.rope_type == "cat" or self.ref_feat_shape is None, "ref_feat_shape is for rope_type cat alone"
+            )
 
     @property
     def image_shape(self) -> tuple[int, int]:
@@ -123,7 +197,8 @@ class Architecture:
     def tokens(self) -> TokenLayout:
         height, width = self.image_shape
         steps = self.num_frames // self.tubelet_size if self.num_frames else 1
-        return TokenLayout(prefix=1, patch_grid=(steps, height // self.patch_size, width // self.patch_size))
+        patch_grid = (steps, height // self.patch_size, width // self.patch_size)
+        return TokenLayout(prefix=int(self.class_token) + self.reg_tokens, patch_grid=patch_grid)
 
     @property
     def patch_volume(self) -> int:
@@ -131,12 +206,37 @@ class Architecture:
 
     @property
     def hidden_dim(self) -> int:
-        return int(self.embed_dim * self.mlp_ratio)
+        return hidden_width(self.embed_dim, self.mlp_ratio, self.mlp_layer)
+
+    @property
+    def mlp_matrices(self) -> int:
+        """How many matrices of `embed_dim` x `hidden_dim` an MLP has."""
+        return 2 if self.mlp_layer == "mlp" else 3
+
+    @property
+    def block_style(self) -> BlockStyle:
+        return BlockStyle(**{entry.name: getattr(self, entry.name) for entry in fields(BlockStyle)})
+
+    @property
+    def normalises_after_pooling(self) -> bool:
+        return self.global_pool in ("avg", "max", "avgmax") if self.fc_norm is None else self.fc_norm
+
+    @property
+    def pool_heads(self) -> int:
+        return self.attn_pool_num_heads or self.num_heads
+
+    @property
+    def pool_mlp_ratio(self) -> float:
+        return self.attn_pool_mlp_ratio or self.mlp_ratio
+
+    @property
+    def head_inputs(self) -> int:
+        return self.projection_dim or self.embed_dim * (2 if self.global_pool == "token_avg" else 1)
 
     @property
     def training_flops(self) -> int:
         """Matrix-product operations for one sample, forward and backward, in a model that skips nothing."""
-        blocks = self.depth * block_flops(self.tokens.count, self.embed_dim, self.hidden_dim)
+        blocks = self.depth * block_flops(self.tokens.count, self.embed_dim, self.hidden_dim, self.mlp_matrices)
         embedding = 4 * self.tokens.patches * self.patch_volume * self.embed_dim  # its input needs no gradient
         return blocks + embedding + 6 * self.embed_dim * self.num_classes
 
@@ -150,24 +250,66 @@ class Architecture:
         """The fields that are not at their default."""
         return {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}
 
-    def unsupported(self, supported: Collection[str]) -> list[str]:
-        """What this model computes with that a program lacks, if it has only the `supported` fields."""
-        computing = options(Role.SIZE, Role.VARIANT, Role.INPUT)
-        lacking = [name for name in self.differences() if name in computing and name not in supported]
-        return [computing[name].feature or name for name in lacking]
+    def effects(self) -> dict[str, Any]:
+        """What the fields mean for the function. One that has no effect beside the others is left out."""
+        effects = {name: getattr(self, name) for name in options(Role.SIZE, Role.VARIANT, Role.INPUT)}
+        effects |= {
+            "img_size": self.image_shape,
+            "mlp_ratio": self.hidden_dim,
+            "mlp_layer": self.mlp_matrices,
+            "init_values": bool(self.init_values),
+            "fc_norm": self.normalises_after_pooling,
+            "attn_pool_num_heads": self.pool_heads,
+            "attn_pool_mlp_ratio": int(self.embed_dim * self.pool_mlp_ratio),
+        }
+        idle = self._idle_fields()
+        return {name: effect for name, effect in effects.items() if name not in idle}
+
+    def _idle_fields(self) -> set[str]:
+        is_idle = {
+            "no_embed_class": True,  # positions can move into the prefix tokens, and out again
+            "qkv_fused": True,
+            "tubelet_size": not self.num_frames,
+            "key_bias": not self.qkv_bias,
+            "attn_only_layer_scale": not self.init_values,
+            "fc_norm": not self.final_norm,
+            "pool_include_prefix": self.global_pool == "token" or not self.tokens.prefix,
+            "cosine_head": not self.num_classes or bool(self.projection_dim),
+            **dict.fromkeys(("attn_pool_num_heads", "attn_pool_mlp_ratio"), self.global_pool != "map"),
+            **dict.fromkeys(ROTARY_SETTINGS, self.rope_type == "none"),
+        }
+        return {name for name, idle in is_idle.items() if idle}
+
+    def differs_from(self, other: "Architecture") -> list[str]:
+        """The fields by which the two compute differently."""
+        theirs = other.effects()
+        return [name for name, effect in self.effects().items() if theirs.get(name, effect) != effect]
+
+    def supposing(self, values: Mapping[str, Any]) -> "Architecture":
+        """A copy to compare with. It is not checked, and need not be one that can be built."""
+        supposed = copy.copy(self)
+        vars(supposed).update(values)
+        return supposed
 
     def timm_arguments(self) -> dict[str, Any]:
-        """The arguments of timm's `VisionTransformer` for the same function, `norm_eps` and dropout aside."""
-        names = {name: option.timm for name, option in options().items() if option.timm}
-        # timm takes the eps in a norm class. Without num_frames, tubelet_size has no effect.
-        if lacking := self.unsupported([*names, "norm_eps", "tubelet_size"]):
-            raise InputError(f"timm's ViT has no {lacking[0]}")
-        return {theirs: getattr(self, ours) for ours, theirs in names.items()}
+        """The fields that timm's `VisionTransformer` has too, with layers still by their names."""
+        chosen = self.differences()
+        return {
+            option.timm: getattr(self, name)
+            for name, option in options().items()
+            if option.timm and (option.since == 1 or name in chosen)
+        }
 
 
-def block_flops(tokens: int, width: int, hidden: int) -> int:
+def block_flops(tokens: int, width: int, hidden: int, mlp_matrices: int = 2) -> int:
     """Matrix-product operations of one block for one sample, forward and backward."""
-    return 6 * tokens * width * (4 * width + 2 * hidden + 2 * tokens)
+    return 6 * tokens * width * (4 * width + mlp_matrices * hidden + 2 * tokens)
+
+
+def ratio_for(hidden: int, width: int) -> float:
+    """An `mlp_ratio` that gives this many units, although the product is rounded down."""
+    ratio = hidden / width
+    return ratio if int(width * ratio) == hidden else math.nextafter(ratio, math.inf)
 
 
 def options(*roles: Role) -> dict[str, Option]:

@@ -1,14 +1,14 @@
 """From an outline, which has shapes and no values, to a model that is ready to train."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
 
 from .errors import InputError
-from .layers import ViTBlock2D, quantize_outline
-from .parallel import Grid
+from .layers import Lora, ViTBlock2D, add_adapters, quantize_outline
+from .parallel import Grid, matching, slots
 
 
 @dataclass(frozen=True)
@@ -24,10 +24,18 @@ class Options:
     bf16_weights: Sequence[str]
     compile: bool | str
     overlap: int | str
+    freeze_backbone: bool
 
 
-def build(outline: nn.Module, grid: Grid, options: Options, quantization: str | None = None) -> None:
+def build(
+    outline: nn.Module, grid: Grid, options: Options, quantization: str | None = None, lora: Lora | None = None
+) -> None:
     """Parts of `outline` that are already on the grid stay as they are."""
+    if lora is not None or options.freeze_backbone:
+        options = _freeze_all_but_head(outline, options)
+    for block in list(outline.modules()):
+        if lora is not None and isinstance(block, ViTBlock2D):
+            add_adapters(block, lora)
     quantize_outline(outline, quantization)
     for block in outline.modules():
         if isinstance(block, ViTBlock2D) and block.grid_unit is None:
@@ -44,6 +52,14 @@ def build(outline: nn.Module, grid: Grid, options: Options, quantization: str | 
         bf16_weights=options.bf16_weights,
         overlap=options.overlap,
     )
+
+
+def _freeze_all_but_head(outline: nn.Module, options: Options) -> Options:
+    """Returns options in which `bf16_weights` spares all that is to be trained, so that `*` means the frozen body."""
+    for slot in slots(outline):
+        slot.parameter.requires_grad_(slot.name.startswith("head."))
+    halved = [slot.name for slot in matching(slots(outline), options.bf16_weights) if not slot.parameter.requires_grad]
+    return replace(options, bf16_weights=halved)
 
 
 def compiles(setting: bool | str, device_type: str) -> bool:

@@ -7,17 +7,20 @@ from typing import Literal
 import numpy as np
 import torch
 import torchvision.transforms.v2.functional as vision
-from PIL import Image
+from PIL import Image, ImageOps
 from torch import Tensor
 from torchvision.transforms import InterpolationMode
+
+from .errors import InputError
 
 
 @dataclass(frozen=True)
 class Preprocessing:
     """Resize to the model's size divided by `crop_pct`, crop the centre, normalise.
 
-    `squash` resizes both sides, where otherwise the shorter side decides. timm resizes with Pillow and rounds the
-    crop's corner; transformers resizes with torch and rounds it down. `style` follows one of them exactly.
+    `squash` resizes both sides, where otherwise the shorter side decides. With `border` the longer side does, and the
+    rest is filled with the mean colour. timm resizes with Pillow and rounds the crop's corner; transformers resizes
+    with torch and rounds it down, and for DINOv3 does so in floating point. `style` follows one of them exactly.
     """
 
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
@@ -25,7 +28,8 @@ class Preprocessing:
     crop_pct: float = 0.875
     interpolation: str = "bicubic"
     squash: bool = False
-    style: Literal["timm", "transformers"] = "timm"
+    style: Literal["timm", "transformers", "transformers_float"] = "timm"
+    border: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "mean", tuple(self.mean))
@@ -40,21 +44,38 @@ class Preprocessing:
 
     def apply(self, image: Image.Image | Tensor, shape: tuple[int, int]) -> Tensor:
         """A tensor is [..., channels, height, width], as bytes or as floats from 0 to 1."""
+        if isinstance(image, Image.Image):
+            image = with_channels(ImageOps.exif_transpose(image), len(self.mean))
         return self.normalise(self.fit(image, shape))
 
     def fit(self, image: Image.Image | Tensor, shape: tuple[int, int]) -> Image.Image | Tensor:
-        if self.style == "transformers" and isinstance(image, Image.Image):
+        if self.style != "timm" and isinstance(image, Image.Image):
             image = vision.pil_to_tensor(image)
-        height, width = self.resized_shape(shape)
-        if not self.squash:
-            old_height, old_width = vision.get_size(image)
-            if height * old_width >= width * old_height:
-                width = max(width, int(height * old_width / old_height))
-            else:
-                height = max(height, int(width * old_height / old_width))
-        image = vision.resize(image, [height, width], InterpolationMode(self.interpolation), antialias=True)
-        halve = round if self.style == "timm" else int
+        if self.style == "transformers_float":
+            image = vision.to_dtype(image, torch.float32, scale=True)
+        size = self._size_for(vision.get_size(image), shape)
+        image = vision.resize(image, size, InterpolationMode(self.interpolation), antialias=True)
+        if size[0] < shape[0] or size[1] < shape[1]:
+            image = self._padded(image, max(0, shape[0] - size[0]), max(0, shape[1] - size[1]))
+        (height, width), halve = vision.get_size(image), round if self.style == "timm" else int
         return vision.crop(image, halve((height - shape[0]) / 2), halve((width - shape[1]) / 2), *shape)
+
+    def _size_for(self, old: list[int], shape: tuple[int, int]) -> list[int]:
+        height, width = self.resized_shape(shape)
+        if self.squash:
+            return [height, width]
+        if self.border or (self.style == "timm" and height != width):
+            ratio = (max if self.border else min)(old[0] / height, old[1] / width)
+            return [max(1, round(side / ratio)) for side in old]
+        if height * old[1] >= width * old[0]:
+            return [height, max(width, int(height * old[1] / old[0]))]
+        return [max(height, int(width * old[0] / old[1])), width]
+
+    def _padded(self, image: Image.Image | Tensor, rows: int, columns: int) -> Image.Image | Tensor:
+        fill = [mean if self.border else 0.0 for mean in self.mean]
+        if isinstance(image, Image.Image) or not image.is_floating_point():
+            fill = [round(255 * value) for value in fill]
+        return vision.pad(image, [columns // 2, rows // 2, columns - columns // 2, rows - rows // 2], fill)
 
     def normalise(self, image: Image.Image | Tensor) -> Tensor:
         pixels = vision.pil_to_tensor(image) if isinstance(image, Image.Image) else image
@@ -70,4 +91,20 @@ class Preprocessing:
 
     def __str__(self) -> str:
         mean, std = (", ".join(f"{value:.3g}" for value in values) for values in (self.mean, self.std))
-        return f"mean {mean}; deviation {std}; {self.interpolation}; crop {self.crop_pct:.3g}"
+        manner = "; padded to a border" if self.border else "; squashed" if self.squash else ""
+        return f"mean {mean}; deviation {std}; {self.interpolation}; crop {self.crop_pct:.3g}{manner}"
+
+
+def with_channels(image: Image.Image, channels: int) -> Image.Image:
+    """8-bit grey or RGB, with anything transparent laid on white."""
+    if channels not in (1, 3):
+        raise InputError(f"images have 1 or 3 channels. For in_chans={channels}, use a Dataset that gives tensors.")
+    if image.mode.startswith("I") or image.mode == "F":
+        # Pillow's own conversion cuts these off at 255.
+        values = np.asarray(image, dtype=np.float32)
+        white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
+        image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    mode = "L" if channels == 1 else "RGB"
+    return image if image.mode == mode else image.convert(mode)

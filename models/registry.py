@@ -62,6 +62,26 @@ vit_large_2d_patch16_224 = _shipped("vit_large_2d_patch16_224", _LARGE, 16, 224)
 vit_large_2d_patch16_384 = _shipped("vit_large_2d_patch16_384", _LARGE, 16, 384)
 vit_large_2d_patch32_224 = _shipped("vit_large_2d_patch32_224", _LARGE, 32, 224)
 vit_large_2d_patch32_384 = _shipped("vit_large_2d_patch32_384", _LARGE, 32, 384)
+vit_huge_2d_patch14_224 = _shipped("vit_huge_2d_patch14_224", (1280, 32, 16), 14, 224)
+vit_giant_2d_patch14_224 = _shipped("vit_giant_2d_patch14_224", (1408, 40, 16), 14, 224, mlp_ratio=48 / 11)
+# DINOv3's largest model, as timm's vit_7b_patch16_dinov3 has it, but pooled by its class token as in the original.
+vit_7b_2d_patch16_224 = _shipped(
+    "vit_7b_2d_patch16_224",
+    (4096, 40, 32),
+    16,
+    224,
+    mlp_ratio=2.0,
+    mlp_layer="swiglu",
+    act_layer="silu",
+    qkv_bias=False,
+    init_values=1e-5,
+    norm_eps=1e-5,
+    reg_tokens=4,
+    pos_embed="none",
+    rope_type="dinov3",
+    rope_temperature=100.0,
+    rope_rotate_half=True,
+)
 
 # Small enough to train on a CPU.
 vit_micro_2d_patch4_8 = _shipped("vit_micro_2d_patch4_8", (64, 3, 4), 4, 8)

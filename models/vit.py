@@ -11,7 +11,19 @@ from torch import Tensor, nn
 from .architecture import Architecture, options
 from .building import Options, build
 from .errors import InputError, did_you_mean
-from .layers import LayerNorm2D, ViTBlock2D, ViTHead2D, ViTPatchEmbedding2D, ViTTokenFuser2D, own_width, whole_width
+from .layers import (
+    AttentionPool,
+    LayerNorm2D,
+    Rotary,
+    ViTBlock2D,
+    ViTHead2D,
+    ViTPatchEmbedding2D,
+    ViTTokenFuser2D,
+    norm_named,
+    own_width,
+    pool,
+    whole_width,
+)
 from .parallel import Grid, PartitionedLayer, Place, outputs_in_order, run_in_order, spared_from_decay
 from .tokens import select_tokens
 
@@ -29,6 +41,7 @@ class VisionTransformer2D(PartitionedLayer):
         bf16_weights: patterns of parameters to freeze and store in bf16.
         compile: run each block as one graph of `torch.compile`; "auto" does so on a GPU.
         overlap: into how many parts a branch cuts its input, so that one travels while another is computed.
+        freeze_backbone: train the head alone. `lora` does so too, and adds adapters to the blocks.
     """
 
     gathered_as_one = False
@@ -59,6 +72,7 @@ class VisionTransformer2D(PartitionedLayer):
         bf16_weights: Sequence[str] = (),
         compile: bool | str = False,
         overlap: int | str = "auto",
+        freeze_backbone: bool = False,
         **family: Any,
     ) -> None:
         grid = grid or Grid()
@@ -68,14 +82,19 @@ class VisionTransformer2D(PartitionedLayer):
         sizes = (img_size, patch_size, in_chans, num_classes, embed_dim, depth, num_heads, mlp_ratio)
         self.architecture = Architecture(*sizes, drop_rate, attn_drop_rate, drop_path_rate, act_layer, **family)
         self.num_classes, self.embed_dim, self.recompute = num_classes, embed_dim, recompute
-        chosen = Options(seed, dtype, precision, recompute, memory, offload, bf16_weights, compile, overlap)
+        chosen = Options(
+            seed, dtype, precision, recompute, memory, offload, bf16_weights, compile, overlap, freeze_backbone
+        )
         self.options = dict(vars(chosen))
         self._outline(self.architecture, grid)
-        build(self, grid, chosen, self.architecture.quantization)
+        build(self, grid, chosen, self.architecture.quantization, self.architecture.lora)
 
     def _outline(self, spec: Architecture, grid: Grid) -> None:
         def norm_if(wanted: bool) -> nn.Module:
-            return LayerNorm2D(spec.embed_dim, spec.norm_eps, grid=grid) if wanted else nn.Identity()
+            return norm(spec.norm_layer) if wanted else nn.Identity()
+
+        def norm(name: str) -> LayerNorm2D:
+            return norm_named(name, spec.embed_dim, spec.norm_eps, grid)
 
         self.patch_embed = ViTPatchEmbedding2D(
             spec.img_size,
@@ -86,9 +105,20 @@ class VisionTransformer2D(PartitionedLayer):
             num_frames=spec.num_frames,
             tubelet_size=spec.tubelet_size,
             bias=not spec.pre_norm,
+            norm=None if spec.embed_norm_layer == "none" else norm(spec.embed_norm_layer),
         )
         pos_drop = spec.drop_rate if spec.pos_drop_rate is None else spec.pos_drop_rate
-        self.token_fuser = ViTTokenFuser2D(spec.tokens.patches, spec.embed_dim, grid=grid, drop_rate=pos_drop)
+        self.token_fuser = ViTTokenFuser2D(
+            spec.tokens.patches,
+            spec.embed_dim,
+            grid=grid,
+            drop_rate=pos_drop,
+            class_token=spec.class_token,
+            reg_tokens=spec.reg_tokens,
+            pos_embed=spec.pos_embed,
+            no_embed_class=spec.no_embed_class,
+        )
+        self.rope = _rotary(spec)
         self.norm_pre = norm_if(spec.pre_norm)
         self.blocks = nn.ModuleList(
             ViTBlock2D(
@@ -104,23 +134,31 @@ class VisionTransformer2D(PartitionedLayer):
                 init_values=spec.init_values,
                 act_layer=spec.act_layer,
                 norm_eps=spec.norm_eps,
+                style=spec.block_style,
             )
             for rate in spec.drop_path_rates()
         )
-        self.norm = norm_if(spec.global_pool == "token")
-        self.fc_norm = norm_if(spec.global_pool == "avg")
+        self.norm = norm_if(spec.final_norm and not spec.normalises_after_pooling)
+        self.attn_pool = None
+        if spec.global_pool == "map":
+            self.attn_pool = AttentionPool(
+                spec.pool_heads, spec.pool_mlp_ratio, spec.act_layer, norm(spec.norm_layer), grid=grid
+            )
+        self.fc_norm = norm_if(spec.final_norm and spec.normalises_after_pooling)
         self.projection = None
         if spec.projection_dim:
             self.projection = ViTHead2D(spec.embed_dim, spec.projection_dim, grid=grid, bias=False)
-        self.head = ViTHead2D(spec.projection_dim or spec.embed_dim, spec.num_classes, grid=grid)
+        vectors = 2 if spec.global_pool == "token_avg" else 1
+        self.head = ViTHead2D(spec.head_inputs // vectors, spec.num_classes, grid=grid, vectors=vectors)
 
     def forward(self, x: Tensor, step: int | None = None, first_sample: int | None = None) -> Tensor:
         """Logits [samples, classes] for this row's samples. `step` and `first_sample` tell drop-path where it is."""
-        by_token = self.architecture.global_pool == "token"
-        x = self._encode(x, self.locate(x, step, first_sample), class_token_only=by_token)
-        x = self.norm(x[:, 0]) if by_token else self.fc_norm(self.architecture.tokens.patches_of(x).mean(1))
+        spec, place = self.architecture, self.locate(x, step, first_sample)
+        x = self.fc_norm(self._pooled(self._encode(x, place, class_token_only=spec.global_pool == "token"), place))
         if self.projection is not None:
             x = own_width(self, F.normalize(self.projection(x), dim=-1))
+        elif spec.cosine_head and spec.num_classes:
+            x = own_width(self, F.normalize(whole_width(self, x, self.embed_dim), dim=-1))
         return self.head(x)
 
     def forward_features(self, x: Tensor, step: int | None = None, first_sample: int | None = None) -> Tensor:
@@ -176,10 +214,13 @@ class VisionTransformer2D(PartitionedLayer):
         """For vit2d's decoders: the prefix and the `chosen` patches alone, normalised, at this column's width."""
         place, layout = self.locate(x), self.architecture.tokens
 
+        def visible(tokens: Tensor) -> Tensor:
+            return torch.cat([layout.prefix_of(tokens), select_tokens(layout.patches_of(tokens), chosen)], dim=1)
+
         def encode(x: Tensor) -> Tensor:
-            x = self._embed(x, place)
-            x = torch.cat([layout.prefix_of(x), select_tokens(layout.patches_of(x), chosen)], dim=1)
-            return self.norm(run_in_order(self.blocks, lambda block, x: block(x, place), x))
+            x, rope = self._embed(x, place)
+            rope = None if rope is None else visible(rope.expand(len(x), -1, -1))
+            return self.norm(run_in_order(self.blocks, lambda block, x: _call(block, x, place, rope), visible(x)))
 
         return self.own_unit().run(encode, x)
 
@@ -197,17 +238,47 @@ class VisionTransformer2D(PartitionedLayer):
     def _features(self, x: Tensor, place: Place) -> Tensor:
         return whole_width(self, self.norm(self._encode(x, place, class_token_only=False)), self.embed_dim)
 
-    def _embed(self, x: Tensor, place: Place) -> Tensor:
-        return self.norm_pre(self.token_fuser(self.patch_embed(x), place))
+    def _embed(self, x: Tensor, place: Place) -> tuple[Tensor, Tensor | None]:
+        """The tokens, and their rotary angles."""
+        x = self.norm_pre(self.token_fuser(self.patch_embed(x), place))
+        return x, None if self.rope is None else self.rope.table(self.architecture.tokens, x)
 
     def _block_slices(self, x: Tensor, place: Place, blocks: Sequence[int]) -> list[Tensor]:
-        return outputs_in_order(self.blocks, lambda block, x: block(x, place), self._embed(x, place), blocks)
+        x, rope = self._embed(x, place)
+        return outputs_in_order(self.blocks, lambda block, x: _call(block, x, place, rope), x, blocks)
 
     def _encode(self, x: Tensor, place: Place, class_token_only: bool) -> Tensor:
-        x = self._embed(x, place)
+        x, rope = self._embed(x, place)
         passed = count(1)
         last = len(self.blocks) if class_token_only else None
-        return run_in_order(self.blocks, lambda block, x: block(x, place, next(passed) == last), x)
+        return run_in_order(self.blocks, lambda block, x: _call(block, x, place, rope, next(passed) == last), x)
+
+    def _pooled(self, x: Tensor, place: Place) -> Tensor:
+        spec = self.architecture
+        if spec.global_pool == "token":
+            return self.norm(x[:, 0])
+        if self.attn_pool is not None:
+            return self.attn_pool(self.norm(x if spec.pool_include_prefix else spec.tokens.patches_of(x)), place)
+        return pool(self.norm(x), spec.global_pool, spec.tokens, spec.pool_include_prefix)
+
+
+def _call(block: nn.Module, x: Tensor, place: Place, rope: Tensor | None, class_token_only: bool = False) -> Tensor:
+    """A user's subclass of the block need not know of rotary positions, unless the model has them."""
+    return block(x, place, class_token_only) if rope is None else block(x, place, class_token_only, rope)
+
+
+def _rotary(spec: Architecture) -> Rotary | None:
+    if spec.rope_type == "none":
+        return None
+    return Rotary(
+        spec.rope_type,
+        spec.embed_dim // spec.num_heads,
+        temperature=spec.rope_temperature,
+        grid_offset=spec.rope_grid_offset,
+        grid_indexing=spec.rope_grid_indexing,
+        rotate_half=spec.rope_rotate_half,
+        ref_feat_shape=spec.ref_feat_shape,
+    )
 
 
 def _positions(indices: int | Sequence[int] | None, depth: int) -> list[int]:

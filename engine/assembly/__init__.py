@@ -1,7 +1,20 @@
 """From a config to a task's model on its grid, and to the batches that feed it."""
 
-from .blueprint import Blueprint, join_world
+from .blueprint import Blueprint, join_world, open_config_weights
+from .class_matching import as_two_classes, match_classes, rows_named
 from .feeding import Feed, Feeder
 from .network import Network, assemble, saved_masks
 
-__all__ = ["Blueprint", "Feed", "Feeder", "Network", "assemble", "join_world", "saved_masks"]
+__all__ = [
+    "Blueprint",
+    "Feed",
+    "Feeder",
+    "Network",
+    "as_two_classes",
+    "assemble",
+    "join_world",
+    "match_classes",
+    "open_config_weights",
+    "rows_named",
+    "saved_masks",
+]

@@ -1,5 +1,6 @@
 """The config's ViT before it is built: its arguments, its weights and its grid."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from ...models.building import Options
 from ...models.parallel import World, process_count, replica_count, squarest
 from ...models.preprocessing import Preprocessing
 from ...models.registry import outline
-from ...models.weights import Weights, arguments_for, open_weights
+from ...models.weights import Weights, arguments_for, open_weights, require_settled
 from ..config import Config
 from ..data import CLASS_COUNTS
 from ..messages import log
@@ -26,12 +27,18 @@ class Blueprint:
     name: str | None
     arguments: dict[str, Any]
     weights: Weights | None
+    makes_head_from_text: bool = False
 
     @classmethod
-    def for_training(cls, config: Config, classes: int | None = None) -> "Blueprint":
-        """Without `classes`, the data is not opened: their number comes from the config, if it tells."""
-        model, weights = config.model, _open(config)
-        arguments = model.overrides
+    def for_training(
+        cls, config: Config, classes: int | None = None, begun_with: Mapping[str, Any] | None = None
+    ) -> "Blueprint":
+        """Without `classes`, the data is not opened: their number comes from the config, if it tells.
+
+        A run that is resumed keeps the fields that it was `begun_with`, however its weights would be read today.
+        """
+        model, weights = config.model, open_config_weights(config)
+        arguments = {**(begun_with or {}), **model.overrides}
         if count := classes or len(config.data.classes) or CLASS_COUNTS.get(config.data.source):
             arguments = {"num_classes": count} | arguments
         if classes and arguments["num_classes"] < classes:
@@ -39,28 +46,34 @@ class Blueprint:
                 f"model.num_classes is {arguments['num_classes']}, and the data has {classes}. Leave it out."
             )
         if weights is not None and model.name is None:
-            arguments = arguments_for(weights, {"quantization": None} | arguments)
-        elif weights is not None:
-            arguments = {
-                name: weights.facts[name] for name in options(Role.VARIANT) if name in weights.facts
-            } | arguments
+            arguments = arguments_for(weights, {"quantization": None, "lora": None} | arguments, model.strict)
+        elif weights is not None and model.name is not None:
+            if model.strict and outline(model.name, **model.arguments).architecture.rope_type == "none":
+                require_settled(weights, arguments)
+            arguments = _variant_of(weights, model.strict) | arguments
         elif model.name is None:  # a Task's own model, of which only the input's shape is known
             arguments = {"patch_size": 1} | arguments
-        return cls(config, model.name, arguments, weights)
+        # SigLIP gets a plain head unless it is asked, since timm and transformers can take only that.
+        return cls(config, model.name, arguments, weights).with_text_head(bool(model.templates) or _is_clip(weights))
 
     @classmethod
-    def for_inference(cls, config: Config) -> "Blueprint":
+    def for_inference(cls, config: Config, weights: Weights | None = None) -> "Blueprint":
         """The model that the weights were made for."""
-        weights = _open(config)
+        weights = weights or open_config_weights(config)
         if weights is None:
             raise InputError("name the weights: a file, a folder, a run, a Hugging Face id or a timm name")
         heads = {} if "num_heads" in weights.facts or not config.model.name else {"num_heads": _heads(config)}
-        return cls(config, None, arguments_for(weights, heads | config.model.overrides), weights)
+        blueprint = cls(
+            config, None, arguments_for(weights, heads | config.model.overrides, config.model.strict), weights
+        )
+        is_zero_shot = weights.has_text_tower and not weights.facts["num_classes"]
+        return blueprint.with_text_head(bool(config.model.templates) or _is_clip(weights) or is_zero_shot)
 
-    @property
-    def makes_head_from_text(self) -> bool:
-        facts = self.weights.facts if self.weights else {}
-        return bool(self.config.model.templates or (facts.get("projection_dim") and not facts["num_classes"]))
+    def with_text_head(self, wanted: bool) -> "Blueprint":
+        if not wanted:
+            return self
+        cosine = {} if self.arguments.get("projection_dim") else {"cosine_head": True}
+        return replace(self, arguments=self.arguments | cosine, makes_head_from_text=True)
 
     def of_a_vit(self) -> "Blueprint":
         """Itself, unless the config leaves the whole model to a Task."""
@@ -83,6 +96,7 @@ class Blueprint:
             bf16_weights=self.config.model.bf16_weights,
             compile=train.compile,
             overlap=parallel.overlap,
+            freeze_backbone=train.freeze_backbone,
         )
 
     def create(self, grid: Grid, **chosen: Any) -> VisionTransformer2D:
@@ -125,11 +139,26 @@ def join_world(config: Config) -> World:
     return world
 
 
-def _open(config: Config) -> Weights | None:
+def open_config_weights(config: Config) -> Weights | None:
     model = config.model
     if model.weights is None:
         return None
-    return open_weights(model.weights, ema=model.ema, num_heads=_heads(config))
+    return open_weights(model.weights, ema=model.ema, num_heads=_heads(config), prefix=model.prefix, base=model.base)
+
+
+def _variant_of(weights: Weights, strict: bool) -> dict[str, Any]:
+    """The fields in which a named model follows its weights. Unless `strict`, bare keys may simply be missing."""
+    known = weights.assumed | weights.facts
+    variant = {name: known[name] for name in options(Role.VARIANT) if name in known}
+    if not strict and "global_pool" in weights.assumed:
+        for name in ("class_token", "pos_embed", "final_norm", "proj_bias", "fc_norm"):
+            del variant[name]
+        variant["global_pool"] = "avg" if "fc_norm.weight" in weights.tensors else "token"
+    return variant
+
+
+def _is_clip(weights: Weights | None) -> bool:
+    return weights is not None and bool(weights.facts.get("projection_dim")) and not weights.facts["num_classes"]
 
 
 def _heads(config: Config) -> int | None:

@@ -27,6 +27,7 @@ from ..data import MaskCoding
 from ..messages import log
 from ..tasks import TASKS, Setup, Task, check_built
 from .blueprint import Blueprint
+from .class_matching import with_rows_for
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -58,8 +59,11 @@ class Network:
 
     @property
     def training_flops(self) -> int | None:
-        of_backbone = None if self.backbone is None else self.backbone.architecture.training_flops
-        return getattr(self.model, "training_flops", of_backbone)
+        if self.backbone is None:
+            return getattr(self.model, "training_flops", None)
+        # Of three products a layer, a frozen one spares that for its weight, and with no adapter that for its input.
+        products = 2 if self.backbone.architecture.lora else 1 if self.options.freeze_backbone else 3
+        return getattr(self.model, "training_flops", self.backbone.architecture.training_flops) * products // 3
 
     def describe(self) -> Description:
         spec = self.backbone.architecture if self.backbone else self.input
@@ -100,17 +104,27 @@ class Network:
             weights = replace(weights, tensors=tensors, facts=weights.facts | {"num_classes": 0})
         if isinstance(self.task, TASKS["regression"]):
             weights = standardised(weights, self.task.state())
+        notes: list[str] = []
+        if (
+            not whole
+            and self.task.labels in ("class", "tags")
+            and backbone.num_classes
+            and "head.bias" in weights.tensors
+        ):
+            weights, notes = with_rows_for(weights, self.names, backbone.num_classes, settings.class_order)
         lines = [str(load_opened(backbone, weights, strict=settings.strict, quiet=True))]
         if self.blueprint.makes_head_from_text and backbone.num_classes and self.task.labels == "class":
             assert settings.weights is not None
             load_text_head(backbone, settings.weights, self.names, settings.templates or DEFAULT_TEMPLATES)
             lines.append(f"  the head is built from the names of {len(self.names)} classes")
-        elif weights.class_names not in (None, self.names) and 0 < weights.facts["num_classes"] == len(self.names):
-            lines.append("  the head is kept, although its classes had other names")
+        else:
+            lines += [f"  {note}" for note in notes]
         return lines
 
     def _can_keep_head(self, weights: Weights) -> bool:
         """Classes' logits are no start for numbers, nor are numbers for classes or for other numbers."""
+        if weights.tensors.get("head.weight") and weights.tensors["head.weight"].shape[-1] != self.input.head_inputs:
+            return False
         if self.task.labels == "numbers" or gives_numbers(weights):
             return bool(_saved(weights, self.task)) and weights.class_names == self.names
         return True
@@ -151,6 +165,10 @@ def assemble(
     check_built(task)
     held = next((module for module in shard(model).modules() if module in backbones), None)
     assert held is None or isinstance(held, VisionTransformer2D)
+    if held is None and (spec.lora is not None or options.freeze_backbone):
+        raise InputError(
+            "model.lora and train.freeze_backbone are for the ViT of `setup.backbone`, which this model does not hold"
+        )
     spec = held.architecture if held else spec
     return Network(task, model, held, grid, blueprint, options, spec, preprocessing, names, masks)
 
@@ -164,7 +182,7 @@ def _on_grid(model: M, grid: Grid, options: Options) -> M:
     placed = {slot.parameter for unit in units_of(model) for slot in unit.slots}
     if all(slot.parameter in placed for slot in slots(model, grid)):
         return grid.shard(model) if vars(model).get("grid_unit") is None else model
-    build(model, grid, replace(options, bf16_weights=()))
+    build(model, grid, replace(options, bf16_weights=(), freeze_backbone=False))
     return model
 
 

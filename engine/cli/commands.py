@@ -11,14 +11,15 @@ import torch
 from ...models import InputError, list_models
 from ...models.atomic import replacing
 from ...models.registry import outline
-from ...models.weights import Weights, best_checkpoint, describe, open_weights
+from ...models.weights import Weights, best_checkpoint, describe, recorded_with
 from ...models.weights import export as export_weights
 from .. import inference, planning
-from ..assembly import Blueprint
+from ..assembly import Blueprint, open_config_weights
 from ..config import Config, load_config
 from ..messages import launched_rank
 from ..tasks import TASKS, task_for
 from ..training import run_config
+from .embeddings import write_embeddings
 from .predictions import write_predictions
 from .reports import scores_as_text
 
@@ -70,18 +71,19 @@ def plan(options: Namespace) -> None:
 
 
 def eval(options: Namespace) -> None:
-    weights, run_config = open_weights(_source(options)), Path(options.weights, "config.yaml")
+    weights, run_config = _recorded(options), Path(options.weights, "config.yaml")
+    task = None if options.knn or weights.task is None else weights.task["name"]
     data: dict[str, Any] = {}
     if options.data:
-        kind = task_for(_inference_config(options, weights, {}).task).labels
+        kind = "class" if options.knn else task_for(_inference_config(options, task, {}).task).labels
         folder = "masks" if kind == "mask" else "video" if weights.facts.get("num_frames") else "folder"
         data = {"source": "list" if Path(options.data).is_file() else folder, "root": options.data}
-        data |= {"train": None, "val": None, "val_fraction": 0}
+        data |= {"train": None, "val": None} | ({} if options.knn else {"val_fraction": 0})
     elif options.config is None and run_config.is_file():
         data = load_config(str(run_config)).data.model_dump()
     elif options.config is None and not any(word.startswith("data.") for word in options.set):
         raise InputError("name the data with --data or --config")
-    evaluation, classes = inference.score(_inference_config(options, weights, data))
+    evaluation, classes = inference.score(_inference_config(options, task, data), options.knn)
     if _is_first_rank():
         print(scores_as_text(evaluation, classes))
         if options.output:
@@ -90,7 +92,8 @@ def eval(options: Namespace) -> None:
 
 
 def predict(options: Namespace) -> None:
-    config = _inference_config(options, open_weights(_source(options)), _given({"classes": options.classes}))
+    task = _recorded(options).task
+    config = _inference_config(options, task["name"] if task else None, _given({"classes": options.classes}))
     predictions = inference.predict(config, options.inputs, options.top)
     if _is_first_rank():
         write_predictions(predictions, options.output, options.format)
@@ -98,35 +101,60 @@ def predict(options: Namespace) -> None:
         deque(predictions, maxlen=0)
 
 
+def embed(options: Namespace) -> None:
+    output = Path(options.output)
+    if output.suffix.lower() != ".npz" or output.is_dir():
+        raise InputError(f"--output should be a file that ends in .npz, not {output}")
+    embeddings = inference.embed(_inference_config(options, None, {}), options.inputs, options.patches)
+    if _is_first_rank():
+        write_embeddings(embeddings, output)
+    else:
+        deque(embeddings, maxlen=0)
+
+
 def inspect(options: Namespace) -> None:
-    print(describe(open_weights(_source(options), ema=options.ema)))
+    print(describe(*_opened(options)))
 
 
 def export(options: Namespace) -> None:
-    model = load_config(None, options.set, {"model": {"weights": _source(options)}}).model
-    weights = open_weights(_source(options), ema=options.ema, num_heads=model.num_heads)
+    weights, overrides = _opened(options)
     target = options.format or ("vit2d" if options.quantize else "timm")
-    for note in export_weights(weights, Path(options.output), target, options.dtype, options.quantize, model.overrides):
+    for note in export_weights(weights, Path(options.output), target, options.dtype, options.quantize, overrides):
         print(f"note: {note}")
-    automatic = "AutoModelForImageClassification" if weights.facts["num_classes"] else "AutoModel"
+    automatic = "AutoModelForImageClassification" if (weights.facts | overrides)["num_classes"] else "AutoModel"
     calls = {
         "timm": f"timm.create_model({f'local-dir:{options.output}'!r}, pretrained=True)",
         "transformers": f"transformers.{automatic}.from_pretrained({options.output!r})",
+        "peft": f"peft.PeftModel.from_pretrained(timm_model, {options.output!r})",
         "vit2d": f"vit2d.models.load_model({options.output!r})",
     }
     print(f"Exported {weights.origin} to {options.output}. Load it with {calls[target]}")
 
 
-def _inference_config(options: Namespace, weights: Weights, data: dict[str, Any]) -> Config:
+def _opened(options: Namespace) -> tuple[Weights, dict[str, Any]]:
+    """The weights, and the fields of their architecture that `--set` gives."""
+    config = load_config(None, options.set, {"model": {"weights": _source(options), "ema": options.ema}})
+    weights = open_config_weights(config)
+    assert weights is not None
+    return weights, config.model.overrides
+
+
+def _recorded(options: Namespace) -> Weights:
+    """The task must be known before the config can be checked, so only the choice of a ViT is read from it yet."""
+    chosen = [word for word in options.set if word.strip().startswith("model.prefix")]
+    settings = load_config(None, chosen, {"model": {"weights": _source(options)}}).model
+    return recorded_with(_source(options), settings.prefix)
+
+
+def _inference_config(options: Namespace, task: str | None, data: dict[str, Any]) -> Config:
     # A training config's templates built its first head, which the trained one must not give way to.
-    model = {"weights": _source(options), "ema": options.ema, "templates": options.template or []}
+    model = {"weights": _source(options), "ema": options.ema, "templates": getattr(options, "template", None) or []}
     given: dict[str, Any] = {"model": model, "data": data, "train": {} if options.config else {"batch_size": 32}}
-    name = weights.task["name"] if weights.task else None
-    if name in TASKS:
-        given["task"] = {"name": name}
+    if task in TASKS:
+        given["task"] = {"name": task}
     config = load_config(options.config, options.set, given)
-    if name is not None and name not in TASKS and config.task.own is None:
-        raise InputError(f"{weights.origin} was trained with the Task {name}: name its Python config with --config")
+    if task is not None and task not in TASKS and config.task.own is None:
+        raise InputError(f"{options.weights} was trained with the Task {task}: name its Python config with --config")
     return config
 
 

@@ -50,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
         if config:
             sub.add_argument("--config", required=not weights, help="a YAML or Python file, or a shipped one's name")
             sub.add_argument("--nproc", type=_count, default=1, help="the number of processes")
-        if config or name == "export":
+        if config or name in ("export", "inspect"):
             sub.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change a config key")
         return sub
 
@@ -71,23 +71,37 @@ def _parser() -> argparse.ArgumentParser:
     )
     score.add_argument("--output", help="also write the scores to this JSON file")
 
+    score.add_argument(
+        "--knn",
+        type=_count,
+        nargs="?",
+        const=20,
+        metavar="K",
+        help="score the backbone by its K nearest training samples (default 20), and not by a head",
+    )
+
+    embed = command("embed", "write the features of files, or of the files in folders", config=True, weights=True)
+    embed.add_argument("inputs", nargs="+", metavar="FILE")
+    embed.add_argument("--output", required=True, help="a .npz file, which gets `features` and `paths`")
+    embed.add_argument("--patches", action="store_true", help="a vector for each patch, and not one for each file")
+
     predict = command("predict", "run weights on files, or on the files in folders", config=True, weights=True)
     predict.add_argument("inputs", nargs="+", metavar="FILE")
     predict.add_argument("--top", type=_count, default=3, help="how many labels to give for each file")
     predict.add_argument("--output", help="a .csv or .jsonl file (default: the terminal), or a new folder for masks")
     predict.add_argument("--format", choices=["text", "csv", "jsonl"], help="default: by the output's name")
     predict.add_argument(
-        "--classes", nargs="+", metavar="NAME", help="class names; CLIP weights build a head from them"
+        "--classes", nargs="+", metavar="NAME", help="class names; CLIP and SigLIP weights build a head from them"
     )
     for sub in (score, predict):
-        sub.add_argument("--template", action="append", help="for CLIP weights, a prompt such as 'a photo of a {}.'")
+        sub.add_argument("--template", action="append", help="for CLIP and SigLIP, a prompt such as 'a photo of a {}.'")
 
-    command("inspect", "describe weights without building a model", weights=True)
+    command("inspect", "describe weights, and say whether they load", weights=True)
 
-    export = command("export", "write a folder that timm or transformers loads", weights=True)
+    export = command("export", "write a folder that timm, transformers or PEFT loads", weights=True)
     export.add_argument("output", help="a new folder")
     export.add_argument(
-        "--format", choices=["timm", "transformers", "vit2d"], help="default: timm, or vit2d if quantized"
+        "--format", choices=["timm", "transformers", "peft", "vit2d"], help="default: timm, or vit2d if quantized"
     )
     export.add_argument("--dtype", choices=["fp32", "bf16", "fp16"], default="fp32")
     export.add_argument("--quantize", metavar="SCHEME", help="int8, fp8, int4, or int4-gN for groups of N")

@@ -13,7 +13,7 @@ from ...models.errors import InputError, did_you_mean
 from ..text_files import read_text
 from .document import Document
 from .python_reader import read_python
-from .schema import ColumnsConfig, Config
+from .schema import ColumnsConfig, Config, LoraConfig
 from .yaml_reader import read_assignment, read_yaml
 
 _SHIPPED = Path(configs.__file__).parent
@@ -98,13 +98,16 @@ def _explain(error: Any, document: Document, file: str) -> str:
     where, key = document.origin(path) or file, ".".join(path)
     if error["type"] == "extra_forbidden" and len(error["loc"]) > 2:
         inner = error["loc"][2]
-        return f"{where}: unknown key '{key}.{inner}'. {did_you_mean(inner, ColumnsConfig.model_fields)}"
+        siblings = (LoraConfig if key == "model.lora" else ColumnsConfig).model_fields
+        return f"{where}: unknown key '{key}.{inner}'. {did_you_mean(inner, siblings)}"
     if error["type"] == "extra_forbidden":
         sections = {name: section for name in Config.model_fields if (section := _section((name,)))}
         homes = [f"{name}.{path[-1]}" for name, section in sections.items() if path[-1] in section.model_fields]
         siblings = (_section(path[:-1]) or Config).model_fields
         hint = f"Did you mean '{homes[0]}'?" if homes else did_you_mean(path[-1], siblings)
         return f"{where}: unknown key '{key}'. {hint}"
+    if key == "model.lora" and len(error["loc"]) > 2:
+        key += f".{error['loc'][2]}"
     problem = error["msg"].removeprefix("Value error, ").removeprefix("Input ").partition(", unable")[0]
     if error["type"] == "model_type":
         problem = "should be a section of keys"

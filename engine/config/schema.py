@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import fields
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import (
     AfterValidator,
@@ -14,6 +14,7 @@ from pydantic import (
 )
 
 from ...models.architecture import Architecture
+from ...models.layers import Target
 from ...models.parallel import MOST_OVERLAP
 from .task_schema import TaskConfig
 from .values import (
@@ -34,6 +35,15 @@ from .values import (
 )
 
 _architecture_keys: dict[str, Any] = {field.name: (field.type | None, None) for field in fields(Architecture)}  # type: ignore[operator]
+
+
+class LoraConfig(Section):
+    rank: Count = 8
+    alpha: Positive | None = None
+    targets: Annotated[list[Target], BeforeValidator(as_list), Field(min_length=1)] = list(get_args(Target))
+
+
+_architecture_keys["lora"] = (LoraConfig | None, None)
 _ArchitectureKeys: Any = create_model("_ArchitectureKeys", __base__=Section, **_architecture_keys)
 
 
@@ -42,6 +52,9 @@ class ModelConfig(_ArchitectureKeys):
     weights: Text | None = None
     strict: bool = True
     ema: bool = False
+    prefix: Text | None = None
+    base: Text | None = None
+    class_order: Annotated[Literal["data", "timm", "torchvision"], AnyCase] = "data"
     bf16_weights: Texts = []
     templates: Texts = []
     arguments: dict[str, Any] = {}
@@ -49,6 +62,8 @@ class ModelConfig(_ArchitectureKeys):
     @property
     def overrides(self) -> dict[str, Any]:
         given = {name: getattr(self, name) for name in _architecture_keys if getattr(self, name) is not None}
+        if self.lora is not None:
+            given["lora"] = self.lora.model_dump()
         return given | self.arguments
 
 
@@ -174,6 +189,7 @@ class TrainConfig(Section):
     clip_grad_norm: Positive | None = None
     ema_decay: BelowOne | None = None
     freeze: Texts = []
+    freeze_backbone: bool = False
     shuffle: bool = True
     drop_last: bool = False
     log_every: Count = 10

@@ -12,6 +12,7 @@ from torch import Tensor
 from torchvision.transforms.v2.functional import to_pil_image
 
 from ...models.errors import InputError
+from ...models.preprocessing import with_channels
 
 # Pillow can read many more, some by starting other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
@@ -65,18 +66,3 @@ def opened(path: Path, max_pixels: int) -> Iterator[Image.Image]:
         raise DamagedSample(f"{path} is {'not an image' if path.stat().st_size else 'empty'}") from None
     except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
         raise DamagedSample(f"{path} cannot be read: {error}") from None
-
-
-def with_channels(image: Image.Image, channels: int) -> Image.Image:
-    """8-bit grey or RGB, with anything transparent laid on white."""
-    if channels not in (1, 3):
-        raise InputError(f"images have 1 or 3 channels. For in_chans={channels}, use a Dataset that gives tensors.")
-    if image.mode.startswith("I") or image.mode == "F":
-        # Pillow's own conversion cuts these off at 255.
-        values = np.asarray(image, dtype=np.float32)
-        white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
-        image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    mode = "L" if channels == 1 else "RGB"
-    return image if image.mode == mode else image.convert(mode)

@@ -16,10 +16,10 @@ from torchvision import transforms
 
 from ...models.architecture import Architecture
 from ...models.errors import InputError
-from ...models.preprocessing import Preprocessing
+from ...models.preprocessing import Preprocessing, with_channels
 from ..config import AugmentConfig, DataConfig
 from .clips import ClipReader
-from .images import decode_image, with_channels
+from .images import decode_image
 
 Step = Callable[[Any], Any]
 
@@ -38,8 +38,8 @@ class Transform:
             )
         elif data.source == "video":
             raise InputError("data.source video needs a video model: set model.num_frames")
-        fit: Step = partial(preprocessing.apply, shape=model.image_shape)
-        self._steps = _augmentations(model, preprocessing, augment) if augment else [fit]
+        fit: Step = partial(preprocessing.fit, shape=model.image_shape)
+        self._steps = _augmentations(model, preprocessing, augment) if augment else [fit, preprocessing.normalise]
 
     def __call__(self, item: Any) -> Tensor:
         if isinstance(item, Tensor) and item.is_floating_point():

@@ -14,7 +14,7 @@ from ...models.parallel import Place
 from ..assembly import Blueprint, Feed, Feeder, Network, join_world
 from ..config import Config
 from ..data import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Files, Windows, files_under
-from ..tasks import Classification, task_for
+from ..tasks import Classification, Features, Task, task_for
 from .evaluation import evaluating
 from .trained import trained_network
 
@@ -30,9 +30,19 @@ class Prediction:
 
 def predict(config: Config, inputs: Sequence[str], top: int) -> Iterator[Prediction]:
     """For files and the files in folders, in order. Every rank iterates, and rank 0 gets the predictions."""
-    world, blueprint, task = join_world(config), Blueprint.for_inference(config), task_for(config.task)
+    task = task_for(config.task)
     if isinstance(task, Classification):
         task.top = top
+    return _run(config, inputs, task)
+
+
+def embed(config: Config, inputs: Sequence[str], patches: bool) -> Iterator[Prediction]:
+    """Likewise, but each record has the `features` of the weights' ViT, whatever their task."""
+    return _run(config, inputs, Features(patches))
+
+
+def _run(config: Config, inputs: Sequence[str], task: Task) -> Iterator[Prediction]:
+    world, blueprint = join_world(config), Blueprint.for_inference(config)
     suffixes = VIDEO_SUFFIXES if blueprint.arguments.get("num_frames") else IMAGE_SUFFIXES
     files = world.on_first_rank(lambda: Files.of(Path(), _expand(inputs, suffixes)))
     network = trained_network(blueprint, world, task, config.data.classes, replace_names=True)
@@ -88,7 +98,7 @@ def _expand(inputs: Sequence[str], suffixes: tuple[str, ...]) -> Iterator[tuple[
         if not path.exists():
             raise InputError(f"{path} does not exist")
         if path.suffix.lower() in (".csv", ".tsv") and path.is_file():
-            raise InputError(f"{path} is a list, and predict takes files and folders")
+            raise InputError(f"{path} is a list, and this command takes files and folders")
         if not path.is_dir():
             yield str(path), 1
             continue

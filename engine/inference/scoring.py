@@ -1,5 +1,6 @@
 """Scoring finished weights on a config's data."""
 
+import warnings
 from dataclasses import replace
 from typing import Any
 
@@ -7,48 +8,103 @@ import numpy as np
 
 from ...models import InputError
 from ...models.errors import some_of
-from ..assembly import Blueprint, Feeder, join_world, saved_masks
+from ...models.parallel import World
+from ..assembly import (
+    Blueprint,
+    Feeder,
+    Network,
+    as_two_classes,
+    assemble,
+    join_world,
+    match_classes,
+    rows_named,
+    saved_masks,
+)
 from ..config import Config
 from ..data import LabelKind, Relabelled, Samples, at_most, checked_label, open_data
 from ..messages import log
-from ..tasks import task_for
-from .evaluation import Evaluation, evaluate
+from ..tasks import NearestNeighbours, Task, task_for
+from .evaluation import Evaluation, evaluate, evaluating
 from .trained import trained_network
 
 
-def score(config: Config) -> tuple[Evaluation, list[dict[str, Any]]]:
-    """The scores on the config's validation data, and on rank 0 those of each class."""
-    world, blueprint, task = join_world(config), Blueprint.for_inference(config), task_for(config.task)
-    assert blueprint.weights is not None
-    data, known = config.data, blueprint.weights.class_names
+def score(config: Config, neighbours: int | None = None) -> tuple[Evaluation, list[dict[str, Any]]]:
+    """The scores on the config's validation data, and on rank 0 those of each class.
+
+    With `neighbours`, so many of the nearest training samples vote, and the weights' head is not used.
+    """
+    world, blueprint = join_world(config), Blueprint.for_inference(config)
+    if neighbours is None:
+        network, samples = _with_own_head(blueprint, world, task_for(config.task))
+    else:
+        network, samples = _with_neighbours(blueprint, world, NearestNeighbours(neighbours))
+    evaluation = evaluate(network, Feeder(network).for_evaluation(samples))
+    assert evaluation is not None
+    if neighbours is not None:
+        evaluation.scores.pop("loss", None)  # a class without votes has none
+    has_table = world.rank == 0 and evaluation.scores["samples"]
+    return evaluation, network.task.by_class(evaluation.rows) if has_table else []
+
+
+def _with_own_head(blueprint: Blueprint, world: World, task: Task) -> tuple[Network, Samples]:
+    config, weights = blueprint.config, blueprint.weights
+    assert weights is not None
+    data, known = config.data, weights.class_names
     if task.labels == "mask" and known:
         data = data.model_copy(update={"classes": known})  # masks have values, which the weights tell the meaning of
-    splits = open_data(data, world, task.labels, saved_masks(blueprint.weights), known)
+    splits = open_data(data, world, task.labels, saved_masks(weights), known)
     if not len(splits.val):  # nothing is held out, so all of it is scored
         splits = replace(splits, val=at_most(splits.train, config.data.max_val_samples))
     if not len(splits.val):
         raise InputError("the data has no validation samples")
-    for note in splits.notes:
+    notes, names, rows = list(splits.notes), splits.classes, None
+    if task.labels == "class" and weights.facts["num_classes"] == 1 and not weights.beside:
+        if len(names) != 2:
+            raise InputError(f"the model has one logit, which tells two classes apart, and the data has {len(names)}")
+        weights, note = as_two_classes(weights, names)
+        blueprint, notes = replace(blueprint, weights=weights).with_classes(2), [*notes, note]
+    if task.labels in ("class", "tags", "numbers") and not (blueprint.makes_head_from_text and weights.task is None):
+        matching = match_classes(names, weights, config.model.class_order)
+        names, rows, notes = matching.names, matching.rows, [*notes, *filter(None, [matching.note])]
+        if not any(rows) and weights.class_names is None:  # folders may be named by the rows' numbers
+            rows = rows_named(splits.classes, names)
+    for note in notes:
         log.info(note)
-    network = trained_network(blueprint, world, task, splits.classes, of_data=splits.preprocessing)
-    samples = _in_the_models_order(splits.val, task.labels, splits.classes, network.names)
-    evaluation = evaluate(network, Feeder(network).for_evaluation(samples))
-    assert evaluation is not None
-    return evaluation, task.by_class(evaluation.rows) if world.rank == 0 and evaluation.scores["samples"] else []
+    network = trained_network(blueprint, world, task, names, of_data=splits.preprocessing)
+    if rows is None or splits.classes == network.names:
+        return network, splits.val
+    return network, _in_the_models_order(splits.val, task.labels, splits.classes, network.names, rows)
 
 
-def _in_the_models_order(samples: Samples, kind: LabelKind, of_data: list[str], of_model: list[str]) -> Samples:
-    if kind not in ("class", "tags", "numbers") or of_data == of_model:
-        return samples
-    places = {name.casefold(): place for place, name in enumerate(of_model)}
-    places |= {name: place for place, name in reversed(list(enumerate(of_model)))}
-    of_each = [places.get(name, places.get(name.casefold(), -1)) for name in of_data]
-    if len(of_data) == len(of_model) and max(of_each) < 0:
-        log.info("The data's classes have other names than the model's: they are matched by order.")
-        return samples
-    if strangers := [name for name, place in zip(of_data, of_each, strict=True) if place < 0]:
+def _with_neighbours(blueprint: Blueprint, world: World, task: NearestNeighbours) -> tuple[Network, Samples]:
+    splits = open_data(blueprint.config.data, world)
+    if not len(splits.train) or not len(splits.val):
+        raise InputError("nearest neighbours need both training and validation samples: see data.val_fraction")
+    network = assemble(blueprint.of_a_vit(), world, task, splits.classes, splits.preprocessing)
+    network.load(whole=True)
+    for note in [*splits.notes, f"Looking for the neighbours among {len(splits.train):,} training samples."]:
+        log.info(note)
+    with evaluating(network):
+        for batch in Feeder(network).for_evaluation(splits.train).batches.one_epoch():
+            task.remember(network.model, batch)
+            for damage in batch.damaged:
+                warnings.warn(f"skipped: {damage}", stacklevel=1)
+    return network, splits.val
+
+
+def _in_the_models_order(
+    samples: Samples, kind: LabelKind, of_data: list[str], of_model: list[str], rows: list[list[int]]
+) -> Samples:
+    if strangers := [name for name, found in zip(of_data, rows, strict=True) if not found]:
         listing = f"{len(of_model)} classes ({some_of(of_model, 3)})"
         raise InputError(f"the model's {listing} do not include the data's {some_of(strangers)}")
+    for name, found in zip(of_data, rows, strict=True):
+        if len(found) > 1:
+            raise InputError(
+                f"the model has several classes called {name}, numbers {some_of(list(map(str, found)))}, so the data's "
+                "could be any of them. Give them names of their own in the weights' config.json."
+            )
+    of_each = [found[0] for found in rows]
     absent = some_of([of_model[place] for place in sorted(set(range(len(of_model))) - set(of_each))])
     if absent and kind == "numbers":
         raise InputError(f"the data lacks the model's {absent}")

@@ -1,19 +1,17 @@
 """Running a config's model on its grid and in timm, side by side."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from timm.models import VisionTransformer
 from torch import Tensor
 
 from ...models import VisionTransformer2D, full_state_dict
 from ...models.architecture import Architecture, Role, options
 from ...models.building import compiles
 from ...models.parallel import PRECISIONS, local, slots, torch_seeded
-from ...models.weights import load_opened
+from ...models.weights import load_opened, timm_model, timm_names
 from ..assembly import Blueprint, join_world
 from ..config import Config
 from ..messages import log
@@ -54,8 +52,10 @@ class Verdict:
 def verify(config: Config) -> Verdict:
     """Without dropout, on random images. Rank 0 holds timm's whole model, on the CPU."""
     world, blueprint = join_world(config), Blueprint.for_training(config).of_a_vit()
-    blueprint.outline().architecture.timm_arguments()  # refuses what timm cannot build, before any work
+    with torch.device("meta"):
+        timm_model(blueprint.outline().architecture)  # refuses what timm cannot build, before any work
     plain: dict[str, Any] = dict.fromkeys(options(Role.TRAINING), 0) | {"quantization": None, "bf16_weights": ()}
+    plain |= {"lora": None, "freeze_backbone": False}
     grid, memory = blueprint.grid(world)
     model = blueprint.create(grid, memory=memory, dtype=torch.float64, precision="fp32", compile=False, **plain)
     if blueprint.weights is not None:
@@ -69,7 +69,7 @@ def verify(config: Config) -> Verdict:
     samples = grid.batch_axis.size + 1  # so that the rows' shares differ
     with torch_seeded(torch.device("cpu"), "verify"):
         images = torch.randn(samples, *spec.sample_shape)
-        labels = torch.randint(spec.num_classes or spec.embed_dim, (samples,))
+        labels = torch.randint(spec.num_classes or spec.head_inputs, (samples,))
 
     state = full_state_dict(model)
     in_float64, as_configured = (_on_grid(one, images, labels) for one in (model, configured))
@@ -98,14 +98,13 @@ def _on_grid(model: VisionTransformer2D, images: Tensor, labels: Tensor) -> Resu
         gradient = slot.read(slot.parameter.grad)
         if grid.rank == 0:
             results[slot.name] = gradient / _LOSS_SCALE
-    return results
+    return timm_names(model.architecture, results)
 
 
 def _in_timm(
     spec: Architecture, state: dict[str, Tensor], images: Tensor, labels: Tensor, half: torch.dtype | None
 ) -> Results:
-    with torch.device("meta"):
-        model = VisionTransformer(**spec.timm_arguments(), norm_layer=partial(torch.nn.LayerNorm, eps=spec.norm_eps))
+    model: Any = timm_model(spec).to(images.dtype)
     model.load_state_dict({name: tensor.to(images.dtype) for name, tensor in state.items()}, assign=True)
     with torch.autocast("cpu", half, enabled=half is not None):
         logits = model(images)

@@ -169,19 +169,20 @@ def _estimate(
     own_heads = math.ceil(spec.num_heads / cols) * width // spec.num_heads
     shortened = spec.global_pool == "token"  # the last block then works on one token
     compiled = compiles(train.compile, "cuda" if hardware.is_gpu else "cpu")
+    trains_body = any(p.requires_grad for p in model.blocks.parameters())
     kept = 1.0 if compiled else fmean(_computed_share(rate) for rate in spec.drop_path_rates())
     full_blocks = spec.depth - shortened
 
     # Memory. Per token, a block keeps q, k, v, the attention's output and two tensors of the MLP's middle.
     tokens = math.ceil(samples / train.accumulation) * spec.tokens.count
-    middle = element * (4 * own_heads + 2 * own_hidden)
+    middle = element * (4 * own_heads + (2 if spec.mlp_layer == "mlp" else 4) * own_hidden)
     branch_input = 4 * own_width if saving else 2 * element * width
     block = middle + 2 * branch_input + (2 * element * own_width if spec.init_values else 0)
     saved = (
         spec.depth * 4 * own_width + block if train.recompute else kept * full_blocks * block + shortened * branch_input
     )
     working = element * (own_hidden + 2 * width)
-    activations = tokens * (saved + working + element * spec.patch_volume) + 4 * samples * pixels
+    activations = tokens * (trains_body * saved + working + element * spec.patch_volume) + 4 * samples * pixels
     moments = {"sgd": 1 if config.optimizer.momentum else 0}.get(config.optimizer.name, 2) + bool(train.ema_decay)
     state, gradients = shards.stored + 4 * moments * shards.trainable, 4 * shards.trainable
     gathered = buffers = 0.0
@@ -210,7 +211,7 @@ def _estimate(
     down = in_rows + 2 * (replicas - 1) / replicas * rounds * gradients
 
     # Time.
-    per_token = 4 * width * own_heads + 2 * width * own_hidden + 2 * spec.tokens.count * own_heads
+    per_token = 4 * width * own_heads + spec.mlp_matrices * width * own_hidden + 2 * spec.tokens.count * own_heads
     products = (8 if train.recompute else 6) * kept * full_blocks * per_token + 4 * spec.patch_volume * own_width
     computing = samples * spec.tokens.count * products / hardware.flops
     # Every column normalises the whole width, and the update reads and writes all of a rank's state.

@@ -4,9 +4,11 @@ from ...models import InputError
 from ..config import TaskConfig
 from .checks import check_built, check_new, each_sample
 from .classification import Classification
+from .features import Features
 from .mae import MaskedAutoencoding
 from .mixing import mixing_for
 from .multilabel import Multilabel
+from .neighbours import NearestNeighbours
 from .protocol import Example, Rows, Setup, Task
 from .regression import Regression
 from .score_names import score_text, score_title, value_text
@@ -16,6 +18,8 @@ __all__ = [
     "TASKS",
     "Classification",
     "Example",
+    "Features",
+    "NearestNeighbours",
     "Rows",
     "Setup",
     "Task",

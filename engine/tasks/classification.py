@@ -25,16 +25,19 @@ class Classification(Task):
     top = 3  # how many classes a prediction names
 
     def build(self, setup: Setup) -> nn.Module:
-        model, settings = setup.backbone(), setup.config.task
-        self._train = setup.config.train
-        self._names = setup.names + [str(index) for index in range(len(setup.names), model.num_classes)]
+        model = setup.backbone()
+        self._describe_classes(setup, model.num_classes)
+        return model
+
+    def _describe_classes(self, setup: Setup, outputs: int) -> None:
+        settings, self._train = setup.config.task, setup.config.train
+        self._names = setup.names + [str(index) for index in range(len(setup.names), outputs)]
         self._weights = class_weights(
-            setup, lambda labels: inverse_shares(np.bincount(labels, minlength=len(setup.names))), model.num_classes
+            setup, lambda labels: inverse_shares(np.bincount(labels, minlength=len(setup.names))), outputs
         )
-        self._wants_auc = model.num_classes <= _MOST_CLASSES_FOR_AUC or (settings.best or "").endswith("_auc")
+        self._wants_auc = outputs <= _MOST_CLASSES_FOR_AUC or (settings.best or "").endswith("_auc")
         if settings.class_weights is not None or settings.balanced_sampling:
             self.best = "val_balanced_accuracy"
-        return model
 
     def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
         logits = precise(outputs)
@@ -95,7 +98,8 @@ class Classification(Task):
         ]
 
     def predict(self, outputs: Tensor, batch: Batch) -> list[dict[str, Any]]:
-        best = precise(outputs).softmax(1).topk(min(self.top, len(self._names)))
+        logits = precise(outputs)
+        best = (logits.sigmoid() if logits.shape[1] == 1 else logits.softmax(1)).topk(min(self.top, len(self._names)))
         predictions = []
         for classes, probabilities in zip(best.indices.tolist(), best.values.tolist(), strict=True):
             top = [{"label": self._names[c], "probability": p} for c, p in zip(classes, probabilities, strict=True)]

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import warnings
+from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict
 from pathlib import Path
@@ -17,6 +18,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from ...models import InputError
 from ...models.atomic import replacing
 from ...models.parallel import grid_of, saved_buffers, slots
+from ...models.weights import is_adapter
 from ...models.weights.sources.checkpoint_format import (
     MANIFEST,
     VERSION,
@@ -32,9 +34,13 @@ from .optimization import Optimization
 class Checkpoints:
     """A checkpoint is written under another name and renamed when whole. Only then are older ones pruned."""
 
-    def __init__(self, folder: Path, model: nn.Module, optimization: Optimization, keep: int) -> None:
+    def __init__(
+        self, folder: Path, model: nn.Module, optimization: Optimization, keep: int, left_out: Collection[str] = ()
+    ) -> None:
+        """The parameters that are `left_out` are neither saved nor restored."""
         self._folder, self._optimization, self._keep = folder, optimization, keep
-        self._model, self._slots, self._world = model, slots(model), grid_of(model).world
+        self._model, self._world = model, grid_of(model).world
+        self._slots = [slot for slot in slots(model) if slot.name not in left_out]
         self._group = self._world.new_host_group()  # the writing threads must not share a group with training
         self._writer = ThreadPoolExecutor(max_workers=1)
         self._under_way: Future[str | None] | None = None
@@ -59,6 +65,8 @@ class Checkpoints:
         """Loads the tensors, and returns notices. If any rank meets damage, all raise `DamagedCheckpoint`."""
         self._refuse_other_layouts(checkpoint)
         tensors, damage = self._tensors(), None
+        for name in self._in_base(checkpoint):
+            del tensors[f"model.{name}"]
         try:
             held = checkpoint.metadata.state_dict_metadata
             absent = {key for key in tensors if key not in held and not key.startswith("model.")}
@@ -72,7 +80,8 @@ class Checkpoints:
 
     def _refuse_other_layouts(self, checkpoint: Checkpoint) -> None:
         """Tensors of the same stored shape and another order would load without complaint, and scrambled."""
-        ours = {slot.name: slot.layout for slot in self._slots}
+        in_base = self._in_base(checkpoint)
+        ours = {slot.name: slot.layout for slot in self._slots if slot.name not in in_base}
         for name in saved_buffers(self._model).keys() - checkpoint.manifest.get("buffers", []):
             raise InputError(f"{checkpoint.folder} has no {name}, which this model needs")
         for name, layout in ours.items():
@@ -86,6 +95,12 @@ class Checkpoints:
                         f"{getattr(stored, aspect)} there and {getattr(layout, aspect)} here. "
                         "To start a new run from its weights, name it in model.weights."
                     )
+
+    def _in_base(self, checkpoint: Checkpoint) -> set[str]:
+        """Those that were frozen when it was saved, and are trained from now on. They are loaded already."""
+        if not checkpoint.manifest["description"].get("base"):
+            return set()
+        return {slot.name for slot in self._slots if slot.name not in checkpoint.layouts and not is_adapter(slot.name)}
 
     def _tensors(self) -> dict[str, Tensor]:
         of_model = {slot.name: slot.parameter for slot in self._slots} | saved_buffers(self._model)

@@ -142,16 +142,18 @@ class Trainer:
             "score_name": goal.name,
             "facts": self._experiment.facts,
             "config": self._experiment.config.plain(),
-            "description": self._network.describe().to_json(),
+            "description": self._run.frozen.describe().to_json(),
         }
         self._run.checkpoints.save(manifest)
 
     def _save_weights(self) -> None:
-        description = self._network.describe()
-        description = replace(description, architecture=replace(description.architecture, quantization=None))
+        frozen, description = self._run.frozen, self._run.frozen.describe()
+        if frozen.base is None:
+            plain = replace(description.architecture, quantization=None, lora=None)
+            description = replace(description, architecture=plain)
 
         def save(name: str) -> None:
-            state = full_state_dict(self._network.model)
+            state = full_state_dict(self._network.model) if frozen.base is None else frozen.own_tensors()
             self._grid.world.on_first_rank(lambda: save_weights(self._run.folder / name, state, description))
 
         save("model.safetensors")

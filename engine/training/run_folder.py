@@ -9,6 +9,7 @@ from typing import IO, Any
 import yaml
 
 from ...models import InputError
+from ...models.architecture import Architecture
 from ...models.atomic import replacing
 from ...models.weights.sources.checkpoint_format import MANIFEST, Checkpoint, checkpoint_folders, whole_checkpoints
 from ..config import Config
@@ -16,11 +17,28 @@ from ..config import Config
 VERSION = 1
 # These change how fast or where a run goes, and what it writes, but not what it computes.
 _FREE_TO_CHANGE = (
-    "parallel. checkpoint. output resume notice data.root data.train data.val data.download data.workers "
+    "parallel. checkpoint. output resume notice model.base data.root data.train data.val data.download data.workers "
     "data.skip_damaged data.max_pixels train.max_steps train.accumulation train.recompute train.compile "
     "train.log_every train.eval_every_epochs train.eval_every_steps train.patience task.threshold"
 )
+_READ_ANEW = ("global_pool", "img_size")
 _CONTENTS = ("metrics.jsonl", "checkpoints", "tensorboard", "model.safetensors")
+
+
+def begun_with(config: Config) -> dict[str, Any]:
+    """Fields that the run in the output folder took from its weights, and that a later release may read otherwise."""
+    named = [] if config.resume in ("auto", "never") else [Path(config.resume).expanduser()]
+    for place in [Path(config.output or "runs/run").expanduser(), *named]:
+        for folder in [*checkpoint_folders(place / "checkpoints").values(), *checkpoint_folders(place).values(), place]:
+            try:
+                manifest = Checkpoint.open(folder).manifest
+            except (InputError, OSError):
+                continue  # `claim` says what is wrong
+            earlier, fields = manifest["config"]["model"], manifest["description"]["architecture"]
+            if config.model.weights is None or earlier.get("weights") != config.model.weights:
+                return {}
+            return {name: fields.get(name, getattr(Architecture, name)) for name in _READ_ANEW if name not in earlier}
+    return {}
 
 
 class RunFolder:
@@ -60,7 +78,10 @@ class RunFolder:
         candidates = own or named
         if candidates:
             manifest = candidates[0].manifest
-            self._refuse_changes(manifest["config"] | {"facts": manifest["facts"]}, candidates[0].folder)
+            earlier = manifest["config"] | {"facts": manifest["facts"]}
+            if manifest["description"].get("base") and self._config.model.weights:  # its fingerprint decides
+                earlier["model"] = earlier["model"] | {"weights": self._config.model.weights}
+            self._refuse_changes(earlier, candidates[0].folder)
         elif has_results and earlier is not None:
             self._refuse_changes(earlier | {"facts": self._facts}, self.path)
         return candidates

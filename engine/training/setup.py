@@ -20,10 +20,11 @@ from ..monitoring import Monitor, OnLog
 from ..tasks import task_for
 from .cadence import Cadence
 from .checkpoints import Checkpoints
+from .frozen_base import FrozenBase
 from .optimization import Optimization
 from .progress import Goal, Progress
 from .readings import Readings
-from .run_folder import RunFolder
+from .run_folder import RunFolder, begun_with
 from .summary import data_notes, start_up_summary
 
 
@@ -49,6 +50,7 @@ class Run:
     folder: Path
     progress: Progress
     optimization: Optimization
+    frozen: FrozenBase
     checkpoints: Checkpoints
     readings: Readings
     monitor: Monitor
@@ -69,7 +71,8 @@ def prepare(config: Config) -> Experiment:
             f"the Dataset's masks hold only one class, in the {len(labels()):,} that were read. They should hold "
             "classes' indices: 255 is ignored."
         )
-    blueprint = Blueprint.for_training(config, len(splits.classes) if task.labels != "mask" else None)
+    classes = len(splits.classes) if task.labels != "mask" else None
+    blueprint = Blueprint.for_training(config, classes, world.on_first_rank(partial(begun_with, config)))
     network = assemble(blueprint, world, task, splits.classes, splits.preprocessing, splits.coding, labels)
 
     balance = labels() if config.task.balanced_sampling else None
@@ -94,12 +97,13 @@ def opened_run(experiment: Experiment, run_log: RunLog, on_log: OnLog | None = N
     world, order = network.grid.world, experiment.batches.order
     with closing(RunFolder(config, experiment.facts)) as folder:
         candidates = world.on_first_rank(folder.claim)
-        if not candidates:
-            network.load()
+        frozen = FrozenBase.load(network, candidates[0] if candidates else None)
         optimization = Optimization(
             network.model, config, order.steps_per_epoch, cadence.schedule_steps, network.backbone_prefix
         )
-        checkpoints = Checkpoints(folder.path / "checkpoints", network.model, optimization, config.checkpoint.keep)
+        checkpoints = Checkpoints(
+            folder.path / "checkpoints", network.model, optimization, config.checkpoint.keep, frozen.left_out
+        )
         progress, notices = _resume(checkpoints, candidates, experiment.goal, warns=world.rank == 0)
         settings = world.on_first_rank(partial(folder.start, progress.step))
         run_log.write_to(folder.path / "train.log")
@@ -115,7 +119,7 @@ def opened_run(experiment: Experiment, run_log: RunLog, on_log: OnLog | None = N
         with closing(
             Monitor(folder.path, world.rank == 0, logged, cadence.last_step, settings, experiment.goal.name, on_log)
         ) as monitor:
-            yield Run(experiment, folder.path, progress, optimization, checkpoints, readings, monitor)
+            yield Run(experiment, folder.path, progress, optimization, frozen, checkpoints, readings, monitor)
 
 
 def _resume(

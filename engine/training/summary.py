@@ -38,6 +38,8 @@ def start_up_summary(
         ("transport", f"{grid.transport.name}, {overlap}, blocks {compiled}"),
         ("parameters", f"{whole:,}{of_them}; {own:,} on rank 0"),
     ]
+    if network.input.lora is not None:
+        lines.append(("adapters", str(network.input.lora)))
     if network.backbone is not None:
         part = "" if network.backbone is network.model else " for the ViT alone, on all its tokens"
         lines.append(

@@ -32,9 +32,12 @@ class MaskedAutoencoder(PartitionedLayer):
         super().__init__(backbone.grid)
         spec = backbone.architecture
         self.backbone, self.visible = backbone, visible
+        for unread in (backbone.attn_pool, backbone.fc_norm, backbone.projection):
+            if unread is not None:
+                unread.requires_grad_(False)
         self.decoder = _Decoder(backbone.grid, spec, size)
         self.training_flops = (
-            spec.depth * block_flops(spec.tokens.prefix + visible, spec.embed_dim, spec.hidden_dim)
+            spec.depth * block_flops(spec.tokens.prefix + visible, spec.embed_dim, spec.hidden_dim, spec.mlp_matrices)
             + size.depth * block_flops(spec.tokens.count, size.width, int(size.width * size.mlp_ratio))
             + 4 * spec.tokens.patches * spec.patch_volume * spec.embed_dim
         )
@@ -44,10 +47,10 @@ class MaskedAutoencoder(PartitionedLayer):
         layout = self.backbone.architecture.tokens
         for slot in slots(self):
             if slot.attribute == "pos_embed":
-                width = slot.layout.shape[-1]
+                _, positions, width = slot.layout.shape
                 waves = build_sincos2d_pos_embed(list(layout.patch_grid[1:]), width // 4 * 4, interleave_sin_cos=True)
                 waves = waves.roll(width // 4 * 2, 1)  # the published weights have the width's waves first
-                slot.write(F.pad(waves, (0, width % 4, layout.prefix, 0))[None])
+                slot.write(F.pad(waves, (0, width % 4, positions - layout.patches, 0))[None])
                 slot.parameter.requires_grad_(False)
 
     def forward(self, images: Tensor, order: Tensor) -> Tensor:

@@ -23,8 +23,9 @@ class Segmenter(PartitionedLayer):
         super().__init__(backbone.grid)
         spec = backbone.architecture
         self.backbone, self.layers, self.detail = backbone, list(layers), detail
-        for unread in (backbone.norm, backbone.fc_norm, *backbone.blocks[max(layers) + 1 :]):
-            unread.requires_grad_(False)
+        for unread in (backbone.norm, backbone.attn_pool, backbone.fc_norm, *backbone.blocks[max(layers) + 1 :]):
+            if unread is not None:
+                unread.requires_grad_(False)
         self.decoder = _Head(backbone.grid, spec.embed_dim, classes * detail**2, len(layers), spec.norm_eps)
 
     def forward(self, images: Tensor) -> Tensor:

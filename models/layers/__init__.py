@@ -6,24 +6,39 @@ from .dropout import DropPath
 from .embedding import ViTPatchEmbedding2D, ViTTokenFuser2D
 from .head import ViTHead2D
 from .linear import InputSplitLinear, SplitLinear, quantize_outline
-from .mlp import ViTMLP2D
-from .norm import LayerNorm2D
+from .lora import Adapter, Lora, Target, add_adapters
+from .mlp import ViTMLP2D, hidden_width
+from .norm import LayerNorm2D, Norm, norm_named
+from .pooling import AttentionPool, pool
 from .quantized import Scheme
+from .rotary import Rotary
+from .style import BlockStyle
 from .width import own_width, whole_width
 
 __all__ = [
+    "Adapter",
+    "AttentionPool",
+    "BlockStyle",
     "DropPath",
     "InputSplitLinear",
     "LayerNorm2D",
+    "Lora",
+    "Norm",
+    "Rotary",
     "Scheme",
     "SplitLinear",
+    "Target",
     "ViTBlock2D",
     "ViTHead2D",
     "ViTMLP2D",
     "ViTPatchEmbedding2D",
     "ViTSelfAttention2D",
     "ViTTokenFuser2D",
+    "add_adapters",
+    "hidden_width",
+    "norm_named",
     "own_width",
+    "pool",
     "quantize_outline",
     "whole_width",
 ]

@@ -4,14 +4,17 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
+from timm.layers import apply_rot_embed_cat
 from torch import Tensor, nn
 
 from ..errors import InputError
-from ..parallel import IN_GRAPH, Grid, PartitionedLayer, Place
+from ..parallel import IN_GRAPH, Declaration, Grid, Layout, PartitionedLayer, Place
 from ..parallel.torch_internals import has_hooks
 from .branch import Branch, parts_for
 from .dropout import Dropout2D
 from .linear import InputSplitLinear, OutputSplitLinear, quantize_outline
+from .norm import InnerNorm, norm_named
+from .style import PLAIN, BlockStyle
 
 
 class ViTSelfAttention2D(PartitionedLayer):
@@ -30,45 +33,83 @@ class ViTSelfAttention2D(PartitionedLayer):
         attn_drop_rate: float = 0.0,
         drop_rate: float = 0.0,
         quantization: str | None = None,
+        norm_eps: float = 1e-6,
+        style: BlockStyle = PLAIN,
     ) -> None:
         super().__init__(grid)
         if dim % num_heads:
             raise InputError(f"a width of {dim} cannot be cut into {num_heads} heads")
         self.dim, self.head_dim = dim, dim // num_heads
         self.local_heads = len(self.columns.span(num_heads))
-        self.qkv = OutputSplitLinear((dim,), 3 * dim, grid=grid, heads=num_heads, bias=qkv_bias)
+        self.rotates_half, self.has_biases_apart = style.rope_rotate_half, qkv_bias and not style.key_bias
+        self.qkv = OutputSplitLinear(
+            (dim,), 3 * dim, grid=grid, heads=num_heads, fused=style.qkv_fused, bias=qkv_bias and style.key_bias
+        )
+        if self.has_biases_apart:
+            for name in ("q_bias", "v_bias"):
+                self.declare(name, Declaration(Layout((dim,), (1, num_heads, self.head_dim), (0, 1, 2))))
+        self.q_norm = self.k_norm = self.norm = None
+        if style.qk_norm:
+            self.q_norm, self.k_norm = (
+                norm_named(style.norm_layer, self.head_dim, norm_eps, grid).for_whole_width() for _ in range(2)
+            )
         self.attn_drop = Dropout2D(attn_drop_rate, grid=grid)
-        self.proj = InputSplitLinear(dim, dim, grid=grid, heads=num_heads)
+        if style.scale_attn_norm:
+            self.norm = InnerNorm(dim, norm_eps, grid, style.norm_layer == "layernorm", num_heads)
+        self.proj = InputSplitLinear(dim, dim, grid=grid, heads=num_heads, bias=style.proj_bias)
         self.proj_drop = Dropout2D(drop_rate, grid=grid)
         quantize_outline(self, quantization)
 
     def forward(
-        self, x: Tensor, place: Place | None = None, norm: nn.Module | None = None, class_token_only: bool = False
+        self,
+        x: Tensor,
+        place: Place | None = None,
+        norm: nn.Module | None = None,
+        class_token_only: bool = False,
+        rope: Tensor | None = None,
     ) -> Tensor:
-        """`norm` is called first. With `class_token_only`, only the first token asks, and is given back."""
-        if class_token_only and self._can_fold():
+        """`norm` is called first. With `class_token_only`, only the first token asks, and is given back.
+
+        `rope` is a table of `Rotary`: one for all samples, or one for each.
+        """
+        parts = 1 if class_token_only else parts_for(self, x, self.dim)
+        if class_token_only and rope is None and self._can_fold():
             folded = partial(self._attend_folded, place)
             branch = Branch(self, self.dim, norm, folded, lambda mixed, _: mixed, self.proj, mixes_tokens=True)
         else:
-            core = partial(self._attend, place, class_token_only)
-            branch = Branch(self, self.dim, norm, self.qkv, core, self.proj, mixes_tokens=True)
-        parts = 1 if class_token_only else parts_for(self, x, self.dim)
+            widen = self._widen_without_key_bias if self.has_biases_apart else self.qkv
+            core = partial(self._attend, place, class_token_only, rope, parts)
+            branch = Branch(self, self.dim, norm, widen, core, self.proj, mixes_tokens=True)
         return self.proj_drop(branch.run(x, parts), place)
 
-    def _attend(self, place: Place | None, class_token_only: bool, qkv: Tensor, part: int) -> Tensor:
+    def _widen_without_key_bias(self, x: Tensor) -> Tensor:
+        query, value = self.local("q_bias"), self.local("v_bias")  # each [1, heads, head width]
+        return self.qkv(x, torch.stack([query, torch.zeros_like(query), value], dim=2))
+
+    def _attend(
+        self, place: Place | None, class_token_only: bool, rope: Tensor | None, parts: int, qkv: Tensor, part: int
+    ) -> Tensor:
         heads = qkv.unflatten(-1, (self.local_heads, 3, self.head_dim)).unbind(3)
         query, key, value = (head.transpose(1, 2) for head in heads)  # each [samples, heads, tokens, head width]
         if class_token_only:
             query = query[:, :, :1]
-        if not qkv.numel():  # the fused kernels reject empty input
-            mixed = query
+        if self.q_norm is not None and self.k_norm is not None:
+            query, key = self.q_norm(query), self.k_norm(key)
+        if rope is not None and qkv.numel():
+            angles = (rope if len(rope) in (1, len(qkv)) else rope.tensor_split(parts)[part])[:, None]
+            query = apply_rot_embed_cat(query, angles[:, :, : query.shape[2]], self.rotates_half)
+            key = apply_rot_embed_cat(key, angles, self.rotates_half)
+        # The fused kernels reject empty input. The sum has no element either, and gives every weight a gradient.
+        if not qkv.numel():
+            mixed = query + key[:, :, :1]
         elif not self.attn_drop.active:
             mixed = F.scaled_dot_product_attention(query, key, value)
         elif place is IN_GRAPH:
             mixed = F.scaled_dot_product_attention(query, key, value, dropout_p=self.attn_drop.rate)
         else:
             mixed = self._attend_seeded(query, key, value, place, part)
-        return mixed.transpose(1, 2).flatten(2)
+        mixed = mixed.transpose(1, 2).flatten(2)
+        return mixed if self.norm is None else self.norm(mixed)
 
     @torch.compiler.disable
     def _attend_seeded(self, query: Tensor, key: Tensor, value: Tensor, place: Place | None, part: int) -> Tensor:
@@ -77,7 +118,9 @@ class ViTSelfAttention2D(PartitionedLayer):
 
     def _can_fold(self) -> bool:
         """The folded form reads qkv's weights without calling it, so nothing may depend on that call."""
-        plain = type(self.qkv) is OutputSplitLinear and self.qkv.grid_unit is self.grid_unit
+        if self.has_biases_apart or self.k_norm is not None or self.norm is not None:
+            return False
+        plain = type(self.qkv) is OutputSplitLinear and self.qkv.grid_unit is self.grid_unit and self.qkv.lora is None
         return plain and (torch.compiler.is_compiling() or not has_hooks(self.qkv))
 
     def _attend_folded(self, place: Place | None, x: Tensor) -> Tensor:

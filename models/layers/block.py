@@ -12,7 +12,8 @@ from .compiling import run_compiled
 from .dropout import DropPath
 from .linear import quantize_outline
 from .mlp import ViTMLP2D
-from .norm import LayerNorm2D, LayerScale2D
+from .norm import LayerScale2D, norm_named
+from .style import PLAIN, BlockStyle
 
 # cuDNN plans attention anew for each shape, so skipping dropped samples leaves it only this many batch sizes.
 _ATTENTION_SIZES = 4
@@ -38,18 +39,29 @@ class ViTBlock2D(PartitionedLayer):
         norm_eps: float = 1e-6,
         quantization: str | None = None,
         compile: bool = False,
+        style: BlockStyle = PLAIN,
     ) -> None:
         super().__init__(grid)
-        self.norm1 = LayerNorm2D(dim, norm_eps, grid=grid).for_whole_width()
+        self.norm1 = norm_named(style.norm_layer, dim, norm_eps, grid).for_whole_width()
         self.attn = ViTSelfAttention2D(
-            dim, num_heads, grid=grid, qkv_bias=qkv_bias, attn_drop_rate=attn_drop_rate, drop_rate=drop_rate
+            dim,
+            num_heads,
+            grid=grid,
+            qkv_bias=qkv_bias,
+            attn_drop_rate=attn_drop_rate,
+            drop_rate=drop_rate,
+            norm_eps=norm_eps,
+            style=style,
         )
         self.ls1 = LayerScale2D(dim, init_values, grid=grid) if init_values else nn.Identity()
         self.drop_path1 = DropPath(drop_path_rate, grid=grid)
-        self.norm2 = LayerNorm2D(dim, norm_eps, grid=grid).for_whole_width()
+        self.norm2 = norm_named(style.norm_layer, dim, norm_eps, grid).for_whole_width()
         mlp_drop = drop_rate if mlp_drop_rate is None else mlp_drop_rate
-        self.mlp = ViTMLP2D(dim, mlp_ratio, grid=grid, act_layer=act_layer, drop_rate=mlp_drop)
-        self.ls2 = LayerScale2D(dim, init_values, grid=grid) if init_values else nn.Identity()
+        self.mlp = ViTMLP2D(
+            dim, mlp_ratio, grid=grid, act_layer=act_layer, drop_rate=mlp_drop, norm_eps=norm_eps, style=style
+        )
+        mlp_scale = None if style.attn_only_layer_scale else init_values
+        self.ls2 = LayerScale2D(dim, mlp_scale, grid=grid) if mlp_scale else nn.Identity()
         self.drop_path2 = DropPath(drop_path_rate, grid=grid)
         self.compiled = compile
         quantize_outline(self, quantization)
@@ -65,29 +77,33 @@ class ViTBlock2D(PartitionedLayer):
             return []
         return [[self.norm1, self.attn, self.ls1], [self.norm2, self.mlp, self.ls2]]
 
-    def forward(self, x: Tensor, place: Place | None = None, class_token_only: bool = False) -> Tensor:
+    def forward(
+        self, x: Tensor, place: Place | None = None, class_token_only: bool = False, rope: Tensor | None = None
+    ) -> Tensor:
         """With `class_token_only`, gives the first token alone and skips all work that it does not depend on."""
         place = place or self.locate(x)
         if self.compiled and not torch.compiler.is_compiling():
             in_parts = not class_token_only and parts_for(self, x, self.attn.dim, compiled=True) > 1
-            return run_compiled(self, ViTBlock2D._pass, x, place, class_token_only, in_parts=in_parts)
-        return self._pass(x, place, class_token_only)
+            return run_compiled(self, ViTBlock2D._pass, x, place, class_token_only, rope, in_parts=in_parts)
+        return self._pass(x, place, class_token_only, rope)
 
-    def _pass(self, x: Tensor, place: Place, class_token_only: bool) -> Tensor:
+    def _pass(self, x: Tensor, place: Place, class_token_only: bool, rope: Tensor | None) -> Tensor:
         if not self.is_recomputed or not torch.is_grad_enabled():
-            return self._residuals(x, place, class_token_only)
+            return self._residuals(x, place, class_token_only, rope)
         in_one_part = parts_for(self, x, self.attn.dim) == 1
-        return self.recomputed(lambda x: self._residuals(x, place, class_token_only), x, early_stop=in_one_part)
+        return self.recomputed(lambda x: self._residuals(x, place, class_token_only, rope), x, early_stop=in_one_part)
 
-    def _residuals(self, x: Tensor, place: Place, class_token_only: bool) -> Tensor:
+    def _residuals(self, x: Tensor, place: Place, class_token_only: bool, rope: Tensor | None) -> Tensor:
         def attend(x: Tensor) -> Tensor:
-            return self.ls1(self.attn(x, place, self.norm1, class_token_only))
+            return self.ls1(self.attn(x, place, self.norm1, class_token_only, rope))
 
         def transform(x: Tensor) -> Tensor:
             return self.ls2(self.mlp(x, place, self.norm2))
 
         asking = x[:, :1] if class_token_only else x
-        x = self.drop_path1.add_branch(asking, self.attn.together(attend), x, place, self._attention_multiple(x))
+        # Angles that differ from sample to sample would not follow a choice among the samples.
+        multiple = self._attention_multiple(x) if rope is None or len(rope) <= 1 else len(x)
+        x = self.drop_path1.add_branch(asking, self.attn.together(attend), x, place, multiple)
         return self.drop_path2.add_branch(x, self.mlp.together(transform), x, place)
 
     def _attention_multiple(self, x: Tensor) -> int:

@@ -9,6 +9,7 @@ from ..errors import InputError
 from ..parallel import Declaration, Grid, Init, Layout, PartitionedLayer, Place
 from .dropout import Dropout2D
 from .linear import OutputSplitLinear, quantize_outline
+from .norm import LayerNorm2D
 
 
 class ViTPatchEmbedding2D(PartitionedLayer):
@@ -29,6 +30,7 @@ class ViTPatchEmbedding2D(PartitionedLayer):
         tubelet_size: int = 1,
         bias: bool = True,
         quantization: str | None = None,
+        norm: LayerNorm2D | None = None,
     ) -> None:
         super().__init__(grid)
         extent = (img_size, img_size) if isinstance(img_size, int) else tuple(img_size)
@@ -39,6 +41,7 @@ class ViTPatchEmbedding2D(PartitionedLayer):
         self.num_patches = math.prod(size // step for size, step in zip(extent, self.kernel, strict=True))
         init = Init("uniform", (in_chans * math.prod(self.kernel)) ** -0.5)  # a convolution's default
         self.proj = OutputSplitLinear((in_chans, *self.kernel), embed_dim, grid=grid, bias=bias, init=init)
+        self.norm = norm
         quantize_outline(self, quantization)
 
     def forward(self, images: Tensor) -> Tensor:
@@ -48,22 +51,45 @@ class ViTPatchEmbedding2D(PartitionedLayer):
         for dim, step in enumerate(self.kernel, start=2):
             patches = patches.unfold(dim, step, step)
         rank = len(self.kernel)  # patches is [samples, channels, *positions, *kernel]
-        return self.proj(patches.movedim(1, 1 + rank).flatten(1 + rank).flatten(1, rank))
+        tokens = self.proj(patches.movedim(1, 1 + rank).flatten(1 + rank).flatten(1, rank))
+        return tokens if self.norm is None else self.norm(tokens)
 
 
 class ViTTokenFuser2D(PartitionedLayer):
-    """Puts the class token before [samples, patches, this column's width] and adds the position embedding."""
+    """Puts the class token and registers before [samples, patches, this column's width], and adds learnt positions."""
 
     parameters_belong_to_parent = True
 
-    def __init__(self, num_patches: int, embed_dim: int, *, grid: Grid, drop_rate: float = 0.0) -> None:
+    def __init__(
+        self,
+        num_patches: int,
+        embed_dim: int,
+        *,
+        grid: Grid,
+        drop_rate: float = 0.0,
+        class_token: bool = True,
+        reg_tokens: int = 0,
+        pos_embed: str = "learn",
+        no_embed_class: bool = False,
+    ) -> None:
         super().__init__(grid)
-        self.declare("cls_token", Declaration(Layout.along_width(1, 1, embed_dim), Init("normal", 1e-6)))
-        self.declare("pos_embed", Declaration(Layout.along_width(1, num_patches + 1, embed_dim), Init("normal", 0.02)))
+        counts = {"cls_token": int(class_token), "reg_token": reg_tokens}
+        self.prefix, self.no_embed_class = [name for name, count in counts.items() if count], no_embed_class
+        for name in self.prefix:
+            self.declare(name, Declaration(Layout.along_width(1, counts[name], embed_dim), Init("normal", 1e-6)))
+        if pos_embed == "learn":
+            positions = num_patches if no_embed_class else num_patches + sum(counts.values())
+            self.declare("pos_embed", Declaration(Layout.along_width(1, positions, embed_dim), Init("normal", 0.02)))
         self.pos_drop = Dropout2D(drop_rate, grid=grid)
 
     def forward(self, patches: Tensor, place: Place | None = None) -> Tensor:
-        tokens = torch.cat([self.local("cls_token").expand(len(patches), -1, -1), patches], dim=1)
+        tokens, positions = patches, self.optional("pos_embed")
         if torch.is_autocast_enabled(tokens.device.type):
             tokens = tokens.float()  # the residual stream stays in fp32, as it does in timm
-        return self.pos_drop(tokens + self.local("pos_embed"), place)
+        if positions is not None and self.no_embed_class:
+            tokens = tokens + positions
+        if self.prefix:
+            tokens = torch.cat([*(self.local(name).expand(len(tokens), -1, -1) for name in self.prefix), tokens], dim=1)
+        if positions is not None and not self.no_embed_class:
+            tokens = tokens + positions
+        return self.pos_drop(tokens, place)

@@ -8,13 +8,18 @@ from .width import own_term
 
 
 class ViTHead2D(PartitionedLayer):
-    """Takes pooled features and gives all classes' logits. With `num_classes=0` it gives the whole features."""
+    """Takes pooled features and gives all classes' logits. With `num_classes=0` it gives the whole features.
 
-    def __init__(self, embed_dim: int, num_classes: int, *, grid: Grid, bias: bool = True) -> None:
+    With several `vectors` it takes [samples, vectors, this column's width], and reads them as if side by side.
+    """
+
+    def __init__(self, embed_dim: int, num_classes: int, *, grid: Grid, bias: bool = True, vectors: int = 1) -> None:
         super().__init__(grid)
-        self.embed_dim, self.num_classes = embed_dim, num_classes
+        self.embed_dim, self.num_classes, self.vectors = embed_dim, num_classes, vectors
         if num_classes:
             layout = Layout.along_width(num_classes, embed_dim)
+            if vectors > 1:
+                layout = Layout((num_classes, vectors * embed_dim), (num_classes, vectors, embed_dim), (0, 2, 1))
             self.declare("weight", Declaration(layout, Init("normal", 0.02), decays=True))
         if num_classes and bias:
             self.declare("bias", Declaration(Layout.along_width(num_classes)))
@@ -23,6 +28,9 @@ class ViTHead2D(PartitionedLayer):
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.num_classes:
-            return self.columns.gather_output(x, self.embed_dim)
-        bias = own_term(self, self.optional("bias"), self.num_classes)
-        return self.columns.sum_output(F.linear(x.to(compute_dtype(x)), self.local("weight"), bias))
+            whole = self.columns.gather_output(x, self.embed_dim)
+            return whole.flatten(1) if self.vectors > 1 else whole
+        weight, bias = self.local("weight"), own_term(self, self.optional("bias"), self.num_classes)
+        if self.vectors > 1:
+            x, weight = x.mT.flatten(1), weight.flatten(1)
+        return self.columns.sum_output(F.linear(x.to(compute_dtype(x)), weight, bias))

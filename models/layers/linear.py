@@ -20,6 +20,7 @@ class SplitLinear(PartitionedLayer):
     def __init__(self, grid: Grid, weight: Layout, bias: Layout | None, init: Init) -> None:
         super().__init__(grid)
         self.scheme: Scheme | None = None
+        self.lora: nn.Module | None = None  # takes the input and the product, and gives the adapted product
         self.declare("weight", Declaration(weight, init, decays=True))
         if bias is None:
             self.register_parameter("bias", None)
@@ -43,11 +44,25 @@ class SplitLinear(PartitionedLayer):
         return self._outputs_first(self.local("weight")) if self.scheme is None else self._decode(*self._coded())
 
     def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        transport = self.grid.transport
-        if self.scheme is None:
-            return transport.linear(x, self.matrix(), bias)
-        product = _FrozenProduct.apply(x, partial(self._decode, *self._coded()), transport)
-        return product if bias is None else product + bias
+        remake = self._remaker()
+        if remake is None:
+            product = self.grid.transport.linear(x, self.matrix(), bias)
+        else:
+            product = _FrozenProduct.apply(x, remake, self.grid.transport)
+            product = product if bias is None else product + bias
+        return product if self.lora is None else self.lora(x, product)
+
+    def _remaker(self) -> Callable[[], Tensor] | None:
+        """For a frozen matrix that is stored in fewer bytes than it is used in."""
+        if self.scheme is not None:
+            return partial(self._decode, *self._coded())
+        stored, dtype = self.weights.get("weight"), self.own_unit().dtype
+        if stored is None or stored.requires_grad or stored.dtype.itemsize >= dtype.itemsize:
+            return None
+        return partial(self._widened, stored, dtype)
+
+    def _widened(self, stored: Tensor, dtype: torch.dtype) -> Tensor:
+        return self._outputs_first(stored.to(dtype))
 
     def _coded(self) -> tuple[Tensor, Tensor, Tensor | None]:
         return self.local("weight"), self.local("scale"), self.optional("zero_point")
@@ -95,8 +110,8 @@ class _FrozenProduct(torch.autograd.Function):
 class OutputSplitLinear(SplitLinear):
     """Takes the whole width and gives this column's outputs. Stored as [inputs, outputs].
 
-    With `heads`, timm's outputs run [q, k, v][head][head width]. They are stored [head][q, k, v][head width], so that
-    a column gets whole heads.
+    With `heads`, timm's outputs run [pack][head][head width], where the packs are such as q, k and v. They are stored
+    [head][pack][head width], so that a column gets whole heads. Unless `fused`, timm has a matrix for each pack.
     """
 
     def __init__(
@@ -106,15 +121,20 @@ class OutputSplitLinear(SplitLinear):
         *,
         grid: Grid,
         heads: int | None = None,
+        packs: int = 3,
+        fused: bool = True,
         bias: bool = True,
         init: Init = _TIMM_DEFAULT,
     ) -> None:
-        view, order = ((outputs,), (1, 0)) if heads is None else ((3, heads, outputs // 3 // heads), (3, 1, 0, 2))
+        view: tuple[int, ...] = (outputs,) if heads is None else (packs, heads, outputs // packs // heads)
+        order = (1, 0) if heads is None else (3, 1, 0, 2)
         weight = Layout((outputs, *inputs), (*view, math.prod(inputs)), order)
         super().__init__(grid, weight, Layout((outputs,), (*view, 1), order) if bias else None, init)
+        self.matrices = 1 if fused else packs
 
-    def forward(self, x: Tensor) -> Tensor:
-        bias = self.optional("bias")
+    def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        """`bias` is for a layer that has none of its own."""
+        bias = self.optional("bias") if bias is None else bias
         return self.multiply(x, None if bias is None else bias.flatten())
 
     def _scale_layout(self, weight: Layout, groups: int) -> Layout:

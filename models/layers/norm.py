@@ -10,17 +10,62 @@ from torch import Tensor
 from ..parallel import Declaration, Grid, Init, Layout, PartitionedLayer, Use
 
 
-class LayerNorm2D(PartitionedLayer):
-    """Takes and gives [..., this column's width].
+class Norm(PartitionedLayer):
+    """LayerNorm if it is `centred`, or else RMSNorm, which has no bias. Columns get whole `groups` of the width."""
+
+    def __init__(self, dim: int, eps: float, grid: Grid, centred: bool, groups: int | None = None) -> None:
+        super().__init__(grid)
+        self.dim, self.eps, self.centred, self.groups = dim, eps, centred, groups or dim
+        layout = Layout.along_width(dim) if groups is None else Layout((dim,), (1, groups, dim // groups), (0, 1, 2))
+        self.declare("weight", Declaration(layout, Init("constant", 1.0)))
+        if centred:
+            self.declare("bias", Declaration(layout))
+
+    def _of_slice(self, x: Tensor, vectors: list[Tensor]) -> Tensor:
+        """`vectors` are this column's weight, and its bias if there is one."""
+        precise = _precise(x)
+        if self.centred:
+            mean, variance = self._mean_and_variance(precise)
+            return ((precise - mean) * (variance + self.eps).rsqrt() * vectors[0] + vectors[1]).to(x.dtype)
+        squares = self.columns.gather(precise.square().sum(-1, keepdim=True), self.columns.size)
+        return (precise * (squares.sum(-1, keepdim=True) / self.dim + self.eps).rsqrt() * vectors[0]).to(x.dtype)
+
+    def _mean_and_variance(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Columns exchange their own mean and spread about it. E[x²] - E[x]² would cancel for a large mean."""
+        own_mean = x.sum(-1, keepdim=True) / max(x.shape[-1], 1)
+        own_spread = (x - own_mean).square().sum(-1, keepdim=True)
+        statistics = self.columns.gather(torch.stack([own_mean, own_spread]), self.columns.size)
+        means, spreads = statistics.unbind()  # each [..., columns]
+        longest = self.columns.longest(self.groups) * (self.dim // self.groups)
+        starts = longest * torch.arange(self.columns.size, device=x.device, dtype=x.dtype)
+        widths = (self.dim - starts).clamp(0, longest)
+        mean = (means * widths).sum(-1, keepdim=True) / self.dim
+        return mean, (spreads + widths * (means - mean).square()).sum(-1, keepdim=True) / self.dim
+
+    def _of_whole(self, x: Tensor, vectors: list[Tensor]) -> Tensor:
+        if x.dtype != vectors[0].dtype:
+            precise = _precise(x)
+            return self._kernel(precise, [vector.to(precise.dtype) for vector in vectors]).to(x.dtype)
+        # The kernel accumulates in fp32 by itself; autocast on a GPU would also keep an fp32 copy of its input.
+        if x.is_cuda and torch.is_autocast_enabled("cuda"):
+            with torch.autocast("cuda", enabled=False):
+                return self._kernel(x, vectors)
+        return self._kernel(x, vectors)
+
+    def _kernel(self, x: Tensor, vectors: list[Tensor]) -> Tensor:
+        if self.centred:
+            return F.layer_norm(x, (self.dim,), vectors[0], vectors[1], self.eps)
+        return F.rms_norm(x, (self.dim,), vectors[0], self.eps)
+
+
+class LayerNorm2D(Norm):
+    """Takes and gives [..., this column's width]. With `centred=False` it is RMSNorm.
 
     Attention and the MLP gather the width anyway. They call their norm on that, and get the whole width back.
     """
 
-    def __init__(self, dim: int, eps: float = 1e-6, *, grid: Grid) -> None:
-        super().__init__(grid)
-        self.dim, self.eps = dim, eps
-        self.declare("weight", Declaration(Layout.along_width(dim), Init("constant", 1.0)))
-        self.declare("bias", Declaration(Layout.along_width(dim)))
+    def __init__(self, dim: int, eps: float = 1e-6, *, grid: Grid, centred: bool = True) -> None:
+        super().__init__(dim, eps, grid, centred)
 
     def for_whole_width(self) -> Self:
         """Has the weights gathered with those of all such norms of the unit, not at each call."""
@@ -34,16 +79,12 @@ class LayerNorm2D(PartitionedLayer):
 
     def forward(self, x: Tensor) -> Tensor:
         whole = self._is_whole(x.shape[-1])
-        weight, bias = self._vector("weight", whole), self._vector("bias", whole)
-        if not whole and x.ndim == 2:
-            return self._normalise_pooled(x, weight, bias)
-        if not whole or x.dtype != weight.dtype:
-            return self._normalise_precisely(x, weight, bias, whole)
-        # The kernel accumulates in fp32 by itself; autocast on a GPU would also keep an fp32 copy of its input.
-        if x.is_cuda and torch.is_autocast_enabled("cuda"):
-            with torch.autocast("cuda", enabled=False):
-                return F.layer_norm(x, (self.dim,), weight, bias, self.eps)
-        return F.layer_norm(x, (self.dim,), weight, bias, self.eps)
+        vectors = [self._vector("weight", whole)]
+        if self.centred:
+            vectors.append(self._vector("bias", whole))
+        if whole:
+            return self._of_whole(x, vectors)
+        return self._of_pooled(x, vectors) if x.ndim == 2 else self._of_slice(x, vectors)
 
     def _is_whole(self, width: int) -> bool:
         return self.columns.size == 1 or width > self.columns.longest(self.dim)
@@ -54,28 +95,26 @@ class LayerNorm2D(PartitionedLayer):
             return vector if arrives_whole else self.columns.gather(vector, self.dim)
         return self.columns.part(vector) if arrives_whole else vector
 
-    def _normalise_pooled(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        """One row a sample is so little that gathering it, with the weights as two more rows, is the least work."""
-        rows = torch.cat([x.to(torch.promote_types(x.dtype, torch.float32)), weight[None], bias[None]])
-        whole = self.columns.gather(rows, self.dim)
-        return self.columns.part(F.layer_norm(whole[:-2], (self.dim,), whole[-2], whole[-1], self.eps)).to(x.dtype)
+    def _of_pooled(self, x: Tensor, vectors: list[Tensor]) -> Tensor:
+        """One row a sample is so little that gathering it, with the weights as more rows, is the least work."""
+        whole = self.columns.gather(torch.cat([_precise(x), *(vector[None] for vector in vectors)]), self.dim)
+        return self.columns.part(self._kernel(whole[: len(x)], list(whole[len(x) :]))).to(x.dtype)
 
-    def _normalise_precisely(self, x: Tensor, weight: Tensor, bias: Tensor, whole: bool) -> Tensor:
-        precise = x.to(torch.promote_types(x.dtype, torch.float32))
-        weight, bias = weight.to(precise.dtype), bias.to(precise.dtype)
-        if whole:
-            return F.layer_norm(precise, (self.dim,), weight, bias, self.eps).to(x.dtype)
-        # Columns exchange their own mean and spread about it. E[x²] - E[x]² would cancel for a large mean.
-        own_mean = precise.sum(-1, keepdim=True) / max(x.shape[-1], 1)
-        own_spread = (precise - own_mean).square().sum(-1, keepdim=True)
-        statistics = self.columns.gather(torch.stack([own_mean, own_spread]), self.columns.size)
-        means, spreads = statistics.unbind()  # each [..., columns]
-        longest = self.columns.longest(self.dim)
-        starts = longest * torch.arange(self.columns.size, device=x.device, dtype=precise.dtype)
-        widths = (self.dim - starts).clamp(0, longest)
-        mean = (means * widths).sum(-1, keepdim=True) / self.dim
-        variance = (spreads + widths * (means - mean).square()).sum(-1, keepdim=True) / self.dim
-        return ((precise - mean) * (variance + self.eps).rsqrt() * weight + bias).to(x.dtype)
+
+class InnerNorm(Norm):
+    """Over all heads or hidden units, of which it takes and gives this column's. Only statistics travel."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        vectors = [self.local(name).flatten() for name in self.declarations]
+        return self._of_whole(x, vectors) if self.columns.size == 1 else self._of_slice(x, vectors)
+
+
+def norm_named(name: str, dim: int, eps: float, grid: Grid) -> LayerNorm2D:
+    return LayerNorm2D(dim, eps, grid=grid, centred=name == "layernorm")
+
+
+def _precise(x: Tensor) -> Tensor:
+    return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
 class LayerScale2D(PartitionedLayer):

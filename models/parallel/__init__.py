@@ -6,6 +6,7 @@ from .grid import Grid
 from .inventory import (
     adopt_first_ranks_buffers,
     grid_of,
+    is_named,
     matching,
     named_by,
     saved_buffers,
@@ -52,6 +53,7 @@ __all__ = [
     "grids_for",
     "host_generators_restored",
     "initialise",
+    "is_named",
     "local",
     "matching",
     "named_by",

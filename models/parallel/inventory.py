@@ -53,8 +53,9 @@ def adopt_first_ranks_buffers(model: nn.Module) -> None:
 
 def matching(candidates: Sequence[Slot], patterns: Sequence[str], optional_prefix: str = "") -> list[Slot]:
     """`named_by`, but each pattern must name something."""
+    names = {slot.name for slot in candidates}
     for pattern in patterns:
-        if not named_by(candidates, [pattern], optional_prefix):
+        if pattern not in names and not named_by(candidates, [pattern], optional_prefix):
             raise InputError(
                 f"'{pattern}' names no parameter. Names are timm's, such as patch_embed, blocks.0 or head."
             )
@@ -63,11 +64,17 @@ def matching(candidates: Sequence[Slot], patterns: Sequence[str], optional_prefi
 
 def named_by(candidates: Sequence[Slot], patterns: Sequence[str], optional_prefix: str = "") -> list[Slot]:
     """The slots named by patterns such as `patch_embed`, `blocks.[0-5]` or `*.mlp`, with all that lies under them."""
+    return [
+        slot
+        for slot in candidates
+        if is_named(slot.name, patterns) or is_named(slot.name.removeprefix(optional_prefix), patterns)
+    ]
 
-    def matches(name: str) -> bool:
-        return any(fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*") for pattern in patterns)
 
-    return [slot for slot in candidates if matches(slot.name) or matches(slot.name.removeprefix(optional_prefix))]
+def is_named(name: str, patterns: Sequence[str]) -> bool:
+    return name in patterns or any(
+        fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*") for pattern in patterns
+    )
 
 
 def spared_from_decay(model: nn.Module) -> set[str]:

@@ -94,7 +94,9 @@ class Use(Enum):
 
     STORED = auto()  # what it stores: its slice, or a copy that all columns use alike
     IN_PART = auto()  # a copy that each column applies to its own values, so that the gradients are summed
-    WHOLE = auto()  # all columns' slices of a vector, which are gathered and likewise applied to its own values
+    WHOLE = (
+        auto()
+    )  # all columns' slices of [vectors, length], which are gathered and likewise applied to its own values
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ class Unit:
         self._shards: list[Tensor] = []
         self._gathered: dict[int, Tensor] = {}  # FSDP2's copies, by position in `slots`
         self._by_hand: list[int] = []  # positions that FSDP2 does not take
-        self._whole: dict[int, list[int]] = {}  # positions of vectors that are used whole, by their length
+        self._whole: dict[tuple[int, ...], list[int]] = {}  # positions of those that are used whole, by stored shape
         self._contexts = ExitStack()
         self._passes = 0
         self._checks_left = _PASSES_CHECKED
@@ -58,7 +58,7 @@ class Unit:
             if slot.bypasses_fsdp:
                 self._by_hand.append(position)
             if slot.declaration and slot.declaration.use is Use.WHOLE:
-                self._whole.setdefault(slot.layout.shape[-1], []).append(position)
+                self._whole.setdefault(slot.layout.stored_shape, []).append(position)
         self.slots += slots
         self._tables += [(registered_parameters(slot.owner), slot.attribute) for slot in slots]
         self._first_dtypes += [slot.parameter.dtype for slot in slots]
@@ -198,8 +198,9 @@ class Unit:
                 tensor = self.grid.column_axis.share_input(tensor)
             self._give(slot, tensor)
         if self.grid.cols > 1:
-            for length, positions in self._whole.items():
-                slices = torch.cat([tensors[position] for position in positions])  # [vectors, this column's length]
+            for (vectors, length), positions in self._whole.items():
+                join = torch.cat if vectors == 1 else torch.stack
+                slices = join([tensors[position] for position in positions])  # [positions, ..., this column's length]
                 self.arriving.append((positions, self.grid.column_axis.start_gather(slices.to(self.dtype), length)))
 
     def _give(self, slot: Slot, tensor: Tensor) -> None:

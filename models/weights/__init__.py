@@ -1,10 +1,14 @@
 """Other programs' files in and out."""
 
+from .adapters import is_adapter
+from .bases import fingerprint, require_same_base, supplied_by
 from .beside import load_beside
-from .contents import Description, Weights
+from .contents import Base, Description, Weights
 from .exporting import export, save_weights
+from .formats import timm_model, timm_names
+from .inspection import describe
 from .loading import LoadReport, full_state_dict, load_model, load_opened, load_weights
-from .opening import arguments_for, describe, open_weights
+from .opening import arguments_for, open_weights, recorded_with, require_settled
 from .quantizing import dequantize, quantize
 from .sources import best_checkpoint
 from .text_head import DEFAULT_TEMPLATES, load_text_head
@@ -12,6 +16,7 @@ from .units import gives_numbers, standardised
 
 __all__ = [
     "DEFAULT_TEMPLATES",
+    "Base",
     "Description",
     "LoadReport",
     "Weights",
@@ -20,8 +25,10 @@ __all__ = [
     "dequantize",
     "describe",
     "export",
+    "fingerprint",
     "full_state_dict",
     "gives_numbers",
+    "is_adapter",
     "load_beside",
     "load_model",
     "load_opened",
@@ -29,6 +36,12 @@ __all__ = [
     "load_weights",
     "open_weights",
     "quantize",
+    "recorded_with",
+    "require_same_base",
+    "require_settled",
     "save_weights",
     "standardised",
+    "supplied_by",
+    "timm_model",
+    "timm_names",
 ]

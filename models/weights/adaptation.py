@@ -1,16 +1,18 @@
 """Fitting weights to another image size, patch size, channel count, clip length or class count."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
 
 import torch
-import torch.nn.functional as F
-from timm.layers import resample_abs_pos_embed, resample_patch_embed
+from timm.layers import resample_patch_embed
 from torch import Tensor
 
 from ..architecture import Architecture, Clash, options
 from ..errors import InputError
+from ..layers import Scheme
+from .adapters import merge_adapters
 from .contents import LazyTensor, Weights
+from .positions import fit_positions
 
 HEAD = ("head.weight", "head.bias")
 
@@ -24,40 +26,43 @@ class Fitted:
 
 def refuse_other_architecture(weights: Weights, model: Architecture, strict: bool) -> None:
     """Differences that only add or remove tensors pass when not `strict`."""
-    facts = weights.facts
-    clashes = (Clash.REFUSED, Clash.TENSORS) if strict else (Clash.REFUSED,)
+    facts, clashes = weights.facts, {Clash.REFUSED}
+    if strict:
+        clashes.add(Clash.TENSORS)
+    if strict and model.num_classes and facts["num_classes"] == model.num_classes:
+        clashes.add(Clash.HEAD)
     different = [
         name
-        for name, option in options().items()
-        if option.clash in clashes
-        and name in facts
-        and _effect(name, facts[name], model) != _effect(name, getattr(model, name), model)
+        for name in model.differs_from(model.supposing(facts))
+        if name in facts and options()[name].clash in clashes
     ]
     if different:
         pairs = "; ".join(f"{name} is {facts[name]} there and {getattr(model, name)} here" for name in different)
         raise InputError(f"{weights.origin} is for a different architecture: {pairs}")
 
 
-def _effect(name: str, value: Any, model: Architecture) -> Any:
-    """What a field's value means for the tensors."""
-    if name == "mlp_ratio":
-        return int(value * model.embed_dim)
-    return bool(value) if name == "init_values" else value
-
-
 def fit(weights: Weights, model: Architecture) -> Fitted:
-    fitted = Fitted(dict(weights.tensors))
-    if "patch_embed.proj.weight" in fitted.tensors:
+    fitted, facts = Fitted(dict(weights.tensors)), weights.facts
+    tensors, merges = fitted.tensors, facts.get("lora") not in (None, model.lora)
+    if merges or facts.get("quantization") != model.quantization:
+        for name in weights.unrounded:
+            tensors[name] = tensors[name].then(partial(_as_quantized, Scheme.parse(facts["quantization"])))
+    if merges:
+        merge_adapters(tensors, facts["lora"].scale)
+    if "patch_embed.proj.weight" in tensors:
         _fit_kernel(fitted, model, weights.origin)
-    if "pos_embed" in fitted.tensors and weights.position_grid not in (None, model.tokens.patch_grid):
-        _fit_positions(fitted, model, weights)
-    classes = weights.facts["num_classes"]
+    if "pos_embed" in tensors and weights.position_grid and (change := fit_positions(tensors, weights, model)):
+        fitted.changes["pos_embed"] = change
+    _fit_head(fitted, model, facts["num_classes"])
+    return fitted
+
+
+def _fit_head(fitted: Fitted, model: Architecture, classes: int) -> None:
     if classes != model.num_classes and (classes or "head.bias" not in fitted.tensors):
         fitted.left_out = [name for name in HEAD if fitted.tensors.pop(name, None)]
         if model.num_classes:
             had = f"{classes} classes" if classes else "no head"
             fitted.changes |= dict.fromkeys(HEAD, f"reset for {model.num_classes} classes (the weights have {had})")
-    return fitted
 
 
 def _fit_kernel(fitted: Fitted, model: Architecture, origin: str) -> None:
@@ -92,27 +97,6 @@ def _fit_kernel(fitted: Fitted, model: Architecture, origin: str) -> None:
     fitted.changes["patch_embed.proj.weight"] = ", ".join(text for text, applies in changes.items() if applies)
 
 
-def _fit_positions(fitted: Fitted, model: Architecture, weights: Weights) -> None:
-    assert weights.position_grid is not None
-    (old_steps, *old_plane), (steps, *plane) = weights.position_grid, model.tokens.patch_grid
-
-    def change(positions: Tensor) -> Tensor:
-        positions = positions.to(torch.promote_types(positions.dtype, torch.float32))
-        planes = model.tokens.patches_of(positions)[0].unflatten(0, (old_steps, -1))  # [time steps, patches, width]
-        if plane != old_plane:
-            planes = torch.cat(
-                [
-                    resample_abs_pos_embed(one[None], plane, old_plane, 0, antialias=weights.antialias_positions)
-                    for one in planes
-                ]
-            )
-        if steps != old_steps:
-            planes = F.interpolate(planes.permute(1, 2, 0), size=steps, mode="linear").permute(2, 0, 1)
-        return torch.cat([model.tokens.prefix_of(positions)[0], planes.flatten(0, 1)])[None]
-
-    fitted.tensors["pos_embed"] = fitted.tensors["pos_embed"].then(change, (1, model.tokens.count, model.embed_dim))
-    old, new = (
-        "x".join(map(str, grid[max(steps, old_steps) == 1 :]))
-        for grid in (weights.position_grid, model.tokens.patch_grid)
-    )
-    fitted.changes["pos_embed"] = f"positions resized from {old} to {new}"
+def _as_quantized(scheme: Scheme, weight: Tensor) -> Tensor:
+    parts = scheme.encode(weight)
+    return scheme.decode(parts["weight"].flatten(1), parts["scale"], parts.get("zero_point")).view(weight.shape)

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..architecture import Architecture
+from ..architecture import Architecture, options
 from ..errors import InputError
 from ..preprocessing import Preprocessing
 
-DESCRIPTION_VERSION = 2
+DESCRIPTION_VERSION = 3
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,16 @@ class LazyTensor:
 
     def then(self, change: Callable[[Tensor], Tensor], shape: tuple[int, ...] | None = None) -> "LazyTensor":
         return LazyTensor(self.shape if shape is None else shape, self.dtype, lambda: change(self.load()))
+
+    @classmethod
+    def zeros(cls, *shape: int) -> "LazyTensor":
+        return cls(shape, torch.float32, lambda: torch.zeros(shape))
+
+    def reshaped(self, *shape: int) -> "LazyTensor":
+        return self.then(lambda values: values.reshape(shape), shape)
+
+    def rows(self, start: int, stop: int) -> "LazyTensor":
+        return self.then(lambda values: values[start:stop], (stop - start, *self.shape[1:]))
 
     @property
     def numel(self) -> int:
@@ -46,6 +56,19 @@ class Source:
     folder: Path | None = None
     num_heads: int | None = None  # what the caller knows, for formats that do not record it
     as_saved: dict[str, LazyTensor] = field(default_factory=dict)  # `tensors` with their prefixes still on
+    location: str | None = None  # by which it can be opened again from anywhere
+    around: dict[str, LazyTensor] = field(default_factory=dict)  # of the module that holds the ViT
+
+
+@dataclass(frozen=True)
+class Base:
+    """The weights from which a model's frozen tensors come, so that its own files can leave them out."""
+
+    location: str
+    fingerprint: str
+    ema: bool = False
+    prefix: str | None = None
+    bf16_weights: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -66,6 +89,18 @@ class Weights:
     task: dict[str, Any] | None = None  # as in `Description`
     beside: dict[str, LazyTensor] = field(default_factory=dict)  # of a model around the ViT, under its own names
     backbone_prefix: str | None = "backbone."  # where that model keeps the ViT
+    assumed: dict[str, Any] = field(
+        default_factory=dict
+    )  # fields that it leaves open, as such models usually have them
+    unsettled: dict[str, str] = field(default_factory=dict)  # fields that cannot even be assumed, each with the reason
+    obstacles: list[str] = field(default_factory=list)  # what the keys show and vit2d's models lack
+    lost_head: str | None = None  # why a head that the source has is not among the tensors
+    has_text_tower: bool = False
+    as_saved: dict[str, LazyTensor] = field(default_factory=dict)  # what a fingerprint is taken of
+    location: str | None = None
+    base: Base | None = None
+    opened_base: "Weights | None" = None
+    unrounded: list[str] = field(default_factory=list)  # a base's tensors that the model held quantized
 
     @property
     def parameters(self) -> int:
@@ -81,13 +116,27 @@ class Description:
     class_names: list[str] | None
     task: dict[str, Any] | None = None  # its `name` and `state`; None for one label an image
     backbone_prefix: str | None = ""  # what the ViT's names start with; None if the model has no ViT
+    base: Base | None = None
 
     def to_json(self) -> dict[str, Any]:
-        stored = asdict(self) | {"architecture": self.architecture.differences()}
-        if self.task is None and self.backbone_prefix == "":  # a classifier, which version 1 can describe
-            del stored["task"], stored["backbone_prefix"]
-            return {"version": 1, **stored}
-        return {"version": DESCRIPTION_VERSION, **stored}
+        """In the earliest version that can hold it, which the most releases read."""
+        stored = asdict(self)
+        stored["architecture"] = {name: stored["architecture"][name] for name in self.architecture.differences()}
+        if self._needs_version_3():
+            return {"version": 3, **stored}
+        del stored["base"]
+        if self.preprocessing is not None:
+            del stored["preprocessing"]["border"]
+        if self.task is not None or self.backbone_prefix != "":
+            return {"version": 2, **stored}
+        del stored["task"], stored["backbone_prefix"]
+        return {"version": 1, **stored}
+
+    def _needs_version_3(self) -> bool:
+        spec, steps = self.architecture, self.preprocessing or Preprocessing()
+        is_modern = any(options()[name].since == 3 for name in spec.differences())
+        is_modern = is_modern or spec.global_pool not in ("token", "avg")
+        return is_modern or self.base is not None or steps.border or steps.style == "transformers_float"
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> "Description":
@@ -99,6 +148,7 @@ class Description:
             stored["class_names"],
             stored.get("task"),
             stored.get("backbone_prefix", ""),
+            Base(**stored["base"]) if stored.get("base") else None,
         )
 
 
@@ -108,7 +158,10 @@ class Export:
 
     files: dict[str, dict[str, Any]]
     notes: list[str] = field(default_factory=list)
-    renamed: Callable[[dict[str, Tensor]], dict[str, Tensor]] | None = None  # if the names are not timm's
+    renamed: Callable[[dict[str, Tensor]], dict[str, Tensor]] | None = None  # from the model's own names
+    is_described: bool = True  # whether the header holds a description, by which vit2d reads it first
+    file_name: str = "model.safetensors"
+    takes: str = ""  # a regular expression for the names of the tensors that it holds
 
 
 def dtype_name(dtype: torch.dtype) -> str:

@@ -1,6 +1,7 @@
 """Writing weights as ordinary files that timm, transformers or vit2d load."""
 
 import json
+import re
 import shutil
 import tempfile
 from dataclasses import replace
@@ -18,6 +19,7 @@ from ..parallel import Grid, pack_nibbles
 from ..preprocessing import Preprocessing
 from ..vit import VisionTransformer2D
 from .adaptation import fit
+from .bases import require_unchanged_bases
 from .contents import Description, Weights
 from .formats import WRITERS
 from .loading import check_fit, timm_slots
@@ -35,7 +37,7 @@ def save_weights(path: Path, state: dict[str, Tensor], description: Description)
 def export(
     weights: Weights, folder: Path, target: str, dtype: str, scheme: str | None, overrides: dict[str, Any]
 ) -> list[str]:
-    """Writes a new folder for `target`: timm, transformers or vit2d. Returns what the user should know."""
+    """Writes a new folder for `target`: timm, transformers, peft or vit2d. Returns what the user should know."""
     require_vit(weights)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} already exists: export to a new or empty folder")
@@ -45,13 +47,16 @@ def export(
         weights = in_own_units(weights)
     quantization = str(Scheme.parse(scheme)) if scheme else None
     arguments: dict[str, Any] = arguments_for(weights, overrides) | {"quantization": quantization}
+    arguments["lora"] = weights.facts.get("lora") if target == "peft" else None
     outline = VisionTransformer2D(grid=Grid(device="meta"), **arguments)
     spec = outline.architecture
     notes = list(weights.notes)
     if weights.preprocessing is None:
         notes.append("the weights record no preprocessing, so the export states ImageNet's")
     preprocessing = (weights.preprocessing or Preprocessing()).for_channels(spec.in_chans)
-    description = Description(spec, preprocessing, weights.class_names, weights.task)
+    description = Description(
+        spec, preprocessing, weights.class_names if spec.num_classes or weights.beside else None, weights.task
+    )
     if weights.beside and target == "vit2d":
         description = replace(description, backbone_prefix=weights.backbone_prefix)
     elif weights.beside:
@@ -63,13 +68,16 @@ def export(
         notes.append("each logit is a tag of its own: take their sigmoids, not their softmax")
     if gives_numbers(weights) and dtype != "fp32" and target != "vit2d":
         notes.append(f"the head stays in fp32. Run it so: {dtype} has too few digits for numbers in their own units")
-    written = WRITERS[target](description)
+    written = WRITERS[target](replace(description, base=weights.base))
     notes += written.notes
 
+    require_unchanged_bases(weights)
     tensors = fit(weights, spec).tensors
     check_fit(weights.origin, {slot.name: slot.layout.shape for slot in timm_slots(outline)}, tensors)
     state: dict[str, Tensor] = {}
     for slot in timm_slots(outline):
+        if not re.search(written.takes, slot.name):
+            continue
         tensor = tensors[slot.name].load()
         if isinstance(slot.owner, SplitLinear) and slot.owner.scheme and slot.attribute == "weight":
             state |= _quantized(slot.name.removesuffix("weight"), tensor, slot.owner.scheme)
@@ -88,10 +96,11 @@ def export(
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".export") as scratch:
         staged = Path(scratch, "export")
         staged.mkdir()
-        if written.renamed is not None:
-            _write_safetensors(staged / "model.safetensors", written.renamed(state), {"format": "pt"})
+        state = state if written.renamed is None else written.renamed(state)
+        if written.is_described:
+            save_weights(staged / written.file_name, state, description)
         else:
-            save_weights(staged / "model.safetensors", state, description)
+            _write_safetensors(staged / written.file_name, state, {"format": "pt"})
         for name, content in written.files.items():
             (staged / name).write_text(json.dumps(content, indent=2) + "\n")
         if folder.exists():

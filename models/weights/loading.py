@@ -9,13 +9,16 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError, some_of
-from ..layers import LayerNorm2D, SplitLinear, ViTSelfAttention2D
+from ..layers import Adapter, Norm, SplitLinear, ViTSelfAttention2D
 from ..parallel import Grid, Slot, grid_of, initialise, local, saved_buffers, slots, units_of
 from ..preprocessing import Preprocessing
 from ..vit import VisionTransformer2D
 from .adaptation import HEAD, Fitted, fit, refuse_other_architecture
+from .adapters import is_adapter, merged
+from .bases import require_unchanged_bases
 from .contents import LazyTensor, Source, Weights, dtype_name
-from .opening import arguments_for, convert, open_weights, require_vit
+from .formats import timm_names
+from .opening import arguments_for, convert, open_weights, refuse_obstacles, require_vit, with_base
 from .sources import WeightsSource, locate
 from .units import in_own_units
 
@@ -54,19 +57,27 @@ class LoadReport:
 
 
 def load_weights(
-    model: nn.Module, source: WeightsSource, *, strict: bool = True, ema: bool = False, quiet: bool = False
+    model: nn.Module,
+    source: WeightsSource,
+    *,
+    strict: bool = True,
+    ema: bool = False,
+    quiet: bool = False,
+    prefix: str | None = None,
+    base: WeightsSource | None = None,
 ) -> LoadReport:
     """Loads a state dict, file, folder, run, Hugging Face id or timm name. Every rank calls this with the same source.
 
     Values are cast to the model's dtype. With `strict=False`, missing and unexplained keys are only reported.
     `ema` takes the source's averaged weights. Rank 0 prints the report unless `quiet`.
+    `prefix` chooses among several ViTs in the source. `base` is where the base of a frozen body has moved to.
     """
     world = grid_of(model).world
     if isinstance(source, Mapping) and world.any(not source):  # as `full_state_dict` leaves it: on rank 0 alone
         source = world.on_first_rank(partial(dict, source))
     heads = next((m.dim // m.head_dim for m in model.modules() if isinstance(m, ViTSelfAttention2D)), None)
     found = locate(source, ema)
-    weights = _under_own_names(model, found) or in_own_units(convert(found, heads))
+    weights = _under_own_names(model, found) or in_own_units(with_base(convert(found, heads, prefix), base))
     return load_opened(model, weights, strict=strict, quiet=quiet)
 
 
@@ -87,22 +98,35 @@ def _shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
 
 
 def load_model(
-    source: WeightsSource, *, grid: Grid | None = None, ema: bool = False, quiet: bool = False, **overrides: Any
+    source: WeightsSource,
+    *,
+    grid: Grid | None = None,
+    ema: bool = False,
+    quiet: bool = False,
+    prefix: str | None = None,
+    base: WeightsSource | None = None,
+    **overrides: Any,
 ) -> tuple[VisionTransformer2D, LoadReport]:
     """Builds the model that `source` was made for, and loads it. Any model argument can be overridden."""
-    weights = in_own_units(open_weights(source, ema=ema, num_heads=overrides.get("num_heads")))
+    weights = in_own_units(
+        open_weights(source, ema=ema, num_heads=overrides.get("num_heads"), prefix=prefix, base=base)
+    )
     require_vit(weights)
     model = VisionTransformer2D(grid=grid, **arguments_for(weights, overrides))
     return model, load_opened(model, weights, quiet=quiet)
 
 
 def load_opened(model: nn.Module, weights: Weights, *, strict: bool = True, quiet: bool = False) -> LoadReport:
-    fitted = Fitted(weights.tensors)
+    require_unchanged_bases(weights, grid_of(model).world)
+    if strict:
+        refuse_obstacles(weights)
+    fitted, preprocessing = Fitted(weights.tensors), weights.preprocessing
     if isinstance(model, VisionTransformer2D):
+        preprocessing = preprocessing and preprocessing.for_channels(model.architecture.in_chans)
         refuse_other_architecture(weights, model.architecture, strict)
         fitted = fit(weights, model.architecture)
     shapes = _shapes(model)
-    wanted = {name: shape for name, shape in shapes.items() if name in fitted.tensors or name not in fitted.changes}
+    wanted = wanted_shapes(model, fitted)
     # One name is enough for a tied parameter: safetensors files keep only one.
     held_as = {slot: [h.name for h in slot.holders if h.name in fitted.tensors] for slot in timm_slots(model)}
     for slot, names in held_as.items():
@@ -119,7 +143,7 @@ def load_opened(model: nn.Module, weights: Weights, *, strict: bool = True, quie
     for slot, names in held_as.items():
         if names:
             write(slot, fitted.tensors[names[0]].load())
-        elif slot.name in fitted.changes:
+        elif slot.name in fitted.changes or is_adapter(slot.name):
             initialise(slot)
     for name, buffer in saved_buffers(model).items():
         if name in fitted.tensors:
@@ -137,7 +161,7 @@ def load_opened(model: nn.Module, weights: Weights, *, strict: bool = True, quie
         adapted=fitted.changes,
         missing=missing,
         unused=[*weights.unused, *unexplained, *dropped, *weights.beside],
-        preprocessing=weights.preprocessing,
+        preprocessing=preprocessing,
         class_names=weights.class_names if head_kept else None,
         notes=weights.notes + _adopt_eps(model, weights.facts.get("norm_eps")),
     )
@@ -146,10 +170,20 @@ def load_opened(model: nn.Module, weights: Weights, *, strict: bool = True, quie
     return report
 
 
-def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
+def wanted_shapes(model: nn.Module, fitted: Fitted) -> dict[str, tuple[int, ...]]:
+    """All but what starts afresh: a head for other classes, and adapters."""
+    return {
+        name: shape
+        for name, shape in _shapes(model).items()
+        if name in fitted.tensors or not (name in fitted.changes or is_adapter(name))
+    }
+
+
+def full_state_dict(model: nn.Module, *, merge: bool = True) -> dict[str, Tensor]:
     """On rank 0, the whole weights on the CPU with timm's names and shapes; elsewhere {}. Every rank calls this.
 
-    It has rank 0's buffers, and a copy of a tied parameter under each of its names.
+    It has rank 0's buffers, and a copy of a tied parameter under each of its names. LoRA's adapters are merged
+    into the weights, or without `merge` kept beside them.
     """
     state, is_first = {}, grid_of(model).rank == 0
     for slot in timm_slots(model):
@@ -159,7 +193,11 @@ def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
             state |= {holder.name: tensor.clone() for holder in slot.holders[1:]}
     if is_first:
         state |= {name: buffer.detach().to("cpu", copy=True) for name, buffer in saved_buffers(model).items()}
-    return state
+    for path, adapter in model.named_modules():
+        if merge and is_first and isinstance(adapter, Adapter):
+            name, a, b = path.removesuffix("lora") + "weight", state.pop(f"{path}.A"), state.pop(f"{path}.B")
+            state[name] = merged(state[name], a, b, adapter.scale)
+    return timm_names(model.architecture, state) if isinstance(model, VisionTransformer2D) else state
 
 
 def timm_slots(model: nn.Module) -> list[Slot]:
@@ -205,13 +243,14 @@ def check_fit(
     complaints += [f"has weights with no place in the model: {some_of(unexplained)}"] if unexplained else []
     if complaints and strict:
         raise InputError(
-            f"{origin} {' and '.join(complaints)}. To load the rest, pass strict=False or set model.strict=false."
+            f"{origin} {' and '.join(complaints)}. With strict=False or model.strict=false the rest would load, "
+            "but the model would not compute what its source did."
         )
     return missing, unexplained
 
 
 def _adopt_eps(model: nn.Module, eps: float | None) -> list[str]:
-    norms = [layer for layer in model.modules() if isinstance(layer, LayerNorm2D) and layer.eps != eps]
+    norms = [layer for layer in model.modules() if isinstance(layer, Norm) and layer.eps != eps]
     if eps is None or not norms:
         return []
     for norm in norms:

@@ -1,45 +1,94 @@
-"""Opening any source as tensors in timm's layout, and describing it."""
+"""Opening any source as tensors under the model's own names."""
 
 from collections.abc import Mapping
 from typing import Any
 
+from ..architecture import Architecture
 from ..errors import InputError, some_of
+from .bases import put_on_base
 from .contents import Source, Weights, dtype_name
 from .detection import complete, usual_heads
 from .formats import READERS
 from .formats.own import own_description, set_backbone_apart
+from .heads import settle_head
+from .positions import find_position_grid
 from .scales import fold_scales
-from .sources import WeightsSource, locate
+from .sources import WeightsSource, find_vit, locate
+
+_MOST_BASES = 8  # each on the next
 
 
-def open_weights(source: WeightsSource, *, ema: bool = False, num_heads: int | None = None) -> Weights:
-    return convert(locate(source, ema), num_heads)
+def open_weights(
+    source: WeightsSource,
+    *,
+    ema: bool = False,
+    num_heads: int | None = None,
+    prefix: str | None = None,
+    base: WeightsSource | None = None,
+) -> Weights:
+    """`prefix` chooses among several ViTs. `base` is where the base of a frozen body has moved to."""
+    return with_base(convert(locate(source, ema), num_heads, prefix), base)
 
 
-def convert(found: Source, num_heads: int | None) -> Weights:
-    found.num_heads = num_heads
-    dtypes = sorted({dtype_name(tensor.dtype) for tensor in found.tensors.values()})
+def recorded_with(source: WeightsSource, prefix: str | None = None) -> Weights:
+    """To learn their task and kind of input. Their base is not opened."""
+    return convert(locate(source), None, prefix)
+
+
+def with_base(weights: Weights, moved_to: WeightsSource | None, depth: int = 0) -> Weights:
+    if weights.base is None:
+        return weights
+    if depth == _MOST_BASES:
+        raise InputError(f"{weights.origin} lies on a circle of bases, or on more than {_MOST_BASES}")
+    try:
+        found = locate(weights.base.location if moved_to is None else moved_to, weights.base.ema)
+        opened = convert(found, weights.facts["num_heads"], weights.base.prefix)
+    except InputError as error:
+        raise InputError(
+            f"{weights.origin} holds only what was trained, and its base cannot be opened. "
+            f"If that has moved, set model.base. {error}"
+        ) from None
+    put_on_base(weights, with_base(opened, None, depth + 1))
+    return weights
+
+
+def convert(found: Source, num_heads: int | None, prefix: str | None = None) -> Weights:
+    found.num_heads, as_saved = num_heads, dict(found.tensors)
     try:
         own = own_description(found)
         beside = set_backbone_apart(found, own)
+        elsewhere, notes = ([], []) if own else find_vit(found, prefix)
+        dtypes = sorted({dtype_name(tensor.dtype) for tensor in (found.tensors or as_saved).values()})
         folded = fold_scales(found, own.architecture.quantization if own else None)
         weights = next((weights for read in READERS if (weights := read(found)) is not None), None)
+        if weights is None:
+            raise InputError(_not_known(found))
+        weights.origin = found.origin
+        if own is None:
+            settle_head(weights, found.around)
+            complete(weights)
     except InputError:
         raise
-    except (KeyError, IndexError, TypeError, ValueError) as error:
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
         raise InputError(f"{found.origin} is incomplete or malformed: {error!r}") from None
-    if weights is None:
-        raise InputError(
-            f"{found.origin} is not a Vision Transformer in a layout that vit2d knows. "
-            f"Its keys: {some_of(list(found.tensors), 3) or 'none'}"
-        )
-    weights.origin, weights.dtypes = found.origin, dtypes
-    weights.unused += folded.unused
+    weights.dtypes, weights.as_saved, weights.location = dtypes, as_saved, found.location
+    weights.unused += folded.unused + elsewhere
+    weights.notes += notes
     weights.beside |= beside
     if folded.schemes:
         weights.format += f", quantized ({', '.join(sorted(folded.schemes))})"
-    complete(weights)
+    if len(weights.class_names or []) != weights.facts["num_classes"] and not weights.beside:
+        weights.class_names = None
     return weights
+
+
+def _not_known(found: Source) -> str:
+    if any(".lora_A." in name for name in found.tensors):
+        return f"{found.origin} holds PEFT's adapters alone. Save the model after merge_and_unload(), and name that."
+    return (
+        f"{found.origin} is not a Vision Transformer in a layout that vit2d knows. "
+        f"Its keys: {some_of(list(found.tensors), 3) or 'none'}"
+    )
 
 
 def require_vit(weights: Weights) -> None:
@@ -49,9 +98,25 @@ def require_vit(weights: Weights) -> None:
         )
 
 
-def arguments_for(weights: Weights, overrides: Mapping[str, Any]) -> dict[str, Any]:
+def refuse_obstacles(weights: Weights) -> None:
+    if weights.obstacles:
+        raise InputError(f"{weights.origin} has {' and '.join(weights.obstacles)}, which vit2d's models do not")
+
+
+def require_settled(weights: Weights, given: Mapping[str, Any]) -> None:
+    for name, reason in weights.unsettled.items():
+        if name not in given and "pos_embed" not in given:
+            raise InputError(f"{weights.origin} does not record its {name}: {reason}.")
+
+
+def arguments_for(weights: Weights, overrides: Mapping[str, Any], strict: bool = True) -> dict[str, Any]:
     """The arguments of the model that the weights were made for, with `overrides` on top."""
-    arguments = {**weights.facts, **overrides}
+    if weights.position_grid is None and "img_size" in overrides:  # their number alone did not tell
+        find_position_grid(weights, overrides["img_size"])
+    arguments = {**weights.assumed, **weights.facts, **overrides}
+    if strict:
+        refuse_obstacles(weights)
+    require_settled(weights, overrides)
     for needed in ("embed_dim", "img_size"):
         if needed not in arguments:
             raise InputError(f"{weights.origin} does not show its {needed}: set model.{needed}")
@@ -60,23 +125,13 @@ def arguments_for(weights: Weights, overrides: Mapping[str, Any]) -> dict[str, A
         if heads is None:
             raise InputError(f"{weights.origin} does not record its number of heads: set model.num_heads")
         weights.notes.append(f"the file does not record its number of heads: {heads} assumed (model.num_heads)")
+    # These leave no key, and published models differ in them.
+    open_fields = dict.fromkeys([*weights.assumed, "act_layer", "norm_eps", "rope_type"])
+    assumed = [
+        f"{name}={arguments.get(name, getattr(Architecture, name))}"
+        for name in open_fields
+        if name not in weights.facts and name not in overrides
+    ]
+    if assumed:
+        weights.notes.append(f"not recorded, and assumed unless the model section sets them: {', '.join(assumed)}")
     return arguments
-
-
-def describe(weights: Weights) -> str:
-    facts = {"num_heads": "not recorded", **weights.facts}
-    lines = {
-        "source": weights.origin,
-        "format": weights.format,
-        "parameters": f"{weights.parameters:,} in {len(weights.tensors)} tensors",
-        "dtypes": ", ".join(weights.dtypes),
-        "architecture": ", ".join(f"{name}={value}" for name, value in sorted(facts.items()) if value is not None),
-        "preprocessing": weights.preprocessing or "not recorded",
-        "classes": some_of(weights.class_names or []) or "not recorded",
-        "unused keys": some_of(weights.unused) or "none",
-    }
-    if weights.task is not None:
-        lines["task"] = weights.task["name"]
-    if weights.beside:
-        lines["beside it"] = some_of(list(weights.beside), 3)
-    return "\n".join(f"{label:<14}{text}" for label, text in [*lines.items(), *(("note", n) for n in weights.notes)])

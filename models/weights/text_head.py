@@ -1,6 +1,8 @@
-"""A classifier made from class names by CLIP's text tower."""
+"""A classifier made from class names by CLIP's or SigLIP's text tower."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,9 +11,13 @@ from torch import Tensor
 from ..errors import InputError
 from ..parallel import slots
 from ..vit import VisionTransformer2D
+from .contents import Source
 from .sources import WeightsSource, locate
 
 DEFAULT_TEMPLATES = ("a photo of a {}.",)
+_NEEDS_EXTRA = "heads from text need transformers and sentencepiece: install vit2d with its 'text' extra"
+_TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "spiece.model", "tokenizer.model")
+Tower = Callable[[list[str]], Tensor]  # from prompts to their embeddings
 
 
 def load_text_head(
@@ -20,40 +26,76 @@ def load_text_head(
     class_names: Sequence[str],
     templates: Sequence[str] = DEFAULT_TEMPLATES,
 ) -> None:
-    """Sets the head so that the logits are CLIP's, for each class's prompts averaged. Every rank calls this."""
-    if model.architecture.projection_dim is None:
-        raise InputError("a head can be built from text only on CLIP weights")
+    """Sets the head so that the logits are the source's, for each class's prompts averaged. Every rank calls this."""
+    spec = model.architecture
+    if spec.projection_dim is None and spec.global_pool != "map":
+        raise InputError("a head can be built from text only on CLIP or SigLIP weights")
     if len(class_names) != model.num_classes:
         raise InputError(f"the model has {model.num_classes} classes, and {len(class_names)} names were given")
     for template in templates or [""]:
         if "{}" not in template:
             raise InputError(f"the prompt template '{template}' has no {{}} for the class name")
-    weight = model.grid.world.on_first_rank(lambda: _embed(source, class_names, templates))
+    head = model.grid.world.on_first_rank(lambda: _head(locate(source), class_names, templates))
+    if head["weight"].shape[1] != spec.head_inputs:
+        raise InputError(f"the text tower gives {head['weight'].shape[1]} features, and the model {spec.head_inputs}")
     for slot in slots(model.head):
-        slot.write(weight if slot.attribute == "weight" else torch.zeros(len(class_names)))
+        slot.write(head[slot.attribute])
+    model.architecture = replace(spec, cosine_head=spec.projection_dim is None)
 
 
 @torch.no_grad()
-def _embed(source: WeightsSource, class_names: Sequence[str], templates: Sequence[str]) -> Tensor:
+def _head(found: Source, class_names: Sequence[str], templates: Sequence[str]) -> dict[str, Tensor]:
+    if found.folder is None or "logit_scale" not in found.tensors or "text_config" not in found.config:
+        raise InputError(
+            f"{found.origin} is not a whole Hugging Face CLIP or SigLIP folder, with its text tower and tokenizer"
+        )
+    if not any((found.folder / name).exists() for name in _TOKENIZER_FILES):
+        raise InputError(f"{found.folder} has no tokenizer files")
     try:
         import transformers
+
+        tokenizer = transformers.AutoTokenizer.from_pretrained(found.folder, trust_remote_code=False)
     except ImportError:
-        raise InputError("heads from text need transformers: install vit2d with its 'text' extra") from None
-    found = locate(source)
-    if found.folder is None or "logit_scale" not in found.tensors or "text_config" not in found.config:
-        raise InputError(f"{found.origin} is not a whole Hugging Face CLIP folder, with its text tower and tokenizer")
-    if not any((found.folder / name).exists() for name in ("tokenizer.json", "vocab.json")):
-        raise InputError(f"{found.folder} has no tokenizer files")
-    settings = transformers.CLIPConfig.from_dict(found.config)
-    settings.text_config.projection_dim = settings.projection_dim
-    tower = transformers.CLIPTextModelWithProjection(settings.text_config).eval()
-    tower.load_state_dict({name: found.tensors[name].load() for name in tower.state_dict()})
-    tokenizer = transformers.AutoTokenizer.from_pretrained(found.folder, trust_remote_code=False)
-    longest = settings.text_config.max_position_embeddings
+        raise InputError(_NEEDS_EXTRA) from None
+    tower = (_siglip_tower if "logit_bias" in found.tensors else _clip_tower)(transformers, found, tokenizer)
     rows = []
     for name in class_names:
         prompts = [template.replace("{}", name.replace("_", " ")) for template in templates]
+        rows.append(F.normalize(tower(prompts), dim=-1).mean(0))
+    bias = found.tensors["logit_bias"].load() if "logit_bias" in found.tensors else 0
+    return {
+        "weight": F.normalize(torch.stack(rows), dim=-1) * found.tensors["logit_scale"].load().float().exp(),
+        "bias": torch.zeros(len(rows)) + bias,
+    }
+
+
+def _clip_tower(transformers: Any, found: Source, tokenizer: Any) -> Tower:
+    settings = transformers.CLIPConfig.from_dict(found.config)
+    settings.text_config.projection_dim = settings.projection_dim
+    model = _filled(transformers.CLIPTextModelWithProjection(settings.text_config), found)
+    longest = settings.text_config.max_position_embeddings
+
+    def embed(prompts: list[str]) -> Tensor:
         tokens = tokenizer(prompts, padding=True, truncation=True, max_length=longest, return_tensors="pt")
-        embeddings = tower(tokens["input_ids"], tokens["attention_mask"]).text_embeds
-        rows.append(F.normalize(embeddings, dim=-1).mean(0))
-    return F.normalize(torch.stack(rows), dim=-1) * found.tensors["logit_scale"].load().float().exp()
+        return model(tokens["input_ids"], tokens["attention_mask"]).text_embeds
+
+    return embed
+
+
+def _siglip_tower(transformers: Any, found: Source, tokenizer: Any) -> Tower:
+    settings = transformers.SiglipConfig.from_dict(found.config).text_config
+    model, longest = _filled(transformers.SiglipTextModel(settings), found), settings.max_position_embeddings
+
+    def embed(prompts: list[str]) -> Tensor:
+        """It reads its last position, and was trained on prompts that were padded to there and not masked."""
+        tokens = tokenizer(prompts, padding="max_length", truncation=True, max_length=longest, return_tensors="pt")
+        return model(tokens["input_ids"]).pooler_output
+
+    return embed
+
+
+def _filled(model: Any, found: Source) -> Any:
+    """A tower alone has `text_model` before its names in some releases of transformers, and not in others."""
+    stored = {name.removeprefix("text_model."): tensor for name, tensor in found.tensors.items()}
+    model.load_state_dict({name: stored[name.removeprefix("text_model.")].load() for name in model.state_dict()})
+    return model.eval()

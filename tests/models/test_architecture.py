@@ -30,9 +30,14 @@ def test_files_record_only_what_differs_from_the_default():
 @pytest.mark.parametrize(
     ("target", "arguments", "message"),
     [
-        ("transformers", {"global_pool": "avg"}, "have no average pooling"),
-        ("transformers", {"projection_dim": 8}, "have no cosine head"),
-        ("timm", {"num_frames": 2}, "has no tubelet embedding"),
+        ("transformers", {"global_pool": "avg"}, "ViT, cannot have global_pool=avg"),
+        ("transformers", {"projection_dim": 8}, "cannot have projection_dim=8"),
+        ("timm", {"num_frames": 2}, "cannot have num_frames=2"),
+        ("timm", {"rope_type": "cat", "proj_bias": False}, "its Eva cannot have proj_bias=False"),
+        ("timm", {"global_pool": "token_avg"}, "cannot have global_pool=token_avg"),
+        ("transformers", {"class_token": False, "global_pool": "map"}, "no classifier on such a SigLIP"),
+        ("transformers", {"img_size": (32, 64)}, "crops pictures to a shape that is not square"),
+        ("peft", {}, "no adapters"),
     ],
 )
 def test_an_exporter_refuses_what_it_does_not_list(target, arguments, message):

@@ -11,6 +11,7 @@ from vit2d import models
 from vit2d.models import Grid, InputError, VisionTransformer2D, create_model, list_models, register_model
 from vit2d.models.parallel import local, slots
 from vit2d.models.registry import outline
+from vit2d.models.weights import timm_names
 
 SIZES = {"tiny": [16], "small": [16, 32], "base": [16, 32], "large": [16, 32]}
 NAMES = [f"vit_{size}_2d_patch{p}_{side}" for size, patches in SIZES.items() for p in patches for side in (224, 384)]
@@ -27,6 +28,24 @@ def test_the_fifteen_names_have_timms_shapes():
         assert ours.architecture.num_heads == theirs.blocks[0].attn.num_heads
     spec = outline("vit_tiny_2d_patch4_32").architecture
     assert (spec.embed_dim, spec.depth, spec.num_heads, spec.tokens.count) == (512, 6, 8, 65)
+
+
+@pytest.mark.parametrize(
+    ("name", "in_timm"),
+    [
+        ("vit_huge_2d_patch14_224", "vit_huge_patch14_224"),
+        ("vit_giant_2d_patch14_224", "vit_giant_patch14_224"),
+        ("vit_7b_2d_patch16_224", "vit_7b_patch16_dinov3"),
+    ],
+)
+def test_the_largest_names_have_timms_shapes(name, in_timm):
+    ours = outline(name)
+    with torch.device("meta"):
+        theirs = timm.create_model(in_timm, num_classes=1000)
+        state = timm_names(ours.architecture, {slot.name: torch.empty(slot.layout.shape) for slot in slots(ours)})
+    assert {k: v.shape for k, v in state.items()} == {k: v.shape for k, v in theirs.state_dict().items()}
+    block = theirs.blocks[0]
+    assert (ours.architecture.num_heads, ours.architecture.norm_eps) == (block.attn.num_heads, block.norm1.eps)
 
 
 def test_registering_and_misspelling(monkeypatch):

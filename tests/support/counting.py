@@ -1,8 +1,9 @@
-"""Counting what a rank does: collectives, the order of work, waits for the device and memory."""
+"""Counting what a rank does: collectives, the order of work, waits for the device, memory and graphs."""
 
 from contextlib import contextmanager
 
 import torch
+from torch._dynamo.utils import counters
 from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -65,6 +66,18 @@ def peak_allocated(trace):
             held += event.nbytes()
             peak = max(peak, held)
     return peak
+
+
+@contextmanager
+def graphs(expected, kernels=False):
+    """Without `kernels` the graphs are traced and partitioned as usual, and then interpreted."""
+    torch.compiler.reset()
+    counters.clear()
+    with torch.compiler.set_stance(force_backend=None if kernels else "aot_eager"):
+        yield
+    assert not counters["graph_break"] and not counters["unimplemented"], dict(counters)
+    assert counters["stats"]["unique_graphs"] == expected, dict(counters["stats"])
+    torch.compiler.reset()
 
 
 class ProductCounter(TorchDispatchMode):

@@ -7,6 +7,7 @@ from torch import nn
 
 from vit2d.models import VisionTransformer2D, load_weights
 from vit2d.models.parallel import local, slots
+from vit2d.models.weights import timm_names
 
 # No size divides by 2, 3 and 4 at once: 3 heads of width 5, a hidden width of 37, 7 classes.
 AWKWARD = {
@@ -77,14 +78,16 @@ def assert_equal(ours, theirs, tolerance=1e-9):
     torch.testing.assert_close(ours, theirs, atol=tolerance, rtol=0)
 
 
-def assert_matches(grid, reference, model, size=7, **place):
-    images, labels = batch(size)
+def assert_matches(grid, reference, model, size=7, shape=(3, 12, 12), **place):
+    images, labels = batch(size, shape)
     reference.zero_grad()
     model.zero_grad()
     expected = reference(images)
     F.cross_entropy(expected, labels).backward()
     assert_equal(backward(grid, model, images, labels, **place), grid.split(expected.detach()))
-    assert_equal(gradients(model), {name: p.grad for name, p in reference.named_parameters() if p.requires_grad})
+    wanted = {name: p.grad for name, p in reference.named_parameters() if p.requires_grad}
+    found = gradients(model)
+    assert_equal(timm_names(model.architecture, found) if isinstance(model, VisionTransformer2D) else found, wanted)
 
 
 def assert_close_in_norm(ours, theirs, share):

@@ -1,18 +1,20 @@
-"""One file a format. A reader returns `Weights`, or None for a source that is not its own. List both kinds here."""
+"""One file or folder a format. A reader returns `Weights`, or None for a source that is not its own."""
 
 from collections.abc import Callable
 
 from ..contents import Description, Export, Source, Weights
 from .colossalai import from_colossalai
-from .huggingface import from_clip, from_dinov2, from_vit, to_transformers
-from .mae import from_mae
+from .huggingface import from_clip, from_dinov2, from_dinov3, from_mae, from_siglip, from_vit, to_transformers
 from .own import from_vit2d, to_vit2d
-from .timm_layout import from_timm, to_timm
+from .peft import to_peft
+from .timm_family import from_timm, timm_model, timm_names, to_timm
 from .torchvision_layout import from_torchvision
 
+__all__ = ["READERS", "WRITERS", "timm_model", "timm_names"]
 WRITERS: dict[str, Callable[[Description], Export]] = {
     "timm": to_timm,
     "transformers": to_transformers,
+    "peft": to_peft,
     "vit2d": to_vit2d,
 }
 READERS: tuple[Callable[[Source], Weights | None], ...] = (
@@ -20,8 +22,10 @@ READERS: tuple[Callable[[Source], Weights | None], ...] = (
     from_colossalai,
     from_timm,
     from_torchvision,
+    from_dinov3,
     from_dinov2,
     from_mae,
     from_vit,
     from_clip,
+    from_siglip,
 )

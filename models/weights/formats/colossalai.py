@@ -26,7 +26,7 @@ def from_colossalai(source: Source) -> Weights | None:
     if not any("query_key_value" in key for key in keys):
         return None
     side = math.isqrt(len({name.partition("/")[0] for name in source.tensors}))
-    weights = Weights("ColossalAI 2D", {}, {"act_layer": "gelu"})
+    weights = Weights("ColossalAI 2D", {}, {"act_layer": "gelu", "global_pool": "token", "rope_type": "none"})
     table = _layer_table(keys)
     for key in keys:
         name = rename(rename(key, table.items()), _TABLE.items()).replace(".gamma", ".weight").replace(".beta", ".bias")

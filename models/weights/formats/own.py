@@ -4,6 +4,7 @@ import json
 
 from ...architecture import Role, options
 from ..contents import Description, Export, LazyTensor, Source, Weights
+from .timm_family import own_names
 
 
 def own_description(source: Source) -> Description | None:
@@ -29,13 +30,14 @@ def from_vit2d(source: Source) -> Weights | None:
     grid = spec.tokens.patch_grid
     return Weights(
         "vit2d",
-        source.tensors,
+        own_names(source.tensors)[0],
         facts,
         description.preprocessing,
         description.class_names,
         position_grid=grid,
         task=description.task,
         backbone_prefix=description.backbone_prefix,
+        base=description.base,
     )
 
 

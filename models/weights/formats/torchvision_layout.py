@@ -21,6 +21,7 @@ _TABLE = {
     "encoder.pos_embedding": "pos_embed",
     "encoder.ln": "norm",
     "heads.head": "head",
+    "heads": "head",
     **{f"encoder.layers.encoder_layer_#.{old}": f"blocks.#.{new}" for old, new in _IN_BLOCK.items()},
 }
 
@@ -30,5 +31,5 @@ def from_torchvision(source: Source) -> Weights | None:
         return None
     tensors, _ = renamed(source.tensors, _TABLE)
     note = "torchvision files record no preprocessing: this is that of its IMAGENET1K_V1 weights"
-    facts = {"act_layer": "gelu", "norm_eps": 1e-6}
+    facts = {"act_layer": "gelu", "norm_eps": 1e-6, "global_pool": "token", "rope_type": "none"}
     return Weights("torchvision", tensors, facts, Preprocessing(interpolation="bilinear"), notes=[note])

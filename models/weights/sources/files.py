@@ -1,11 +1,8 @@
 """Opening safetensors and PyTorch files, without running code from them."""
 
-import argparse
 import json
-import pickle
 import re
-import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -16,12 +13,13 @@ from torch import Tensor
 
 from ...errors import InputError
 from ..contents import LazyTensor
+from .pickles import unpickle_tensors
 
 SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar")
 _WRAPPERS = ("state_dict", "model", "model_state_dict", "model_state", "module", "net", "weights")
 _EMA_WRAPPERS = ("state_dict_ema", "model_ema", "ema")
-_PREFIXES = ("module.", "model.", "backbone.", "net.")
-_TRAINING_WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+AVERAGED = re.compile(r"(^|[._])ema[._]")
+_DEEPEST = 3  # dicts within dicts
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -63,11 +61,10 @@ def open_file(path: Path, ema: bool = False) -> tuple[dict[str, LazyTensor], dic
     if start.startswith(b"version https://git-lfs"):
         raise InputError(f"{path} is a Git LFS pointer, not the weights: run git lfs pull")
     if start[8:9] == b"{":
-        if ema:
-            raise InputError(f"{path} holds no EMA weights")
-        return _open_safetensors(path)
+        tensors, header = _open_safetensors(path)
+        return _averaged(tensors, str(path)) if ema else tensors, header
     if start.startswith((b"PK", b"\x80")):
-        return unwrap(_unpickle_tensors(path), str(path), ema), {}
+        return unwrap(unpickle_tensors(path), str(path), ema), {}
     raise InputError(f"{path} is neither a safetensors nor a PyTorch file")
 
 
@@ -92,19 +89,24 @@ def unwrap(content: Any, origin: str, ema: bool = False) -> dict[str, LazyTensor
     for wrapper in _EMA_WRAPPERS if ema else _WRAPPERS:
         if isinstance(content.get(wrapper), Mapping):
             return unwrap(content[wrapper], origin)
-    if ema:
+    tensors = dict(_flattened(content, _DEEPEST))
+    return _averaged(tensors, origin) if ema else tensors
+
+
+def _flattened(content: Mapping[Any, Any], depth: int) -> Iterator[tuple[str, LazyTensor]]:
+    """An optimizer's state is under numbers, and is passed over."""
+    for name, value in content.items():
+        if isinstance(value, Tensor):
+            yield str(name), LazyTensor.of(value)
+        elif isinstance(value, Mapping) and isinstance(name, str) and depth:
+            yield from ((f"{name}.{inner}", tensor) for inner, tensor in _flattened(value, depth - 1))
+
+
+def _averaged(tensors: dict[str, LazyTensor], origin: str) -> dict[str, LazyTensor]:
+    averaged = {name: tensor for name, tensor in tensors.items() if AVERAGED.search(name)}
+    if not averaged:
         raise InputError(f"{origin} holds no EMA weights")
-    return {str(name): LazyTensor.of(value) for name, value in content.items() if isinstance(value, Tensor)}
-
-
-def without_prefixes(tensors: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
-    """Drops the prefixes that DDP, torch.compile and training frameworks add."""
-    tensors = {_TRAINING_WRAPPERS.sub("", name): tensor for name, tensor in tensors.items()}
-    for prefix in _PREFIXES:
-        if 2 * sum(name.startswith(prefix) for name in tensors) > len(tensors):
-            bare = {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
-            return without_prefixes(bare) if len(bare) == len(tensors) else tensors
-    return tensors
+    return averaged
 
 
 def _open_safetensors(path: Path) -> tuple[dict[str, LazyTensor], dict[str, str]]:
@@ -124,16 +126,3 @@ def _open_safetensors(path: Path) -> tuple[dict[str, LazyTensor], dict[str, str]
             return tensors, file.metadata() or {}
     except SafetensorError as error:
         raise InputError(f"{path} is cut short or damaged ({error})") from None
-
-
-def _unpickle_tensors(path: Path) -> Any:
-    try:
-        # timm and DeiT save their command-line arguments beside the weights.
-        with torch.serialization.safe_globals([argparse.Namespace]):
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except (pickle.UnpicklingError, RuntimeError, EOFError, OSError, IndexError, ValueError) as error:
-        if found := re.search(r"GLOBAL (\S+)", str(error)):
-            raise InputError(
-                f"{path} holds a pickled Python object ({found[1]}), which could run code. Save only the state dict."
-            ) from None
-        raise InputError(f"{path} is cut short, damaged, or not a PyTorch file") from None

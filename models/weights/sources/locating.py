@@ -12,7 +12,7 @@ from huggingface_hub import snapshot_download
 from ...errors import InputError, some_of
 from ..contents import Source
 from .checkpoint_format import MANIFEST, Checkpoint, best_of, whole_checkpoints
-from .files import SUFFIXES, open_file, open_index, read_json, unwrap, without_prefixes
+from .files import SUFFIXES, open_file, open_index, read_json, unwrap
 from .rank_files import RANK_FILE, open_rank_files
 
 WeightsSource = Mapping[str, Any] | str | os.PathLike[str]
@@ -27,13 +27,18 @@ _USUAL_NAMES = (
 def locate(source: WeightsSource, ema: bool = False) -> Source:
     if isinstance(source, Mapping):
         tensors = unwrap(source, "the state dict", ema)
-        return Source("the state dict", without_prefixes(tensors), as_saved=tensors)
+        return Source("the state dict", dict(tensors), as_saved=tensors)
     path = Path(source).expanduser()
     if not path.exists():
-        found = _open_path(_download(str(source)), ema)
-        found.origin = str(source)
+        repository, revision = _hub_id(str(source))
+        folder = _download(str(source), repository, revision)
+        found = _open_path(folder, ema)
+        # A snapshot's folder is named after its commit, which a branch may leave.
+        found.origin, found.location = str(source), f"hf-hub:{repository}@{folder.name}"
         return found
-    return _open_path(path, ema)
+    found = _open_path(path, ema)
+    found.location = str(path.absolute())
+    return found
 
 
 def best_checkpoint(run: str | os.PathLike[str]) -> Path:
@@ -62,7 +67,7 @@ def _open_path(path: Path, ema: bool) -> Source:
     processor = read_json(folder / "preprocessor_config.json")
     processor = processor or read_json(folder / "processor_config.json").get("image_processor", {})
     config = read_json(folder / "config.json")
-    return Source(str(path), without_prefixes(tensors), header, config, processor, folder, as_saved=tensors)
+    return Source(str(path), dict(tensors), header, config, processor, folder, as_saved=tensors)
 
 
 def _weights_file(folder: Path) -> Path:
@@ -80,12 +85,12 @@ def _weights_file(folder: Path) -> Path:
     return files[0]
 
 
-def _download(name: str) -> Path:
-    repository = _hub_id(name)
+def _download(name: str, repository: str, revision: str | None) -> Path:
     try:
-        for patterns in (["*.json", "*.txt", "model*.safetensors"], ["*.json", "*.txt", "pytorch_model*.bin"]):
-            folder = Path(snapshot_download(repository, allow_patterns=patterns))
-            if any(folder.glob(patterns[-1])):
+        for weights in ("model*.safetensors", "pytorch_model*.bin"):
+            patterns = ["*.json", "*.txt", "*.model", weights]
+            folder = Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
+            if any(folder.glob(weights)):
                 return folder
     except Exception as error:  # the client raises its own, its HTTP library's and the system's errors
         cause = str(error).strip().splitlines()[0]
@@ -93,14 +98,16 @@ def _download(name: str) -> Path:
     raise InputError(f"the Hugging Face repository {repository} has no model.safetensors or pytorch_model.bin")
 
 
-def _hub_id(name: str) -> str:
+def _hub_id(name: str) -> tuple[str, str | None]:
+    """The repository, and the revision that follows an @."""
     explicit = re.sub(r"^hf[-_]hub:", "", name)
     looks_local = Path(name).suffix.lower() in SUFFIXES or Path(name.partition("/")[0]).exists()
-    if re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", explicit) and (explicit != name or not looks_local):
-        return explicit
+    found = re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w./-]*))?", explicit)
+    if found and (explicit != name or not looks_local):
+        return found[1], found[2]
     if not looks_local and timm.is_model(name):
         try:
-            return timm.models.get_pretrained_cfg(name).to_dict(remove_null=False)["hf_hub_id"] or f"timm/{name}"
+            return timm.models.get_pretrained_cfg(name).to_dict(remove_null=False)["hf_hub_id"] or f"timm/{name}", None
         except (RuntimeError, AttributeError):
             raise InputError(f"timm has no pretrained weights named '{name}'") from None
     raise InputError(f"'{name}' does not exist, and is neither a Hugging Face id nor a timm name")

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from ...errors import InputError
 from ..contents import LazyTensor, Source
-from .files import open_file, without_prefixes
+from .files import open_file
 
 RANK_FILE = re.compile(r"epoch(\d+)-tp(\d+)-pp(\d+)\.pt")
+_WRAPPERS = re.compile(r"^((module|model|backbone|net)\.)+")
 
 
 def open_rank_files(one_of_them: Path, ema: bool) -> Source:
@@ -23,5 +24,5 @@ def open_rank_files(one_of_them: Path, ema: bool) -> Source:
     tensors: dict[str, LazyTensor] = {}
     for rank in range(side * side):
         shard, _ = open_file(one_of_them.with_name(f"{epoch}-tp{rank}-pp0.pt"), ema)
-        tensors |= {f"{rank}/{name}": tensor for name, tensor in without_prefixes(shard).items()}
+        tensors |= {f"{rank}/{_WRAPPERS.sub('', name)}": tensor for name, tensor in shard.items()}
     return Source(str(one_of_them.with_name(f"{epoch}-tp*-pp0.pt")), tensors)

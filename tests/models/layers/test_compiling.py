@@ -1,13 +1,11 @@
 """A block as one graph, with its collectives."""
 
 import shutil
-from contextlib import contextmanager
 
 import pytest
 import torch
-from torch._dynamo.utils import counters
 
-from tests.support.counting import hidden_collectives, order_of_work, traced
+from tests.support.counting import graphs, hidden_collectives, order_of_work, traced
 from tests.support.pool import on_grids
 from tests.support.reference import (
     AWKWARD,
@@ -28,18 +26,6 @@ from vit2d.models.parallel import Place
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
 MODES = {"fast": {}, "saving": {"memory": "saving"}, "recomputing": {"recompute": True}}
-
-
-@contextmanager
-def graphs(expected, kernels=False):
-    """Without `kernels` the graphs are traced and partitioned as usual, and then interpreted."""
-    torch.compiler.reset()
-    counters.clear()
-    with torch.compiler.set_stance(force_backend=None if kernels else "aot_eager"):
-        yield
-    assert not counters["graph_break"] and not counters["unimplemented"], dict(counters)
-    assert counters["stats"]["unique_graphs"] == expected, dict(counters["stats"])
-    torch.compiler.reset()
 
 
 def assert_compiled_matches(grid, options, kernels=False, size=7, **sizes):

@@ -88,7 +88,8 @@ def test_bad_files_are_named(tmp_path):
         (timm_model(depth=3).state_dict(), "depth is 3 there and 2 here"),
         (timm_model(embed_dim=18).state_dict(), "embed_dim is 18 there and 15 here"),
         (timm_model(init_values=1.0).state_dict(), "init_values"),
-        (state | {"dist_token": torch.zeros(1, 1, 15)}, "no place in the model: dist_token"),
+        (state | {"dist_token": torch.zeros(1, 1, 15)}, "has a distillation token"),
+        (state | {"gate": torch.zeros(1)}, "no place in the model: gate.*would not compute what its source did"),
         (state | {"norm.bias": torch.zeros(3)}, r"norm.bias has the shape \[3\] there"),
         ({name: tensor for name, tensor in state.items() if name != "norm.bias"}, "lacks norm.bias"),
     ]
@@ -296,8 +297,8 @@ def test_zero_shot_commands_and_fine_tuning(clip, tmp_path, capsys):
 @pytest.mark.parametrize(
     ("name", "arguments", "message"),
     [
-        ("vit_tiny_patch16_224", {"global_pool": "avg", "pool_include_prefix": True}, "has pool_include_prefix"),
-        ("vit_base_patch16_rpn_224", {}, "blocks of the kind ResPostBlock"),
+        ("vit_tiny_patch16_224", {"img_size": 13, "dynamic_img_pad": True}, "has dynamic_img_pad"),
+        ("vit_base_patch16_rpn_224", {}, "norms after its branches"),
         ("vit_tiny_patch16_224", {"checkpoint_path": "elsewhere.pt"}, "'checkpoint_path' here"),
     ],
 )

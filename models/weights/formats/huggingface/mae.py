@@ -1,8 +1,9 @@
 """transformers' masked autoencoder: its ViT, and a decoder beside it."""
 
-from ..contents import Source, Weights
-from .huggingface import ANY_BLOCK, from_vit, in_blocks
-from .renaming import renamed
+from ...contents import Source, Weights
+from ..renaming import renamed
+from .family import in_blocks
+from .vit import ANY_BLOCK, from_vit
 
 # transformers 5 saves the blocks under the second name.
 _BLOCKS = in_blocks("decoder_layers", ANY_BLOCK) | in_blocks("decoder_encoder.layer", ANY_BLOCK)

@@ -1,0 +1,53 @@
+"""What a run with a frozen body leaves out of its files, since its first weights still hold it."""
+
+from dataclasses import dataclass, replace
+
+from torch import Tensor
+
+from ...models import InputError
+from ...models.parallel import saved_buffers, slots
+from ...models.weights import Base, Description, fingerprint, require_same_base, supplied_by
+from ...models.weights.sources.checkpoint_format import Checkpoint
+from ..assembly import Network
+
+
+@dataclass(frozen=True)
+class FrozenBase:
+    """Without a `base`, nothing is left out."""
+
+    network: Network
+    base: Base | None = None
+    left_out: frozenset[str] = frozenset()
+
+    @classmethod
+    def load(cls, network: Network, resumed_from: Checkpoint | None) -> "FrozenBase":
+        """Loads the config's weights, unless the checkpoint holds the whole model."""
+        weights, backbone, world = network.blueprint.weights, network.backbone, network.grid.world
+        recorded = Description.from_json(resumed_from.manifest["description"]).base if resumed_from else None
+        if resumed_from is not None and recorded is None:
+            return cls(network)
+        if resumed_from is not None and recorded is not None:
+            if weights is None:
+                raise InputError(f"{resumed_from.folder} holds only what was trained: set model.weights to its base")
+            require_same_base(recorded, weights, str(resumed_from.folder), world)
+        network.load()
+        if weights is None or weights.location is None or backbone is None:
+            return cls(network)
+        if recorded is None and backbone.architecture.lora is None and not network.options.freeze_backbone:
+            return cls(network)
+        supplied = {f"{network.backbone_prefix}{slot.name}" for slot in supplied_by(weights, backbone)}
+        # Whatever a checkpoint holds may have been trained, even if it is frozen now.
+        left_out = frozenset(supplied - set(resumed_from.layouts if resumed_from else ()))
+        settings = network.blueprint.config.model
+        digest = recorded.fingerprint if recorded else fingerprint(weights.as_saved, world)
+        base = Base(weights.location, digest, settings.ema, settings.prefix, list(settings.bf16_weights))
+        return cls(network, base if left_out else None, left_out)
+
+    def describe(self) -> Description:
+        return replace(self.network.describe(), base=self.base)
+
+    def own_tensors(self) -> dict[str, Tensor]:
+        """Whole and in timm's shapes. Every rank calls this."""
+        model = self.network.model
+        parameters = {slot.name: slot.read() for slot in slots(model) if slot.name not in self.left_out}
+        return parameters | {name: buffer.detach().cpu() for name, buffer in saved_buffers(model).items()}

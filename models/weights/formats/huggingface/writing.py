@@ -1,0 +1,86 @@
+"""The folder from which transformers builds a model and its image processor."""
+
+from dataclasses import replace
+from typing import Any
+
+from ....architecture import Architecture
+from ....errors import InputError
+from ....preprocessing import Preprocessing
+from ...contents import Description, Export
+from ..renaming import split_parts
+from .dinov2 import DINOV2
+from .dinov3 import DINOV3
+from .family import Family, State
+from .settings import PLAINEST_PROCESSOR, PROBLEM_TYPES, RESAMPLING
+from .siglip import SIGLIP
+from .vit import VIT
+
+_FAMILIES = (VIT, DINOV2, DINOV3, SIGLIP)
+
+
+def to_transformers(description: Description) -> Export:
+    spec, preprocessing, notes = description.architecture, description.preprocessing, []
+    assert preprocessing is not None
+    pools_after_norm = spec.global_pool not in ("token", "map") and not spec.normalises_after_pooling
+    if spec.class_token and not spec.num_classes and pools_after_norm:
+        notes.append(f"transformers gives the same tokens, and pools by the class token instead of {spec.global_pool}")
+        spec = replace(spec, global_pool="token")
+    family = _family_for(spec)
+    config = family.config(spec, _shared_config(spec))
+    if spec.num_classes:
+        names = description.class_names or [f"LABEL_{index}" for index in range(spec.num_classes)]
+        config |= {"id2label": dict(enumerate(names)), "label2id": {name: index for index, name in enumerate(names)}}
+    if description.task is not None and description.task["name"] in PROBLEM_TYPES:
+        config |= {"problem_type": PROBLEM_TYPES[description.task["name"]], "vit2d_task": description.task}
+
+    def renamed(state: State) -> State:
+        state = dict(state)
+        split_parts(state, "qkv", "qkv")
+        return family.state(spec, state)
+
+    files = {"config.json": config, "preprocessor_config.json": _processor(spec, preprocessing)}
+    return Export(files, notes, renamed, is_described=False)
+
+
+def _family_for(spec: Architecture) -> Family:
+    family = min(_FAMILIES, key=lambda family: len(family.lacks(spec)))
+    lacking = family.lacks(spec)
+    if lacking == ["num_classes"]:
+        raise InputError(
+            f"transformers has no classifier on such a {family.title}. Export to timm, or leave the head out with "
+            "--set model.num_classes=0."
+        )
+    if lacking:
+        values = " or ".join(f"{name}={getattr(spec, name)}" for name in lacking)
+        raise InputError(f"transformers has no such model: its nearest, {family.title}, cannot have {values}")
+    return family
+
+
+def _shared_config(spec: Architecture) -> dict[str, Any]:
+    return {
+        "image_size": spec.img_size,
+        "patch_size": spec.patch_size,
+        "num_channels": spec.in_chans,
+        "hidden_size": spec.embed_dim,
+        "num_hidden_layers": spec.depth,
+        "num_attention_heads": spec.num_heads,
+        "hidden_act": {"gelu_tanh": "gelu_pytorch_tanh"}.get(spec.act_layer, spec.act_layer),
+        "layer_norm_eps": spec.norm_eps,
+    }
+
+
+def _processor(spec: Architecture, preprocessing: Preprocessing) -> dict[str, Any]:
+    height, width = preprocessing.resized_shape(spec.image_shape)
+    if preprocessing.border or (height != width and not preprocessing.squash):
+        manner = "pads pictures to a border" if preprocessing.border else "crops pictures to a shape that is not square"
+        raise InputError(f"this model {manner}, and transformers' image processors cannot. Export it to timm.")
+    return {
+        "image_processor_type": PLAINEST_PROCESSOR,
+        "do_convert_rgb": spec.in_chans == 3,
+        "size": {"height": height, "width": width} if preprocessing.squash else {"shortest_edge": height},
+        "resample": {name: code for code, name in RESAMPLING.items()}[preprocessing.interpolation],
+        "do_center_crop": True,
+        "crop_size": dict(zip(("height", "width"), spec.image_shape, strict=True)),
+        "image_mean": preprocessing.mean,
+        "image_std": preprocessing.std,
+    }

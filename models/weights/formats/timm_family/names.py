@@ -1,0 +1,77 @@
+"""vit2d's layers have the names of timm's `VisionTransformer`, with one matrix for qkv and one for fc1.
+
+timm's `Eva`, DeiT III, DINOv2 and DINOv3 spell a few of them otherwise.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from ....architecture import Architecture
+from ...contents import LazyTensor
+from ..renaming import join_parts, split_parts
+
+_SPELLINGS = {
+    r"^blocks\.\d+\.(\d+)\.": r"blocks.\1.",  # DINOv2's chunks
+    r"^(register|storage)_tokens$": "reg_token",
+    r"\.gamma_([12])$": r".ls\1.gamma",
+    r"\.attn\.([qkv])_proj\.": r".attn.\1.",
+    r"\.attn\.inner_attn_ln\.": ".attn.norm.",
+    r"\.mlp\.ffn_ln\.": ".mlp.norm.",
+    r"\.mlp\.w12\.": ".mlp.fc1.",
+    r"\.mlp\.w1\.": ".mlp.fc1_g.",
+    r"\.mlp\.w2\.": ".mlp.fc1_x.",
+    r"\.mlp\.w3\.": ".mlp.fc2.",
+}
+
+
+def own_names(tensors: Mapping[str, LazyTensor]) -> tuple[dict[str, LazyTensor], dict[str, Any]]:
+    """Also returns the fields that the spelling showed."""
+    named, facts = {}, dict[str, Any]()
+    for name, tensor in tensors.items():
+        for theirs, ours in _SPELLINGS.items():
+            name = re.sub(theirs, ours, name)
+        named[name] = tensor
+    if "blocks.0.attn.q.weight" in named:
+        facts["qkv_fused"] = False
+    if "blocks.0.mlp.fc1_g.weight" in named:
+        facts["mlp_layer"] = "swiglu"
+    join_parts(named)
+    return named, facts
+
+
+def is_eva(spec: Architecture) -> bool:
+    """Whether timm needs its `Eva` class for this model."""
+    plain = spec.supposing(
+        {
+            "rope_type": "none",
+            "key_bias": True,
+            "attn_only_layer_scale": False,
+            "attn_pool_num_heads": None,
+            "attn_pool_mlp_ratio": None,
+        }
+    )
+    return not spec.qkv_fused or bool(spec.differs_from(plain))
+
+
+def matrices_of(spec: Architecture, layer: str) -> tuple[str, ...]:
+    """timm's layers for one of a block's."""
+    if layer == "qkv" and not spec.qkv_fused:
+        return "q_proj", "k_proj", "v_proj"
+    is_apart = spec.mlp_layer == "swiglu" or (spec.mlp_layer != "mlp" and spec.scale_mlp_norm and is_eva(spec))
+    return ("fc1_g", "fc1_x") if layer == "fc1" and is_apart else (layer,)
+
+
+def timm_names(spec: Architecture, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The state dict of timm's model."""
+    named = dict(state)
+    for layer in ("qkv", "fc1"):
+        if len(parts := matrices_of(spec, layer)) > 1:
+            split_parts(named, layer, parts)
+    if is_eva(spec):
+        named = {re.sub(r"\.ls([12])\.gamma$", r".gamma_\1", name): tensor for name, tensor in named.items()}
+    if not spec.qkv_fused:
+        named = {re.sub(r"\.([qv])_bias$", r".\1_proj.bias", name): tensor for name, tensor in named.items()}
+    return named

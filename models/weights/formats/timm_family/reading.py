@@ -1,0 +1,96 @@
+"""Files with timm's names, in."""
+
+import re
+from typing import Any
+
+import timm
+from timm.layers import Mlp
+
+from ....errors import InputError
+from ....preprocessing import Preprocessing
+from ...contents import Source, Weights
+from ...detection import is_gated
+from .names import own_names
+from .recognising import facts_without_keys, outline_in_timm
+
+# Of pretraining, and tables that follow from the architecture.
+_UNUSED = re.compile(
+    r"^(mask_token$|decoder_|lm_head\.|local_cls_norm\.|projectors\.|rope_embed\.)|\.bias_mask$|rope\.freqs_(cos|sin)$"
+)
+DINOV3 = {"rope_type": "dinov3", "rope_temperature": 100.0, "rope_rotate_half": True, "rope_grid_indexing": "ij"}
+DINOV3 |= {"rope_grid_offset": 0.0, "norm_eps": 1e-5, "global_pool": "token"}
+
+
+def from_timm(source: Source) -> Weights | None:
+    if not any(name.startswith(("blocks.0.attn.qkv.", "patch_embed.")) for name in source.tensors):
+        return None
+    unused = [name for name in source.tensors if _UNUSED.search(name)]
+    tensors, facts = own_names({name: tensor for name, tensor in source.tensors.items() if name not in unused})
+    weights, config = Weights("timm", tensors, facts, unused=unused), source.config
+    if "rope_embed.periods" in source.tensors:
+        _as_dinov3(weights, head_dim=4 * source.tensors["rope_embed.periods"].shape[0])
+    elif "architecture" in config:
+        settings = config.get("pretrained_cfg", config)
+        if timm.is_model(config["architecture"]):
+            _add_facts_of_name(weights, config, settings)
+        weights.preprocessing = _preprocessing(settings)
+        names = config.get("label_names") or settings.get("label_names") or settings.get("labels")
+        weights.class_names = _in_order(names, source.origin) if names else None
+    return weights
+
+
+def _as_dinov3(weights: Weights, head_dim: int) -> None:
+    """Its own trainer's files. They have a bias for the keys, which a mask keeps at zero."""
+    tensors, width = weights.tensors, weights.tensors["patch_embed.proj.weight"].shape[0]
+    weights.format = "DINOv3"
+    weights.facts |= DINOV3 | {"num_heads": width // head_dim}
+    weights.facts["act_layer"] = "silu" if "mlp_layer" in weights.facts else "gelu"
+    for mask in [name for name in weights.unused if name.endswith("qkv.bias_mask")]:
+        layer = mask.removesuffix("qkv.bias_mask")
+        bias = tensors.pop(f"{layer}qkv.bias")
+        tensors |= {f"{layer}q_bias": bias.rows(0, width), f"{layer}v_bias": bias.rows(2 * width, 3 * width)}
+
+
+def _add_facts_of_name(weights: Weights, config: dict[str, Any], settings: dict[str, Any]) -> None:
+    """Some publishers name a near architecture, and give the rest as arguments in their instructions. The keys win."""
+    name, arguments = config["architecture"], dict(config.get("model_args") or {})
+    if "input_size" in settings:
+        arguments.setdefault("img_size", tuple(settings["input_size"][1:]))
+    shapes = {key: tensor.shape for key, tensor in weights.tensors.items()}
+    arguments["num_classes"] = shapes.get("head.weight", (0,))[0]
+    model: Any = outline_in_timm(name, arguments)
+    facts, theirs = facts_without_keys(name, model), model.state_dict().keys()
+    if shapes.get("patch_embed.proj.weight", (model.embed_dim,))[0] != model.embed_dim:
+        del facts["num_heads"]
+    if is_gated(shapes) == isinstance(model.blocks[0].mlp, Mlp):
+        del facts["act_layer"]
+    if any((key in shapes) != (key in theirs) for key in ("cls_token", "fc_norm.weight", "attn_pool.latent")):
+        del facts["global_pool"], facts["pool_include_prefix"]
+    if "pos_embed" in theirs and "pos_embed" not in shapes:
+        del facts["rope_type"]
+    if not model.global_pool:
+        weights.notes.append("timm does not pool this model: forward_features gives the tokens that it gives")
+    weights.facts |= facts
+
+
+def _preprocessing(settings: dict[str, Any]) -> Preprocessing | None:
+    if "mean" not in settings:
+        return None
+    return Preprocessing(
+        settings["mean"],
+        settings["std"],
+        settings.get("crop_pct") or 0.875,
+        settings.get("interpolation", "bicubic"),
+        squash=settings.get("crop_mode") == "squash",
+        border=settings.get("crop_mode") == "border",
+    )
+
+
+def _in_order(names: list[Any] | dict[str, Any], origin: str) -> list[str]:
+    """A dict goes from indices to names, and may leave some out."""
+    if isinstance(names, list):
+        return list(map(str, names))
+    if not all(index.isdecimal() and len(index) < 8 for index in names):
+        raise InputError(f"the label_names beside {origin} should be a list, or go from indices to names")
+    by_index = {int(index): str(name) for index, name in names.items()}
+    return [by_index.get(index, str(index)) for index in range(max(by_index) + 1)]

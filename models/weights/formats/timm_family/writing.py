@@ -1,0 +1,142 @@
+"""timm's model for an architecture, and the folder from which timm builds it."""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import timm
+from torch import nn
+
+from ....architecture import ROTARY_SETTINGS, Architecture, ratio_for
+from ....errors import InputError
+from ...contents import Description, Export, LazyTensor, Weights
+from ...detection import complete
+from .names import is_eva, matrices_of, own_names, timm_names
+from .recognising import facts_without_keys, outline_in_timm
+
+Call = tuple[str, dict[str, Any]]  # the name and the arguments for `create_model`
+# A config.json can hold no class, so a model's name brings its MLP's and its norms'. model_args replaces all else.
+_VITS = {
+    "mlp": ("vit_base_patch16_224", "vit_base_patch16_clip_224"),
+    "swiglu_packed": ("vit_giant_patch14_dinov2",),
+    "swiglu": ("aimv2_large_patch14_224",),
+}
+_EVAS = ("eva_giant_patch14_224", "vit_small_patch16_dinov3", "vit_pe_spatial_tiny_patch16_512")
+_EVA_WITH_RMSNORM = "vit_base_patch16_sapiens2"
+_SAME_IN_EVA = (
+    *("img_size", "patch_size", "in_chans", "num_classes", "embed_dim", "depth", "num_heads", "global_pool"),
+    *("qkv_bias", "qkv_fused", "qk_norm", "init_values", "attn_only_layer_scale", "class_token", "no_embed_class"),
+    *ROTARY_SETTINGS,
+)
+
+
+def timm_model(spec: Architecture) -> nn.Module:
+    """With random weights, and without dropout."""
+    name, arguments, _ = _call_for(spec)
+    model = timm.create_model(name, **arguments)
+    for layer in model.modules():
+        if hasattr(layer, "eps"):
+            layer.eps = spec.norm_eps
+    return model.eval()
+
+
+def to_timm(description: Description) -> Export:
+    spec, preprocessing = description.architecture, description.preprocessing
+    assert preprocessing is not None
+    name, arguments, eps = _call_for(spec)
+    config = {
+        "architecture": name,
+        "num_classes": spec.num_classes,
+        "num_features": spec.embed_dim,
+        "model_args": arguments,
+        "pretrained_cfg": {
+            "input_size": list(spec.sample_shape),
+            "fixed_input_size": True,
+            "interpolation": preprocessing.interpolation,
+            "crop_pct": preprocessing.crop_pct,
+            "crop_mode": "squash" if preprocessing.squash else "border" if preprocessing.border else "center",
+            "mean": preprocessing.mean,
+            "std": preprocessing.std,
+            "num_classes": spec.num_classes,
+            "classifier": "head",
+        },
+    }
+    if description.class_names:
+        config["label_names"] = description.class_names
+    notes = []
+    if spec.norm_eps != eps:
+        notes.append(
+            f"timm's config cannot state the norms' eps of {spec.norm_eps:g}. With its {eps:g}, logits move a little."
+        )
+    return Export({"config.json": config}, notes, partial(timm_names, spec))
+
+
+def _call_for(spec: Architecture) -> tuple[str, dict[str, Any], float]:
+    """The call that gives this function, if possible with its eps, and the eps that it gives."""
+    fitting, lacking = [], []
+    for name, arguments in _eva_calls(spec) if is_eva(spec) else _vit_calls(spec):
+        built = _read_back(name, arguments)
+        if built is None:
+            continue
+        if different := spec.differs_from(built.supposing({"depth": spec.depth, "norm_eps": spec.norm_eps})):
+            lacking.append(different)
+        elif built.norm_eps == spec.norm_eps:
+            return name, arguments, built.norm_eps
+        else:
+            fitting.append((name, arguments, built.norm_eps))
+    if not fitting:
+        values = " or ".join(
+            f"{field}={getattr(spec, field)}" for field in min(lacking, key=len, default=["act_layer"])
+        )
+        raise InputError(f"timm has no such model: its {'Eva' if is_eva(spec) else 'ViT'} cannot have {values}")
+    return fitting[0]
+
+
+def _read_back(name: str, arguments: dict[str, Any]) -> Architecture | None:
+    pool = "token" if arguments["global_pool"] == "token_avg" else arguments["global_pool"]
+    model = outline_in_timm(name, arguments | {"depth": 1, "global_pool": pool})
+    tensors, facts = own_names({key: LazyTensor.of(tensor) for key, tensor in model.state_dict().items()})
+    try:
+        built = Weights("timm", tensors, facts | facts_without_keys(name, model))
+    except InputError:  # such as an eps that only some of its norms take
+        return None
+    complete(built)
+    return Architecture().supposing(built.facts)
+
+
+def _vit_calls(spec: Architecture) -> Iterator[Call]:
+    """timm ignores an argument that is None, so other values must undo what a name brings."""
+    arguments = {key: value for key, value in spec.timm_arguments().items() if key != "mlp_layer"}
+    if spec.mlp_layer != "mlp":
+        arguments |= {key: getattr(spec, key) for key in ("class_token", "proj_bias", "norm_layer")}
+        arguments |= {"init_values": spec.init_values or 0, "fc_norm": spec.normalises_after_pooling}
+        arguments["embed_norm_layer"] = "" if spec.embed_norm_layer == "none" else spec.embed_norm_layer
+    with_the_names_norms = {key: value for key, value in arguments.items() if value not in ("layernorm", "rmsnorm")}
+    for name in _VITS[spec.mlp_layer]:
+        yield name, arguments
+        yield name, with_the_names_norms
+
+
+def _eva_calls(spec: Architecture) -> Iterator[Call]:
+    arguments = {key: getattr(spec, key) for key in _SAME_IN_EVA} | {
+        "mlp_ratio": ratio_for(spec.hidden_dim, spec.embed_dim),
+        "swiglu_mlp": spec.mlp_layer != "mlp",
+        "swiglu_align_to": 1 if len(matrices_of(spec, "fc1")) > 1 else 0,  # any alignment gives two matrices
+        "scale_mlp": spec.scale_mlp_norm,
+        "scale_attn_inner": spec.scale_attn_norm,
+        "attn_type": "rope" if spec.qkv_bias and spec.key_bias else "eva",
+        "num_reg_tokens": spec.reg_tokens,
+        "use_abs_pos_emb": spec.pos_embed == "learn",
+        "use_rot_pos_emb": spec.rope_type != "none",
+        "rope_type": "dinov3" if spec.rope_type == "dinov3" else "cat",
+        "dynamic_img_size": spec.rope_type == "dinov3",
+        "use_pre_transformer_norm": spec.pre_norm,
+        "use_post_transformer_norm": spec.final_norm and not spec.normalises_after_pooling,
+        "use_fc_norm": spec.final_norm and spec.normalises_after_pooling,
+        "attn_pool_num_heads": spec.pool_heads,
+        "attn_pool_mlp_ratio": spec.pool_mlp_ratio,
+    }
+    if spec.norm_layer == "rmsnorm":
+        yield _EVA_WITH_RMSNORM, arguments | {"num_kv_heads": spec.num_heads, "rope_rescale_coords": 1.0}
+    else:
+        yield from ((name, arguments) for name in _EVAS)

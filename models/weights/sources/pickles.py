@@ -1,0 +1,79 @@
+"""Reading the tensors in a file of `torch.save`, without running code from it."""
+
+import argparse
+import pickle
+import re
+import warnings
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ...errors import InputError
+
+_PATHS = ("Path", "PosixPath", "WindowsPath", "PurePath", "PurePosixPath", "PureWindowsPath")
+# What training scripts save beside their weights. None of these is imported or called.
+_PASSED_OVER = (
+    *(f"numpy.{core}.multiarray.{maker}" for core in ("core", "_core") for maker in ("scalar", "_reconstruct")),
+    "numpy.dtype",
+    "numpy.ndarray",
+    *(f"{module}.{kind}" for module in ("pathlib", "pathlib._local") for kind in _PATHS),
+    *(f"datetime.{kind}" for kind in ("date", "datetime", "time", "timedelta", "timezone")),
+    *(f"builtins.{kind}" for kind in ("frozenset", "range", "slice")),
+    "types.SimpleNamespace",
+)
+_OTHER_ARCHIVES = {
+    "constants.pkl": "a TorchScript program. Load it with torch.jit.load if you trust it, and save its state dict",
+    ".npy": "a NumPy archive. timm loads JAX's ViTs from those, and can save them as a state dict",
+}
+
+
+class _PassedOver:
+    def __init__(self, *arguments: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        pass
+
+
+def unpickle_tensors(path: Path) -> Any:
+    try:
+        is_archive = zipfile.is_zipfile(path)
+        if is_archive:
+            _refuse_other_archives(path)
+        allowed: list[Any] = [argparse.Namespace, *((_PassedOver, name) for name in _PASSED_OVER)]
+        with torch.serialization.safe_globals(allowed), warnings.catch_warnings(action="ignore"):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=is_archive)
+    except InputError:
+        raise
+    except (
+        pickle.UnpicklingError,
+        zipfile.BadZipFile,
+        RuntimeError,
+        EOFError,
+        OSError,
+        LookupError,
+        ValueError,
+    ) as error:
+        raise InputError(f"{path} {_cause(str(error))}") from None
+
+
+def _refuse_other_archives(path: Path) -> None:
+    with zipfile.ZipFile(path) as archive:
+        members = archive.namelist()
+    for ending, kind in _OTHER_ARCHIVES.items():
+        if any(member.endswith(ending) for member in members):
+            raise InputError(f"{path} is {kind}.")
+    if not any(member.endswith("data.pkl") for member in members):
+        raise InputError(f"{path} is a zip archive, and not one that torch.save wrote. Unpack it first.")
+
+
+def _cause(complaint: str) -> str:
+    if found := re.search(r"GLOBAL (\S+)", complaint):
+        return f"holds a pickled Python object ({found[1]}), which could run code. Save only the state dict."
+    if "Unsupported operand 149" in complaint:  # the frames of later protocols
+        return "is a pickle of protocol 4 or 5, which torch cannot read safely. Save it with torch.save's defaults."
+    if "Invalid magic number" in complaint:
+        return "is a pickle that torch.save did not write"
+    return "is cut short, damaged, or not a PyTorch file"
