@@ -4,6 +4,7 @@ import argparse
 import gc
 import json
 import os
+import re
 import statistics
 import tempfile
 import time
@@ -35,7 +36,7 @@ def resident_bytes() -> int:
 
 def _step_each_model() -> None:
     grid = Grid(2, 2)
-    for name in (name for name in list_models() if "video" not in name):
+    for name in (name for name in list_models() if not re.search("video|huge|giant|7b", name)):
         model = create_model(name, grid=grid)
         images = torch.randn(2, *model.architecture.sample_shape, generator=torch.Generator().manual_seed(0))
         optimizer, before = (

@@ -1,6 +1,6 @@
 """Public weights on real photographs, on 2x2: python -m benchmarks.pretrained {parity,quantization} FILE_OR_FOLDER...
 
-It downloads google/vit-base-patch16-224 and facebook/dinov2-small.
+It downloads Google's ViT-B and SigLIP-B, and DINOv2-S with and without registers.
 """
 
 import argparse
@@ -8,6 +8,7 @@ import statistics
 import tempfile
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from PIL import Image
@@ -17,7 +18,7 @@ from tests.support.processes import on_ranks
 from vit2d.engine.config.schema import DataConfig
 from vit2d.engine.data.sources import IMAGE_SUFFIXES, files_under
 from vit2d.engine.data.transforms import Transform
-from vit2d.models import Grid, load_model
+from vit2d.models import Grid, load_model, load_text_head
 from vit2d.models.parallel import local, units_of, weights_held
 from vit2d.models.weights import export, open_weights
 
@@ -25,14 +26,21 @@ from .measuring import timed
 from .report import markdown
 
 VIT, DINOV2 = "google/vit-base-patch16-224", "facebook/dinov2-small"
+REGISTERS, SIGLIP = "facebook/dinov2-with-registers-small", "google/siglip-base-patch16-224"
+LABELS = ["astronaut", "cat", "cup of coffee", "flower", "motorcycle", "rocket", "temple", "dog", "brick wall"]
 BATCH = 16
 
 
 @torch.no_grad()
-def from_files(source: str, paths: list[Path], tokens: bool = False) -> tuple[Tensor, int, float]:
+def from_files(
+    source: str, paths: list[Path], tokens: bool = False, labels: list[str] | None = None
+) -> tuple[Tensor, int, float]:
     """The outputs for the files, the bytes of this rank's weights, and the median seconds for a batch."""
     grid = Grid(2, 2)
-    model, report = load_model(source, grid=grid, quiet=True)
+    classes: dict[str, Any] = {"num_classes": len(labels)} if labels else {}
+    model, report = load_model(source, grid=grid, quiet=True, **classes)
+    if labels:
+        load_text_head(model, source, labels)
     assert report.preprocessing is not None
     transform = Transform(model.eval().architecture, report.preprocessing, DataConfig())
     outputs: list[Tensor] = []
@@ -55,15 +63,33 @@ def parity(paths: list[Path]) -> None:
     import transformers
 
     photographs = [Image.open(path).convert("RGB") for path in paths]
-    for name, kind in ((VIT, transformers.AutoModelForImageClassification), (DINOV2, transformers.AutoModel)):
+    for name in (VIT, DINOV2, REGISTERS):
+        kind = transformers.AutoModelForImageClassification if name == VIT else transformers.AutoModel
         inputs = transformers.AutoImageProcessor.from_pretrained(name)(photographs, return_tensors="pt")
         theirs = kind.from_pretrained(name).eval()(**inputs)[0]
-        ours = on_ranks(4, from_files, name, paths, name == DINOV2)[0][0]
+        ours = on_ranks(4, from_files, name, paths, name != VIT)[0][0]
         print(f"{name}: largest difference from transformers on {len(paths)} files: {(ours - theirs).abs().max():.1e}")
-        if name == DINOV2:
+        if name != VIT:
             exact = kind.from_pretrained(name).double().eval()(inputs["pixel_values"].double())[0]
             print(f"  in the class token {(ours - theirs)[:, 0].abs().max():.1e}")
             print(f"  transformers' own rounding, against its float64: {(theirs - exact).abs().max():.1e}")
+    siglip_parity(paths, photographs)
+
+
+def siglip_parity(paths: list[Path], photographs: list[Image.Image]) -> None:
+    import transformers
+
+    prompts, processor = (
+        [f"a photo of a {label}." for label in LABELS],
+        transformers.AutoProcessor.from_pretrained(SIGLIP),
+    )
+    inputs = processor(text=prompts, images=photographs, padding="max_length", return_tensors="pt")
+    theirs = transformers.AutoModel.from_pretrained(SIGLIP).eval()(**inputs)
+    features, logits = (on_ranks(4, from_files, SIGLIP, paths, False, labels)[0][0] for labels in (None, LABELS))
+    print(f"{SIGLIP}: pooled output {(features - theirs.vision_model_output.pooler_output).abs().max():.1e}")
+    print(f"  zero-shot logits {(logits - theirs.logits_per_image).abs().max():.1e}")
+    for path, ours, wanted in zip(paths, logits.argmax(1), theirs.logits_per_image.argmax(1), strict=True):
+        print(f"  {path.name}: {LABELS[ours]}; transformers says {LABELS[wanted]}")
 
 
 def quantization(paths: list[Path]) -> None:

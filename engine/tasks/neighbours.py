@@ -45,7 +45,7 @@ class NearestNeighbours(Classification):
         nearest = similarities.topk(min(self._k, similarities.shape[1]))
         votes = torch.zeros(len(labels), len(self._names), dtype=torch.float64, device=grid.device)
         votes.scatter_add_(1, labels.gather(1, nearest.indices), (nearest.values.double() / _TEMPERATURE).softmax(1))
-        return votes.clamp(min=torch.finfo(torch.float32).tiny).log()
+        return votes.log()
 
 
 def _directions(model: nn.Module, batch: Batch) -> Tensor:
