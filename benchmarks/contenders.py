@@ -93,20 +93,24 @@ def vit2d(
     own_kernel: bool = True,
     transport: str = "auto",
     device: str = "auto",
+    token_split: int = 1,
     **options: Any,
 ) -> Contender:
     """Without `own_kernel`, it multiplies matrices with the kernel that the peers get from torch."""
     if not own_kernel:
         vars(products)["onednn_is_faster"] = lambda: False
-    grid = Grid(rows, cols, transport=transport, device=device)
+    grid = Grid(rows, cols, transport=transport, device=device, token_split=token_split)
     model: Any = create_model(workload.model, grid=grid, precision=workload.precision, **options, **workload.overrides)
     load_weights(model, workload.timm_model().state_dict(), quiet=True)
     if not skip_work:
         encode = model._encode
         model._encode = lambda x, place, class_token_only: encode(x, place, False)
-    return Contender(
-        model, lambda images, labels: F.cross_entropy(model(grid.split(images)).float(), grid.split(labels))
-    )
+
+    def loss(images: Tensor, labels: Tensor) -> Tensor:
+        own = F.cross_entropy(model(grid.split(images)).float(), grid.split(labels), reduction="sum")
+        return own * grid.batch_axis.size / len(images)  # a row may have no sample
+
+    return Contender(model, loss)
 
 
 def colossalai_2d(workload: Workload, processes: int) -> Contender:

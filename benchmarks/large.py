@@ -1,6 +1,7 @@
 """Training steps at full size on four ranks, from a file of random weights: python -m benchmarks.large {huge,7b} FOLDER
 
-The folder needs 25 GB. Each rank reports the peak of its resident memory, beside the planner's figure for tensors.
+The folder needs 25 GB. Each rank reports the peak of its resident memory up to the last step, and with the saving that
+follows, beside the planner's figure for tensors.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import shutil
 import time
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import timm
 import torch
@@ -19,7 +21,8 @@ from timm.models._hub import save_config_for_hf
 from tests.support.processes import on_ranks
 from vit2d.engine.config import load_config
 from vit2d.engine.messages import RunLog
-from vit2d.engine.planning import estimate_for
+from vit2d.engine.planning import Hardware, estimate_for
+from vit2d.engine.training.checkpoints import Checkpoints
 from vit2d.engine.training.loop import Trainer
 from vit2d.engine.training.setup import opened_run, prepare
 
@@ -59,14 +62,27 @@ def _random(key: str, shape: torch.Size) -> torch.Tensor:
     return (values + 1 if "norm" in key and key.endswith("weight") else values).bfloat16()
 
 
-def train(settings: dict[str, Any]) -> tuple[float, float, float, list[float]]:
-    """Bytes that were resident before and at the peak, the planner's bytes, and the losses."""
-    before, losses = _peak_resident(), list[float]()
+def train(settings: dict[str, Any]) -> tuple[list[float], list[float]]:
+    """The table's bytes, and the losses."""
+    peaks, losses, save = [_peak_resident()], list[float](), Checkpoints.save
+
+    def noting(checkpoints: Checkpoints, manifest: dict[str, Any]) -> None:
+        peaks.append(_peak_resident())
+        save(checkpoints, manifest)
+
     experiment = prepare(load_config(None, given=settings))
-    with RunLog() as run_log, opened_run(experiment, run_log, lambda record: losses.append(record["loss"])) as run:
+    with (
+        RunLog() as run_log,
+        opened_run(experiment, run_log, lambda record: losses.append(record["loss"])) as run,
+        patch.object(Checkpoints, "save", noting),
+    ):
         Trainer(run).train()
-    assert experiment.network.backbone is not None
-    return before, _peak_resident(), estimate_for(experiment.network.backbone, experiment.config).memory, losses
+    hardware = Hardware.of(experiment.config.parallel, torch.device("cpu"), 4)
+    return [
+        *peaks[:2],
+        _peak_resident(),
+        estimate_for(experiment.network.model, experiment.config, hardware).memory,
+    ], losses
 
 
 def _peak_resident() -> float:
@@ -96,9 +112,13 @@ def main() -> None:
     start = time.perf_counter()
     results = on_ranks(4, train, settings, timeout=7200)
     shutil.rmtree(output)
-    print(f"{name}: losses {results[0][3]} on the same {samples} images; {time.perf_counter() - start:.0f} s in all")
-    rows = [[str(rank), *(f"{size / 1e9:.2f}" for size in result[:3])] for rank, result in enumerate(results)]
-    print(markdown([["Rank", "GB resident at the start", "At the peak", "The planner's tensors"], *rows]))
+    print(f"{name}: losses {results[0][1]} on the same {samples} images; {time.perf_counter() - start:.0f} s in all")
+    rows = [[str(rank), *(f"{size / 1e9:.2f}" for size in result[0])] for rank, result in enumerate(results)]
+    print(
+        markdown(
+            [["Rank", "GB resident at the start", "Peak in training", "With saving", "The planner's tensors"], *rows]
+        )
+    )
 
 
 if __name__ == "__main__":

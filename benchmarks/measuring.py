@@ -26,7 +26,7 @@ from vit2d.engine.config import load_config
 from vit2d.engine.data.batches import Batch
 from vit2d.engine.training.readings import Readings
 from vit2d.engine.training.setup import prepare
-from vit2d.models.parallel import PRECISIONS, World
+from vit2d.models.parallel import PRECISIONS, World, squarest
 from vit2d.models.parallel.cpu import tune_for_cpu
 from vit2d.models.parallel.cpu.products import linear
 
@@ -125,6 +125,7 @@ def trainer_loop(workload: Workload, turns: Turns) -> None:
             "train": workload.settings["train"] | {"max_steps": 400},
             "optimizer": {"lr": RATE, "weight_decay": 0.01, "decay_everything": True},
             "schedule": {"name": "constant"},
+            "parallel": {"grid": "x".join(map(str, squarest(int(os.environ["WORLD_SIZE"]))))},
             "output": f"{output}/run",
         }
         experiment = prepare(load_config(None, given=settings))

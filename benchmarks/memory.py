@@ -1,4 +1,4 @@
-"""What a rank holds against one process, on 2x2, 3x3 and 4x4: python -m benchmarks.memory
+"""What a rank holds against one process, on grids of 4 to 16: python -m benchmarks.memory {batch,image,huge-image}
 
 It counts the bytes of tensors, so it gives the same answer on any machine.
 """
@@ -6,6 +6,7 @@ It counts the bytes of tensors, so it gives the same answer on any machine.
 import argparse
 import gc
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -57,19 +58,53 @@ def _storage_bytes(tensors: Iterable[Tensor]) -> int:
     return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
 
 
+def with_tokens_split(workload: Workload, rows: int, cols: int) -> tuple[int, int]:
+    grid = Grid(rows, cols, device="cpu", token_split=rows)
+    model = create_model(workload.model, grid=grid, memory="saving", **workload.overrides)
+    return holdings(model, workload.samples()[0])
+
+
+def for_a_batch(sides: list[int]) -> None:
+    workload = Workload("ViT-B/16, batch 12", "vit_base_2d_patch16_224", 12)
+    cases = [(sides[0], "fast"), *((side, "saving") for side in sides)]
+    _compare(workload, {f"{side}x{side}, {mode}": (side * side, on_grid, side, mode) for side, mode in cases})
+
+
+def for_one_image() -> None:
+    sizes = {"img_size": 1024, "embed_dim": 256, "depth": 4, "num_heads": 8, "global_pool": "avg"}
+    workload = Workload("One image of 1,024 pixels", "vit_base_2d_patch16_224", 1, sizes)
+    grids = [(4, 1), (2, 2), (8, 1), (16, 1), (8, 2)]
+    _compare(workload, {f"{r}x{c}, tokens split {r}": (r * c, with_tokens_split, r, c) for r, c in grids})
+
+
+def for_a_huge_image() -> None:
+    workload = Workload("", "vit_small_2d_patch16_224", 1, {"img_size": 2048})
+    state, kept = map(max, zip(*on_ranks(4, with_tokens_split, workload, 4, 1, timeout=3600), strict=True))
+    print(f"ViT-S/16 on 2,048 pixels and 4x1: a rank has {state / 1e6:.0f} MB of state, and kept {kept / 1e6:,.0f} MB.")
+
+
+def _compare(workload: Workload, cases: dict[str, tuple[Any, ...]]) -> None:
+    """A case is the number of ranks, their function and its arguments."""
+    whole = on_ranks(1, in_timm, workload)[0]
+    rows = [[workload.title, "1/p", "Weights, gradients, AdamW", "Kept for the backward pass"]]
+    rows.append(["timm, one process", "100%", *(f"{size / 1e6:,.0f} MB" for size in whole)])
+    for name, (ranks, function, *arguments) in cases.items():
+        largest = map(max, zip(*on_ranks(ranks, function, workload, *arguments, timeout=900), strict=True))
+        rows.append([name, f"{1 / ranks:.1%}", *(f"{size / of:.1%}" for size, of in zip(largest, whole, strict=True))])
+    print(markdown(rows))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sides", type=int, nargs="+", default=[2, 3, 4])
-    workload = Workload("ViT-B/16", "vit_base_2d_patch16_224", 12)
-    sides = parser.parse_args().sides
-    whole = on_ranks(1, in_timm, workload)[0]
-    rows = [["ViT-B/16, batch 12", "1/p", "Weights, gradients, AdamW", "Kept for the backward pass"]]
-    rows.append(["timm, one process", "100%", *(f"{size / 1e6:,.0f} MB" for size in whole)])
-    for side, memory in [(sides[0], "fast"), *((side, "saving") for side in sides)]:
-        largest = map(max, zip(*on_ranks(side * side, on_grid, workload, side, memory, timeout=900), strict=True))
-        shares = (f"{size / of:.1%}" for size, of in zip(largest, whole, strict=True))
-        rows.append([f"{side}x{side}, {memory}", f"{1 / side**2:.1%}", *shares])
-    print(markdown(rows))
+    parser.add_argument("case", nargs="?", choices=["batch", "image", "huge-image"], default="batch")
+    parser.add_argument("--sides", type=int, nargs="+", default=[2, 3, 4], help="of the grids for a batch")
+    options = parser.parse_args()
+    if options.case == "batch":
+        for_a_batch(options.sides)
+    elif options.case == "image":
+        for_one_image()
+    else:
+        for_a_huge_image()
 
 
 if __name__ == "__main__":

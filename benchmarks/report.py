@@ -9,12 +9,6 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from vit2d.engine.assembly import Blueprint
-from vit2d.engine.config import load_config
-from vit2d.engine.planning import Estimate, Hardware, plan, recommend
-
-LOOPBACK_GBIT = 5.0
-
 
 def grid_of(name: str) -> tuple[int, int] | None:
     found = re.fullmatch(r"vit2d (\d+)x(\d+)", name)
@@ -28,8 +22,6 @@ def present(results: dict[str, Any], chart: Path) -> None:
         print(speed_table(workload, results["peak_flops"]))
     if "host" in results:
         print(f"\n### Host time\n\n{host_tables(results['host'])}")
-    if all("memory" in record for one in results["workloads"].values() for record in one["contenders"].values()):
-        print(f"\n### The planner against these measurements\n\n{planner_table(results)}")
     if results["workloads"]:
         draw(results, chart)
         print(f"\nChart: {chart}")
@@ -60,41 +52,15 @@ def host_tables(results: dict[str, dict[str, list[float]]]) -> str:
     return f"{table('A step', results['steps'])}\n\n{table('An update', results['updates'])}"
 
 
-def planner_table(results: dict[str, Any]) -> str:
-    rows = [
-        ["Workload", "Grids", "Bytes, worst error", "Memory, worst error", "Its choice", "Slower than the fastest by"]
-    ]
-    for key, workload in results["workloads"].items():
-        estimates = estimates_for(workload, results["processes"])
-        measured = {}
-        for name, record in workload["contenders"].items():
-            if grid := grid_of(name.removesuffix(", saving memory")):
-                mode = "saving" if "saving" in name else "fast"
-                measured[next(one for one in estimates if (one.rows, one.cols, one.mode) == (*grid, mode))] = record
-        sent = [one.bytes_sent / max(record["bytes"]) - 1 for one, record in measured.items() if record["bytes"]]
-        memory = [one.memory / record["memory"] - 1 for one, record in measured.items()]
-        times = {one: median(record["ratios"] or [1.0]) for one, record in measured.items()}
-        choice = recommend(estimates)
-        loss = f"{times[choice] / min(times.values()) - 1:.0%}" if choice in times else "not run"
-        errors = (f"{max(values, key=abs):+.1%}" if values else "-" for values in (sent, memory))
-        rows.append([key, str(len(measured)), *errors, choice.name, loss])
-    return markdown(rows)
-
-
-def estimates_for(workload: dict[str, Any], processes: int) -> list[Estimate]:
-    config = load_config(None, given=workload["settings"])
-    flops = workload["matmul_rate"] / processes
-    gigabits = workload["megabits"] / 1000 if workload["megabits"] else LOOPBACK_GBIT if flops < 1e12 else 400
-    hardware = Hardware(80e9, flops, gigabits * 1e9 / 8)
-    return plan(Blueprint.for_training(config).outline(), config, processes, hardware)
-
-
 def draw(results: dict[str, Any], path: Path) -> None:
     workloads = results["workloads"]
     figure = Figure(figsize=(4 * len(workloads), 2.8), dpi=110, layout="constrained")
     for index, (key, workload) in enumerate(workloads.items(), start=1):
         first, *others = workload["contenders"]
-        names = [first, *(name for name in others if not name.startswith("vit2d") or name.endswith("kernel"))]
+        names = [
+            first,
+            *(name for name in others if not name.startswith("vit2d") or name.endswith("kernel") or key == "D"),
+        ]
         ratios = [workload["contenders"][name]["ratios"] or [1.0] for name in names]
         middles = [median(values) for values in ratios]
         spread = [[median(v) - min(v) for v in ratios], [max(v) - median(v) for v in ratios]]
@@ -102,7 +68,6 @@ def draw(results: dict[str, Any], path: Path) -> None:
         bars = axes.barh(names, middles, xerr=spread, color=["#1f6feb" if "vit2d" in n else "#9aa4b2" for n in names])
         axes.bar_label(bars, [f"{middle:.2f}" for middle in middles], padding=3)
         axes.invert_yaxis()
-        axes.tick_params(labelleft=index == 1)
         axes.margins(x=0.18)
         axes.spines[["top", "right"]].set_visible(False)
         axes.set_title(f"{key}: {workload['title']}", fontsize=9)

@@ -19,13 +19,13 @@ if __name__ == "__main__":
         outline = Blueprint.for_training(config).outline()
         for gpus in (64, 256, 1024):
             estimates = plan(outline, config, gpus, Hardware.of(config.parallel))
-            best, plain = recommend(estimates), next(one for one in estimates if one.replicas == gpus)
+            best, plain = recommend(estimates), next(one for one in estimates if one.layout.replicas == gpus)
             speeds = [f"{4096 / one.seconds:,.0f}" if one.fits else "does not fit" for one in (best, plain)]
             rows.append(
                 [
                     title,
                     str(gpus),
-                    f"{best.name}, {best.mode}",
+                    f"{best.layout.name}, {best.layout.mode}",
                     size_text(best.memory),
                     size_text(best.bytes_sent),
                     *speeds,

@@ -26,7 +26,7 @@ from tests.support.processes import COLOSSALAI_FOLDER, Host, on_ranks
 from vit2d.models.parallel import grids_for, squarest
 from vit2d.models.parallel.cpu.products import onednn_is_faster
 
-from . import contenders, host, report
+from . import contenders, host, report, ulysses
 from .contenders import Workload
 from .measuring import Turns, bare_loop, matmul_rate, trainer_loop
 
@@ -35,8 +35,19 @@ WORKLOADS = {
     "A": Workload("vit_tiny_2d_patch4_32, batch 64", "vit_tiny_2d_patch4_32", 64, {"num_classes": 10}),
     "B": Workload("ViT-B/16 at 224, batch 8", "vit_base_2d_patch16_224", 8, together=1),
     "C": Workload("B with 4 blocks, on 200 Mbit/s links", "vit_base_2d_patch16_224", 8, {"depth": 4}, megabits=200),
+    # Without a class token, since DeepSpeed needs a number of tokens that the ranks divide.
+    "D": Workload(
+        "one image of 1,024 pixels, on those links",
+        "vit_base_2d_patch16_224",
+        1,
+        {"img_size": 1024, "embed_dim": 256, "depth": 4, "num_heads": 8, "num_classes": 10}
+        | {"class_token": False, "global_pool": "avg"},
+        megabits=200,
+        together=8,
+    ),
 }
 _SHORT = {"A": ["ColossalAI", "DDP", "timm"], "B": ["ColossalAI", "timm"], "C": ["ColossalAI", "vit2d 1x4"]}
+_SHORT["D"] = ["PyTorch", "DeepSpeed", "2x2, unsplit"]
 
 
 class Entrant:
@@ -83,6 +94,8 @@ def line_up(workload: Workload, processes: int) -> dict[str, Loop]:
     def loop(build: Callable[..., contenders.Contender], *args: Any, **kwargs: Any) -> Loop:
         return partial(bare_loop, workload, partial(build, workload, *args, **kwargs))
 
+    if workload.batch == 1:
+        return _for_one_image(processes, loop)
     entries = {ours: loop(contenders.vit2d, rows, cols), "DDP" if processes > 1 else "timm": loop(contenders.timm_ddp)}
     if onednn_is_faster() and not torch.cuda.is_available():
         entries[f"{ours}, peers' kernel"] = loop(contenders.vit2d, rows, cols, own_kernel=False)
@@ -102,6 +115,22 @@ def line_up(workload: Workload, processes: int) -> dict[str, Loop]:
         entries.setdefault(name, loop(contenders.vit2d, *grid))
         if workload.megabits and grid == (1, processes):
             entries[f"{name}, overlap 1"] = loop(contenders.vit2d, *grid, overlap=1)
+    return entries
+
+
+def _for_one_image(processes: int, loop: Callable[..., Loop]) -> dict[str, Loop]:
+    entries = {f"vit2d {processes}x1, tokens split": loop(contenders.vit2d, processes, 1, token_split=processes)}
+    entries[f"PyTorch's TP 1x{processes}"] = loop(contenders.timm_fsdp2, processes)
+    if ulysses.FOLDER.exists():
+        entries["DeepSpeed-Ulysses"] = loop(ulysses.deepspeed_ulysses)
+    else:
+        print(f"  DeepSpeed is left out. To install it: {ulysses.INSTALL}")
+    rows, cols = squarest(processes)
+    if cols > 1:
+        entries[f"vit2d {rows}x{cols}, tokens split"] = loop(contenders.vit2d, rows, cols, token_split=rows)
+    for rows, cols in grids_for(processes):
+        if rows * cols == processes:
+            entries[f"vit2d {rows}x{cols}, unsplit, overlap 1"] = loop(contenders.vit2d, rows, cols, overlap=1)
     return entries
 
 
@@ -162,10 +191,10 @@ def _check_loss(entrant: Entrant, ours: Entrant, workload: Workload) -> None:
 def main() -> None:
     gpus = torch.cuda.device_count()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--workloads", default="HAB" if gpus else "HABC", help="H is the host's time")
+    parser.add_argument("--workloads", default="HAB" if gpus else "HABCD", help="H is the host's time")
     parser.add_argument("--nproc", type=int, default=gpus or 4)
     parser.add_argument("--rounds", type=int, default=5, help="halved for vit2d's other grids")
-    parser.add_argument("--short", action="store_true", help="the main peers and two rounds, in under 10 minutes")
+    parser.add_argument("--short", action="store_true", help="the main peers and two rounds, in under 15 minutes")
     parser.add_argument("--only", nargs="+", help="parts of the names of those to run beside vit2d")
     parser.add_argument("--precision", choices=["fp32", "bf16"], default="bf16" if gpus else "fp32")
     parser.add_argument("--batch-factor", type=int, default=16 * gpus or 1, help="GPUs need larger batches")
@@ -176,8 +205,8 @@ def main() -> None:
         options.rounds = 2
     if options.nproc > 1 and not COLOSSALAI_FOLDER.exists():
         raise SystemExit("ColossalAI is not installed: `./launch.sh test --version` installs it")
-    if "C" in options.workloads and (gpus or not can_make_namespaces()):
-        raise SystemExit("workload C is for CPU ranks, and needs root and iproute2: pass --workloads AB")
+    if {"C", "D"} & set(options.workloads) and (gpus or not can_make_namespaces()):
+        raise SystemExit("workloads C and D are for CPU ranks, and need root and iproute2: pass --workloads AB")
 
     device = torch.cuda.get_device_name() if gpus else f"{multiprocessing.cpu_count()} {platform.machine()} cores"
     results: dict[str, Any] = {

@@ -10,6 +10,7 @@ augment:
   mixup: 0.8
   cutmix: 1.0
   repeats: 3
+parallel: {grid: auto}
 train:
   batch_size: 1024
   epochs: 300

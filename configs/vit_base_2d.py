@@ -6,6 +6,7 @@ Published for the recipe on ImageNet-1k: 81.8% top-1. Not reproduced here.
 import os
 
 model = {"name": "vit_base_2d_patch16_224", "drop_path_rate": 0.1}
+parallel = {"grid": None}  # the squarest, where the recipe would ask the planner
 
 data: dict[str, object]
 

@@ -3,6 +3,7 @@
 model: {name: vit_large_2d_patch16_224, img_size: 192, drop_path_rate: 0.45, drop_path_uniform: true, init_values: 1e-4}
 data: {source: folder, root: data/imagenet, crop_pct: 1.0}
 augment: {crop: resized, hflip: 0.5, auto_augment: 3a, color_jitter: 0.3, mixup: 0.8, cutmix: 1.0, repeats: 3}
+parallel: {grid: auto}
 train:
   batch_size: 2048
   epochs: 800

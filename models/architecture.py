@@ -127,6 +127,7 @@ class Architecture:
     pool_include_prefix: bool = _variant(False, "pool_include_prefix", Clash.HEAD)
     attn_pool_num_heads: int | None = _variant(None, None, Clash.REFUSED, _positive)
     attn_pool_mlp_ratio: float | None = _variant(None, None, Clash.NONE, _positive)
+    dynamic_img_size: bool = _variant(False, "dynamic_img_size", Clash.NONE)
     cosine_head: bool = _variant(False, None, Clash.HEAD)
     lora: Lora | None = _option(None, Role.STORAGE, since=3)  # noqa: RUF009
 
@@ -269,6 +270,7 @@ class Architecture:
         is_idle = {
             "no_embed_class": True,  # positions can move into the prefix tokens, and out again
             "qkv_fused": True,
+            "dynamic_img_size": True,
             "tubelet_size": not self.num_frames,
             "key_bias": not self.qkv_bias,
             "attn_only_layer_scale": not self.init_values,

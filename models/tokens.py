@@ -3,6 +3,9 @@
 import math
 from dataclasses import dataclass
 
+import torch
+import torch.nn.functional as F
+from timm.layers import resample_abs_pos_embed
 from torch import Tensor
 
 
@@ -27,6 +30,51 @@ class TokenLayout:
 
     def patches_of(self, tokens: Tensor) -> Tensor:
         return tokens[:, self.prefix :]
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The tokens that a rank computes: some of the prefix, and then some patches."""
+
+    layout: TokenLayout
+    prefix: range
+    patches: range | Tensor  # their numbers; a tensor is [samples, patches]
+
+    @classmethod
+    def within(cls, layout: TokenLayout, span: range, chosen: Tensor | None = None) -> "Selection":
+        """A span of all tokens, or of the prefix followed by each sample's `chosen` patches."""
+        prefix = range(min(span.start, layout.prefix), min(span.stop, layout.prefix))
+        patches = range(max(span.start - layout.prefix, 0), max(span.stop - layout.prefix, 0))
+        return cls(layout, prefix, patches if chosen is None else chosen[:, patches.start : patches.stop])
+
+    def of(self, table: Tensor) -> Tensor:
+        """From [1, all tokens, width] to [1 or samples, these tokens, width]."""
+        patches = self.of_patches(self.layout.patches_of(table))
+        return torch.cat([table[:, self.prefix.start : self.prefix.stop].expand(len(patches), -1, -1), patches], dim=1)
+
+    def of_patches(self, table: Tensor) -> Tensor:
+        if isinstance(self.patches, range):
+            return table[:, self.patches.start : self.patches.stop]
+        return table[0][self.patches]
+
+
+def resized_positions(positions: Tensor, old: tuple[int, ...], new: tuple[int, ...], antialias: bool = True) -> Tensor:
+    """[1, tokens, width] for another grid of patches, in at least fp32. Those of prefix tokens stay as they are."""
+    (old_steps, *old_plane), (steps, *plane) = old, new
+    rows, positions = (
+        positions.shape[1] - math.prod(old),
+        positions.to(torch.promote_types(positions.dtype, torch.float32)),
+    )
+    if not positions.shape[2]:  # a column without any of the width
+        return positions.reshape(1, rows + math.prod(new), 0)
+    planes = positions[0, rows:].unflatten(0, (old_steps, -1))  # [time steps, patches, width]
+    if plane != old_plane:
+        planes = torch.cat(
+            [resample_abs_pos_embed(one[None], plane, old_plane, 0, antialias=antialias) for one in planes]
+        )
+    if steps != old_steps:
+        planes = F.interpolate(planes.permute(1, 2, 0), size=steps, mode="linear").permute(2, 0, 1)
+    return torch.cat([positions[0, :rows], planes.flatten(0, 1)])[None]
 
 
 def select_tokens(tokens: Tensor, chosen: Tensor) -> Tensor:

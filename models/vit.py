@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import count
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .architecture import Architecture, options
 from .building import Options, build
+from .costs import Cost, Cut
 from .errors import InputError, did_you_mean
 from .layers import (
     AttentionPool,
@@ -19,13 +20,14 @@ from .layers import (
     ViTHead2D,
     ViTPatchEmbedding2D,
     ViTTokenFuser2D,
+    Whereabouts,
     norm_named,
     own_width,
     pool,
     whole_width,
 )
-from .parallel import Grid, PartitionedLayer, Place, outputs_in_order, run_in_order, spared_from_decay
-from .tokens import select_tokens
+from .parallel import Grid, PartitionedLayer, Place, Spread, outputs_in_order, run_in_order, spared_from_decay
+from .tokens import Selection, TokenLayout
 
 
 class VisionTransformer2D(PartitionedLayer):
@@ -117,6 +119,7 @@ class VisionTransformer2D(PartitionedLayer):
             reg_tokens=spec.reg_tokens,
             pos_embed=spec.pos_embed,
             no_embed_class=spec.no_embed_class,
+            patch_grid=spec.tokens.patch_grid,
         )
         self.rope = _rotary(spec)
         self.norm_pre = norm_if(spec.pre_norm)
@@ -154,7 +157,9 @@ class VisionTransformer2D(PartitionedLayer):
     def forward(self, x: Tensor, step: int | None = None, first_sample: int | None = None) -> Tensor:
         """Logits [samples, classes] for this row's samples. `step` and `first_sample` tell drop-path where it is."""
         spec, place = self.architecture, self.locate(x, step, first_sample)
-        x = self.fc_norm(self._pooled(self._encode(x, place, class_token_only=spec.global_pool == "token"), place))
+        spread = self.spread(self._layout_of(x).count)
+        x = self._encode(x, place, class_token_only=spec.global_pool == "token")
+        x = self.fc_norm(self._pooled(x, place, spread))
         if self.projection is not None:
             x = own_width(self, F.normalize(self.projection(x), dim=-1))
         elif spec.cosine_head and spec.num_classes:
@@ -187,14 +192,14 @@ class VisionTransformer2D(PartitionedLayer):
             raise InputError(f"output_fmt must be NCHW or NLC, not '{output_fmt}'")
         taken = _positions(indices, len(self.blocks))
         last = taken[-1] if stop_early else len(self.blocks) - 1
-        place, layout = self.locate(x, step, first_sample), self.architecture.tokens
+        place, layout = self.locate(x, step, first_sample), self._layout_of(x)
 
         def whole_outputs(x: Tensor) -> list[Tensor]:
             *slices, final = self._block_slices(x, place, [*taken, last])
             slices = [self.norm(one) for one in slices] if norm else slices
             if not intermediates_only:
                 slices.append(self.norm(final))
-            return [whole_width(self, one, self.embed_dim) for one in slices]
+            return [self._whole(one, layout) for one in slices]
 
         outputs = self.own_unit().run(whole_outputs, x)
         intermediates: list[Any] = []
@@ -207,22 +212,47 @@ class VisionTransformer2D(PartitionedLayer):
         return intermediates if intermediates_only else (outputs[-1], intermediates)
 
     def block_slices(self, x: Tensor, blocks: Sequence[int]) -> list[Tensor]:
-        """For vit2d's decoders: these blocks' outputs, each [samples, tokens, this column's width]."""
+        """For vit2d's decoders: these blocks' outputs, each [samples, this row's tokens, this column's width]."""
         return self.own_unit().run(lambda x: self._block_slices(x, self.locate(x), blocks), x)
 
     def encode_patches(self, x: Tensor, chosen: Tensor) -> Tensor:
-        """For vit2d's decoders: the prefix and the `chosen` patches alone, normalised, at this column's width."""
-        place, layout = self.locate(x), self.architecture.tokens
-
-        def visible(tokens: Tensor) -> Tensor:
-            return torch.cat([layout.prefix_of(tokens), select_tokens(layout.patches_of(tokens), chosen)], dim=1)
+        """For vit2d's decoders: this row's share of the prefix and the `chosen` patches, after the last norm."""
+        place = self.locate(x)
 
         def encode(x: Tensor) -> Tensor:
-            x, rope = self._embed(x, place)
-            rope = None if rope is None else visible(rope.expand(len(x), -1, -1))
-            return self.norm(run_in_order(self.blocks, lambda block, x: _call(block, x, place, rope), visible(x)))
+            x, where = self._embed(x, place, chosen)
+            return self.norm(run_in_order(self.blocks, lambda block, x: _call(block, x, place, where), x))
 
         return self.own_unit().run(encode, x)
+
+    def spread(self, tokens: int) -> Spread:
+        """How the rows that share a sample split a sequence of this length."""
+        return Spread.evenly(self.grid.token_axis, tokens)
+
+    def cost(self, cut: Cut) -> Cost:
+        """For the planner."""
+        spec = self.architecture
+        tokens, by_token = spec.tokens.count, spec.global_pool == "token"
+        cost = self.body_cost(cut, tokens, spec.depth, by_token)
+        flows = any(layer.trains for layer in (self.patch_embed, self.token_fuser, *self.blocks))
+        if not by_token and isinstance(self.norm, LayerNorm2D):
+            cost += self.norm.cost_of_slices(cut, cut.of_tokens(tokens), flows)
+        return cost if self.attn_pool is None else cost + self.attn_pool.cost(cut, tokens, flows)
+
+    def body_cost(self, cut: Cut, tokens: int, depth: int, ends_in_class_token: bool = False) -> Cost:
+        """Of embedding so many tokens, and the first `depth` blocks."""
+        own, proj = cut.of_tokens(tokens), self.patch_embed.proj
+        cost = proj.cost(cut, own, False) + Cost(
+            kept=proj.needs_input * own * self.architecture.patch_volume * cut.element
+        )
+        flows = self.patch_embed.trains or self.token_fuser.trains
+        for norm in (self.patch_embed.norm, self.norm_pre):
+            if isinstance(norm, LayerNorm2D):
+                cost += norm.cost_of_slices(cut, own, flows)
+        for number, block in enumerate(cast(Sequence[ViTBlock2D], self.blocks)[:depth], start=1):
+            cost += block.cost(cut, tokens, flows, ends_in_class_token and number == depth, self.rope is not None)
+            flows = flows or block.trains
+        return cost
 
     def no_weight_decay(self) -> set[str]:
         """Norms, biases and embeddings. timm's optimizers ask for these, and cannot tell them by their stored shape."""
@@ -235,36 +265,64 @@ class VisionTransformer2D(PartitionedLayer):
     def layers_in_order(self) -> Sequence[nn.Module]:
         return list(self.blocks)
 
-    def _features(self, x: Tensor, place: Place) -> Tensor:
-        return whole_width(self, self.norm(self._encode(x, place, class_token_only=False)), self.embed_dim)
+    def _layout_of(self, x: Tensor) -> TokenLayout:
+        spec, shape = self.architecture, tuple(x.shape[1:])
+        if shape == spec.sample_shape:
+            return spec.tokens
+        if shape[:-2] != spec.sample_shape[:-2] or not spec.dynamic_img_size:
+            hint = ". For other sizes, pass dynamic_img_size=True." if shape[:-2] == spec.sample_shape[:-2] else ""
+            raise InputError(f"this model takes samples of shape {spec.sample_shape}, not {shape}{hint}")
+        if any(side % spec.patch_size or not side for side in shape[-2:]):
+            raise InputError(f"a size of {shape[-2]}x{shape[-1]} is not whole patches of {spec.patch_size}")
+        plane = (shape[-2] // spec.patch_size, shape[-1] // spec.patch_size)
+        return TokenLayout(spec.tokens.prefix, (spec.tokens.patch_grid[0], *plane))
 
-    def _embed(self, x: Tensor, place: Place) -> tuple[Tensor, Tensor | None]:
-        """The tokens, and their rotary angles."""
-        x = self.norm_pre(self.token_fuser(self.patch_embed(x), place))
-        return x, None if self.rope is None else self.rope.table(self.architecture.tokens, x)
+    def _features(self, x: Tensor, place: Place) -> Tensor:
+        return self._whole(self.norm(self._encode(x, place, class_token_only=False)), self._layout_of(x))
+
+    def _whole(self, x: Tensor, layout: TokenLayout) -> Tensor:
+        return whole_width(self, self.grid.token_axis.gather(x, layout.count, dim=1), self.embed_dim)
+
+    def _embed(self, x: Tensor, place: Place, chosen: Tensor | None = None) -> tuple[Tensor, Whereabouts | None]:
+        """This row's tokens, of all or of the prefix and the `chosen` patches."""
+        layout, rows = self._layout_of(x), self.grid.token_axis
+        if rows.size == 1 and chosen is None and tuple(x.shape[1:]) == self.patch_embed.input_shape:
+            x = self.norm_pre(self.token_fuser(self.patch_embed(x), place))
+            return x, None if self.rope is None else Whereabouts(self.rope.table(layout, x))
+        spread = self.spread(layout.count if chosen is None else layout.prefix + chosen.shape[1])
+        selection = Selection.within(layout, spread.own, chosen)
+        if x.requires_grad and rows.size > 1:  # no mean over the rows follows for the gradient of an input
+            x = x.detach() + (rows.share_input(x) - x.detach()) / rows.size
+        x = self.norm_pre(self.token_fuser(self.patch_embed(x, selection), place, selection))
+        rope = None if self.rope is None else selection.of(self.rope.table(layout, x))
+        where = Whereabouts(rope, spread if rows.size > 1 else None)
+        return x, None if rope is None and rows.size == 1 else where
 
     def _block_slices(self, x: Tensor, place: Place, blocks: Sequence[int]) -> list[Tensor]:
-        x, rope = self._embed(x, place)
-        return outputs_in_order(self.blocks, lambda block, x: _call(block, x, place, rope), x, blocks)
+        x, where = self._embed(x, place)
+        return outputs_in_order(self.blocks, lambda block, x: _call(block, x, place, where), x, blocks)
 
     def _encode(self, x: Tensor, place: Place, class_token_only: bool) -> Tensor:
-        x, rope = self._embed(x, place)
+        x, where = self._embed(x, place)
         passed = count(1)
         last = len(self.blocks) if class_token_only else None
-        return run_in_order(self.blocks, lambda block, x: _call(block, x, place, rope, next(passed) == last), x)
+        return run_in_order(self.blocks, lambda block, x: _call(block, x, place, where, next(passed) == last), x)
 
-    def _pooled(self, x: Tensor, place: Place) -> Tensor:
+    def _pooled(self, x: Tensor, place: Place, spread: Spread) -> Tensor:
         spec = self.architecture
+        left_out = 0 if spec.pool_include_prefix else spec.tokens.prefix
         if spec.global_pool == "token":
-            return self.norm(x[:, 0])
+            return self.norm(pool(x, "token", spread, left_out))
         if self.attn_pool is not None:
-            return self.attn_pool(self.norm(x if spec.pool_include_prefix else spec.tokens.patches_of(x)), place)
-        return pool(self.norm(x), spec.global_pool, spec.tokens, spec.pool_include_prefix)
+            return self.attn_pool(self.norm(x), place, spread, left_out)
+        return pool(self.norm(x), spec.global_pool, spread, left_out)
 
 
-def _call(block: nn.Module, x: Tensor, place: Place, rope: Tensor | None, class_token_only: bool = False) -> Tensor:
-    """A user's subclass of the block need not know of rotary positions, unless the model has them."""
-    return block(x, place, class_token_only) if rope is None else block(x, place, class_token_only, rope)
+def _call(
+    block: nn.Module, x: Tensor, place: Place, where: Whereabouts | None, class_token_only: bool = False
+) -> Tensor:
+    """A user's subclass of the block need not know of `Whereabouts`, unless the model has use for them."""
+    return block(x, place, class_token_only) if where is None else block(x, place, class_token_only, where)
 
 
 def _rotary(spec: Architecture) -> Rotary | None:

@@ -37,7 +37,8 @@ def test_a_released_call_means_what_it_meant(now, name):
 def test_released_keys_and_flags_keep_their_defaults_and_choices(now, kind):
     for name, old in THEN[kind].items():
         new = now[kind][name]
-        assert set(old["choices"]) <= set(new["choices"]) and new | {"choices": old["choices"]} == old, name
+        widened = {"choices": old["choices"]} | ({"required": True} if old.get("required") else {})
+        assert set(old["choices"]) <= set(new["choices"]) and new | widened == old, name
     commands = {name.split()[0] for name in THEN["flags"]}
     assert not [
         n for n, new in now["flags"].items() if new["required"] and n.split()[0] in commands and n not in THEN["flags"]

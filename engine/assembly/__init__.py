@@ -4,6 +4,7 @@ from .blueprint import Blueprint, join_world, open_config_weights
 from .class_matching import as_two_classes, match_classes, rows_named
 from .feeding import Feed, Feeder
 from .network import Network, assemble, saved_masks
+from .placing import place, planned_model
 
 __all__ = [
     "Blueprint",
@@ -15,6 +16,8 @@ __all__ = [
     "join_world",
     "match_classes",
     "open_config_weights",
+    "place",
+    "planned_model",
     "rows_named",
     "saved_masks",
 ]

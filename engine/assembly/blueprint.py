@@ -9,14 +9,13 @@ import torch
 from ...models import Grid, InputError, VisionTransformer2D, create_model
 from ...models.architecture import Role, options
 from ...models.building import Options
-from ...models.parallel import World, process_count, replica_count, squarest
+from ...models.parallel import World, check_token_split, process_count, replica_count
 from ...models.preprocessing import Preprocessing
 from ...models.registry import outline
 from ...models.weights import Weights, arguments_for, open_weights, require_settled
 from ..config import Config
 from ..data import CLASS_COUNTS
 from ..messages import log
-from ..planning import Hardware, plan, recommend
 
 
 @dataclass(frozen=True)
@@ -75,23 +74,27 @@ class Blueprint:
         cosine = {} if self.arguments.get("projection_dim") else {"cosine_head": True}
         return replace(self, arguments=self.arguments | cosine, makes_head_from_text=True)
 
+    @property
+    def has_vit(self) -> bool:
+        return self.name is not None or (self.weights is not None and self.weights.backbone_prefix is not None)
+
     def of_a_vit(self) -> "Blueprint":
         """Itself, unless the config leaves the whole model to a Task."""
-        if self.name is None and (self.weights is None or self.weights.backbone_prefix is None):
+        if not self.has_vit:
             raise InputError("this needs a ViT: set model.name (see `vit2d models`) or model.weights")
         return self
 
     def with_classes(self, count: int) -> "Blueprint":
         return replace(self, arguments=self.arguments | {"num_classes": count})
 
-    def options(self, memory: str | None = None) -> Options:
+    def options(self) -> Options:
         train, parallel = self.config.train, self.config.parallel
         return Options(
             seed=self.config.seed,
             dtype=self.arguments.get("dtype", torch.float32),
             precision=train.precision,
             recompute=train.recompute,
-            memory=memory or parallel.memory or "fast",
+            memory=parallel.memory or "fast",
             offload=parallel.offload,
             bf16_weights=self.config.model.bf16_weights,
             compile=train.compile,
@@ -108,18 +111,6 @@ class Blueprint:
     def outline(self) -> VisionTransformer2D:
         return self.create(Grid(device="meta"))
 
-    def grid(self, world: World) -> tuple[Grid, str]:
-        """The grid that the config asks for, and the memory mode to use on it."""
-        parallel, memory = self.config.parallel, self.options().memory
-        if parallel.grid == "auto":
-            hardware, vit = Hardware.of(parallel, world.device), self.of_a_vit()
-            choice = world.on_first_rank(lambda: recommend(plan(vit.outline(), self.config, world.size, hardware)))
-            rows, cols, memory = choice.rows, choice.cols, choice.mode
-        else:
-            rows, cols = parallel.shape or squarest(world.size)
-        grid = Grid(rows, cols, device=world.device.type, timeout=parallel.timeout, transport=parallel.transport)
-        return grid, memory
-
     def preprocessing(self, of_data: Preprocessing | None, channels: int) -> Preprocessing:
         """It follows the config, then the weights, then the data set."""
         usual = (self.weights and self.weights.preprocessing) or of_data or Preprocessing()
@@ -132,6 +123,8 @@ def join_world(config: Config) -> World:
     parallel = config.parallel
     if parallel.shape is not None:
         replica_count(*parallel.shape, process_count())
+        if parallel.token_split != "auto":
+            check_token_split(*parallel.shape, parallel.token_split)
     world = World(parallel.device, parallel.timeout)
     torch.backends.cuda.matmul.allow_tf32 = config.train.tf32
     if config.notice:

@@ -28,6 +28,7 @@ from ..messages import log
 from ..tasks import TASKS, Setup, Task, check_built
 from .blueprint import Blueprint
 from .class_matching import with_rows_for
+from .placing import place
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -140,8 +141,8 @@ def assemble(
     training_labels: Callable[[], np.ndarray] | None = None,
 ) -> Network:
     """The model has its initial weights."""
-    grid, memory = blueprint.grid(world)
-    options, spec = blueprint.options(memory), blueprint.outline().architecture
+    blueprint, grid = place(blueprint, world, task, names, trains=training_labels is not None)
+    options, spec = blueprint.options(), blueprint.outline().architecture
     preprocessing = blueprint.preprocessing(of_data, spec.in_chans)
     if task.labels == "mask" and masks is None:
         masks = MaskCoding.of_indices(len(names))
@@ -150,7 +151,7 @@ def assemble(
     def backbone(**overrides: Any) -> VisionTransformer2D:
         if backbones:
             raise InputError("`setup.backbone` can be called once. Make a further ViT with create_model or load_model.")
-        backbones.append(blueprint.of_a_vit().create(grid, **{"memory": memory} | overrides))
+        backbones.append(blueprint.of_a_vit().create(grid, **overrides))
         return backbones[0]
 
     def shard(model: M) -> M:

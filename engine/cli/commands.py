@@ -14,7 +14,7 @@ from ...models.registry import outline
 from ...models.weights import Weights, best_checkpoint, describe, recorded_with
 from ...models.weights import export as export_weights
 from .. import inference, planning
-from ..assembly import Blueprint, open_config_weights
+from ..assembly import Blueprint, open_config_weights, planned_model
 from ..config import Config, load_config
 from ..messages import launched_rank
 from ..tasks import TASKS, task_for
@@ -22,6 +22,8 @@ from ..training import run_config
 from .embeddings import write_embeddings
 from .predictions import write_predictions
 from .reports import scores_as_text
+
+_BEST_FEW = 6
 
 
 def train(options: Namespace) -> None:
@@ -50,24 +52,36 @@ def verify(options: Namespace) -> int:
 
 
 def plan(options: Namespace) -> None:
+    if options.model is None and options.config is None:
+        raise InputError("name a model (see `vit2d models`), its weights, or a config with --config")
     flags = {
         "device_memory_gb": options.memory_gb,
         "device_tflops": options.tflops,
         "bandwidth_gbit": options.bandwidth_gbit,
+        "node_bandwidth_gbit": options.node_bandwidth_gbit,
+        "gpus_per_node": options.gpus_per_node,
     }
-    config = load_config(options.config, options.set, {"parallel": _given(flags)})
-    hardware = planning.Hardware.of(config.parallel, torch.device("cpu") if config.parallel.device == "cpu" else None)
-    estimates = planning.plan(Blueprint.for_training(config).of_a_vit().outline(), config, options.nproc, hardware)
-    print(
-        f"Estimates for {config.model.name or config.model.weights}, batch {config.train.batch_size}, "
-        f"{config.train.precision}, on {options.nproc} devices of {planning.size_text(hardware.memory)}, "
-        f"{hardware.flops / 1e12:g} TFLOP/s and {hardware.bandwidth * 8 / 1e9:g} Gbit/s\n"
-    )
-    print(planning.table(estimates))
-    best = planning.recommend(estimates)
+    given: dict[str, Any] = {"parallel": _given(flags)}
+    if options.model is not None:
+        given["model"] = {
+            "name" if "_2d_" in options.model or options.model in list_models() else "weights": options.model
+        }
+    if options.config is None:
+        given["data"] = {"source": "folder"}  # which leaves the number of classes to the model
+    config = load_config(options.config, options.set, given, options.nproc)
+    if config.notice:
+        print(f"{config.notice}\n")
+    hardware = planning.Hardware.of(config.parallel)
+    if config.parallel.device == "cpu":
+        hardware = planning.Hardware.of(config.parallel, torch.device("cpu"), options.nproc)
+    model = planned_model(Blueprint.for_training(config), task_for(config.task), [])
+    estimates, train = planning.plan(model, config, options.nproc, hardware), config.train
+    print(f"Estimates for {config.model.name or config.model.weights}, batch {train.batch_size}, {train.precision},")
+    print(f"on {options.nproc} devices: {hardware}\n")
+    print(planning.table(estimates, None if options.all else _BEST_FEW))
+    best = planning.recommend(estimates).layout
     kind = " (plain data parallelism)" if best.rows * best.cols == 1 < best.replicas else ""
-    print(f"\nRecommended: {best.name}{kind}")
-    print(f"  --set parallel.grid={best.rows}x{best.cols} --set parallel.memory={best.mode}")
+    print(f"\nRecommended: {best.name}{kind}\n  {best.options(config)}")
 
 
 def eval(options: Namespace) -> None:

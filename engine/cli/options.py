@@ -48,7 +48,9 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument("--ema", action="store_true", help="take the averaged weights")
             sub.add_argument("--best", action="store_true", help="take a run's best checkpoint, not its last")
         if config:
-            sub.add_argument("--config", required=not weights, help="a YAML or Python file, or a shipped one's name")
+            sub.add_argument(
+                "--config", required=name in ("train", "verify"), help="a YAML or Python file, or a shipped one's name"
+            )
             sub.add_argument("--nproc", type=_count, default=1, help="the number of processes")
         if config or name in ("export", "inspect"):
             sub.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change a config key")
@@ -60,9 +62,13 @@ def _parser() -> argparse.ArgumentParser:
     command("verify", "compare a config's model on its grid with timm, also in its own precision", config=True)
 
     plan = command("plan", "estimate memory, traffic and speed on every grid", config=True)
+    plan.add_argument("model", nargs="?", help="a model's name or weights, in place of the config's")
+    plan.add_argument("--all", action="store_true", help="list every layout, and not only the best few")
     plan.add_argument("--memory-gb", help="a device's memory (default 80)")
     plan.add_argument("--tflops", help="a device's sustained rate (default 400)")
-    plan.add_argument("--bandwidth-gbit", help="what a device can send in a second (default 400)")
+    plan.add_argument("--bandwidth-gbit", help="what a device can send to another node in a second (default 400)")
+    plan.add_argument("--node-bandwidth-gbit", help="and within its node (default 2400)")
+    plan.add_argument("--gpus-per-node", help="default 8")
 
     score = command("eval", "score weights, overall and for each class", config=True, weights=True)
     score.add_argument(

@@ -9,7 +9,6 @@ from types import SimpleNamespace
 from typing import Any
 
 from ...models.errors import InputError
-from ...models.parallel import process_count
 from .colossalai_parts import Entry, Settings, translate_data, translate_model
 from .document import Document
 
@@ -39,7 +38,7 @@ def is_its_dialect(variables: dict[str, Any]) -> bool:
     return "train_data" in variables or (isinstance(model, dict) and "type" in model)
 
 
-def translate(variables: dict[str, Any], path: Path) -> Document:
+def translate(variables: dict[str, Any], path: Path, processes: int) -> Document:
     plain = (dict, list, tuple, str, int, float)
     settings: Settings = defaultdict(dict)
     notices = [f"{path.name} is in ColossalAI's dialect; the run folder's config.yaml shows its translation."]
@@ -48,7 +47,7 @@ def translate(variables: dict[str, Any], path: Path) -> Document:
         translate_model(top.entry("model"), settings)
         grid_batch = translate_data(top.entry("train_data"), top.entry("test_data"), settings, notices)
         _engine(top, settings)
-        settings["train"]["batch_size"] = grid_batch * _parallel(top, settings, notices)
+        settings["train"]["batch_size"] = grid_batch * _parallel(top, settings, notices, processes)
         settings["train"]["batch_size"] *= settings["train"]["accumulation"]
         _optimizer(top.entry("optimizer"), settings)
         _schedule(top.entry("lr_scheduler"), settings, by_epoch=False)
@@ -66,7 +65,7 @@ def translate(variables: dict[str, Any], path: Path) -> Document:
     return Document({**settings, **run, "notice": "\n".join(notices)})
 
 
-def _parallel(top: Entry, settings: Settings, notices: list[str]) -> int:
+def _parallel(top: Entry, settings: Settings, notices: list[str], processes: int) -> int:
     """Returns the number of ColossalAI's data-parallel replicas, each of which takes a batch."""
     parallel = top.entry("parallel")
     pipeline, tensor = parallel.take("pipeline", 1), parallel.take("tensor", {})
@@ -74,7 +73,7 @@ def _parallel(top: Entry, settings: Settings, notices: list[str]) -> int:
     size, mode = (tensor.get("size", 1), tensor.get("mode")) if isinstance(tensor, dict) else (tensor, None)
     parallel.finish(ignoring=["data"])
     top.take("schedule"), top.take("num_microbatches")
-    side, processes = math.isqrt(size), process_count()
+    side = math.isqrt(size)
     if stages == 1 and (size == 1 or mode == "2d") and side * side == size and processes % size == 0:
         settings["parallel"]["grid"] = f"{side}x{side}"
     else:

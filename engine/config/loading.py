@@ -24,17 +24,19 @@ def load_config(
     source: str | os.PathLike[str] | Mapping[str, Any] | None,
     assignments: Sequence[str] = (),
     given: Mapping[str, Any] | None = None,
+    processes: int | None = None,
 ) -> Config:
     """`source` is a file, a shipped config's name or the settings themselves.
 
     `given` has sections or dotted keys, from other options or a program. It ranks above `source` and below `--set`.
+    The config is read for so many `processes`, if not for this job's.
     """
     path = None
     if source is None or isinstance(source, Mapping):
-        document = _with_bases(Document(dict(source or {})), Path(), ())
+        document = _with_bases(Document(dict(source or {})), Path(), (), processes)
     else:
         path = find_config(os.fspath(source), Path())
-        document = _read_with_bases(path, ())
+        document = _read_with_bases(path, (), processes)
     for layer in (Document.of_overrides(given or {}), *map(read_assignment, assignments)):
         document = document.overlaid_with(layer)
     # A section whose lines are all commented out reads as null.
@@ -68,13 +70,13 @@ def find_config(name: str, folder: Path, but_not: Sequence[Path] = ()) -> Path:
     raise InputError(f"{found[0]} inherits from itself")
 
 
-def _read_with_bases(path: Path, children: tuple[Path, ...]) -> Document:
+def _read_with_bases(path: Path, children: tuple[Path, ...], processes: int | None) -> Document:
     text = read_text(path, limit_mb=4)
-    document = read_python(text, path) if path.suffix.lower() == ".py" else read_yaml(text, str(path))
-    return _with_bases(document, path.parent, (*children, path.resolve()))
+    document = read_python(text, path, processes) if path.suffix.lower() == ".py" else read_yaml(text, str(path))
+    return _with_bases(document, path.parent, (*children, path.resolve()), processes)
 
 
-def _with_bases(document: Document, folder: Path, children: tuple[Path, ...]) -> Document:
+def _with_bases(document: Document, folder: Path, children: tuple[Path, ...], processes: int | None) -> Document:
     bases = document.values.pop("base", None) or []
     merged = Document()
     for base in bases if isinstance(bases, list) else [bases]:
@@ -82,7 +84,7 @@ def _with_bases(document: Document, folder: Path, children: tuple[Path, ...]) ->
             found = find_config(str(base), folder, but_not=children)
         except InputError as error:
             raise InputError(f"{document.origin(('base',)) or 'base'}: {error}") from None
-        merged = merged.overlaid_with(_read_with_bases(found, children))
+        merged = merged.overlaid_with(_read_with_bases(found, children, processes))
     return merged.overlaid_with(document)
 
 

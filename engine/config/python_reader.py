@@ -10,12 +10,13 @@ from types import ModuleType
 from typing import Any
 
 from ...models.errors import InputError
+from ...models.parallel import process_count
 from . import colossalai
 from .document import Document, KeyPath
 from .task_schema import is_task
 
 
-def read_python(text: str, path: Path) -> Document:
+def read_python(text: str, path: Path, processes: int | None = None) -> Document:
     module = ModuleType(f"vit2d_config_{path.stem}")
     vars(module).update(__file__=str(path), __builtins__=vars(builtins) | {"__import__": colossalai.import_or_stand_in})
     # Classes that the file defines must be found by their module, and it may import the files beside it.
@@ -40,7 +41,7 @@ def read_python(text: str, path: Path) -> Document:
             _record_lines(statement.value, (statement.targets[0].id,), path, origins)
     variables = {name: value for name, value in vars(module).items() if not name.startswith("_")}
     if colossalai.is_its_dialect(variables):
-        return colossalai.translate(variables, path)
+        return colossalai.translate(variables, path, processes or process_count())
     return Document({name: value for name, value in variables.items() if _is_setting(name, value)}, origins)
 
 

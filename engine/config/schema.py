@@ -76,11 +76,14 @@ class ParallelConfig(Section):
         Literal["auto"] | int,
         auto_or(Annotated[Count, Field(le=MOST_OVERLAP)], f"a whole number from 1 to {MOST_OVERLAP}"),
     ] = "auto"
+    token_split: Annotated[Literal["auto"] | int, auto_or(Count, "a whole number from 1")] = "auto"
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
     timeout: Positive = 600
     device_memory_gb: Positive | None = None
     device_tflops: Positive | None = None
     bandwidth_gbit: Positive | None = None
+    node_bandwidth_gbit: Positive | None = None
+    gpus_per_node: Count | None = None
 
     @property
     def shape(self) -> tuple[int, int] | None:

@@ -1,4 +1,7 @@
-"""Batches for one grid row. Each column decodes a part of the row's samples, and the row puts them together."""
+"""Batches for one grid row. Each column decodes a part of the row's samples, and the row puts them together.
+
+Rows that split the same samples' tokens each decode them, which is cheaper than sending images of that size.
+"""
 
 import os
 import signal
@@ -122,7 +125,7 @@ class Batches(Dataset[_Part | str]):
             except DamagedSample as error:
                 if not self.data.skip_damaged:
                     raise error.refusal() from None
-                if position in own:
+                if position in own and self.grid.token_axis.index == 0:
                     damaged.append(str(error))
             else:
                 is_read[row] = True

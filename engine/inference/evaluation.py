@@ -73,9 +73,9 @@ def evaluate(network: Network, feed: Feed, interrupted: Callable[[], bool] = lam
                 {name: each_sample(task, "measure", rows, batch).clone() for name, rows in measured.items()}
             )
             share.damaged += batch.damaged
-            if grid.column_axis.index == 0:
+            if grid.speaks_for_share:
                 share.examples |= _examples(network, outputs, batch, first, shown)
-    if grid.column_axis.index == 0:
+    if grid.speaks_for_share:
         share.own, share.measured = [_on_host(share.own)], [_on_host(share.measured)]
     else:
         share.own, share.measured = [], []

@@ -66,7 +66,7 @@ def _records(network: Network, feed: Feed) -> Iterator[tuple[int, Record]]:
             for damage in batch.damaged:
                 warnings.warn(f"skipped: {damage}", stacklevel=1)
             numbered = zip(enumerate(records, start=first), batch.valid.tolist(), strict=True)
-            own = [entry for entry, is_valid in numbered if is_valid and grid.column_axis.index == 0]
+            own = [entry for entry, is_valid in numbered if is_valid and grid.speaks_for_share]
             for share in grid.world.collect_on_first(own):
                 yield from share
 

@@ -12,9 +12,10 @@ from ...models.architecture import Architecture, Role, options
 from ...models.building import compiles
 from ...models.parallel import PRECISIONS, local, slots, torch_seeded
 from ...models.weights import load_opened, timm_model, timm_names
-from ..assembly import Blueprint, join_world
+from ..assembly import Blueprint, join_world, place
 from ..config import Config
 from ..messages import log
+from ..tasks import Classification
 
 TOLERANCE = 1e-9
 # Another order of sums rounds differently, and no worse: a mistake is far beyond this many times timm's own error.
@@ -56,12 +57,12 @@ def verify(config: Config) -> Verdict:
         timm_model(blueprint.outline().architecture)  # refuses what timm cannot build, before any work
     plain: dict[str, Any] = dict.fromkeys(options(Role.TRAINING), 0) | {"quantization": None, "bf16_weights": ()}
     plain |= {"lora": None, "freeze_backbone": False}
-    grid, memory = blueprint.grid(world)
-    model = blueprint.create(grid, memory=memory, dtype=torch.float64, precision="fp32", compile=False, **plain)
+    blueprint, grid = place(blueprint, world, Classification(), [])
+    model = blueprint.create(grid, dtype=torch.float64, precision="fp32", compile=False, **plain)
     if blueprint.weights is not None:
         log.info(load_opened(model, blueprint.weights, strict=config.model.strict, quiet=True))
     spec = model.architecture
-    configured = blueprint.create(grid, memory=memory, norm_eps=spec.norm_eps, **plain)
+    configured = blueprint.create(grid, norm_eps=spec.norm_eps, **plain)
     with torch.no_grad(), torch_seeded(torch.device("cpu"), "verify", grid.rank % (grid.rows * grid.cols)):
         for shard, twin in zip(map(local, model.parameters()), map(local, configured.parameters()), strict=True):
             twin.copy_(shard + 0.02 * torch.randn(shard.shape).to(shard))  # zeros and ones would hide mistakes
@@ -93,7 +94,8 @@ def _on_grid(model: VisionTransformer2D, images: Tensor, labels: Tensor) -> Resu
     loss = F.cross_entropy(logits.double(), grid.split(labels), reduction="sum")
     (loss * _LOSS_SCALE * grid.batch_axis.size / len(images)).backward()
     shares = grid.world.collect(logits.detach().cpu())
-    results = {_LOGITS: torch.stack([torch.cat(shares[column :: grid.cols]) for column in range(grid.cols)])}
+    copies = grid.ranks_a_share
+    results = {_LOGITS: torch.stack([torch.cat(shares[copy::copies]) for copy in range(copies)])}
     for slot in slots(model):
         gradient = slot.read(slot.parameter.grad)
         if grid.rank == 0:

@@ -1,5 +1,8 @@
-"""What a run would cost on each grid, and which grid to take."""
+"""What a run would cost in each layout, and which to take. docs/planner.md gives the model and its errors."""
 
-from .planner import Estimate, Hardware, estimate_for, plan, recommend, size_text, table
+from .choice import Estimate, estimate_for, plan, recommend
+from .hardware import Hardware
+from .table import size_text, table
+from .work import Layout
 
-__all__ = ["Estimate", "Hardware", "estimate_for", "plan", "recommend", "size_text", "table"]
+__all__ = ["Estimate", "Hardware", "Layout", "estimate_for", "plan", "recommend", "size_text", "table"]

@@ -48,6 +48,7 @@ class MaskedAutoencoding(Task):
             raise InputError("mae's fixed positions need widths of at least 4")
         model = setup.shard(MaskedAutoencoder(backbone, size, self._visible))
         model.fix_positions()
+        self._hidden = model.hidden
         return model
 
     def state(self) -> dict[str, Any]:
@@ -57,20 +58,24 @@ class MaskedAutoencoding(Task):
         return {"order": torch.randperm(self._spec.tokens.patches)}
 
     def forward(self, model: nn.Module, batch: Batch) -> Tensor:
-        return precise(model(batch.inputs, batch.targets["order"]))
+        """In training, only this row's hidden patches."""
+        pixels = precise(model(batch.inputs, batch.targets["order"]))
+        return pixels if batch.training else self._hidden.axis.gather(pixels, sum(self._hidden.counts), dim=1)
 
     def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
         """Every sample hides as many patches, so the mean over samples is the mean over patches."""
-        wanted = self._hidden_patches(batch).to(outputs.dtype)
+        every = range(sum(self._hidden.counts))
+        wanted = self._hidden_patches(batch, self._hidden.own if batch.training else every).to(outputs.dtype)
         if self._settings["normalize_patches"]:
             mean, deviation = _mean_and_deviation(wanted)
             wanted = (wanted - mean) / deviation
-        return (outputs - wanted).square().mean((1, 2))
+        losses = (outputs - wanted).square().sum((1, 2)) / (len(every) * outputs.shape[2])
+        return self._hidden.axis.add_up(losses) if batch.training else losses
 
     def predict(self, outputs: Tensor, batch: Batch) -> list[dict[str, Any]]:
         """The visible patches as they were, and the hidden ones as restored."""
         if self._settings["normalize_patches"]:  # the model does not learn a patch's brightness and contrast
-            mean, deviation = _mean_and_deviation(self._hidden_patches(batch))
+            mean, deviation = _mean_and_deviation(self._hidden_patches(batch, range(outputs.shape[1])))
             outputs = outputs * deviation + mean
         hidden = batch.targets["order"][:, self._visible :, None].expand_as(outputs)
         patches = self._patches(batch.inputs).scatter(1, hidden, outputs.to(batch.inputs.dtype))
@@ -91,8 +96,9 @@ class MaskedAutoencoding(Task):
         is_seen = is_seen.repeat(self._spec.patch_size, 0).repeat(self._spec.patch_size, 1)
         return np.where(is_seen[..., None], example.image, _HIDDEN_GREY).astype(np.uint8)
 
-    def _hidden_patches(self, batch: Batch) -> Tensor:
-        return select_tokens(self._patches(batch.inputs), batch.targets["order"][:, self._visible :])
+    def _hidden_patches(self, batch: Batch, span: range) -> Tensor:
+        chosen = batch.targets["order"][:, self._visible + span.start : self._visible + span.stop]
+        return select_tokens(self._patches(batch.inputs), chosen)
 
     def _patches(self, images: Tensor) -> Tensor:
         """[samples, patches, height x width x channels of a patch]"""

@@ -28,9 +28,9 @@ class NearestNeighbours(Classification):
         return setup.backbone(num_classes=0)
 
     def remember(self, model: nn.Module, batch: Batch) -> None:
-        features, columns = _directions(model, batch), self._grid.column_axis
-        self._features.append(columns.part(features[batch.valid], dim=0).clone())
-        self._labels.append(columns.part(batch.targets["label"][batch.valid], dim=0).clone())
+        own = slice(self._grid.rank % self._grid.ranks_a_share, None, self._grid.ranks_a_share)
+        self._features.append(_directions(model, batch)[batch.valid][own].clone())
+        self._labels.append(batch.targets["label"][batch.valid][own].clone())
 
     def forward(self, model: nn.Module, batch: Batch) -> Tensor:
         """The logarithm of each class's share of the votes."""

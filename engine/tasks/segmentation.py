@@ -1,6 +1,6 @@
 """A class for each pixel."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +17,11 @@ from .protocol import Example, Rows, Setup, Task, chosen
 
 _USUAL_LAYERS = 4
 _USUAL_DETAIL = 4
+
+
+class _Outputs(NamedTuple):
+    logits: Tensor  # of this rank's band
+    predicted: Tensor | None  # [samples, height, width], except in training
 
 
 class Segmentation(Task):
@@ -37,7 +42,8 @@ class Segmentation(Task):
         self._names, self._colours = setup.names, setup.masks.shown_colours()
         self._smoothing = setup.config.train.label_smoothing
         self._weights = class_weights(setup, lambda pixels: inverse_shares(pixels.sum(0)))
-        return Segmenter(backbone, len(setup.names), self._layers, self._detail)
+        self._model = Segmenter(backbone, len(setup.names), self._layers, self._detail)
+        return self._model
 
     def state(self) -> dict[str, Any]:
         return {"layers": self._layers, "detail": self._detail}
@@ -45,17 +51,21 @@ class Segmentation(Task):
     def targets(self, label: Tensor) -> Targets:
         return {"mask": label}
 
-    def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
-        weights = self._weights.to(outputs.dtype) if batch.training and self._weights is not None else None
+    def forward(self, model: nn.Module, batch: Batch) -> _Outputs:
+        logits = model(batch.inputs)
+        return _Outputs(logits, None if batch.training else self._model.joined(logits.argmax(1).int()))
+
+    def loss(self, outputs: _Outputs, batch: Batch) -> Tensor:
+        weights = self._weights.to(outputs.logits.dtype) if batch.training and self._weights is not None else None
         losses = F.cross_entropy(
-            outputs,
-            batch.targets["mask"].long(),
+            outputs.logits.flatten(2),
+            batch.targets["mask"][:, self._model.band].flatten(1).long(),
             weights,
             ignore_index=IGNORED,
             reduction="none",
             label_smoothing=self._smoothing if batch.training else 0.0,
         )
-        return losses.sum((1, 2))
+        return self._model.total(losses.sum(1))
 
     def weight(self, batch: Batch) -> Tensor:
         mask = batch.targets["mask"]
@@ -63,9 +73,10 @@ class Segmentation(Task):
             return (mask != IGNORED).sum((1, 2))
         return torch.where(mask != IGNORED, self._weights[mask.long()], 0).sum((1, 2))
 
-    def measure(self, outputs: Tensor, batch: Batch) -> dict[str, Tensor]:
+    def measure(self, outputs: _Outputs, batch: Batch) -> dict[str, Tensor]:
         """Pixels by class. They add up over samples, so the scores are those of all pixels together."""
-        true, predicted = batch.targets["mask"].flatten(1).long(), outputs.argmax(1).flatten(1)
+        assert outputs.predicted is not None
+        true, predicted = batch.targets["mask"].flatten(1).long(), outputs.predicted.flatten(1).long()
 
         def pixels(classes: Tensor, counted: Tensor) -> Tensor:
             return true.new_zeros(len(true), len(self._names)).scatter_add_(1, classes, counted.long())
@@ -96,8 +107,9 @@ class Segmentation(Task):
             if predicted or true
         ]
 
-    def predict(self, outputs: Tensor, batch: Batch) -> list[dict[str, Any]]:
-        return [{"mask": mask} for mask in outputs.argmax(1).to(torch.int16).cpu().numpy()]
+    def predict(self, outputs: _Outputs, batch: Batch) -> list[dict[str, Any]]:
+        assert outputs.predicted is not None
+        return [{"mask": mask} for mask in outputs.predicted.to(torch.int16).cpu().numpy()]
 
     def pictures(self, examples: list[Example], rows: Rows) -> dict[str, np.ndarray]:
         colours = np.concatenate([self._colours, [figures.IGNORED_COLOUR]]).astype(np.uint8)

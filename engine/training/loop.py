@@ -23,7 +23,7 @@ class Trainer:
     def __init__(self, run: Run) -> None:
         self._run, self._progress, self._readings, self._monitor = run, run.progress, run.readings, run.monitor
         self._experiment, self._network = run.experiment, run.experiment.network
-        self._grid, self._train = self._network.grid, run.experiment.config.train
+        self._grid, self._train = self._network.grid, self._network.blueprint.config.train
         self._units = units_of(self._network.model)
 
     def train(self) -> bool:

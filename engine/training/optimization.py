@@ -46,7 +46,7 @@ class Optimization:
     def loss_factor(self) -> float | Tensor:
         """What to multiply this row's term of the loss by before the backward pass.
 
-        FSDP2 averages over the rows, where their terms should add up. In fp16 `update` makes up for that instead,
+        FSDP2 averages over the shares, whose terms should add up. In fp16 `update` makes up for that instead,
         since the factor would bring a larger grid nearer to overflow.
         """
         return self._grid.batch_axis.size if self.loss_scale is None else self.loss_scale.scale.float()

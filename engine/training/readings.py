@@ -35,7 +35,7 @@ class Readings:
         self._since = time.perf_counter()
 
     def note(self, batch: Batch, loss: Tensor, norm: Tensor) -> None:
-        self._noted.append(torch.stack([loss.double() / self._grid.cols, norm / self._grid.world.size]))
+        self._noted.append(torch.stack([loss.double() / self._grid.ranks_a_share, norm / self._grid.world.size]))
         self._step, self._samples = batch.step, self._samples + batch.global_size
         self._damaged += len(batch.damaged)
         for damage in batch.damaged:

@@ -107,11 +107,8 @@ def opened_run(experiment: Experiment, run_log: RunLog, on_log: OnLog | None = N
         progress, notices = _resume(checkpoints, candidates, experiment.goal, warns=world.rank == 0)
         settings = world.on_first_rank(partial(folder.start, progress.step))
         run_log.write_to(folder.path / "train.log")
-        log.info(
-            start_up_summary(
-                network, experiment.batches, experiment.validation, cadence, experiment.goal, experiment.notes
-            )
-        )
+        feeds = (experiment.batches, experiment.validation)
+        log.info(start_up_summary(network, *feeds, cadence, experiment.goal, experiment.notes, config))
         for notice in notices:
             log.info(notice)
         readings = Readings(network.grid, network.training_flops, optimization, order, progress.skipped_samples)

@@ -35,5 +35,5 @@ def _global_weight(network: Network, batch: Batch) -> int | Tensor:
     if weights is None:
         return batch.global_size
     own = torch.where(batch.valid, each_sample(network.task, "weight", weights, batch), 0).sum(dtype=torch.float64)
-    total = sum_over_ranks(network.grid, own[None])[0] / network.grid.cols
+    total = sum_over_ranks(network.grid, own[None])[0] / network.grid.ranks_a_share
     return torch.where(total > 0, total, 1)  # a batch may have nothing but ignored pixels

@@ -9,10 +9,11 @@ from ...models.building import compiles
 from ...models.errors import some_of
 from ...models.parallel import local
 from ..assembly import Feed, Network
+from ..config import Config
 from ..data import Batches, Splits, known_labels
-from ..planning import estimate_for, size_text
 from ..tasks import Classification, value_text
 from .cadence import Cadence
+from .layout_advice import layout_lines
 from .progress import Goal, Progress
 
 _LOPSIDED = 10  # the largest class over the smallest
@@ -20,7 +21,7 @@ _MOSTLY_PADDING = 0.5
 
 
 def start_up_summary(
-    network: Network, train: Batches, val: Feed, cadence: Cadence, goal: Goal, notes: list[str]
+    network: Network, train: Batches, val: Feed, cadence: Cadence, goal: Goal, notes: list[str], as_configured: Config
 ) -> str:
     config, grid, parameters = network.blueprint.config, network.grid, list(network.model.parameters())
     whole = sum(parameter.numel() for parameter in parameters)
@@ -28,7 +29,7 @@ def start_up_summary(
     own = sum(local(parameter).numel() for parameter in parameters)
     of_them = f" ({trainable:,} trainable)" if trainable < whole else ""
     compiled = "compiled" if compiles(config.train.compile, grid.device.type) else "not compiled"
-    overlap = "no traffic across columns" if grid.cols == 1 else f"overlap {config.parallel.overlap}"
+    overlap = "no traffic of activations" if grid.ranks_a_share == 1 else f"overlap {config.parallel.overlap}"
     task = config.task.name if config.task.own is None else type(network.task).__name__
     names = f" of {some_of(network.names, 4)}" if network.names else ""
     lines = [
@@ -40,11 +41,7 @@ def start_up_summary(
     ]
     if network.input.lora is not None:
         lines.append(("adapters", str(network.input.lora)))
-    if network.backbone is not None:
-        part = "" if network.backbone is network.model else " for the ViT alone, on all its tokens"
-        lines.append(
-            ("memory", f"about {size_text(estimate_for(network.backbone, config).memory)} of tensors a rank{part}")
-        )
+    lines += layout_lines(network, as_configured)
     lines += [
         ("data", f"{config.data.source}: {train.order.size:,} training and {val.samples:,} validation samples"),
         *(("", note) for note in notes),

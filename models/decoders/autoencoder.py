@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -9,9 +10,10 @@ from timm.layers import build_sincos2d_pos_embed
 from torch import Tensor, nn
 
 from ..architecture import Architecture, block_flops
-from ..layers import InputSplitLinear, LayerNorm2D, ViTBlock2D, ViTHead2D
-from ..parallel import Declaration, Grid, Init, Layout, PartitionedLayer, compute_dtype, run_in_order, slots
-from ..tokens import select_tokens
+from ..costs import Cost, Cut
+from ..layers import InputSplitLinear, LayerNorm2D, ViTBlock2D, ViTHead2D, Whereabouts
+from ..parallel import Declaration, Grid, Init, Layout, PartitionedLayer, Spread, compute_dtype, run_in_order, slots
+from ..tokens import Selection
 from ..vit import VisionTransformer2D
 
 
@@ -32,6 +34,7 @@ class MaskedAutoencoder(PartitionedLayer):
         super().__init__(backbone.grid)
         spec = backbone.architecture
         self.backbone, self.visible = backbone, visible
+        self.hidden = backbone.spread(spec.tokens.patches - visible)
         for unread in (backbone.attn_pool, backbone.fc_norm, backbone.projection):
             if unread is not None:
                 unread.requires_grad_(False)
@@ -56,9 +59,29 @@ class MaskedAutoencoder(PartitionedLayer):
     def forward(self, images: Tensor, order: Tensor) -> Tensor:
         """`order` [samples, patches] lists each image's patches, the visible ones first.
 
-        Gives [samples, hidden patches, height x width x channels of a patch], in that order.
+        Gives [samples, this row's hidden patches, height x width x channels of a patch], in that order.
         """
-        return self.decoder(self.backbone.encode_patches(images, order[:, : self.visible]), order)
+        layout = self.backbone.architecture.tokens
+        encoded, shown = self.backbone.spread(layout.prefix + self.visible), order[:, : self.visible]
+        own = order[:, self.visible :][:, self.hidden.own.start : self.hidden.own.stop]
+        # The blocks do not mind the tokens' order, so each row adds its hidden patches to the tokens that it has.
+        spread = Spread(encoded.axis, tuple(map(sum, zip(encoded.counts, self.hidden.counts, strict=True))))
+        seen, unseen = Selection.within(layout, encoded.own, shown), Selection(layout, range(0), own)
+        return self.decoder(self.backbone.encode_patches(images, shown), seen, unseen, spread)
+
+    def cost(self, cut: Cut) -> Cost:
+        spec, width = self.backbone.architecture, self.decoder.norm.dim
+        seen, hidden = spec.tokens.prefix + self.visible, cut.of_tokens(spec.tokens.patches - self.visible)
+        cost = self.backbone.body_cost(cut, seen, spec.depth) + self.decoder.norm.cost_of_slices(cut, hidden, True)
+        cost += sum(
+            (block.cost(cut, spec.tokens.count, True) for block in cast(Sequence[ViTBlock2D], self.decoder.blocks)),
+            Cost(),
+        )
+        pixels, products = hidden * spec.patch_volume, 2 * hidden * spec.patch_volume * cut.of_width(width)
+        sent = 2 * (cut.cols - 1) / cut.cols * (pixels + cut.of_tokens(seen) * width) * cut.element
+        # The loss keeps its differences, and cuts the whole image into patches.
+        working = 4 * (2 * pixels + spec.tokens.patches * spec.patch_volume)
+        return cost + Cost(products, 2 * products, kept=4 * pixels, across_columns=sent, working=working)
 
 
 class _Decoder(PartitionedLayer):
@@ -66,7 +89,6 @@ class _Decoder(PartitionedLayer):
 
     def __init__(self, grid: Grid, spec: Architecture, size: DecoderSize) -> None:
         super().__init__(grid)
-        self.tokens = spec.tokens
         self.embed = InputSplitLinear(spec.embed_dim, size.width, grid=grid)
         self.declare("mask_token", Declaration(Layout.along_width(1, 1, size.width), Init("normal", 0.02)))
         self.declare("pos_embed", Declaration(Layout.along_width(1, spec.tokens.count, size.width)))
@@ -88,16 +110,13 @@ class _Decoder(PartitionedLayer):
     def layers_in_order(self) -> Sequence[nn.Module]:
         return list(self.blocks)
 
-    def forward(self, encoded: Tensor, order: Tensor) -> Tensor:
-        """The blocks do not mind the tokens' order, so the positions are shuffled and the tokens stay as they are."""
+    def forward(self, encoded: Tensor, seen: Selection, unseen: Selection, spread: Spread) -> Tensor:
         x = self.columns.sum_part(self.embed(encoded.to(compute_dtype(encoded))))
-        seen = x.shape[1]  # the prefix and the visible patches
-        x = torch.cat([x, self.local("mask_token").expand(len(x), self.tokens.count - seen, -1)], dim=1)
+        count, positions = x.shape[1], self.local("pos_embed")[None]
+        hidden = self.local("mask_token").expand(len(x), len(spread.own) - count, -1)
+        x = torch.cat([x, hidden], dim=1)
         x = x.to(torch.promote_types(x.dtype, torch.float32))  # the residual stream, under autocast
-        positions = self.local("pos_embed").expand(len(x), -1, -1)
-        x = x + torch.cat(
-            [self.tokens.prefix_of(positions), select_tokens(self.tokens.patches_of(positions), order)], 1
-        )
-        place = self.locate(x)
-        x = run_in_order(self.blocks, lambda block, x: block(x, place), x)
-        return self.pred(self.norm(x[:, seen:]))
+        x = x + torch.cat([seen.of(positions), unseen.of(positions)], dim=1)
+        place, where = self.locate(x), Whereabouts(spread=spread) if spread.axis.size > 1 else None
+        x = run_in_order(self.blocks, lambda block, x: block(x, place, False, where), x)
+        return self.pred(self.norm(x[:, count:]))

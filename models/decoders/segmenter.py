@@ -1,18 +1,22 @@
 """A class for every pixel, from a light head on some of a ViT's blocks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..costs import Cost, Cut
 from ..layers import InputSplitLinear, LayerNorm2D
 from ..parallel import Grid, PartitionedLayer, compute_dtype
 from ..vit import VisionTransformer2D
 
 
 class Segmenter(PartitionedLayer):
-    """Takes images and gives logits [samples, classes, height, width], the same in every column.
+    """Takes images and gives logits [samples, classes, `band` of the height, width].
+
+    The ranks that share a sample each have a band, of whole patches.
 
     A token predicts `detail` x `detail` cells of its patch, and the cells are enlarged bilinearly.
     """
@@ -27,20 +31,70 @@ class Segmenter(PartitionedLayer):
             if unread is not None:
                 unread.requires_grad_(False)
         self.decoder = _Head(backbone.grid, spec.embed_dim, classes * detail**2, len(layers), spec.norm_eps)
+        self.classes, height = classes, spec.tokens.patch_grid[1]
+        of_row = self.grid.token_axis.span(height)
+        of_column = self.columns.span(len(of_row))
+        self._own_patches = range(of_row.start + of_column.start, of_row.start + of_column.stop)  # along the height
+        self.band = slice(self._own_patches.start * spec.patch_size, self._own_patches.stop * spec.patch_size)
 
     def forward(self, images: Tensor) -> Tensor:
-        spec = self.backbone.architecture
+        spec, rows = self.backbone.architecture, self.grid.token_axis
+        (_, height, width), patches = (
+            spec.tokens.patch_grid,
+            self.backbone.spread(spec.tokens.count).within(spec.tokens.prefix),
+        )
         outputs = self.backbone.block_slices(images, self.layers)
-        cells = self.decoder([spec.tokens.patches_of(output) for output in outputs])
-        cells = cells.mT.unflatten(2, spec.tokens.patch_grid[1:])  # [samples, classes x detail², rows, columns]
-        samples, channels, rows, columns = cells.shape
+        cells = self.decoder([output[:, output.shape[1] - len(patches.own) :] for output in outputs])
+        needed = [_with_margin(rows.span(height, row), height) for row in range(rows.size)]
+        cells = patches.fetch(cells, [range(span.start * width, span.stop * width) for span in needed])
+        cells = cells.mT.unflatten(2, (len(needed[rows.index]), width))  # [samples, classes x detail², rows, columns]
+        own, first = _with_margin(self._own_patches, height), needed[rows.index].start
+        logits = self._enlarged(cells[:, :, own.start - first : own.stop - first])
+        return logits[
+            :, :, self.band.start - own.start * spec.patch_size : self.band.stop - own.start * spec.patch_size
+        ]
+
+    def total(self, of_band: Tensor) -> Tensor:
+        """The sum over all bands."""
+        return self.grid.token_axis.add_up(self.columns.sum_output(of_band))
+
+    def joined(self, of_band: Tensor) -> Tensor:
+        """From [samples, band, width] to [samples, height, width]."""
+        spec, rows = self.backbone.architecture, self.grid.token_axis
+        height = spec.tokens.patch_grid[1]
+        whole = of_band.unflatten(1, (len(self._own_patches), spec.patch_size))
+        return rows.gather(self.columns.gather(whole, len(rows.span(height)), dim=1), height, dim=1).flatten(1, 2)
+
+    def cost(self, cut: Cut) -> Cost:
+        spec, outputs = self.backbone.architecture, self.classes * self.detail**2
+        own, cost = (
+            cut.of_tokens(spec.tokens.patches),
+            self.backbone.body_cost(cut, spec.tokens.count, max(self.layers) + 1),
+        )
+        pairs: Iterable[tuple[Any, Any]] = zip(self.decoder.norms, self.decoder.linears, strict=True)
+        for norm, linear in pairs:
+            cost += norm.cost_of_slices(cut, own, True) + linear.cost(cut, own, True)
+            cost += Cost(kept=own * cut.of_width(spec.embed_dim) * cut.element)
+        _, height, width = spec.tokens.patch_grid
+        logits = 4 * self.classes * cut.of_width(cut.of_tokens(height)) * width * spec.patch_size**2
+        sent = 4 * (cut.cols - 1) / cut.cols * own * outputs * cut.element
+        margins = 4 * width * outputs * cut.element * (cut.token_split > 1)
+        return cost + Cost(
+            touched=12 * logits, kept=logits, working=2 * logits, across_columns=sent, across_tokens=margins
+        )
+
+    def _enlarged(self, cells: Tensor) -> Tensor:
+        samples, _, rows, columns = cells.shape
         # pixel_shuffle, which has no gradient for a row without samples
-        cells = cells.reshape(samples, channels // self.detail**2, self.detail, self.detail, rows, columns)
+        cells = cells.reshape(samples, self.classes, self.detail, self.detail, rows, columns)
         cells = cells.permute(0, 1, 4, 2, 5, 3).flatten(4, 5).flatten(2, 3)
-        cells = cells.to(torch.promote_types(cells.dtype, torch.float32))
-        if self.detail == spec.patch_size:
-            return cells
-        return F.interpolate(cells, spec.image_shape, mode="bilinear")
+        cells, patch = cells.to(torch.promote_types(cells.dtype, torch.float32)), self.backbone.architecture.patch_size
+        return cells if self.detail == patch else F.interpolate(cells, (rows * patch, columns * patch), mode="bilinear")
+
+
+def _with_margin(span: range, height: int) -> range:
+    """Enlarging reads the next patch on either side. It is never empty."""
+    return range(max(span.start - 1, 0), min(span.stop + 1, height))
 
 
 class _Head(PartitionedLayer):
@@ -58,4 +112,4 @@ class _Head(PartitionedLayer):
             linear(norm(x).to(compute_dtype(x)))
             for norm, linear, x in zip(self.norms, self.linears, slices, strict=True)
         ]
-        return self.columns.sum_output(sum(terms[1:], start=terms[0]))
+        return self.columns.add_up(sum(terms[1:], start=terms[0]))

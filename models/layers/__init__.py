@@ -1,6 +1,6 @@
 """Partitioned layers. Each declares how its parameters are split."""
 
-from .attention import ViTSelfAttention2D
+from .attention import ViTSelfAttention2D, Whereabouts
 from .block import ViTBlock2D
 from .dropout import DropPath
 from .embedding import ViTPatchEmbedding2D, ViTTokenFuser2D
@@ -13,6 +13,7 @@ from .pooling import AttentionPool, pool
 from .quantized import Scheme
 from .rotary import Rotary
 from .style import BlockStyle
+from .swapping import team_size
 from .width import own_width, whole_width
 
 __all__ = [
@@ -34,11 +35,13 @@ __all__ = [
     "ViTPatchEmbedding2D",
     "ViTSelfAttention2D",
     "ViTTokenFuser2D",
+    "Whereabouts",
     "add_adapters",
     "hidden_width",
     "norm_named",
     "own_width",
     "pool",
     "quantize_outline",
+    "team_size",
     "whole_width",
 ]

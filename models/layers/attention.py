@@ -1,20 +1,40 @@
 """Self-attention with whole heads in each column."""
 
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from timm.layers import apply_rot_embed_cat
 from torch import Tensor, nn
 
+from ..costs import Cost, Cut
 from ..errors import InputError
-from ..parallel import IN_GRAPH, Declaration, Grid, Layout, PartitionedLayer, Place
+from ..parallel import IN_GRAPH, MOST_OVERLAP, Declaration, Grid, Layout, PartitionedLayer, Place, Spread
 from ..parallel.torch_internals import has_hooks
-from .branch import Branch, parts_for
+from .branch import Branch, branch_cost, parts_for
 from .dropout import Dropout2D
 from .linear import InputSplitLinear, OutputSplitLinear, quantize_outline
 from .norm import InnerNorm, norm_named
 from .style import PLAIN, BlockStyle
+from .swapping import attend_across, swap_cost, swap_parts
+
+
+class Whereabouts(NamedTuple):
+    """What attention must know of the tokens that it gets, if they are more than a plain whole sequence."""
+
+    rope: Tensor | None = None  # their rows of a table of `Rotary`: one for all samples, or one for each
+    spread: Spread | None = None
+
+
+def first_tokens(spread: Spread | None) -> int:
+    """1 where the sequence's first token is held, and otherwise 0."""
+    return 1 if spread is None or spread.axis.index == 0 else 0
+
+
+def without_attention(query: Tensor, key: Tensor) -> Tensor:
+    """For queries without elements, which the fused kernels reject. Every weight must still get a gradient."""
+    return query + key.sum(2, keepdim=True)
 
 
 class ViTSelfAttention2D(PartitionedLayer):
@@ -66,50 +86,75 @@ class ViTSelfAttention2D(PartitionedLayer):
         place: Place | None = None,
         norm: nn.Module | None = None,
         class_token_only: bool = False,
-        rope: Tensor | None = None,
+        where: Whereabouts | None = None,
     ) -> Tensor:
-        """`norm` is called first. With `class_token_only`, only the first token asks, and is given back.
-
-        `rope` is a table of `Rotary`: one for all samples, or one for each.
-        """
-        parts = 1 if class_token_only else parts_for(self, x, self.dim)
-        if class_token_only and rope is None and self._can_fold():
+        """`norm` is called first. With `class_token_only`, only the first token asks, and is given back."""
+        parts = 1 if class_token_only else parts_for(self, x, self.dim, spread=where.spread if where else None)
+        if class_token_only and where is None and self._can_fold():
             folded = partial(self._attend_folded, place)
             branch = Branch(self, self.dim, norm, folded, lambda mixed, _: mixed, self.proj, mixes_tokens=True)
         else:
             widen = self._widen_without_key_bias if self.has_biases_apart else self.qkv
-            core = partial(self._attend, place, class_token_only, rope, parts)
+            core = partial(self._attend, place, class_token_only, where or Whereabouts(), parts)
             branch = Branch(self, self.dim, norm, widen, core, self.proj, mixes_tokens=True)
         return self.proj_drop(branch.run(x, parts), place)
+
+    def cost(self, cut: Cut, tokens: int, class_token_only: bool, rotates: bool, flows: bool) -> Cost:
+        """For a sample of so many tokens."""
+        own = cut.of_tokens(tokens)
+        queries = 1 if class_token_only else own
+        width = cut.of_width(self.dim, self.dim // self.head_dim)
+        cost = branch_cost(cut, self.dim, own, queries, self.qkv, flows) + self.proj.cost(cut, queries, flows)
+        if class_token_only and not rotates and cut.token_split == 1 and self._can_fold():
+            return cost
+        cost += self.qkv.cost(cut, own, flows)
+        mixing, each = 4 * queries * tokens * width, width * cut.element
+        changed = (own + queries) * each if rotates or self.k_norm is not None else 0  # queries and keys
+        kept = (3 * own + queries) * each + changed
+        if cut.token_split > 1:
+            cost += swap_cost(cut, width // self.head_dim, self.head_dim, own, queries, flows)
+            kept = (self.k_norm is not None) * 3 * own * each + self.proj.needs_input * queries * each
+        if self.norm is not None:
+            cost += self.norm.cost_of_slices(cut, queries, flows)
+        # The fused kernel's backward pass computes the scores again.
+        return cost + Cost(mixing, 2.5 * mixing * flows, 6 * own * each + 8 * changed, flows * kept)
 
     def _widen_without_key_bias(self, x: Tensor) -> Tensor:
         query, value = self.local("q_bias"), self.local("v_bias")  # each [1, heads, head width]
         return self.qkv(x, torch.stack([query, torch.zeros_like(query), value], dim=2))
 
     def _attend(
-        self, place: Place | None, class_token_only: bool, rope: Tensor | None, parts: int, qkv: Tensor, part: int
+        self, place: Place | None, class_token_only: bool, where: Whereabouts, parts: int, qkv: Tensor, part: int
     ) -> Tensor:
         heads = qkv.unflatten(-1, (self.local_heads, 3, self.head_dim)).unbind(3)
         query, key, value = (head.transpose(1, 2) for head in heads)  # each [samples, heads, tokens, head width]
+        rope, spread = where
         if class_token_only:
-            query = query[:, :, :1]
+            query = query[:, :, : first_tokens(spread)]
         if self.q_norm is not None and self.k_norm is not None:
             query, key = self.q_norm(query), self.k_norm(key)
         if rope is not None and qkv.numel():
             angles = (rope if len(rope) in (1, len(qkv)) else rope.tensor_split(parts)[part])[:, None]
             query = apply_rot_embed_cat(query, angles[:, :, : query.shape[2]], self.rotates_half)
             key = apply_rot_embed_cat(key, angles, self.rotates_half)
-        # The fused kernels reject empty input. The sum has no element either, and gives every weight a gradient.
-        if not qkv.numel():
-            mixed = query + key[:, :, :1]
-        elif not self.attn_drop.active:
-            mixed = F.scaled_dot_product_attention(query, key, value)
-        elif place is IN_GRAPH:
-            mixed = F.scaled_dot_product_attention(query, key, value, dropout_p=self.attn_drop.rate)
+        if spread is None or not len(qkv) or not self.local_heads:  # the last two hold for all rows of a spread
+            mixed = self._core(place, part, query, key, value).transpose(1, 2).flatten(2)
         else:
-            mixed = self._attend_seeded(query, key, value, place, part)
-        mixed = mixed.transpose(1, 2).flatten(2)
+            asking = spread.within(0, 1) if class_token_only else spread
+            core = partial(self._core, place, part)
+            mixed = attend_across(query, key, value, asking, spread, core, swap_parts(self, key, spread))
         return mixed if self.norm is None else self.norm(mixed)
+
+    def _core(
+        self, place: Place | None, part: int, query: Tensor, key: Tensor, value: Tensor, heads_part: int = 0
+    ) -> Tensor:
+        if not query.numel():
+            return without_attention(query, key)
+        if not self.attn_drop.active:
+            return F.scaled_dot_product_attention(query, key, value)
+        if place is IN_GRAPH:
+            return F.scaled_dot_product_attention(query, key, value, dropout_p=self.attn_drop.rate)
+        return self._attend_seeded(query, key, value, place, part + MOST_OVERLAP * heads_part)
 
     @torch.compiler.disable
     def _attend_seeded(self, query: Tensor, key: Tensor, value: Tensor, place: Place | None, part: int) -> Tensor:

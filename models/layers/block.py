@@ -1,12 +1,14 @@
 """A pre-norm transformer block."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
+from ..costs import Cost, Cut
 from ..parallel import Grid, PartitionedLayer, Place
-from .attention import ViTSelfAttention2D
+from .attention import ViTSelfAttention2D, Whereabouts, first_tokens
 from .branch import parts_for
 from .compiling import run_compiled
 from .dropout import DropPath
@@ -78,35 +80,58 @@ class ViTBlock2D(PartitionedLayer):
         return [[self.norm1, self.attn, self.ls1], [self.norm2, self.mlp, self.ls2]]
 
     def forward(
-        self, x: Tensor, place: Place | None = None, class_token_only: bool = False, rope: Tensor | None = None
+        self, x: Tensor, place: Place | None = None, class_token_only: bool = False, where: Whereabouts | None = None
     ) -> Tensor:
         """With `class_token_only`, gives the first token alone and skips all work that it does not depend on."""
-        place = place or self.locate(x)
-        if self.compiled and not torch.compiler.is_compiling():
-            in_parts = not class_token_only and parts_for(self, x, self.attn.dim, compiled=True) > 1
-            return run_compiled(self, ViTBlock2D._pass, x, place, class_token_only, rope, in_parts=in_parts)
-        return self._pass(x, place, class_token_only, rope)
+        place, spread = place or self.locate(x), where.spread if where else None
+        # The compiler may drop a collective of which one row has no use, and the others would wait for it.
+        all_rows_ask = spread is None or (min(spread.counts) > 0 and not class_token_only)
+        if self.compiled and all_rows_ask and not torch.compiler.is_compiling():
+            in_parts = spread is not None or (not class_token_only and parts_for(self, x, self.attn.dim, True) > 1)
+            return run_compiled(self, ViTBlock2D._pass, x, place, class_token_only, where, in_parts=in_parts)
+        return self._pass(x, place, class_token_only, where)
 
-    def _pass(self, x: Tensor, place: Place, class_token_only: bool, rope: Tensor | None) -> Tensor:
+    def cost(self, cut: Cut, tokens: int, flows: bool, class_token_only: bool = False, rotates: bool = False) -> Cost:
+        """For a sample of so many tokens. A gradient `flows` to an earlier layer or not."""
+        flows, own, own_width = flows or self.trains, cut.of_tokens(tokens), cut.of_width(self.attn.dim)
+        answers, rate = 1 if class_token_only else own, 0 if cut.compiled else self.drop_path1.drop_prob
+        scaled = [scale for scale in (self.ls1, self.ls2) if isinstance(scale, LayerScale2D) and scale.trains]
+        rounded_up = min(rate, 1 / (2 * _ATTENTION_SIZES))
+        cost = self.attn.cost(cut, tokens, class_token_only, rotates, flows).for_share(1 - rate + rounded_up)
+        cost += self.mlp.cost(cut, answers, flows).for_share(1 - rate)
+        cost += Cost(kept=(1 - rate) * len(scaled) * answers * own_width * cut.element, blocks=1)
+        if not cut.recompute or not flows:
+            return cost
+        # The second forward pass ends before the MLP's last product, unless LayerScale needs that.
+        again = self.attn.cost(cut, tokens, class_token_only, rotates, False) + self.mlp.cost(cut, answers, False)
+        if not scaled:
+            last_sum = (cut.cols - 1) * answers * own_width * cut.element
+            again += Cost(-self.mlp.fc2.cost(cut, answers, False).forward, across_columns=-last_sum)
+        cost += again.for_share(1 - rate) + Cost(blocks=1)
+        return replace(cost, kept=4 * own * own_width, working=cost.kept + cost.working)
+
+    def _pass(self, x: Tensor, place: Place, class_token_only: bool, where: Whereabouts | None) -> Tensor:
         if not self.is_recomputed or not torch.is_grad_enabled():
-            return self._residuals(x, place, class_token_only, rope)
+            return self._residuals(x, place, class_token_only, where)
         in_one_part = parts_for(self, x, self.attn.dim) == 1
-        return self.recomputed(lambda x: self._residuals(x, place, class_token_only, rope), x, early_stop=in_one_part)
+        return self.recomputed(lambda x: self._residuals(x, place, class_token_only, where), x, early_stop=in_one_part)
 
-    def _residuals(self, x: Tensor, place: Place, class_token_only: bool, rope: Tensor | None) -> Tensor:
+    def _residuals(self, x: Tensor, place: Place, class_token_only: bool, where: Whereabouts | None) -> Tensor:
         def attend(x: Tensor) -> Tensor:
-            return self.ls1(self.attn(x, place, self.norm1, class_token_only, rope))
+            known = () if where is None else (where,)
+            return self.ls1(self.attn(x, place, self.norm1, class_token_only, *known))
 
         def transform(x: Tensor) -> Tensor:
             return self.ls2(self.mlp(x, place, self.norm2))
 
-        asking = x[:, :1] if class_token_only else x
-        # Angles that differ from sample to sample would not follow a choice among the samples.
-        multiple = self._attention_multiple(x) if rope is None or len(rope) <= 1 else len(x)
-        x = self.drop_path1.add_branch(asking, self.attn.together(attend), x, place, multiple)
+        asking = x[:, : first_tokens(where.spread if where else None)] if class_token_only else x
+        x = self.drop_path1.add_branch(asking, self.attn.together(attend), x, place, self._attention_multiple(x, where))
         return self.drop_path2.add_branch(x, self.mlp.together(transform), x, place)
 
-    def _attention_multiple(self, x: Tensor) -> int:
+    def _attention_multiple(self, x: Tensor, where: Whereabouts | None) -> int:
         """Equal parts also keep the shapes few."""
-        parts = parts_for(self, x, self.attn.dim)
+        rope, spread = where or Whereabouts()
+        if rope is not None and len(rope) > 1:  # each sample's angles would not follow a choice among the samples
+            return len(x)
+        parts = parts_for(self, x, self.attn.dim, spread=spread)
         return parts * max(1, -(-len(x) // (_ATTENTION_SIZES * parts)))

@@ -6,9 +6,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ..parallel import Arriving, PartitionedLayer, compute_dtype
+from ..costs import Cost, Cut
+from ..parallel import Arriving, PartitionedLayer, Spread, compute_dtype
+from .linear import SplitLinear
 from .norm import LayerNorm2D
 from .width import own_width, whole_width
+
+# How often both passes read or write a whole-width tensor outside the products: for the norm, and to pack collectives.
+_COPIES, _COPIES_WITH_COLUMNS = 10, 16
 
 
 @dataclass(eq=False)
@@ -35,10 +40,11 @@ class Branch:
             return columns.sum_part(self.narrow(self.mix(wide, 0)))
 
         cut = 0 if len(x) >= parts or x.ndim < 3 else 1  # the samples, or else the tokens
-        wides = self._widen_parts(x.tensor_split(min(parts, x.shape[cut]), cut))
+        parts = max(1, min(parts, x.shape[cut]))
+        wides = self._widen_parts(x.tensor_split(parts, cut))
         mixed: Iterable[Tensor]
         if self.mixes_tokens and cut == 1:
-            mixed = self.mix(torch.cat(list(wides), cut), 0).tensor_split(min(parts, x.shape[cut]), cut)
+            mixed = self.mix(torch.cat(list(wides), cut), 0).tensor_split(parts, cut)
         else:
             mixed = (self.mix(wide, number) for number, wide in enumerate(wides))
         sums = [columns.start_sum_part(self.narrow(part)) for part in mixed]
@@ -86,9 +92,34 @@ class Branch:
         return lambda part: self._widen_whole(unused.pop().wait()) if unused else self._gather_and_widen(part)
 
 
-def parts_for(layer: PartitionedLayer, x: Tensor, dim: int, compiled: bool = False) -> int:
-    """Into how many parts to cut `x`. All columns get the same answer, whatever their share of the width."""
-    tokens = x.shape[:-1].numel()
+def branch_cost(cut: Cut, dim: int, tokens: int, answers: int, widen: SplitLinear, flows: bool) -> Cost:
+    """Of gathering and normalising so many `tokens`, and summing so many `answers`. A gradient `flows` or not."""
+    piece, has_columns = cut.of_width(dim) * cut.element, cut.cols > 1
+    sent = (cut.cols - 1) * piece
+    if not flows:
+        return Cost(
+            touched=4 * tokens * dim * cut.element,
+            across_columns=sent * (tokens + answers),
+            column_calls=2 * has_columns,
+        )
+    gathers_again = cut.saving and not cut.recompute
+    whole_copies = 2 if widen.needs_input else 1  # the norm's input, and its output
+    return Cost(
+        touched=(_COPIES_WITH_COLUMNS if has_columns else _COPIES) * tokens * dim * cut.element,
+        kept=tokens * (piece if gathers_again else whole_copies * dim * cut.element),
+        across_columns=sent * (2 * (tokens + answers) + gathers_again * tokens),
+        column_calls=(4 + gathers_again) * has_columns,
+    )
+
+
+def parts_for(
+    layer: PartitionedLayer, x: Tensor, dim: int, compiled: bool = False, spread: Spread | None = None
+) -> int:
+    """Into how many parts to cut `x`. All columns get the same answer, whatever their share of the width.
+
+    With a `spread`, so do all its rows.
+    """
+    tokens = x.shape[:-1].numel() if spread is None else len(x) * max(spread.counts)
     if layer.columns.size == 1 or tokens < 2:
         return 1
     gathered_bytes = tokens * dim * compute_dtype(x).itemsize

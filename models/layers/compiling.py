@@ -55,7 +55,8 @@ def run_compiled(
         unit.receive_whole_vectors()
     for drop_path in drop_paths:
         drop_path.draw(x, place)
-    seeded = torch_seeded(x.device, *block.identity, "dropout", *place, block.columns.index) if drops else nullcontext()
+    within_share = block.grid.rank % block.grid.ranks_a_share
+    seeded = torch_seeded(x.device, *block.identity, "dropout", *place, within_share) if drops else nullcontext()
     with seeded, recompile_limit(_MOST_GRAPHS):
         return _compiled(function, in_parts)(block, x, IN_GRAPH, *args)
 

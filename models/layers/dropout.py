@@ -88,6 +88,8 @@ class Dropout2D(PartitionedLayer):
 
     def seeded(self, x: Tensor, place: Place | None, part: int = 0) -> AbstractContextManager[None]:
         where = [*(place or self.locate(x)), self.columns.index]
+        if self.grid.token_split > 1:
+            where.append(self.grid.token_axis.index)
         if part:
             where.append(part)
         return torch_seeded(x.device, *self.identity, "dropout", *where)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..errors import InputError
 from ..parallel import Declaration, Grid, Init, Layout, PartitionedLayer, Place
+from ..tokens import Selection, resized_positions
 from .dropout import Dropout2D
 from .linear import OutputSplitLinear, quantize_outline
 from .norm import LayerNorm2D
@@ -44,15 +45,32 @@ class ViTPatchEmbedding2D(PartitionedLayer):
         self.norm = norm
         quantize_outline(self, quantization)
 
-    def forward(self, images: Tensor) -> Tensor:
-        if tuple(images.shape[1:]) != self.input_shape:
+    def forward(self, images: Tensor, selection: Selection | None = None) -> Tensor:
+        """With a `selection`, only its patches are read, from images of its layout's size."""
+        if selection is None and tuple(images.shape[1:]) != self.input_shape:
             raise InputError(f"this model takes samples of shape {self.input_shape}, not {tuple(images.shape[1:])}")
-        patches = self.columns.share_input(images).to(self.own_unit().dtype)
+        patches, rank, dtype = self.columns.share_input(images), len(self.kernel), self.own_unit().dtype
+        if selection is None:
+            patches = patches.to(dtype)
         for dim, step in enumerate(self.kernel, start=2):
             patches = patches.unfold(dim, step, step)
-        rank = len(self.kernel)  # patches is [samples, channels, *positions, *kernel]
-        tokens = self.proj(patches.movedim(1, 1 + rank).flatten(1 + rank).flatten(1, rank))
+        patches = patches.movedim(1, 1 + rank)  # [samples, *positions, channels, *kernel]
+        if selection is None:
+            tokens = self.proj(patches.flatten(1 + rank).flatten(1, rank))
+        else:
+            tokens = self.proj(_picked(patches, selection.patches, rank).flatten(2).to(dtype))
         return tokens if self.norm is None else self.norm(tokens)
+
+
+def _picked(patches: Tensor, numbers: range | Tensor, rank: int) -> Tensor:
+    """[samples, these patches, channels, *kernel], without a copy of the others."""
+    if isinstance(numbers, range):
+        numbers = torch.arange(numbers.start, numbers.stop, device=patches.device)[None]
+    places = []
+    for length in reversed(patches.shape[1 : 1 + rank]):
+        places.append(numbers % length)
+        numbers = numbers // length
+    return patches[torch.arange(len(patches), device=patches.device)[:, None], *reversed(places)]
 
 
 class ViTTokenFuser2D(PartitionedLayer):
@@ -71,6 +89,7 @@ class ViTTokenFuser2D(PartitionedLayer):
         reg_tokens: int = 0,
         pos_embed: str = "learn",
         no_embed_class: bool = False,
+        patch_grid: tuple[int, int, int] | None = None,
     ) -> None:
         super().__init__(grid)
         counts = {"cls_token": int(class_token), "reg_token": reg_tokens}
@@ -80,16 +99,30 @@ class ViTTokenFuser2D(PartitionedLayer):
         if pos_embed == "learn":
             positions = num_patches if no_embed_class else num_patches + sum(counts.values())
             self.declare("pos_embed", Declaration(Layout.along_width(1, positions, embed_dim), Init("normal", 0.02)))
+        self.patch_grid = patch_grid  # that the positions are for
         self.pos_drop = Dropout2D(drop_rate, grid=grid)
 
-    def forward(self, patches: Tensor, place: Place | None = None) -> Tensor:
-        tokens, positions = patches, self.optional("pos_embed")
+    def forward(self, patches: Tensor, place: Place | None = None, selection: Selection | None = None) -> Tensor:
+        """With a `selection`, it takes only that one's patches, and gives only its tokens."""
+        tokens, positions = patches, self._positions(selection)
         if torch.is_autocast_enabled(tokens.device.type):
             tokens = tokens.float()  # the residual stream stays in fp32, as it does in timm
         if positions is not None and self.no_embed_class:
             tokens = tokens + positions
         if self.prefix:
-            tokens = torch.cat([*(self.local(name).expand(len(tokens), -1, -1) for name in self.prefix), tokens], dim=1)
+            prefix = [self.local(name) for name in self.prefix]
+            if selection is not None:
+                prefix = [torch.cat(prefix)[selection.prefix.start : selection.prefix.stop]]
+            tokens = torch.cat([*(part.expand(len(tokens), -1, -1) for part in prefix), tokens], dim=1)
         if positions is not None and not self.no_embed_class:
             tokens = tokens + positions
         return self.pos_drop(tokens, place)
+
+    def _positions(self, selection: Selection | None) -> Tensor | None:
+        positions = self.optional("pos_embed")
+        if positions is None or selection is None:
+            return positions
+        positions = positions[None]
+        if self.patch_grid is not None and self.patch_grid != selection.layout.patch_grid:
+            positions = resized_positions(positions, self.patch_grid, selection.layout.patch_grid).to(positions.dtype)
+        return selection.of_patches(positions) if self.no_embed_class else selection.of(positions)

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..costs import Cost, Cut
 from ..parallel import Declaration, Grid, Init, Layout, PartitionedLayer, Use
 
 
@@ -20,6 +21,13 @@ class Norm(PartitionedLayer):
         self.declare("weight", Declaration(layout, Init("constant", 1.0)))
         if centred:
             self.declare("bias", Declaration(layout))
+
+    def cost_of_slices(self, cut: Cut, tokens: int, flows: bool) -> Cost:
+        """Across columns it is a chain of kernels in fp32, several of which keep their input."""
+        flows, has_columns = flows or self.trains, cut.cols > 1
+        copies = 1 if not has_columns else 3 if self.centred else 2
+        size = tokens * cut.of_width(self.dim, self.groups) * (4 if has_columns else cut.element)
+        return Cost(touched=5 * copies * size, kept=flows * copies * size, column_calls=(1 + flows) * has_columns)
 
     def _of_slice(self, x: Tensor, vectors: list[Tensor]) -> Tensor:
         """`vectors` are this column's weight, and its bias if there is one."""

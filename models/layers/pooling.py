@@ -1,27 +1,51 @@
 """From tokens to one vector a sample."""
 
+import math
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..parallel import Declaration, Grid, Init, Layout, PartitionedLayer, Place, Use
-from ..tokens import TokenLayout
-from .branch import Branch
+from ..costs import Cost, Cut
+from ..parallel import Declaration, Grid, Init, Layout, PartitionedLayer, Place, Spread, Use
+from .attention import first_tokens, without_attention
+from .branch import Branch, branch_cost
 from .linear import InputSplitLinear, OutputSplitLinear
 from .mlp import ViTMLP2D
 from .norm import LayerNorm2D
+from .swapping import attend_across, swap_cost
 
 
-def pool(tokens: Tensor, kind: str, layout: TokenLayout, include_prefix: bool) -> Tensor:
-    """[samples, width], or for `token_avg` [samples, 2, width]. Each channel stands alone, so a slice will do."""
+def pool(tokens: Tensor, kind: str, spread: Spread, left_out: int) -> Tensor:
+    """[samples, width], or for `token_avg` [samples, 2, width]. Each channel stands alone, so a slice will do.
+
+    `tokens` are this row's of the `spread`, whose first few are `left_out` of a mean or maximum.
+    """
     if kind == "token":
-        return tokens[:, 0]
-    pooled = tokens if include_prefix else layout.patches_of(tokens)
+        return first_token(tokens, spread)
+    pooled, rest = _after(tokens, spread, left_out)
+    if kind == "max":
+        return _maximum(pooled, rest)
+    mean = pooled.mean(1) if spread.axis.size == 1 else spread.axis.add_up(pooled.sum(1) / sum(rest.counts))
     if kind == "token_avg":
-        return torch.stack([tokens[:, 0], pooled.mean(1)], dim=1)
-    if kind == "avgmax":
-        return (pooled.amax(1) + pooled.mean(1)) / 2
-    return pooled.amax(1) if kind == "max" else pooled.mean(1)
+        return torch.stack([first_token(tokens, spread), mean], dim=1)
+    return (_maximum(pooled, rest) + mean) / 2 if kind == "avgmax" else mean
+
+
+def first_token(tokens: Tensor, spread: Spread) -> Tensor:
+    """On every row of the spread."""
+    return tokens[:, 0] if spread.axis.size == 1 else spread.axis.add_up(tokens[:, : first_tokens(spread)].sum(1))
+
+
+def _maximum(tokens: Tensor, spread: Spread) -> Tensor:
+    own = tokens.amax(1) if tokens.shape[1] else tokens.sum(1) - math.inf
+    return spread.axis.gather(own[:, None], spread.axis.size, dim=1).amax(1)
+
+
+def _after(tokens: Tensor, spread: Spread, left_out: int) -> tuple[Tensor, Spread]:
+    rest = spread.within(left_out)
+    return tokens[:, tokens.shape[1] - len(rest.own) :], rest
 
 
 class AttentionPool(PartitionedLayer):
@@ -41,14 +65,29 @@ class AttentionPool(PartitionedLayer):
         self.norm = norm.for_whole_width()
         self.mlp = ViTMLP2D(dim, mlp_ratio, grid=grid, act_layer=act_layer)
 
-    def forward(self, x: Tensor, place: Place) -> Tensor:
-        pooled = Branch(self, self.dim, None, self.kv, self._attend, self.proj, mixes_tokens=True).run(x, parts=1)
-        return (pooled + self.mlp(pooled, place, self.norm))[:, 0]
+    def forward(self, x: Tensor, place: Place, spread: Spread, left_out: int) -> Tensor:
+        """The query stands where the sequence's first token does."""
+        x, asked = _after(x, spread, left_out)
+        attend = partial(self._attend, spread.within(0, 1), asked)
+        pooled = Branch(self, self.dim, None, self.kv, attend, self.proj, mixes_tokens=True).run(x, parts=1)
+        return first_token(pooled + self.mlp(pooled, place, self.norm), spread)
 
-    def _attend(self, kv: Tensor, part: int) -> Tensor:
+    def cost(self, cut: Cut, tokens: int, flows: bool) -> Cost:
+        flows, own = flows or self.trains, cut.of_tokens(tokens)
+        width = cut.of_width(self.dim, self.dim // self.head_dim)
+        cost = branch_cost(cut, self.dim, own, 1, self.kv, flows) + self.kv.cost(cut, own, flows)
+        if cut.token_split > 1:
+            return cost + swap_cost(cut, width // self.head_dim, self.head_dim, own, 1, flows)
+        return cost + Cost(kept=flows * 2 * own * width * cut.element)
+
+    def _attend(self, asking: Spread, asked: Spread, kv: Tensor, part: int) -> Tensor:
         query = self.q(self.local("latent").view(1, self.dim)).view(1, self.local_heads, 1, self.head_dim)
-        query = query.expand(len(kv), -1, -1, -1)
+        query = query.expand(len(kv), -1, -1, -1)[:, :, : len(asking.own)]
         key, value = kv.unflatten(-1, (self.local_heads, 2, self.head_dim)).transpose(1, 2).unbind(3)
-        # The fused kernels reject empty input. The sum has no element either, and gives every weight a gradient.
-        mixed = F.scaled_dot_product_attention(query, key, value) if kv.numel() else query + key[:, :, :1]
-        return mixed.transpose(1, 2).flatten(2)
+        if asked.axis.size == 1 or not len(kv) or not self.local_heads:
+            return _core(query, key, value).transpose(1, 2).flatten(2)
+        return attend_across(query, key, value, asking, asked, _core, parts=1)
+
+
+def _core(query: Tensor, key: Tensor, value: Tensor, part: int = 0) -> Tensor:
+    return F.scaled_dot_product_attention(query, key, value) if query.numel() else without_attention(query, key)

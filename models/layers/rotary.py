@@ -6,6 +6,8 @@ from torch import Tensor
 
 from ..tokens import TokenLayout
 
+_MOST_TABLES = 8  # for inputs of different sizes
+
 
 class Rotary:
     """`settings` are those of timm's `create_rope_embed`."""
@@ -18,6 +20,8 @@ class Rotary:
         """[1, tokens, sines and then cosines, each of a head's width]. It is made once, and stays on the device."""
         key = (layout, torch.promote_types(like.dtype, torch.float32), like.device)
         if key not in self._tables:
+            if len(self._tables) == _MOST_TABLES:
+                del self._tables[next(iter(self._tables))]
             with torch.autocast("cpu", enabled=False), torch.device("cpu"):
                 self._tables[key] = self._make(layout, key[1]).to(like.device)
         return self._tables[key]

@@ -2,6 +2,7 @@
 
 from .allocation import initialise
 from .axis import Arriving, Axis
+from .cpu import DirectTransport
 from .grid import Grid
 from .inventory import (
     adopt_first_ranks_buffers,
@@ -16,11 +17,12 @@ from .inventory import (
     weights_held,
 )
 from .layout import Declaration, Init, Layout, Use, pack_nibbles, unpack_nibbles
-from .mesh import grid_name, grids_for, replica_count, squarest
+from .mesh import check_token_split, divisors, grid_name, grids_for, replica_count, squarest
 from .options import MOST_OVERLAP, PRECISIONS
 from .partitioned import PartitionedLayer, compute_dtype, outputs_in_order, run_in_order
 from .randomness import IN_GRAPH, Place, generator_for, host_generators_restored, reseed_host, torch_seeded
 from .slot import Slot
+from .spread import Spread, Swap, overlap
 from .torch_internals import local
 from .totals import global_norm, own_squares, sum_over_ranks
 from .transport import Transport
@@ -34,18 +36,23 @@ __all__ = [
     "Arriving",
     "Axis",
     "Declaration",
+    "DirectTransport",
     "Grid",
     "Init",
     "Layout",
     "PartitionedLayer",
     "Place",
     "Slot",
+    "Spread",
+    "Swap",
     "Transport",
     "Unit",
     "Use",
     "World",
     "adopt_first_ranks_buffers",
+    "check_token_split",
     "compute_dtype",
+    "divisors",
     "generator_for",
     "global_norm",
     "grid_name",
@@ -58,6 +65,7 @@ __all__ = [
     "matching",
     "named_by",
     "outputs_in_order",
+    "overlap",
     "own_squares",
     "pack_nibbles",
     "process_count",

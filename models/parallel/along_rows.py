@@ -16,7 +16,7 @@ _AHEAD = {"fast": 8, "saving": 1}
 
 
 def needs_fsdp(grid: Mesh, options: ShardOptions) -> bool:
-    return grid.device.type != "meta" and (grid.batch_axis.size > 1 or options.offload)
+    return grid.device.type != "meta" and (grid.averages_gradients or options.offload)
 
 
 def shard_along_rows(grid: Mesh, options: ShardOptions, modules: Sequence[nn.Module], own: Sequence[Slot]) -> FsdpState:

@@ -63,6 +63,10 @@ class Axis:
         """The sum of all ranks' terms, of which every rank makes the same use."""
         return term if self.size == 1 else _SumOutput.apply(term, self)
 
+    def add_up(self, term: Tensor) -> Tensor:
+        """The sum of all ranks' terms, of which each rank makes its own use."""
+        return self.share_input(self.sum_output(term))
+
     def share_input(self, whole: Tensor) -> Tensor:
         """Marks a tensor that all ranks hold and use differently, so that its gradient is added up."""
         return _ShareInput.apply(whole, self) if self.size > 1 and whole.requires_grad else whole

@@ -21,6 +21,7 @@ class Grid(Mesh):
     `device` is "auto", "cpu" or "cuda"; "meta" gives a one-process grid whose models have shapes and no values.
     A rank that waits longer than `timeout` seconds for a peer raises an error.
     `transport` is "native", which is all that a GPU job does, on any device; "direct", for CPUs; or "auto".
+    With `token_split`, that many neighbouring rows get the same samples, and split their tokens.
     """
 
     def __init__(
@@ -31,8 +32,9 @@ class Grid(Mesh):
         device: str = "auto",
         timeout: float = DEFAULT_TIMEOUT,
         transport: str = "auto",
+        token_split: int = 1,
     ) -> None:
-        super().__init__(rows, cols, device, timeout, transport)
+        super().__init__(rows, cols, device, timeout, transport, token_split)
 
     def split(self, batch: Tensor) -> Tensor:
         """This row's samples of a global batch, on this rank's device."""
@@ -47,11 +49,15 @@ class Grid(Mesh):
             return share
         if share.dtype == torch.int16:  # as masks are; neither gloo nor NCCL has this type
             return self.gather(share.int()).short()
-        lengths = self.world.collect(len(share))[:: self.cols]
+        lengths = self.world.collect(len(share))[:: self.ranks_a_share]
         longest = max(lengths)
         whole = torch.cat([share, share.new_zeros(longest - len(share), *share.shape[1:])])
         for axis in (self.row_axis, self.replica_axis):
             whole = axis.gather(whole, axis.size * len(whole), dim=0)
+        if self.token_split > 1:
+            whole = whole.unflatten(0, (len(lengths), self.token_split, longest))[:, self.token_axis.index].flatten(
+                0, 1
+            )
         if min(lengths) == longest:
             return whole
         return torch.cat([padded[:length] for padded, length in zip(whole.split(longest), lengths, strict=True)])

@@ -1,11 +1,13 @@
 """The replicas x rows x cols arrangement of ranks."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, Self
 
 import torch
+import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from ..errors import InputError
@@ -19,8 +21,9 @@ from .world import World, process_count
 class Mesh:
     """A rank's place among the others and its ways to reach them: a `Grid`, less what it does with modules."""
 
-    def __init__(self, rows: int, cols: int, device: str, timeout: float, transport: str) -> None:
-        self.rows, self.cols = rows, cols
+    def __init__(self, rows: int, cols: int, device: str, timeout: float, transport: str, token_split: int) -> None:
+        check_token_split(rows, cols, token_split)
+        self.rows, self.cols, self.token_split = rows, cols, token_split
         self.replicas = replica_count(rows, cols, 1 if device == "meta" else process_count())
         self.world = World(device, timeout)
         self.device: torch.device = self.world.device
@@ -28,11 +31,27 @@ class Mesh:
         self.transport = self._choose_transport(transport)
         self.column_axis = self._axis("cols", cols, self.rank % cols)
         self.row_axis = self._axis("rows", rows, self.rank // cols % rows)
-        self.batch_axis = Axis(self.replicas * rows, self.rank // cols)
+        self.token_axis = self._token_axis()
+        # Its ranks have different samples. Gradients are averaged over all rows and replicas, whatever they share.
+        self.batch_axis = Axis(self.replicas * rows // token_split, self.rank // self.ranks_a_share)
         self.replica_axis = Axis()
         if self.replicas > 1:
             self.replica_axis = self._axis("replicas", self.replicas, self.rank // (rows * cols))
         self.place: Place | None = None
+
+    @property
+    def ranks_a_share(self) -> int:
+        """How many neighbouring ranks work on the same samples, and compute the same outputs and losses."""
+        return self.token_split * self.cols
+
+    @property
+    def speaks_for_share(self) -> bool:
+        """True on one of them."""
+        return self.rank % self.ranks_a_share == 0
+
+    @property
+    def averages_gradients(self) -> bool:
+        return self.replicas * self.rows > 1
 
     @contextmanager
     def at(self, place: Place, seed: int) -> Iterator[None]:
@@ -60,18 +79,27 @@ class Mesh:
     def _choose_transport(self, name: str) -> Transport:
         if transport_name(name, self.device.type) == "native":
             return Transport()
-        return DirectTransport(self.world.collect(network_identity()), self.cols)
+        return DirectTransport(self.world.collect(network_identity()), self.ranks_a_share)
 
     def _axis(self, name: str, size: int, index: int) -> Axis:
         if self.world.size == 1:
             return Axis()
         return Axis(size, index, self.transport.group_name(self.mesh.get_group(name)))
 
+    def _token_axis(self) -> Axis:
+        """With a group of its own even if it has all rows, so that activations never queue behind weights."""
+        if self.token_split == 1:
+            return Axis()
+        ranks = torch.arange(self.world.size).view(-1, self.token_split, self.cols).mT.flatten(0, 1)
+        group, _ = dist.new_subgroups_by_enumeration(ranks.tolist(), timeout=self.world.timeout)
+        assert isinstance(group, dist.ProcessGroup)
+        return Axis(self.token_split, self.rank // self.cols % self.token_split, self.transport.group_name(group))
+
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return self
 
     def __str__(self) -> str:
-        return grid_name(self.replicas, self.rows, self.cols)
+        return grid_name(self.replicas, self.rows, self.cols, self.token_split)
 
 
 def transport_name(name: str, device_type: str) -> str:
@@ -84,8 +112,21 @@ def transport_name(name: str, device_type: str) -> str:
     return name
 
 
-def grid_name(replicas: int, rows: int, cols: int) -> str:
-    return f"{rows}x{cols}" if replicas == 1 else f"{replicas} replicas of {rows}x{cols}"
+def grid_name(replicas: int, rows: int, cols: int, token_split: int = 1) -> str:
+    name = f"{rows}x{cols}" if replicas == 1 else f"{replicas} replicas of {rows}x{cols}"
+    return name if token_split == 1 else f"{name}, tokens split {token_split}"
+
+
+def divisors(number: int) -> list[int]:
+    return [size for size in range(1, number + 1) if number % size == 0]
+
+
+def check_token_split(rows: int, cols: int, token_split: int) -> None:
+    if rows >= 1 and (type(token_split) is not int or token_split not in divisors(rows)):
+        raise InputError(
+            f"token_split must divide the rows, and {token_split!r} does not divide those of {rows}x{cols}. "
+            f"Choose from: {', '.join(map(str, divisors(rows)))}."
+        )
 
 
 def replica_count(rows: int, cols: int, processes: int) -> int:
@@ -101,10 +142,20 @@ def replica_count(rows: int, cols: int, processes: int) -> int:
 
 def grids_for(processes: int) -> list[tuple[int, int]]:
     """Every rows x cols that fits, the rest of the processes being replicas."""
-    divisors = [size for size in range(1, processes + 1) if processes % size == 0]
-    return [(rows, cols) for cols in divisors for rows in divisors if processes % (rows * cols) == 0]
+    return [(rows, cols) for cols in divisors(processes) for rows in divisors(processes // cols)]
 
 
-def squarest(processes: int) -> tuple[int, int]:
-    """The grid that uses all processes and is nearest to a square, with no more columns than rows."""
-    return min(((rows, cols) for rows, cols in grids_for(processes) if rows * cols == processes), key=sum)
+def squarest(
+    processes: int, heads: int | None = None, per_node: int | None = None, token_split: int = 1
+) -> tuple[int, int]:
+    """The grid of all processes that is nearest to a square, with no more columns than rows.
+
+    Its columns neither outnumber the `heads` nor straddle nodes, and `token_split` divides its rows if it can.
+    """
+    widths = [
+        cols
+        for cols in divisors(math.gcd(processes, per_node or processes))
+        if cols * cols <= processes and cols <= (heads or cols) and processes // cols % token_split == 0
+    ]
+    cols = max(widths, default=1)
+    return processes // cols, cols

@@ -72,6 +72,10 @@ class PartitionedLayer(nn.Module):
     def optional(self, name: str) -> Tensor | None:
         return self.local(name) if name in self.declarations else None
 
+    @property
+    def trains(self) -> bool:
+        return any(parameter.requires_grad for parameter in self.parameters())
+
     def layers_in_order(self) -> Sequence[nn.Module]:
         """Children that `forward` passes to `run_in_order`, so that neighbours may share a unit."""
         return []

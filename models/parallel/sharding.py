@@ -50,7 +50,7 @@ def shard(grid: Mesh, root: nn.Module, options: ShardOptions) -> None:
             unit.root = outermost
         # Only a partitioned layer is known to run its parts in order.
         if not isinstance(root, PartitionedLayer):
-            outermost.seeds_ordinary_layers = grid.cols > 1
+            outermost.seeds_ordinary_layers = grid.ranks_a_share > 1
         elif needs_fsdp(grid, options):
             inner = [unit for unit in made if unit is not outermost]
             prefetch_in_order(grid, options, [unit.modules[0] for unit in inner])

@@ -48,6 +48,10 @@ def start_all_reduce(term: Tensor, group_name: str) -> Tensor:
     return _call(torch.ops._c10d_functional.all_reduce.default, term, "sum", group_name)
 
 
+def start_all_to_all(flat: Tensor, sent: list[int], received: list[int], group_name: str) -> Tensor:
+    return _call(torch.ops._c10d_functional.all_to_all_single.default, flat, received, sent, group_name)
+
+
 def wait_for(arriving: Tensor) -> Tensor:
     return _call(torch.ops._c10d_functional.wait_tensor.default, arriving)
 

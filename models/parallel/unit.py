@@ -106,7 +106,7 @@ class Unit:
     def _open(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         self.is_open = True
         self._enter_contexts()
-        if self is self.root and self._checks_left and torch.is_grad_enabled() and self.grid.batch_axis.size > 1:
+        if self is self.root and self._checks_left and torch.is_grad_enabled() and self.grid.averages_gradients:
             self._checks_left -= 1
             watch_for_unsharded_parts(self.modules[0], self.grid)
         if self.fsdp is not None:

@@ -1,5 +1,6 @@
 """The processes of a job: joining them, choosing their device, and agreeing on small things."""
 
+import math
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -127,6 +128,10 @@ class World:
             return bool(votes.numpy()[0])
 
         return outcome
+
+    def ranks_a_node(self) -> int:
+        """As torchrun tells. Of unequal nodes, a number that divides them all."""
+        return math.gcd(*self.collect(int(os.environ.get("LOCAL_WORLD_SIZE", self.size))))
 
     def barrier(self) -> None:
         self.any(False)

@@ -17,7 +17,10 @@ def load_beside(model: nn.Module, backbone_prefix: str | None, tensors: Mapping[
             continue
         shape = place.layout.shape if isinstance(place, Slot) else tuple(place.shape)
         if name not in tensors or tensors[name].shape != shape:
-            lacking.append(name)
+            # Fixed positions for another image size are already those that the model should have.
+            is_fixed = isinstance(place, Slot) and place.attribute == "pos_embed" and not place.parameter.requires_grad
+            if name not in tensors or not is_fixed:
+                lacking.append(name)
         elif isinstance(place, Slot):
             place.write(tensors[name].load())
         else:

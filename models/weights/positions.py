@@ -6,10 +6,10 @@ from functools import partial
 
 import torch
 import torch.nn.functional as F
-from timm.layers import resample_abs_pos_embed
 from torch import Tensor
 
 from ..architecture import Architecture
+from ..tokens import resized_positions
 from .contents import LazyTensor, Weights
 
 _PREFIX_TOKENS = ("cls_token", "reg_token")
@@ -73,23 +73,11 @@ def fit_positions(tensors: dict[str, LazyTensor], weights: Weights, model: Archi
         rows = 0
     if old == new:
         return None
-    resize = partial(_resized, rows=rows, old=old, new=new, antialias=weights.antialias_positions)
+    resize = partial(resized_positions, old=old, new=new, antialias=weights.antialias_positions)
     tensors["pos_embed"] = tensors["pos_embed"].then(resize, (1, rows + math.prod(new), tensors["pos_embed"].shape[2]))
     is_video = max(old[0], new[0]) > 1
     before, after = ("x".join(map(str, grid if is_video else grid[1:])) for grid in (old, new))
     return f"positions resized from {before} to {after}"
-
-
-def _resized(positions: Tensor, rows: int, old: tuple[int, ...], new: tuple[int, ...], antialias: bool) -> Tensor:
-    (old_steps, *old_plane), (steps, *plane), positions = old, new, _precise(positions)
-    planes = positions[0, rows:].unflatten(0, (old_steps, -1))  # [time steps, patches, width]
-    if plane != old_plane:
-        planes = torch.cat(
-            [resample_abs_pos_embed(one[None], plane, old_plane, 0, antialias=antialias) for one in planes]
-        )
-    if steps != old_steps:
-        planes = F.interpolate(planes.permute(1, 2, 0), size=steps, mode="linear").permute(2, 0, 1)
-    return torch.cat([positions[0, :rows], planes.flatten(0, 1)])[None]
 
 
 def _prefix_tokens(tensors: dict[str, LazyTensor]) -> int:

@@ -11,9 +11,12 @@ _MESSAGES = ("c10d::send", "c10d::recv_")
 _LETTERS = {
     "_c10d_functional::all_gather_into_tensor": "S",
     "_c10d_functional::reduce_scatter_tensor": "S",
+    "_c10d_functional::all_to_all_single": "S",
     "_c10d_functional::wait_tensor": "W",
     "aten::mm": "x",
     "aten::addmm": "x",
+    "aten::_scaled_dot_product_flash_attention_for_cpu": "x",
+    "aten::_scaled_dot_product_flash_attention_for_cpu_backward": "x",
 }
 
 
@@ -37,7 +40,7 @@ def collective_calls(trace):
 
 
 def order_of_work(trace):
-    """S where a collective across columns starts, W where one is waited for, and x for a matrix product."""
+    """S where a collective on activations starts, W where one is waited for, and x for a matrix product."""
     letters, busy_until = "", 0
     for event in _events(trace):
         if event.name() in _LETTERS and event.start_ns() >= busy_until:  # an operator is recorded again inside itself

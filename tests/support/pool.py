@@ -80,7 +80,7 @@ class Pools:
 def on_grids(*names, slow=(), timeout=300):
     """Runs a test on every rank of each grid, which it gets as `grid`: "2x2", "2x2 native", or "1x2 on 4" ranks.
 
-    The grids in `slow` are left out of the quick tests.
+    In "4x1/2", two rows split their tokens. The grids in `slow` are left out of the quick tests.
     """
     cases = [*names, *(pytest.param(name, marks=pytest.mark.slow) for name in slow)]
 
@@ -98,16 +98,16 @@ def on_grids(*names, slow=(), timeout=300):
 
 
 def _parse(name):
-    rows, cols, size, native = re.fullmatch(r"(\d+)x(\d+)(?: on (\d+))?( native)?", name).groups()
-    return int(size or int(rows) * int(cols)), int(rows), int(cols), "native" if native else "direct"
+    rows, cols, split, size, native = re.fullmatch(r"(\d+)x(\d+)(?:/(\d+))?(?: on (\d+))?( native)?", name).groups()
+    return int(size or int(rows) * int(cols)), int(rows), int(cols), "native" if native else "direct", int(split or 1)
 
 
 @functools.cache
 def _grid(name):
     from vit2d.models import Grid
 
-    _, rows, cols, transport = _parse(name)
-    return Grid(rows, cols, transport=transport)
+    _, rows, cols, transport, split = _parse(name)
+    return Grid(rows, cols, transport=transport, token_split=split)
 
 
 def _call(module, name, grid, arguments):

@@ -56,9 +56,10 @@ def backward(grid, model, images, labels, **place):
     return logits.detach()
 
 
-def gradients(model):
+def gradients(model, reached=False):
     """Whole and in timm's shapes, on every rank. One collective for all is far quicker on shared cores."""
     trained = [slot for slot in slots(model) if slot.parameter.requires_grad]
+    trained = [slot for slot in trained if slot.parameter.grad is not None or not reached]
     pieces = [(slot.rows, slot.columns, local(slot.parameter.grad).cpu().numpy()) for slot in trained]
     everyones, whole = trained[0].grid.world.collect(pieces), {}
     for position, slot in enumerate(trained):

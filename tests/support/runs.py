@@ -15,7 +15,8 @@ from PIL import Image
 from safetensors.torch import load_file
 from torchvision import datasets
 
-from vit2d.engine.cli import main
+from vit2d.engine.cli import commands, main
+from vit2d.engine.cli.options import _parser
 from vit2d.engine.config import load_config
 from vit2d.engine.messages import RunLog, on_terminal
 from vit2d.engine.training.loop import Trainer
@@ -80,6 +81,12 @@ def cli(capsys, *arguments):
     capsys.readouterr()
     status = main([str(argument) for argument in arguments])
     return status, *capsys.readouterr()
+
+
+def command(*arguments):
+    """For a rank of a job, where an error should be raised."""
+    options = _parser().parse_args(list(map(str, arguments)))
+    getattr(commands, options.command)(options)
 
 
 def start(*command, cwd=ROOT, **environment):

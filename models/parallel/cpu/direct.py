@@ -19,10 +19,10 @@ class DirectTransport(Transport):
     name = "direct"
     runs_ahead = False
 
-    def __init__(self, hosts: Sequence[object] = (), cols: int = 1) -> None:
-        """`hosts` tells for each rank where it runs."""
-        rows = [hosts[first : first + cols] for first in range(0, len(hosts), cols)]
-        self._columns_cross_a_network = any(len(set(row)) > 1 for row in rows)
+    def __init__(self, hosts: Sequence[object] = (), sharing: int = 1) -> None:
+        """`hosts` tells for each rank where it runs. So many neighbours are `sharing` the same samples."""
+        groups = [hosts[first : first + sharing] for first in range(0, len(hosts), sharing)]
+        self._activations_cross_a_network = any(len(set(group)) > 1 for group in groups)
         # Smaller units have their gradients ready sooner, which keeps a slow link busy.
         self.halves_blocks = len(set(hosts)) > 1
         self._groups: list[dist.ProcessGroup] = []
@@ -38,7 +38,7 @@ class DirectTransport(Transport):
 
     def _smallest_part_bytes(self, compiled: bool) -> int:
         """Small parts slow the products. Within a host there is little to win, as the cores move the bytes too."""
-        return (1 if self._columns_cross_a_network else 16) * 2**20
+        return (1 if self._activations_cross_a_network else 16) * 2**20
 
     def blocks_a_unit(self, elements_a_block: int, blocks: int) -> int:
         return 1

@@ -1,4 +1,4 @@
-"""All-gather and reduce-scatter as direct messages between ranks, for gloo.
+"""All-gather, reduce-scatter and all-to-all as direct messages between ranks, for gloo.
 
 gloo's own reduce-scatter sends twice the bytes that it needs to, and its all-gather makes early ranks wait before
 anything travels. Here every receive is posted first, so data flows as soon as each peer has it.
@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-_GATHER_TAG, _SUM_TAG = 1, 2
+_GATHER_TAG, _SUM_TAG, _SWAP_TAG = 1, 2, 3
 
 
 class Transfer(dist.Work):
@@ -45,10 +45,19 @@ class DirectGroup(dist.ProcessGroup):
     def reduce_scatter_single_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], *_: Any) -> Transfer:
         return start_sum(outputs[0], inputs[0], self._group)
 
+    def all_to_all_single(  # type: ignore[override]
+        self, output: Tensor, flat: Tensor, received: list[int], sent: list[int], *_: Any
+    ) -> Transfer:
+        outgoing, incoming = flat.split(sent), output.split(received)
+        messages = _post(outgoing, incoming, self._group, _SWAP_TAG)
+        incoming[self.rank()].copy_(outgoing[self.rank()])
+        return Transfer(messages)
+
     def allreduce(self, *arguments: Any) -> dist.Work:  # type: ignore[override]
         return self._group.allreduce(*arguments)
 
     # Their names before torch 2.14.
+    alltoall_base = all_to_all_single  # type: ignore[assignment]
     allgather_into_tensor_coalesced = all_gather_single_coalesced  # type: ignore[assignment]
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced  # type: ignore[assignment]
 

@@ -17,9 +17,10 @@ def network_identity() -> tuple[str, int]:
 def tune_for_cpu() -> None:
     if platform.libc_ver()[0] != "glibc":
         return
-    # glibc would return each large freed tensor to the kernel, which must then clear its pages again.
+    # glibc would return each large freed tensor to the kernel, which must then clear its pages again. The very
+    # largest are still returned: the heap seldom reuses their holes, and a 7B model's grew by one at every block.
     libc = ctypes.CDLL(None)
-    if libc.mallopt(_MMAP_THRESHOLD, 1 << 30) or libc.mallopt(_MMAP_THRESHOLD, 1 << 25):
+    if libc.mallopt(_MMAP_THRESHOLD, 1 << 26) or libc.mallopt(_MMAP_THRESHOLD, 1 << 25):
         libc.mallopt(_TRIM_THRESHOLD, 1 << 30)
     # With more ranks than cores, a rank that sends is pushed off its core by the receiver that it wakes, while it
     # still holds a lock that gloo's polling thread spins on. Threads under this policy do not push others off.

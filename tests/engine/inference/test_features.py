@@ -13,16 +13,9 @@ from sklearn.metrics import roc_auc_score
 from sklearn.neighbors import KNeighborsClassifier
 
 from tests.support.reference import AWKWARD, randomised
-from tests.support.runs import cli, write_images
-from vit2d.engine.cli import commands
+from tests.support.runs import cli, command, write_images
 from vit2d.engine.cli.embeddings import write_embeddings
-from vit2d.engine.cli.options import _parser
 from vit2d.engine.inference import Prediction
-
-
-def command(*arguments):
-    options = _parser().parse_args(list(map(str, arguments)))
-    getattr(commands, options.command)(options)
 
 
 @pytest.fixture

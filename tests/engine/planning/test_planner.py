@@ -1,70 +1,111 @@
-from unittest.mock import patch
-
 import pytest
 import torch
 
-from tests.support.counting import peak_allocated, traced
-from tests.support.pool import on_grids
-from tests.support.runs import cli, prepared
-from vit2d import models
-from vit2d.engine.assembly import Blueprint
+from tests.support.planning import Stepper, counting_messages
+from tests.support.runs import SAMPLES, cli, prepared
+from vit2d.engine.assembly import Blueprint, planned_model
 from vit2d.engine.cli import commands
 from vit2d.engine.config import load_config
-from vit2d.engine.planning import Hardware, estimate_for, plan, recommend
-from vit2d.models.parallel import local
-from vit2d.models.parallel.cpu import exchange
+from vit2d.engine.planning import Hardware, plan, recommend
+from vit2d.engine.tasks import task_for
+
+slow = pytest.mark.slow
+SMALL = "model.name=vit_micro_2d_patch4_8 model.embed_dim=128 model.depth=4 model.img_size=32 train.batch_size=16"
+GATED = "model.mlp_layer=swiglu model.rope_type=cat model.qk_norm=true model.scale_mlp_norm=true model.global_pool=map"
 
 
-@pytest.mark.parametrize("memory", ["fast", "saving"])
-@on_grids("2x2", slow=["1x4", "4x1"])
-def test_estimates_match_a_measured_step(grid, memory):
-    sizes = {"embed_dim": 128, "num_heads": 4, "depth": 4, "img_size": 32, "num_classes": 10}
-    settings = {"model": {"name": "vit_micro_2d_patch4_8", **sizes}, "train": {"batch_size": 16}}
-    model = models.create_model("vit_micro_2d_patch4_8", grid=grid, memory=memory, **sizes)
-    optimizer, sent, post = torch.optim.AdamW(model.parameters(), fused=True), [], exchange._post
+def measured_and_estimated(settings):
+    stepper = Stepper(SMALL, settings)
+    stepper.step()
+    with counting_messages() as sent:
+        memory = stepper.peak_memory()
+    estimate = stepper.estimate()
+    return (max(stepper.network.grid.world.collect(sum(sent))), memory), (estimate.bytes_sent, estimate.memory)
 
-    def counting(outgoing, incoming, group, tag):
-        sent.append(sum(piece.nbytes for peer, piece in enumerate(outgoing) if peer != group.rank()))
-        return post(outgoing, incoming, group, tag)
 
-    def step():
-        model(grid.split(torch.ones(16, 3, 32, 32)).clone()).sum().backward()
-        optimizer.step()
-        optimizer.zero_grad()
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "parallel.grid=2x2",
+        "parallel.grid=2x2 parallel.memory=saving parallel.token_split=2",
+        pytest.param("parallel.grid=1x4 train.recompute=true", marks=slow),
+        pytest.param("parallel.grid=4x1 parallel.memory=saving train.accumulation=2", marks=slow),
+        pytest.param("parallel.grid=4x1 parallel.token_split=4 model.num_heads=2", marks=slow),
+        pytest.param("parallel.grid=2x2 model.lora.rank=4", marks=slow),
+        pytest.param("parallel.grid=2x2 train.freeze_backbone=true", marks=slow),
+        pytest.param(f"parallel.grid=2x2 {GATED}", marks=slow),
+        pytest.param("parallel.grid=4x1 parallel.token_split=2 task=segmentation", marks=slow),
+        pytest.param(
+            "parallel.grid=4x1 parallel.token_split=2 task=mae task.decoder_dim=64 task.decoder_heads=2", marks=slow
+        ),
+    ],
+)
+def test_estimates_match_a_measured_step(ranks, settings):
+    (sent, memory), (estimated_sent, estimated_memory) = ranks(4, measured_and_estimated, settings)[0]
+    assert estimated_sent == pytest.approx(sent, rel=0.05)
+    assert estimated_memory == pytest.approx(memory, rel=0.15)
 
-    step()
-    state = 3 * sum(local(parameter).nbytes for parameter in model.parameters())
-    with patch.object(exchange, "_post", counting), traced(profile_memory=True) as trace:
-        step()
-    estimate = estimate_for(model, load_config(None, given=settings))
-    assert estimate.bytes_sent == pytest.approx(sum(sent), rel=0.05)
-    assert estimate.memory == pytest.approx(max(grid.world.collect(state + peak_allocated(trace))), rel=0.15)
+
+def estimates(settings, processes=8):
+    config = load_config("vit_large.yaml", settings.split())
+    model = planned_model(Blueprint.for_training(config), task_for(config.task), [])
+    return plan(model, config, processes, Hardware.of(config.parallel))
 
 
 def choice(settings, processes=8):
-    settings = load_config("vit_large.yaml", settings.split())
-    return recommend(
-        plan(Blueprint.for_training(settings).outline(), settings, processes, Hardware.of(settings.parallel))
-    )
+    return recommend(estimates(settings, processes))
 
 
 def test_the_choice_follows_the_workload():
-    plain = choice("train.batch_size=8192 train.accumulation=4")
-    assert (plain.replicas, plain.rows, plain.cols) == (8, 1, 1)
-    assert choice("train.batch_size=2 model.img_size=1024 parallel.bandwidth_gbit=3600").cols >= 4
+    assert choice("train.batch_size=8192 train.accumulation=4").layout.name == "8 replicas of 1x1"
+    assert choice("train.batch_size=1 model.img_size=2048").layout.token_split > 1
     tight = choice("train.batch_size=8 parallel.device_memory_gb=2")
-    assert tight.rows * tight.cols > 1 and tight.memory < 2e9
+    assert tight.layout.rows * tight.layout.cols > 1 and tight.memory < 2e9
     kept, offloaded = (choice(f"train.batch_size=2 parallel.offload={flag}", 1) for flag in (False, True))
     assert offloaded.memory < kept.memory / 2 and offloaded.host_memory == pytest.approx(16 * 305e6, rel=0.01)
 
 
-def test_the_command_needs_no_data_or_devices(capsys):
+def test_columns_that_leave_a_node_are_slower():
+    def seconds(gpus_per_node):
+        found = estimates(f"train.batch_size=512 parallel.gpus_per_node={gpus_per_node} parallel.bandwidth_gbit=50")
+        return {one.layout.name: one.seconds for one in found if one.layout.mode == "fast"}
+
+    one_node, four_nodes = seconds(8), seconds(2)
+    assert four_nodes["1x8"] > 3 * one_node["1x8"]
+    assert four_nodes["4 replicas of 1x2"] < four_nodes["1x8"] / 3
+
+
+def test_a_small_pass_waits_for_the_host():
+    few, many = (choice(f"train.batch_size={size}", 1).seconds for size in (1, 2))
+    assert few == many
+
+
+def test_accumulation_and_recomputation_are_tried_only_when_nothing_fits():
+    assert {(one.layout.accumulation, one.layout.recompute) for one in estimates("train.batch_size=256")} == {
+        (1, False)
+    }
+    assert choice("train.batch_size=4096", 1).layout.accumulation > 1
+    assert choice("train.batch_size=1 model.img_size=4096", 1).layout.recompute
+
+
+def test_the_command_needs_no_data_devices_or_config(capsys):
     status, output, _ = cli(capsys, "plan", "--config", "vit_base.yaml", "--nproc", 6)
-    assert status == 0 and all(
-        grid in output for grid in ("2x3", "3x2", "6x1", "1x6", "6 replicas of 1x1", "Recommended")
-    )
-    status, _, errors = cli(capsys, "plan", "--config", "vit_base.yaml", "--nproc", 2, "--memory-gb", 1)
+    assert status == 0 and "Recommended" in output and "more, with --all" in output and "1x6" not in output
+    output = cli(capsys, "plan", "vit_7b_2d_patch16_224", "--nproc", 6, "--all", "--gpus-per-node", 2)[1]
+    assert all(text in output for text in ("2x3", "3x2, tokens split 3", "1x6", "6 replicas of 1x1", "2 a node"))
+    assert "--set train.accumulation=" in output or "--set train.recompute=true" in output
+    status, _, errors = cli(capsys, "plan", "--config", "vit_base.yaml", "--nproc", 2, "--memory-gb", 0.5)
     assert status == 1 and "no grid fits" in errors
+    assert "name a model" in cli(capsys, "plan")[2]
+
+
+def test_a_colossalai_config_is_read_for_the_planned_processes(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("DATA", str(tmp_path))
+    config = tmp_path / "config.py"
+    config.write_text((SAMPLES / "colossalai_config.py").read_text() + "\nparallel['pipeline'] = 2\n")
+    batch = load_config(config).train.batch_size
+    output = cli(capsys, "plan", "--config", config, "--nproc", 32)[1]
+    assert "2 pipeline stages" in output and f"batch {4 * batch}," in output
 
 
 def automatic_grid(output):
@@ -72,7 +113,7 @@ def automatic_grid(output):
     return str(prepared(output, f"parallel.grid=auto train.batch_size=1 {wide}").network.grid)
 
 
-@pytest.mark.slow
+@slow
 def test_grid_auto_takes_the_planners_choice(ranks, tmp_path):
     assert ranks(2, automatic_grid, tmp_path) == ["1x2", "1x2"]
 

@@ -22,7 +22,9 @@ slow = pytest.mark.slow
 GRIDS = [
     (4, {"grid": "2x2"}),
     pytest.param(4, {"grid": "2x2", "transport": "native", "overlap": 2}, marks=slow),
-    pytest.param(4, {"grid": "4x1", "memory": "saving"}, marks=slow),
+    pytest.param(4, {"grid": "4x1", "memory": "saving", "token_split": 1}, marks=slow),
+    pytest.param(4, {"grid": "4x1", "token_split": 4}, marks=slow),
+    pytest.param(4, {"grid": "2x2", "token_split": 2, "transport": "native"}, marks=slow),
     pytest.param(4, {"grid": "1x2"}, marks=slow),
     pytest.param(3, {"grid": "1x3"}, marks=slow),
     pytest.param(1, {}, marks=slow),

@@ -62,6 +62,8 @@ def facts_without_keys(name: str, model: Any) -> dict[str, Any]:
         # Eva's attention pooling sees every token, and its other kinds only the patches.
         "pool_include_prefix": getattr(model, "pool_include_prefix", model.global_pool == "map"),
     }
+    if model.dynamic_img_size:
+        facts["dynamic_img_size"] = True
     if model.attn_pool is not None:
         heads = model.attn_pool.num_heads
         facts["attn_pool_num_heads"] = None if heads == facts["num_heads"] else heads

@@ -129,7 +129,7 @@ def _eva_calls(spec: Architecture) -> Iterator[Call]:
         "use_abs_pos_emb": spec.pos_embed == "learn",
         "use_rot_pos_emb": spec.rope_type != "none",
         "rope_type": "dinov3" if spec.rope_type == "dinov3" else "cat",
-        "dynamic_img_size": spec.rope_type == "dinov3",
+        "dynamic_img_size": spec.dynamic_img_size or spec.rope_type == "dinov3",
         "use_pre_transformer_norm": spec.pre_norm,
         "use_post_transformer_norm": spec.final_norm and not spec.normalises_after_pooling,
         "use_fc_norm": spec.final_norm and spec.normalises_after_pooling,

@@ -1,0 +1,97 @@
+"""Estimating every layout, and choosing among them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from torch import nn
+
+from ...models import InputError
+from ...models.parallel import check_token_split, divisors, grid_of, grids_for
+from ..config import Config
+from .hardware import Hardware
+from .memory import device_bytes, host_bytes
+from .timing import step_seconds
+from .traffic import Traffic
+from .work import Layout, Work, Workshop
+
+MOST_PROCESSES = 65_536
+_USABLE_MEMORY = 0.9  # the rest is the allocator's, the libraries' and the context's
+_AS_FAST = 1.02
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """For the busiest rank."""
+
+    layout: Layout
+    memory: float
+    host_memory: float
+    bytes_sent: float
+    seconds: float
+    fits: bool
+
+    @classmethod
+    def of(cls, work: Work) -> "Estimate":
+        memory, traffic = device_bytes(work), Traffic.of(work)
+        fits = memory <= _USABLE_MEMORY * work.hardware.memory
+        return cls(work.layout, memory, host_bytes(work), traffic.total, step_seconds(work, traffic), fits)
+
+
+def plan(model: nn.Module, config: Config, processes: int, hardware: Hardware) -> list[Estimate]:
+    """Only if no layout fits with the config's accumulation and recomputation does it try more of them."""
+    if not 1 <= processes <= MOST_PROCESSES:
+        raise InputError(f"the planner takes from 1 to {MOST_PROCESSES:,} processes")
+    workshop = Workshop(model, config, hardware)
+    layouts = list(_layouts(config, processes, workshop.spec.tokens.count))
+    estimates = [Estimate.of(workshop.work(layout)) for layout in layouts]
+    if any(estimate.fits for estimate in estimates):
+        return estimates
+    recomputing = [replace(layout, recompute=True) for layout in layouts if not layout.recompute]
+    return [_in_enough_passes(workshop, layout) for layout in layouts + recomputing]
+
+
+def recommend(estimates: list[Estimate]) -> Estimate:
+    """Of those that fit and are within 2% of the fastest, the one that splits least."""
+    fitting = [estimate for estimate in estimates if estimate.fits]
+    if not fitting:
+        least = min(estimates, key=lambda estimate: estimate.memory)
+        raise InputError(
+            f"no grid fits the device's memory, even with accumulation and recomputation: the least is "
+            f"{least.memory / 1e9:.3g} GB a rank, on {least.layout.name}. "
+            "Try train.precision=bf16, parallel.offload, model.lora or more devices."
+        )
+    fastest = min(estimate.seconds for estimate in fitting)
+
+    def splitting(estimate: Estimate) -> tuple[float, ...]:
+        layout = estimate.layout
+        return layout.saving, layout.token_split, layout.rows * layout.cols, estimate.seconds
+
+    return min((estimate for estimate in fitting if estimate.seconds <= _AS_FAST * fastest), key=splitting)
+
+
+def estimate_for(model: nn.Module, config: Config, hardware: Hardware) -> Estimate:
+    """For a model on its grid."""
+    grid, train = grid_of(model), config.train
+    shape = (grid.replicas, grid.rows, grid.cols, grid.token_split)
+    layout = Layout(*shape, config.parallel.memory or "fast", train.accumulation, train.recompute)
+    return Estimate.of(Workshop(model, config, hardware).work(layout))
+
+
+def _layouts(config: Config, processes: int, tokens: int) -> Iterator[Layout]:
+    parallel, train = config.parallel, config.train
+    if parallel.token_split != "auto":
+        check_token_split(processes, 1, parallel.token_split)
+    for rows, cols in grids_for(processes):
+        for split in divisors(rows):
+            if split == parallel.token_split or (parallel.token_split == "auto" and split <= tokens):
+                for mode in [parallel.memory] if parallel.memory else ["fast", "saving"]:
+                    replicas = processes // (rows * cols)
+                    yield Layout(replicas, rows, cols, split, mode, train.accumulation, train.recompute)
+
+
+def _in_enough_passes(workshop: Workshop, layout: Layout) -> Estimate:
+    """Doubles the accumulation until the layout fits, or a pass has one sample."""
+    work = workshop.work(layout)
+    while not (estimate := Estimate.of(work)).fits and work.samples_a_pass > 1:
+        work = workshop.work(replace(work.layout, accumulation=min(2 * work.layout.accumulation, work.samples)))
+    return estimate

@@ -1,0 +1,75 @@
+"""The devices, and the links between them."""
+
+import math
+import os
+from dataclasses import dataclass
+
+import torch
+
+from ..config import ParallelConfig
+
+_BYTES_A_GIGABIT = 1e9 / 8
+
+
+@dataclass(frozen=True)
+class _Kind:
+    """What is assumed of a device, unless the config says."""
+
+    gigabytes: float
+    tflops: float
+    gigabits_between_nodes: float
+    gigabits_within_node: float
+
+
+_GPU, _CPU_RANK = _Kind(80, 400, 400, 2400), _Kind(0, 0.03, 5, 5)
+_GPUS_A_NODE = 8
+
+
+@dataclass(frozen=True)
+class Hardware:
+    memory: float  # bytes a device
+    flops: float  # sustained, a device
+    bandwidth: float  # bytes a second that a device can send to another node
+    node_bandwidth: float  # and within its own
+    per_node: int
+    ranks_a_core: float = 1  # of CPU ranks that outnumber the cores
+
+    @classmethod
+    def of(
+        cls, parallel: ParallelConfig, device: torch.device | None = None, per_node: int | None = None
+    ) -> "Hardware":
+        """What the config leaves out comes from the job's `device` and nodes, or is that of a current GPU."""
+        per_node = parallel.gpus_per_node or per_node or _GPUS_A_NODE
+        kind, gigabytes, ranks_a_core = _GPU, _GPU.gigabytes, 1.0
+        if device is not None and device.type == "cuda":
+            gigabytes = torch.cuda.get_device_properties(device).total_memory / 1e9
+        elif device is not None:
+            kind, gigabytes = _CPU_RANK, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 1e9 / per_node
+            ranks_a_core = max(1.0, per_node / (os.cpu_count() or 1))
+        # One bandwidth, with no word of nodes, is that of all links.
+        everywhere = parallel.bandwidth_gbit if parallel.gpus_per_node is None else None
+        return cls(
+            1e9 * (parallel.device_memory_gb or gigabytes),
+            1e12 * (parallel.device_tflops or kind.tflops),
+            _BYTES_A_GIGABIT * (parallel.bandwidth_gbit or kind.gigabits_between_nodes),
+            _BYTES_A_GIGABIT * (parallel.node_bandwidth_gbit or everywhere or kind.gigabits_within_node),
+            per_node,
+            ranks_a_core,
+        )
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.flops > 1e12
+
+    def neighbours(self, size: int, stride: int, processes: int) -> int:
+        """How many of a group of `size` ranks, each `stride` after the last, are sure to share a node."""
+        if processes <= self.per_node or self.per_node % (size * stride) == 0:
+            return size
+        return math.gcd(size, self.per_node // stride) if self.per_node % stride == 0 else 1
+
+    def __str__(self) -> str:
+        within, between = (rate / _BYTES_A_GIGABIT for rate in (self.node_bandwidth, self.bandwidth))
+        return (
+            f"{self.memory / 1e9:.3g} GB and {self.flops / 1e12:g} TFLOP/s each, {self.per_node} a node, "
+            f"{within:g} Gbit/s within a node and {between:g} between"
+        )
