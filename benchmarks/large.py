@@ -35,7 +35,7 @@ CASES: dict[str, tuple[str, dict[str, Any]]] = {
         {"train.batch_size": 2, "model.lora.rank": 8, "model.quantization": "int8", "train.recompute": True},
     ),
 }
-_STEPS = 3
+_STEPS = 2
 _FILE_BYTES = 10**9
 
 

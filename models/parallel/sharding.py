@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor
 from ..errors import InputError
 from .allocation import allocate, from_first_rank, initialise
 from .along_rows import needs_fsdp, prefetch_in_order, shard_along_rows
+from .cpu import spare_memory_for
 from .inventory import matching, slots, units_of
 from .mesh import Mesh
 from .options import ShardOptions
@@ -31,6 +32,8 @@ def shard(grid: Mesh, root: nn.Module, options: ShardOptions) -> None:
         )
     halved = set(matching(waiting, options.bf16_weights))
     _prepare_layers(grid, root, options)
+    if grid.device.type == "cpu":
+        spare_memory_for(sum(slot.parameter.nbytes for slot in waiting) / (grid.rows * grid.cols))
 
     made = []
     for modules in _candidates(root, grid, options):

@@ -6,6 +6,7 @@ import platform
 from contextlib import suppress
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's option numbers
+_LARGE_MODEL_BYTES = 500e6  # a rank
 
 
 def network_identity() -> tuple[str, int]:
@@ -14,13 +15,18 @@ def network_identity() -> tuple[str, int]:
     return platform.node(), os.stat(namespace).st_ino if os.path.exists(namespace) else 0
 
 
+def spare_memory_for(weight_bytes: float) -> None:
+    """Undoes `tune_for_cpu`'s heap for a large model. glibc seldom reuses an aligned hole, and gains some each block."""
+    if weight_bytes > _LARGE_MODEL_BYTES and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 1 << 20)
+
+
 def tune_for_cpu() -> None:
     if platform.libc_ver()[0] != "glibc":
         return
-    # glibc would return each large freed tensor to the kernel, which must then clear its pages again. The very
-    # largest are still returned: the heap seldom reuses their holes, and a 7B model's grew by one at every block.
+    # glibc would return each large freed tensor to the kernel, which must then clear its pages again.
     libc = ctypes.CDLL(None)
-    if libc.mallopt(_MMAP_THRESHOLD, 1 << 26) or libc.mallopt(_MMAP_THRESHOLD, 1 << 25):
+    if libc.mallopt(_MMAP_THRESHOLD, 1 << 30) or libc.mallopt(_MMAP_THRESHOLD, 1 << 25):
         libc.mallopt(_TRIM_THRESHOLD, 1 << 30)
     # With more ranks than cores, a rank that sends is pushed off its core by the receiver that it wakes, while it
     # still holds a lock that gloo's polling thread spins on. Threads under this policy do not push others off.

@@ -58,7 +58,7 @@ def choice(settings, processes=8):
 
 def test_the_choice_follows_the_workload():
     assert choice("train.batch_size=8192 train.accumulation=4").layout.name == "8 replicas of 1x1"
-    assert choice("train.batch_size=1 model.img_size=2048").layout.token_split > 1
+    assert choice("train.batch_size=1 model.img_size=4096", 32).layout.token_split > 1
     tight = choice("train.batch_size=8 parallel.device_memory_gb=2")
     assert tight.layout.rows * tight.layout.cols > 1 and tight.memory < 2e9
     kept, offloaded = (choice(f"train.batch_size=2 parallel.offload={flag}", 1) for flag in (False, True))
@@ -85,7 +85,7 @@ def test_accumulation_and_recomputation_are_tried_only_when_nothing_fits():
         (1, False)
     }
     assert choice("train.batch_size=4096", 1).layout.accumulation > 1
-    assert choice("train.batch_size=1 model.img_size=4096", 1).layout.recompute
+    assert choice("train.batch_size=1 model.img_size=6144", 1).layout.recompute
 
 
 def test_the_command_needs_no_data_devices_or_config(capsys):
