@@ -1,5 +1,6 @@
 """The Vision Transformer."""
 
+import math
 from collections.abc import Sequence
 from itertools import count
 from typing import Any, cast
@@ -87,7 +88,7 @@ class VisionTransformer2D(PartitionedLayer):
         chosen = Options(
             seed, dtype, precision, recompute, memory, offload, bf16_weights, compile, overlap, freeze_backbone
         )
-        self.options = dict(vars(chosen))
+        self.options, self._inputs_compared = dict(vars(chosen)), False
         self._outline(self.architecture, grid)
         build(self, grid, chosen, self.architecture.quantization, self.architecture.lora)
 
@@ -291,12 +292,22 @@ class VisionTransformer2D(PartitionedLayer):
             return x, None if self.rope is None else Whereabouts(self.rope.table(layout, x))
         spread = self.spread(layout.count if chosen is None else layout.prefix + chosen.shape[1])
         selection = Selection.within(layout, spread.own, chosen)
+        if rows.size > 1 and not self._inputs_compared:
+            self._compare_inputs(x)
         if x.requires_grad and rows.size > 1:  # no mean over the rows follows for the gradient of an input
             x = x.detach() + (rows.share_input(x) - x.detach()) / rows.size
         x = self.norm_pre(self.token_fuser(self.patch_embed(x, selection), place, selection))
         rope = None if self.rope is None else selection.of(self.rope.table(layout, x))
         where = Whereabouts(rope, spread if rows.size > 1 else None)
         return x, None if rope is None and rows.size == 1 else where
+
+    def _compare_inputs(self, x: Tensor) -> None:
+        """Only in the first pass, since it waits for the device."""
+        self._inputs_compared = True
+        sums = self.grid.world.collect(x.detach().nan_to_num().abs().sum(dtype=torch.float32).item())
+        copies = self.grid.ranks_a_share
+        if not all(math.isclose(one, sums[rank - rank % copies], rel_tol=1e-4) for rank, one in enumerate(sums)):
+            raise InputError("rows that split their tokens must get the same samples, as `grid.split` gives them")
 
     def _block_slices(self, x: Tensor, place: Place, blocks: Sequence[int]) -> list[Tensor]:
         x, where = self._embed(x, place)

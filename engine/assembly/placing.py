@@ -17,6 +17,7 @@ from ..tasks import Setup, Task
 from .blueprint import Blueprint
 
 _USUAL_MASK_CLASSES = 20
+_ABOUT_AS_WELL = 1.25
 
 
 def place(
@@ -31,7 +32,7 @@ def place(
         def choose() -> Layout:
             model = planned_model(blueprint, task, names)
             return recommend(
-                plan(model if trains else model.requires_grad_(False), config, world.size, hardware)
+                plan(model if trains else model.requires_grad_(False), config, world.size, hardware), config
             ).layout
 
         layout = world.on_first_rank(choose)
@@ -53,9 +54,12 @@ def place(
 
 
 def _split_for_idle_rows(config: Config, rows: int, rows_in_all: int) -> int:
-    """The least that leaves no more shares than a pass has samples."""
+    """Only if a pass has fewer samples than there are rows: the least that spreads them about as well as any."""
     samples = math.ceil(config.train.batch_size / config.train.accumulation)
-    return next((split for split in divisors(rows) if rows_in_all // split <= samples), rows)
+    if samples >= rows_in_all:
+        return 1
+    loads = {split: math.ceil(samples * split / rows_in_all) / split for split in divisors(rows)}  # of the busiest row
+    return next(split for split, load in loads.items() if load <= _ABOUT_AS_WELL * min(loads.values()))
 
 
 def planned_model(blueprint: Blueprint, task: Task, names: list[str]) -> nn.Module:

@@ -23,8 +23,6 @@ from .embeddings import write_embeddings
 from .predictions import write_predictions
 from .reports import scores_as_text
 
-_BEST_FEW = 6
-
 
 def train(options: Namespace) -> None:
     run_config(load_config(options.config, options.set))
@@ -52,7 +50,26 @@ def verify(options: Namespace) -> int:
 
 
 def plan(options: Namespace) -> None:
-    if options.model is None and options.config is None:
+    config = _planned_config(options)
+    if config.notice:
+        print(f"{config.notice}\n")
+    hardware = planning.Hardware.of(config.parallel)
+    if config.parallel.device == "cpu":
+        hardware = planning.Hardware.of(config.parallel, torch.device("cpu"), options.nproc)
+    blueprint = Blueprint.for_training(config)
+    estimates = planning.plan(planned_model(blueprint, task_for(config.task), []), config, options.nproc, hardware)
+    spec, train = blueprint.outline().architecture, config.train
+    trained = "LoRA" if spec.lora else "the head" if train.freeze_backbone else "all weights"
+    print(f"Estimates for {config.model.name or config.model.weights}, batch {train.batch_size}, {train.precision}:")
+    print(f"{config.task.name} on {'x'.join(map(str, spec.sample_shape))}, training {trained},")
+    print(f"on {options.nproc} devices: {hardware}\n")
+    print(planning.table(estimates, config, options.all))
+    print(f"\n{planning.advice(planning.recommend(estimates, config), config)}")
+
+
+def _planned_config(options: Namespace) -> Config:
+    named, source = options.model, options.config
+    if named is None and source is None:
         raise InputError("name a model (see `vit2d models`), its weights, or a config with --config")
     flags = {
         "device_memory_gb": options.memory_gb,
@@ -62,26 +79,16 @@ def plan(options: Namespace) -> None:
         "gpus_per_node": options.gpus_per_node,
     }
     given: dict[str, Any] = {"parallel": _given(flags)}
-    if options.model is not None:
-        given["model"] = {
-            "name" if "_2d_" in options.model or options.model in list_models() else "weights": options.model
-        }
-    if options.config is None:
+    if named is not None and source is None and named.endswith((".yaml", ".yml", ".py")):
+        source = named
+    elif named is not None and source is None and Path(named, "config.yaml").is_file():
+        source = Path(named, "config.yaml")
+    elif named is not None:
+        is_name = ("_2d_" in named and not Path(named).exists()) or named in list_models()
+        given["model"] = {"name": named} if is_name else {"name": None, "weights": named}
+    if source is None:
         given["data"] = {"source": "folder"}  # which leaves the number of classes to the model
-    config = load_config(options.config, options.set, given, options.nproc)
-    if config.notice:
-        print(f"{config.notice}\n")
-    hardware = planning.Hardware.of(config.parallel)
-    if config.parallel.device == "cpu":
-        hardware = planning.Hardware.of(config.parallel, torch.device("cpu"), options.nproc)
-    model = planned_model(Blueprint.for_training(config), task_for(config.task), [])
-    estimates, train = planning.plan(model, config, options.nproc, hardware), config.train
-    print(f"Estimates for {config.model.name or config.model.weights}, batch {train.batch_size}, {train.precision},")
-    print(f"on {options.nproc} devices: {hardware}\n")
-    print(planning.table(estimates, None if options.all else _BEST_FEW))
-    best = planning.recommend(estimates).layout
-    kind = " (plain data parallelism)" if best.rows * best.cols == 1 < best.replicas else ""
-    print(f"\nRecommended: {best.name}{kind}\n  {best.options(config)}")
+    return load_config(source, options.set, given, options.nproc)
 
 
 def eval(options: Namespace) -> None:

@@ -62,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     command("verify", "compare a config's model on its grid with timm, also in its own precision", config=True)
 
     plan = command("plan", "estimate memory, traffic and speed on every grid", config=True)
-    plan.add_argument("model", nargs="?", help="a model's name or weights, in place of the config's")
+    plan.add_argument("model", nargs="?", help="a model's name, its weights or a run")
     plan.add_argument("--all", action="store_true", help="list every layout, and not only the best few")
     plan.add_argument("--memory-gb", help="a device's memory (default 80)")
     plan.add_argument("--tflops", help="a device's sustained rate (default 400)")

@@ -1,6 +1,7 @@
 """Rebuilding the model that some weights were trained in."""
 
 from ...models import InputError
+from ...models.errors import some_of
 from ...models.parallel import World
 from ...models.preprocessing import Preprocessing
 from ..assembly import Blueprint, Network, assemble, saved_masks
@@ -40,5 +41,13 @@ def _names(blueprint: Blueprint, task: Task, given: list[str], replace: bool) ->
     if replace and given:
         if len(given) != count:
             raise InputError(f"the model has {count} classes, and {len(given)} names were given")
+        known = weights.class_names or []
+        if sorted(given) == sorted(known):  # each row keeps its own name
+            return known
+        if moved := [name for row, name in enumerate(given) if name in known and name != known[row]]:
+            raise InputError(
+                f"the names are given to the model's classes in order, and {moved[0]} is already another one's. "
+                f"Its order is {some_of(known)}."
+            )
         return given
     return weights.class_names or (given if len(given) == count else list(map(str, range(count))))

@@ -2,7 +2,7 @@
 
 from .choice import Estimate, estimate_for, plan, recommend
 from .hardware import Hardware
-from .table import size_text, table
+from .table import advice, size_text, table
 from .work import Layout
 
-__all__ = ["Estimate", "Hardware", "Layout", "estimate_for", "plan", "recommend", "size_text", "table"]
+__all__ = ["Estimate", "Hardware", "Layout", "advice", "estimate_for", "plan", "recommend", "size_text", "table"]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from operator import attrgetter
 
 from torch import nn
 
@@ -28,13 +29,17 @@ class Estimate:
     host_memory: float
     bytes_sent: float
     seconds: float
+    device_seconds: float  # less than `seconds` where the device waits for the host
     fits: bool
+    wastes_columns: bool  # they outnumber the heads, or straddle nodes
 
     @classmethod
     def of(cls, work: Work) -> "Estimate":
         memory, traffic = device_bytes(work), Traffic.of(work)
         fits = memory <= _USABLE_MEMORY * work.hardware.memory
-        return cls(work.layout, memory, host_bytes(work), traffic.total, step_seconds(work, traffic), fits)
+        layout = work.layout
+        wastes = layout.cols > min(work.spec.num_heads, work.hardware.neighbours(layout.cols, 1, layout.processes))
+        return cls(layout, memory, host_bytes(work), traffic.total, *step_seconds(work, traffic), fits, wastes)
 
 
 def plan(model: nn.Module, config: Config, processes: int, hardware: Hardware) -> list[Estimate]:
@@ -50,7 +55,7 @@ def plan(model: nn.Module, config: Config, processes: int, hardware: Hardware) -
     return [_in_enough_passes(workshop, layout) for layout in layouts + recomputing]
 
 
-def recommend(estimates: list[Estimate]) -> Estimate:
+def recommend(estimates: list[Estimate], config: Config | None = None) -> Estimate:
     """Of those that fit and are within 2% of the fastest, the one that splits least."""
     fitting = [estimate for estimate in estimates if estimate.fits]
     if not fitting:
@@ -58,15 +63,33 @@ def recommend(estimates: list[Estimate]) -> Estimate:
         raise InputError(
             f"no grid fits the device's memory, even with accumulation and recomputation: the least is "
             f"{least.memory / 1e9:.3g} GB a rank, on {least.layout.name}. "
-            "Try train.precision=bf16, parallel.offload, model.lora or more devices."
+            f"Try {', '.join(_ways_to_shrink(config))} or more devices."
         )
-    fastest = min(estimate.seconds for estimate in fitting)
+    # The host's time is the least certain, so it cannot make up for wasted columns, and the device's breaks its ties.
+    soonest = min(estimate.device_seconds for estimate in fitting)
+    fitting = [one for one in fitting if not one.wastes_columns or one.device_seconds == soonest]
+    for seconds in (attrgetter("seconds"), attrgetter("device_seconds")):
+        fastest = min(map(seconds, fitting))
+        fitting = [estimate for estimate in fitting if seconds(estimate) <= _AS_FAST * fastest]
 
     def splitting(estimate: Estimate) -> tuple[float, ...]:
         layout = estimate.layout
         return layout.saving, layout.token_split, layout.rows * layout.cols, estimate.seconds
 
-    return min((estimate for estimate in fitting if estimate.seconds <= _AS_FAST * fastest), key=splitting)
+    return min(fitting, key=splitting)
+
+
+def _ways_to_shrink(config: Config | None) -> list[str]:
+    if config is None:
+        return ["a smaller model"]
+    model = config.model
+    is_open = {
+        "model.lora": model.lora is None and not config.train.freeze_backbone,
+        "model.quantization=int8": model.quantization is None,
+        "parallel.offload": not config.parallel.offload,
+        "a smaller model.img_size": True,
+    }
+    return [way for way, applies in is_open.items() if applies]
 
 
 def estimate_for(model: nn.Module, config: Config, hardware: Hardware) -> Estimate:

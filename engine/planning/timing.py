@@ -31,7 +31,8 @@ class _Link:
     between_nodes: bool
 
 
-def step_seconds(work: Work, traffic: Traffic) -> float:
+def step_seconds(work: Work, traffic: Traffic) -> tuple[float, float]:
+    """Of the step, and of the device's part in it. A GPU may have to wait for the host."""
     layout, device = work.layout, _GPU if work.hardware.is_gpu else _CPU_RANK
     columns = _ring(work, traffic.columns, layout.cols, 1)
     tokens = _all_to_all(work, traffic.tokens, layout.token_split, layout.cols)
@@ -51,7 +52,9 @@ def step_seconds(work: Work, traffic: Traffic) -> float:
     on_device += _hops(work) * device.latency + _offloading(work)
 
     host = _host(work, column_parts, token_parts)
-    return max(on_device, host) if work.hardware.is_gpu else on_device + host * work.hardware.ranks_a_core
+    if work.hardware.is_gpu:
+        return max(on_device, host), on_device
+    return (on_device + host * work.hardware.ranks_a_core,) * 2
 
 
 def _computing(work: Work, device: _Device) -> float:

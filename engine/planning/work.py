@@ -46,7 +46,7 @@ class Layout:
     def options(self, config: Config) -> str:
         """What makes `config` run like this."""
         keys = {"parallel.grid": f"{self.rows}x{self.cols}", "parallel.memory": self.mode}
-        if self.rows > 1:
+        if self.rows > 1 or config.parallel.token_split != "auto":
             keys["parallel.token_split"] = str(self.token_split)
         if self.accumulation != config.train.accumulation:
             keys["train.accumulation"] = str(self.accumulation)

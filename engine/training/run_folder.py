@@ -21,7 +21,6 @@ _FREE_TO_CHANGE = (
     "data.skip_damaged data.max_pixels train.max_steps train.accumulation train.recompute train.compile "
     "train.log_every train.eval_every_epochs train.eval_every_steps train.patience task.threshold"
 )
-_READ_ANEW = ("global_pool", "img_size")
 _CONTENTS = ("metrics.jsonl", "checkpoints", "tensorboard", "model.safetensors")
 
 
@@ -37,7 +36,8 @@ def begun_with(config: Config) -> dict[str, Any]:
             earlier, fields = manifest["config"]["model"], manifest["description"]["architecture"]
             if config.model.weights is None or earlier.get("weights") != config.model.weights:
                 return {}
-            return {name: fields.get(name, getattr(Architecture, name)) for name in _READ_ANEW if name not in earlier}
+            names = ["global_pool"] if config.model.name else ["global_pool", "img_size"]
+            return {name: fields.get(name, getattr(Architecture, name)) for name in names if name not in earlier}
     return {}
 
 

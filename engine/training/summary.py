@@ -41,6 +41,8 @@ def start_up_summary(
     ]
     if network.input.lora is not None:
         lines.append(("adapters", str(network.input.lora)))
+    if config.model.weights is None and (network.input.lora is not None or config.train.freeze_backbone):
+        lines.append(("warning", "the frozen body is random: set model.weights"))
     lines += layout_lines(network, as_configured)
     lines += [
         ("data", f"{config.data.source}: {train.order.size:,} training and {val.samples:,} validation samples"),

@@ -122,10 +122,12 @@ def divisors(number: int) -> list[int]:
 
 
 def check_token_split(rows: int, cols: int, token_split: int) -> None:
-    if rows >= 1 and (type(token_split) is not int or token_split not in divisors(rows)):
+    if type(token_split) is not int:
+        raise InputError(f"token_split must be a whole number, not {token_split!r}")
+    if rows >= 1 and token_split not in divisors(rows):
         raise InputError(
-            f"token_split must divide the rows, and {token_split!r} does not divide those of {rows}x{cols}. "
-            f"Choose from: {', '.join(map(str, divisors(rows)))}."
+            f"token_split must divide the rows, and {token_split} does not divide those of {rows}x{cols}. "
+            f"Choose from: {', '.join(map(str, divisors(rows)))}, or take a grid with more rows."
         )
 
 

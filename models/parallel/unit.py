@@ -128,9 +128,7 @@ class Unit:
             return output
         for inner in self.fetched_ahead:
             inner.drop_unused_gather()
-        if isinstance(output, Tensor) and output.requires_grad and is_view(output):
-            output = cast(T, output.clone())
-        output = self.fsdp.after(output)
+        output = self.fsdp.after(_without_views(output))
         if not torch.is_grad_enabled():
             self.release()
         return output
@@ -237,6 +235,12 @@ class _Resumed:
         for slot, tensor in zip(unit.slots, self._registered, strict=True):
             slot.register(tensor)
         unit.casts.clear()
+
+
+def _without_views(output: Any) -> Any:
+    if type(output) is list:
+        return [_without_views(one) for one in output]
+    return output.clone() if isinstance(output, Tensor) and output.requires_grad and is_view(output) else output
 
 
 def unit_of(module: nn.Module) -> Unit | None:

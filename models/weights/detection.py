@@ -18,7 +18,7 @@ _OBSTACLES = {
     r"\.attn\.gate\.": "gated attention",
     r"relative_position|rel_pos": "relative position biases",
     r"^rope\.freqs$": "learnt rotary frequencies",
-    r"\.lora_[AB]\.": "PEFT's adapters, not yet merged by merge_and_unload()",
+    r"\.lora_[AB]\.": "PEFT's layers (call its merge_and_unload() first)",
 }
 
 

@@ -21,7 +21,7 @@ from ..vit import VisionTransformer2D
 from .adaptation import fit
 from .bases import require_unchanged_bases
 from .contents import Description, Weights
-from .formats import WRITERS
+from .formats import WRITERS, base_of_adapters
 from .loading import check_fit, timm_slots
 from .opening import arguments_for, require_vit
 from .units import gives_numbers, in_own_units
@@ -68,7 +68,10 @@ def export(
         notes.append("each logit is a tag of its own: take their sigmoids, not their softmax")
     if gives_numbers(weights) and dtype != "fp32" and target != "vit2d":
         notes.append(f"the head stays in fp32. Run it so: {dtype} has too few digits for numbers in their own units")
-    written = WRITERS[target](replace(description, base=weights.base))
+    if target == "peft" and spec.lora is not None:
+        base, of_base = base_of_adapters(weights, spec)
+        description, notes = replace(description, base=base), notes + of_base
+    written = WRITERS[target](description)
     notes += written.notes
 
     require_unchanged_bases(weights)

@@ -39,8 +39,8 @@ def describe(weights: Weights, overrides: Mapping[str, Any] | None = None) -> st
         lines["beside it"] = some_of(list(weights.beside), 3)
     if facts.get("lora"):
         lines["adapters"] = facts["lora"]
-    if weights.base is not None:
-        lines["base"] = f"{weights.base.location}, fingerprint {weights.base.fingerprint[:16]}"
+    if weights.base is not None and weights.opened_base is not None:
+        lines["base"] = f"{weights.opened_base.location}, fingerprint {weights.base.fingerprint[:16]}"
     return "\n".join(f"{label:<14}{text}" for label, text in [*lines.items(), *(("note", n) for n in weights.notes)])
 
 

@@ -241,6 +241,12 @@ def check_fit(
             )
     complaints = [f"lacks {some_of(missing)}"] if missing else []
     complaints += [f"has weights with no place in the model: {some_of(unexplained)}"] if unexplained else []
+    if strict and {"norm.weight", "fc_norm.weight"} <= {*missing, *unexplained}:
+        place, value = ("before", "false") if "norm.weight" in unexplained else ("after", "true")
+        raise InputError(
+            f"{origin} has its last norm {place} pooling, and the model does not. To keep it there, set "
+            f"model.fc_norm={value}. With model.strict=false the model gets a new norm."
+        )
     if complaints and strict:
         raise InputError(
             f"{origin} {' and '.join(complaints)}. With strict=False or model.strict=false the rest would load, "

@@ -1,6 +1,7 @@
 """Opening any source as tensors under the model's own names."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from ..architecture import Architecture
@@ -40,15 +41,24 @@ def with_base(weights: Weights, moved_to: WeightsSource | None, depth: int = 0) 
         return weights
     if depth == _MOST_BASES:
         raise InputError(f"{weights.origin} lies on a circle of bases, or on more than {_MOST_BASES}")
+    base, heads = weights.base, weights.facts["num_heads"]
+
+    def open_at(source: WeightsSource) -> Weights:
+        return convert(locate(source, base.ema), heads, base.prefix)
+
     try:
-        found = locate(weights.base.location if moved_to is None else moved_to, weights.base.ema)
-        opened = convert(found, weights.facts["num_heads"], weights.base.prefix)
+        opened = open_at(base.location if moved_to is None else moved_to)
     except InputError as error:
         raise InputError(
             f"{weights.origin} holds only what was trained, and its base cannot be opened. "
             f"If that has moved, set model.base. {error}"
         ) from None
-    put_on_base(weights, with_base(opened, None, depth + 1))
+    further_down = None
+    if moved_to is not None and opened.base is None:
+        with suppress(InputError):
+            if (in_place := open_at(base.location)).base is not None:  # so it is that run's base which has moved
+                opened, further_down = in_place, moved_to
+    put_on_base(weights, with_base(opened, further_down, depth + 1))
     return weights
 
 

@@ -13,10 +13,11 @@ import torch.nn.functional as F
 
 from tests.support.counting import waiting_refused
 from tests.support.pool import Pools
-from tests.support.reference import assert_equal, backward, batch, gradients, pair
+from tests.support.reference import assert_equal, assert_matches, backward, batch, gradients, pair
 from tests.support.runs import assert_same_progress, losses, metrics, prepared, run_to_end, train, train_in_two_goes
 from tests.support.tasks import TASKS, overrides, samples
 from tests.support.tasks import settings as task_settings
+from tests.support.variants import variant_pair
 from vit2d import engine, models
 from vit2d.models import Grid
 from vit2d.models.parallel import local, process_count, squarest
@@ -75,6 +76,18 @@ def test_logits_and_gradients(on_device, options):
     on_device(check_against_timm, options)
 
 
+def check_a_later_vit_with_its_tokens_split(device):
+    rows, cols = squarest(process_count())
+    grid = Grid(rows, cols, device=device, transport="native", token_split=rows)
+    for name in ("eva02", "dinov3", "one head"):
+        assert_matches(grid, *variant_pair(grid, name, overlap=2), size=2)
+
+
+@pytest.mark.slow
+def test_later_vits_with_their_tokens_split(on_device):
+    on_device(check_a_later_vit_with_its_tokens_split)
+
+
 def train_on(device, output, settings):
     # Generating kernels for a CPU takes minutes, and tests/models/layers/test_compiling.py covers that.
     with torch.compiler.set_stance(force_backend="aot_eager" if device == "cpu" else None):
@@ -88,12 +101,18 @@ def train_on(device, output, settings):
         (f"{RECIPE} optimizer.name=lamb optimizer.eps=1e-3", "train.precision=fp16 train.initial_scale=256", 0.05),
         (RECIPE, "parallel.offload=true", 0.01),
         (
+            f"{RECIPE} model.lora.rank=2 model.rope_type=cat train.batch_size=1 "
+            "data.max_train_samples=4 data.max_val_samples=2",
+            "train.precision=bf16",
+            0.1,
+        ),
+        (
             f"{RECIPE} data.max_train_samples=32 data.max_val_samples=16",
             "train.precision=bf16 train.compile=true",
             0.05,
         ),
     ],
-    ids=["fp32", "fp16 and LAMB", "offload", "bf16 and compiled"],
+    ids=["fp32", "fp16 and LAMB", "offload", "LoRA on one image", "bf16 and compiled"],
 )
 @pytest.mark.slow
 def test_training_and_resuming_follow_one_cpu(on_device, tmp_path, recipe, settings, share):
@@ -137,7 +156,10 @@ def steps_without_waiting(device, output, settings, task=None):
     return watched
 
 
-@pytest.mark.parametrize("settings", ["optimizer.name=adamw train.precision=fp16", "optimizer.name=lamb"])
+@pytest.mark.parametrize(
+    "settings",
+    ["optimizer.name=adamw train.precision=fp16", "optimizer.name=lamb", "train.batch_size=1 model.rope_type=cat"],
+)
 def test_no_step_waits_for_the_device(on_device, tmp_path, settings):
     assert on_device(steps_without_waiting, tmp_path, f"{RECIPE} {settings} train.max_steps=5")[0] == [2, 3, 4]
 

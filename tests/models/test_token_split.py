@@ -123,6 +123,12 @@ def test_heads_travel_while_others_attend(grid):
     assert hidden_collectives(order_of_work(trace))[0] >= 6
 
 
+@on_grids("2x2/2")
+def test_rows_of_a_share_must_get_the_same_samples(grid):
+    with pytest.raises(InputError, match="must get the same samples"):
+        pair(grid)[1](batch(2, seed=grid.token_axis.index)[0])
+
+
 def test_teams_are_as_large_as_is_fair():
     assert [team_size(heads, 4) for heads in (1, 2, 3, 6, 7, 8)] == [1, 2, 1, 2, 4, 4]
     assert team_size(8, 16) == 8

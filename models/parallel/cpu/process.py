@@ -16,7 +16,7 @@ def network_identity() -> tuple[str, int]:
 
 
 def spare_memory_for(weight_bytes: float) -> None:
-    """Undoes `tune_for_cpu`'s heap for a large model. glibc seldom reuses an aligned hole, and gains some each block."""
+    """A large model's freed tensors are returned after all: glibc seldom reuses their holes, and its heap grows."""
     if weight_bytes > _LARGE_MODEL_BYTES and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 1 << 20)
 

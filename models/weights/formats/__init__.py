@@ -6,11 +6,11 @@ from ..contents import Description, Export, Source, Weights
 from .colossalai import from_colossalai
 from .huggingface import from_clip, from_dinov2, from_dinov3, from_mae, from_siglip, from_vit, to_transformers
 from .own import from_vit2d, to_vit2d
-from .peft import to_peft
+from .peft import base_of_adapters, to_peft
 from .timm_family import from_timm, timm_model, timm_names, to_timm
 from .torchvision_layout import from_torchvision
 
-__all__ = ["READERS", "WRITERS", "timm_model", "timm_names"]
+__all__ = ["READERS", "WRITERS", "base_of_adapters", "timm_model", "timm_names"]
 WRITERS: dict[str, Callable[[Description], Export]] = {
     "timm": to_timm,
     "transformers": to_transformers,

@@ -1,5 +1,6 @@
 """LoRA's adapters and the head alone, as PEFT saves them for timm's model."""
 
+import shlex
 from functools import partial
 
 from torch import Tensor
@@ -7,8 +8,8 @@ from torch import Tensor
 from ...architecture import Architecture
 from ...errors import InputError
 from ..adapters import adapted_layers
-from ..contents import Description, Export
-from .timm_family import is_eva, matrices_of
+from ..contents import Base, Description, Export, Weights
+from .timm_family import is_eva, matrices_of, to_timm
 
 _BRANCHES = {"qkv": "attn", "proj": "attn", "fc1": "mlp", "fc2": "mlp"}
 
@@ -17,6 +18,7 @@ def to_peft(description: Description) -> Export:
     spec, base = description.architecture, description.base
     if spec.lora is None:
         raise InputError("these weights have no adapters for PEFT: they were not trained with model.lora")
+    to_timm(description)  # refuses a model that timm cannot build
     layers = [rf"{_BRANCHES[target]}\.{part}" for target in spec.lora.targets for part in matrices_of(spec, target)]
     config = {
         "peft_type": "LORA",
@@ -27,10 +29,7 @@ def to_peft(description: Description) -> Export:
         "modules_to_save": ["head"] if spec.num_classes else None,
         "inference_mode": True,
     }
-    notes = [
-        f"the adapters fit timm's model of {base.location if base else 'their base'} with img_size={spec.img_size} and "
-        f"num_classes={spec.num_classes}. `vit2d export` writes that from a base in another format"
-    ]
+    notes = []
     if is_eva(spec) and spec.qkv_fused and spec.qkv_bias and not spec.key_bias and "qkv" in spec.lora.targets:
         notes.append(
             "timm's Eva reads qkv's weight without calling that layer, so call PEFT's merge_and_unload() first"
@@ -43,6 +42,29 @@ def to_peft(description: Description) -> Export:
         file_name="adapter_model.safetensors",
         takes=r"\.lora\.|^head\.",
     )
+
+
+def base_of_adapters(weights: Weights, spec: Architecture) -> tuple[Base | None, list[str]]:
+    """The weights to which the adapters belong, and notes on how to make timm's model of them."""
+    while weights.opened_base is not None and weights.opened_base.facts.get("lora") == spec.lora:
+        weights = weights.opened_base  # its adapters were continued
+    if weights.base is None or weights.opened_base is None:
+        return None, ["these weights name no base, so the adapters fit only the body that they were saved with"]
+    opened = weights.opened_base
+    of_base = Architecture().supposing({"num_heads": spec.num_heads} | opened.assumed | opened.facts)
+    changed = [name for name in spec.differs_from(of_base) if name not in ("num_classes", "fc_norm")]
+    values = {name: getattr(spec, name) for name in changed} | {"num_classes": 0}
+    if "global_pool" in changed or spec.normalises_after_pooling != of_base.normalises_after_pooling:
+        values["fc_norm"] = spec.normalises_after_pooling
+    if "num_heads" not in opened.facts:
+        values["num_heads"] = spec.num_heads
+    words = ["vit2d", "export", weights.base.location, "FOLDER"]
+    for name, value in values.items():
+        words += ["--set", f"model.{name}={list(value) if isinstance(value, tuple) else value}"]
+    notes = [f"the adapters fit timm's model, with num_classes={spec.num_classes}, of: {shlex.join(words)}"]
+    if weights.base.bf16_weights or weights.unrounded:
+        notes.append("the body was rounded in training, so on the exact one the logits differ a little")
+    return weights.base, notes
 
 
 def _peft_names(spec: Architecture, state: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -69,6 +69,18 @@ def test_rows_follow_their_names_into_training(tmp_path, names, rows):
         assert_equal(trained[name], head[name][rows], 0)
 
 
+def test_given_names_do_not_move_those_that_the_weights_have(tmp_path, capsys):
+    arguments = [
+        "predict",
+        always(tmp_path / "w", 0, 3, list("abc")),
+        write_images(tmp_path, {"d": 1}) / "d",
+        "--classes",
+    ]
+    assert ": a 100.0%" in cli(capsys, *arguments, "c", "b", "a")[1]
+    assert ": x 100.0%" in cli(capsys, *arguments, "x", "b", "y")[1]
+    assert "c is already another one's" in cli(capsys, *arguments, "c", "x", "y")[2]
+
+
 def test_one_logit_is_a_sigmoid(tmp_path, capsys):
     sizes = {"hidden_size": 15, "num_hidden_layers": 1, "num_attention_heads": 3, "image_size": 8, "patch_size": 4}
     model = randomised(hf.ViTForImageClassification(hf.ViTConfig(**sizes, intermediate_size=9, id2label={0: "ill"})))

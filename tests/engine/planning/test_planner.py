@@ -80,6 +80,11 @@ def test_a_small_pass_waits_for_the_host():
     assert few == many
 
 
+def test_the_hosts_time_does_not_buy_wasted_columns(capsys):
+    output = cli(capsys, "plan", "vit_tiny_2d_patch16_224", "--nproc", 8, "--set", "parallel.grid=3x3")[1]
+    assert "Recommended: 1x8" not in output and "wait for the host" in output and "3x3, cannot run" in output
+
+
 def test_accumulation_and_recomputation_are_tried_only_when_nothing_fits():
     assert {(one.layout.accumulation, one.layout.recompute) for one in estimates("train.batch_size=256")} == {
         (1, False)

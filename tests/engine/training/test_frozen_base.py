@@ -1,6 +1,7 @@
 """Runs with a frozen body: what they save, how they find their base again, and what they export."""
 
 import json
+import shlex
 import shutil
 
 import peft
@@ -86,6 +87,22 @@ def test_peft_loads_the_adapters_alone(tmp_path, capsys, name):
     if "merge_and_unload" in text:
         adapted = adapted.merge_and_unload()
     assert_equal(adapted(IMAGES), load_model(tmp_path / "run")[0].eval()(IMAGES), 1e-5)
+
+
+def test_the_peft_export_says_how_to_make_its_base(tmp_path, capsys):
+    """Of a run that continues another's adapters, with another size and pooling than their base."""
+    write_base(tmp_path / "base", "vit_tiny_patch16_224")
+    settings = LORA | {"model.global_pool": "avg", "model.fc_norm": False}
+    run(tmp_path, "first", **settings)
+    run(tmp_path, "second", **settings, **{"model.weights": str(tmp_path / "first")})
+    text = cli(capsys, "export", tmp_path / "second", tmp_path / "adapters", "--format", "peft")[1]
+    words = shlex.split(text.partition("of: vit2d ")[2].splitlines()[0].replace("FOLDER", str(tmp_path / "timm")))
+    assert cli(capsys, *words)[0] == 0
+    base = timm.create_model(f"local-dir:{tmp_path}/timm", pretrained=True, num_classes=5)
+    wanted = load_model(tmp_path / "second")[0].eval()(IMAGES)
+    assert_equal(peft.PeftModel.from_pretrained(base, tmp_path / "adapters").eval()(IMAGES), wanted, 1e-5)
+    moved = shutil.move(tmp_path / "base", tmp_path / "moved")
+    assert_equal(load_model(tmp_path / "second", base=moved)[0].eval()(IMAGES), wanted, 0)
 
 
 def test_a_missing_moved_or_changed_base(tmp_path, capsys):

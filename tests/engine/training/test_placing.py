@@ -45,11 +45,13 @@ def test_auto_splits_only_where_rows_would_be_idle(ranks, tmp_path):
         ("model.num_heads=1", 4): "4x1",
         ("train.batch_size=1", 4): "2x2, tokens split 2",
         ("train.batch_size=1 parallel.token_split=1", 4): "2x2",
-        ("train.batch_size=3 parallel.grid=4x1", 4): "4x1, tokens split 2",
+        ("train.batch_size=2 parallel.grid=4x1", 4): "4x1, tokens split 2",
+        ("train.batch_size=3 parallel.grid=4x1", 4): "4x1, tokens split 4",
         ("train.accumulation=8 parallel.grid=2x1", 4): "2 replicas of 2x1, tokens split 2",
         ("parallel.token_split=4", 4): "4x1, tokens split 4",
         ("parallel.token_split=3 parallel.grid=4x1", 4): (
-            "token_split must divide the rows, and 3 does not divide those of 4x1. Choose from: 1, 2, 4."
+            "token_split must divide the rows, and 3 does not divide those of 4x1. Choose from: 1, 2, 4, "
+            "or take a grid with more rows."
         ),
     }
     assert ranks(4, grids_of, tmp_path, list(cases))[0] == list(cases.values())

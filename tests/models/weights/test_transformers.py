@@ -45,7 +45,9 @@ def test_it_loads_from_disk_and_memory_and_goes_back(tmp_path, capsys, name):
     reference.save_pretrained(tmp_path / "saved")
     wanted = answer(reference)
     assert_equal(load_model(tmp_path / "saved")[0](IMAGES), wanted, 1e-5)
-    assert_equal(load_model(reference.state_dict(), num_heads=3, img_size=12)[0](IMAGES), wanted, 1e-5)
+    model, report = load_model(reference.state_dict(), num_heads=3, img_size=12)
+    assert_equal(model(IMAGES), wanted, 1e-5)
+    assert "transformers' defaults are assumed" in str(report)
     assert "loads         yes" in cli(capsys, "inspect", tmp_path / "saved")[1]
 
     status, _, errors = cli(capsys, "export", tmp_path / "saved", tmp_path / "back", "--format", "transformers")

@@ -25,6 +25,12 @@ def facts_of(config: dict[str, Any], usual_eps: float) -> dict[str, Any]:
 
 def with_settings(weights: Weights, source: Source, usual: Preprocessing) -> Weights:
     """Adds class names, task and preprocessing. What the processor's file leaves out is as `usual` has it."""
+    if not source.config:
+        usual_values = [name for name in ("act_layer", "norm_eps", "rope_temperature") if name in weights.facts]
+        listing = ", ".join(f"{name}={weights.facts[name]}" for name in usual_values)
+        weights.notes.append(f"there is no config.json, so transformers' defaults are assumed: {listing}")
+    if not source.processor:
+        weights.notes.append("there is no image processor's file, so the family's usual preprocessing is assumed")
     labels = source.config.get("id2label")
     has_head = any(name.startswith("head.") for name in weights.tensors)
     if labels and has_head:

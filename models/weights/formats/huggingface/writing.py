@@ -26,6 +26,8 @@ def to_transformers(description: Description) -> Export:
         notes.append(f"transformers gives the same tokens, and pools by the class token instead of {spec.global_pool}")
         spec = replace(spec, global_pool="token")
     family = _family_for(spec)
+    if family is VIT and not spec.num_classes:
+        notes.append("it has no pooler, and transformers would make a random one: pass add_pooling_layer=False")
     config = family.config(spec, _shared_config(spec))
     if spec.num_classes:
         names = description.class_names or [f"LABEL_{index}" for index in range(spec.num_classes)]
