@@ -84,6 +84,16 @@ def test_format_2_still_predicts_and_resumes(tmp_path, monkeypatch, capsys, task
     assert losses(task) == pytest.approx(expected["losses"], rel=1e-4)
 
 
+def test_format_3_still_opens_and_resumes(tmp_path, monkeypatch):
+    """LoRA over int8 on a DINOv3, stopped at step 2 of 4. The losses are those of an unbroken run."""
+    monkeypatch.chdir(shutil.copytree(SAMPLES / "format-3", tmp_path / "sample"))
+    expected = load_file("expected.safetensors")
+    for source in ("run", "run/model.safetensors"):
+        assert_equal(load_model(source)[0].eval()(expected["images"]), expected["logits"], 1e-5)
+    resume(Path("run"), "")
+    assert losses("run") == pytest.approx(expected["losses"].tolist(), rel=1e-4)
+
+
 def test_format_1_still_opens_and_resumes(tmp_path):
     """The sample is a 2x2 run, stopped at step 3 of 10. expected.safetensors is from the same run, not stopped."""
     run = shutil.copytree(SAMPLES / "format-1/run", tmp_path / "run")
