@@ -70,17 +70,20 @@ def for_a_batch(sides: list[int]) -> None:
     _compare(workload, {f"{side}x{side}, {mode}": (side * side, on_grid, side, mode) for side, mode in cases})
 
 
+def _one_image(pixels: int) -> Workload:
+    sizes = {"img_size": pixels, "embed_dim": 256, "depth": 4, "num_heads": 8, "global_pool": "avg"}
+    return Workload(f"One image of {pixels:,} pixels", "vit_base_2d_patch16_224", 1, sizes)
+
+
 def for_one_image() -> None:
-    sizes = {"img_size": 1024, "embed_dim": 256, "depth": 4, "num_heads": 8, "global_pool": "avg"}
-    workload = Workload("One image of 1,024 pixels", "vit_base_2d_patch16_224", 1, sizes)
     grids = [(4, 1), (2, 2), (8, 1), (16, 1), (8, 2)]
-    _compare(workload, {f"{r}x{c}, tokens split {r}": (r * c, with_tokens_split, r, c) for r, c in grids})
+    _compare(_one_image(1024), {f"{r}x{c}, tokens split {r}": (r * c, with_tokens_split, r, c) for r, c in grids})
 
 
 def for_a_huge_image() -> None:
-    workload = Workload("", "vit_small_2d_patch16_224", 1, {"img_size": 2048})
+    workload = _one_image(2048)
     state, kept = map(max, zip(*on_ranks(4, with_tokens_split, workload, 4, 1, timeout=3600), strict=True))
-    print(f"ViT-S/16 on 2,048 pixels and 4x1: a rank has {state / 1e6:.0f} MB of state, and kept {kept / 1e6:,.0f} MB.")
+    print(f"{workload.title} on 4x1: a rank has {state / 1e6:.0f} MB of state, and kept {kept / 1e6:,.0f} MB.")
 
 
 def _compare(workload: Workload, cases: dict[str, tuple[Any, ...]]) -> None:

@@ -29,7 +29,8 @@ class Stepper:
         labels = torch.arange(size) % CLASSES
         if config.task.name == "segmentation":
             labels = torch.arange(size * shape[-2] * shape[-1]).view(size, *shape[-2:]) % CLASSES
-        data = {"source": "custom", "train": TensorDataset(torch.randn(size, *shape), labels), "val_fraction": 0}
+        inputs = torch.randn(size, *shape, generator=torch.Generator().manual_seed(0))
+        data = {"source": "custom", "train": TensorDataset(inputs, labels), "val_fraction": 0}
         data |= {"classes": list(map(str, range(CLASSES))), "workers": 0}
         self._experiment = prepare(load_config(None, " ".join(settings).split(), {"data": data}))
         self.network = self._experiment.network

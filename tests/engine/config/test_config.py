@@ -97,6 +97,8 @@ def test_the_docs_list_every_key():
     for name, field in Config.model_fields.items():
         is_section = isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel)
         section = re.search(rf"^## {name}\n(.*?)(?=^## |\Z)", page, re.M | re.S)[1] if is_section else page
+        if name == "model":
+            section += (ROOT / "docs/models.md").read_text().partition("## Keys")[2]
         for key in field.annotation.model_fields if is_section else [name]:
             assert f"`{key}`" in section, f"{name}.{key}"
 

@@ -10,7 +10,7 @@ from vit2d.engine.inference import verify
 
 
 def verify_on_2x2(settings):
-    return verify(load_config("vit_tiny.yaml", ["model.depth=2", "model.img_size=32", *settings.split()]))
+    return verify(load_config("vit_tiny.yaml", f"parallel.grid=2x2 model.depth=2 model.img_size=32 {settings}".split()))
 
 
 @pytest.mark.parametrize(("precision", "least", "most"), [("fp32", 1e-8, 1e-5), ("bf16", 1e-3, 5e-2)])
