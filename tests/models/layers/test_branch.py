@@ -70,7 +70,7 @@ def test_recomputation_leaves_no_collective_under_way(grid):
 
 
 def test_the_number_of_parts_goes_by_size_and_links():
-    megabyte, apart = 2**20, DirectTransport(["a", "b", "c", "d"], cols=2)
+    megabyte, apart = 2**20, DirectTransport(["a", "b", "c", "d"], sharing=2)
     assert [apart.parts(size * megabyte) for size in (0, 1, 2, 100)] == [1, 1, 2, 4]
-    assert DirectTransport(["a", "a", "b", "b"], cols=2).parts(4 * megabyte) == 1
+    assert DirectTransport(["a", "a", "b", "b"], sharing=2).parts(4 * megabyte) == 1
     assert [Transport().parts(size * megabyte) for size in (20, 200, 2000)] == [1, 2, 4]
