@@ -26,12 +26,12 @@ class Classification(Task):
 
     def build(self, setup: Setup) -> nn.Module:
         model = setup.backbone()
-        self._describe_classes(setup, model.num_classes)
+        self.describe_classes(setup, model.num_classes)
         return model
 
-    def _describe_classes(self, setup: Setup, outputs: int) -> None:
+    def describe_classes(self, setup: Setup, outputs: int) -> None:
         settings, self._train = setup.config.task, setup.config.train
-        self._names = setup.names + [str(index) for index in range(len(setup.names), outputs)]
+        self.names = setup.names + [str(index) for index in range(len(setup.names), outputs)]
         self._weights = class_weights(
             setup, lambda labels: inverse_shares(np.bincount(labels, minlength=len(setup.names))), outputs
         )
@@ -88,7 +88,7 @@ class Classification(Task):
             table = metrics.precision_recall_fscore_support(rows["label"], rows["predicted"], labels=present)
         return [
             {
-                "name": self._names[index],
+                "name": self.names[index],
                 "top1": 100 * recall,
                 "precision": 100 * precision,
                 "f1": 100 * f1,
@@ -99,17 +99,17 @@ class Classification(Task):
 
     def predict(self, outputs: Tensor, batch: Batch) -> list[dict[str, Any]]:
         logits = precise(outputs)
-        best = (logits.sigmoid() if logits.shape[1] == 1 else logits.softmax(1)).topk(min(self.top, len(self._names)))
+        best = (logits.sigmoid() if logits.shape[1] == 1 else logits.softmax(1)).topk(min(self.top, len(self.names)))
         predictions = []
         for classes, probabilities in zip(best.indices.tolist(), best.values.tolist(), strict=True):
-            top = [{"label": self._names[c], "probability": p} for c, p in zip(classes, probabilities, strict=True)]
+            top = [{"label": self.names[c], "probability": p} for c, p in zip(classes, probabilities, strict=True)]
             predictions.append({**top[0], "top": top})
         return predictions
 
     def pictures(self, examples: list[Example], rows: Rows) -> dict[str, np.ndarray]:
         cells = []
         for example in examples:
-            predicted, true = example.prediction["label"], self._names[example.targets["label"]]
+            predicted, true = example.prediction["label"], self.names[example.targets["label"]]
             lines = (
                 [(predicted, figures.RIGHT)]
                 if predicted == true
@@ -118,7 +118,7 @@ class Classification(Task):
             cells.append((example.image, lines))
         return {
             "predictions": figures.captioned(cells),
-            "confusion_matrix": figures.confusion_matrix(rows["label"], rows["predicted"], self._names),
+            "confusion_matrix": figures.confusion_matrix(rows["label"], rows["predicted"], self.names),
         }
 
     def _soft_targets(self, batch: Batch, like: Tensor) -> Tensor:

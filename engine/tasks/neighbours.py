@@ -24,7 +24,7 @@ class NearestNeighbours(Classification):
 
     def build(self, setup: Setup) -> nn.Module:
         self._grid = setup.grid
-        self._describe_classes(setup, len(setup.names))
+        self.describe_classes(setup, len(setup.names))
         return setup.backbone(num_classes=0)
 
     def remember(self, model: nn.Module, batch: Batch) -> None:
@@ -43,7 +43,7 @@ class NearestNeighbours(Classification):
             grid.split(torch.cat([torch.from_numpy(of_rank[part]) for of_rank in found], dim=1)) for part in range(2)
         )
         nearest = similarities.topk(min(self._k, similarities.shape[1]))
-        votes = torch.zeros(len(labels), len(self._names), dtype=torch.float64, device=grid.device)
+        votes = torch.zeros(len(labels), len(self.names), dtype=torch.float64, device=grid.device)
         votes.scatter_add_(1, labels.gather(1, nearest.indices), (nearest.values.double() / _TEMPERATURE).softmax(1))
         return votes.log()
 
