@@ -1,5 +1,6 @@
 # Fine-tunes DINOv2-Small on 300 Fashion-MNIST images, in minutes on a CPU.
-# For your own: --set data.source=folder --set data.root=PATH --set data.max_train_samples=null
+# For your own: --set data.source=folder --set data.root=PATH
+#               --set data.max_train_samples=null --set data.max_val_samples=null
 # Expected: far above the same model from scratch; docs/results.md has the measurement.
 model: {weights: facebook/dinov2-small, img_size: 112}
 data: {source: fashion_mnist, max_train_samples: 300, max_val_samples: 300, crop_pct: 1.0}

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -17,6 +18,15 @@ log = logging.getLogger("vit2d")
 
 def launched_rank() -> int:
     return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
+
+
+def printable(line: str) -> str:
+    """Names from users' files must not steer the terminal."""
+    return re.sub("[\x00-\x1f\x7f-\x9f\ud800-\udfff]", "?", line)
+
+
+def printable_lines(text: str) -> str:
+    return "\n".join(map(printable, text.split("\n")))
 
 
 @contextmanager
@@ -54,7 +64,7 @@ class RunLog(logging.Handler):
         self.flush()
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._unwritten.append(self.format(record) + "\n")
+        self._unwritten.append(printable_lines(self.format(record)) + "\n")
         self.flush()
 
     def flush(self) -> None:
@@ -85,7 +95,7 @@ class _Terminal(logging.Handler):
         self._news = news
 
     def emit(self, record: logging.LogRecord) -> None:
-        stream, text = self._news, record.getMessage()
+        stream, text = self._news, printable_lines(record.getMessage())
         if record.levelno >= logging.WARNING:
             stream, text = sys.stderr, f"{record.levelname.lower()}: {text}"
         tqdm.write(text, file=stream)  # above the progress bar

@@ -14,6 +14,9 @@ from .tokens import TokenLayout
 ROTARY_SETTINGS = ("rope_temperature", "rope_grid_offset", "rope_grid_indexing", "rope_rotate_half", "ref_feat_shape")
 
 
+MOST_BLOCKS = 1024
+
+
 class Role(Enum):
     SIZE = auto()  # a model's name fixes it
     VARIANT = auto()  # it follows the weights, unless the user sets it
@@ -51,6 +54,11 @@ def _positive(name: str, value: float) -> None:
     _require(0 < value < math.inf, f"{name} must be above 0, not {value}")
 
 
+def _depth(name: str, value: int) -> None:
+    _positive(name, value)
+    _require(value <= MOST_BLOCKS, f"{name} {value:,} is past the limit of {MOST_BLOCKS:,} blocks")
+
+
 def _rate(name: str, value: float) -> None:
     _require(0 <= value < 1, f"{name} must be from 0 to below 1, not {value}")
 
@@ -81,7 +89,7 @@ class Architecture:
     in_chans: int = _option(3, Role.INPUT, "in_chans", check=_positive)
     num_classes: int = _option(1000, Role.INPUT, "num_classes")
     embed_dim: int = _option(768, Role.SIZE, "embed_dim", Clash.REFUSED, _positive)
-    depth: int = _option(12, Role.SIZE, "depth", Clash.TENSORS, _positive)
+    depth: int = _option(12, Role.SIZE, "depth", Clash.TENSORS, _depth)
     num_heads: int = _option(12, Role.SIZE, "num_heads", Clash.REFUSED, _positive)
     mlp_ratio: float = _option(4.0, Role.SIZE, "mlp_ratio", Clash.REFUSED, _positive)
     drop_rate: float = _option(0.0, Role.TRAINING, check=_rate)

@@ -1,5 +1,6 @@
 """How an image becomes a model's input at evaluation. It travels with the weights."""
 
+import math
 from dataclasses import dataclass, replace
 from statistics import fmean
 from typing import Literal
@@ -7,11 +8,22 @@ from typing import Literal
 import numpy as np
 import torch
 import torchvision.transforms.v2.functional as vision
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 from torch import Tensor
 from torchvision.transforms import InterpolationMode
 
-from .errors import InputError
+from .errors import InputError, some_of
+
+_LARGEST_ENLARGEMENT = 64  # of a thin strip, in areas of the model's input
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
 
 
 @dataclass(frozen=True)
@@ -21,6 +33,8 @@ class Preprocessing:
     `squash` resizes both sides, where otherwise the shorter side decides. With `border` the longer side does, and the
     rest is filled with the mean colour. timm resizes with Pillow and rounds the crop's corner; transformers resizes
     with torch and rounds it down, and for DINOv3 does so in floating point. `style` follows one of them exactly.
+
+    `value_range` has the values of deep pixels that become 0 and 1, the scale of `mean` and `std`.
     """
 
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
@@ -30,10 +44,12 @@ class Preprocessing:
     squash: bool = False
     style: Literal["timm", "transformers", "transformers_float"] = "timm"
     border: bool = False
+    value_range: tuple[float, float] | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "mean", tuple(self.mean))
         object.__setattr__(self, "std", tuple(self.std))
+        object.__setattr__(self, "value_range", self.value_range and tuple(self.value_range))
 
     def for_channels(self, count: int) -> "Preprocessing":
         mean, std = (values if len(values) == count else (fmean(values),) * count for values in (self.mean, self.std))
@@ -42,11 +58,36 @@ class Preprocessing:
     def resized_shape(self, shape: tuple[int, int]) -> tuple[int, int]:
         return int(shape[0] / self.crop_pct + 1e-6), int(shape[1] / self.crop_pct + 1e-6)
 
-    def apply(self, image: Image.Image | Tensor, shape: tuple[int, int]) -> Tensor:
-        """A tensor is [..., channels, height, width], as bytes or as floats from 0 to 1."""
+    def apply(self, image: Image.Image | np.ndarray | Tensor, shape: tuple[int, int]) -> Tensor:
+        """An array is [height, width] or [height, width, channels], with a file's own values.
+
+        A tensor is [..., channels, height, width], as bytes or as floats from 0 to 1.
+        """
         if isinstance(image, Image.Image):
-            image = with_channels(ImageOps.exif_transpose(image), len(self.mean))
+            image = upright(image)
+            is_kept = self.value_range is not None and is_deep(image)
+            image = np.asarray(image) if is_kept else with_channels(image, len(self.mean))
+        if isinstance(image, np.ndarray):
+            image = self.scaled(np.atleast_3d(image))
         return self.normalise(self.fit(image, shape))
+
+    def scaled(self, values: np.ndarray) -> Tensor:
+        """From [..., height, width, channels] to floats [..., channels, height, width] on the scale of 0 to 1.
+
+        Bytes always span 0 to 255. Without a range, unsigned integers span their type, and others stay as they are.
+        What is not finite becomes its channel's mean.
+        """
+        has_range = self.value_range is not None and values.dtype not in (np.uint8, np.bool_)
+        low, high = 0.0, float(np.iinfo(values.dtype).max if values.dtype.kind == "u" else 1)
+        if has_range and self.value_range is not None:
+            low, high = self.value_range
+        precise = torch.from_numpy(values.astype(np.result_type(values.dtype, np.float32).newbyteorder("=")))
+        is_finite = precise.isfinite() if values.dtype.kind == "f" else None
+        pixels = precise.sub_(low).div_(high - low)
+        pixels = (pixels.clamp_(0, 1) if has_range else pixels).float()
+        if is_finite is not None:
+            pixels = torch.where(is_finite, pixels, torch.tensor(self.for_channels(values.shape[-1]).mean))
+        return pixels.movedim(-1, -3)
 
     def fit(self, image: Image.Image | Tensor, shape: tuple[int, int]) -> Image.Image | Tensor:
         if self.style != "timm" and isinstance(image, Image.Image):
@@ -54,11 +95,20 @@ class Preprocessing:
         if self.style == "transformers_float":
             image = vision.to_dtype(image, torch.float32, scale=True)
         size = self._size_for(vision.get_size(image), shape)
-        image = vision.resize(image, size, InterpolationMode(self.interpolation), antialias=True)
+        if math.prod(size) > max(_LARGEST_ENLARGEMENT * math.prod(shape), math.prod(old := vision.get_size(image))):
+            # Nearly all of it would be cropped away, after gigabytes were filled.
+            kept = [min(side, math.ceil(side * 4 * at / new)) for side, at, new in zip(old, shape, size, strict=True)]
+            size = [max(1, round(new * part / side)) for new, part, side in zip(size, kept, old, strict=True)]
+            image = vision.center_crop(image, kept)
+        image = vision.resize(image, size, self.resampling(image), antialias=True)
         if size[0] < shape[0] or size[1] < shape[1]:
             image = self._padded(image, max(0, shape[0] - size[0]), max(0, shape[1] - size[1]))
         (height, width), halve = vision.get_size(image), round if self.style == "timm" else int
         return vision.crop(image, halve((height - shape[0]) / 2), halve((width - shape[1]) / 2), *shape)
+
+    def resampling(self, image: Image.Image | Tensor) -> InterpolationMode:
+        is_pillows_own = self.interpolation in ("lanczos", "box", "hamming") and self.style == "timm"
+        return InterpolationMode("bicubic" if is_pillows_own and isinstance(image, Tensor) else self.interpolation)
 
     def _size_for(self, old: list[int], shape: tuple[int, int]) -> list[int]:
         height, width = self.resized_shape(shape)
@@ -90,20 +140,39 @@ class Preprocessing:
         return (255 * pixels.nan_to_num().clamp(0, 1)).round().to(torch.uint8).contiguous().numpy()
 
     def __str__(self) -> str:
-        mean, std = (", ".join(f"{value:.3g}" for value in values) for values in (self.mean, self.std))
+        mean, std = (some_of([f"{value:.3g}" for value in values], 4) for values in (self.mean, self.std))
         manner = "; padded to a border" if self.border else "; squashed" if self.squash else ""
-        return f"mean {mean}; deviation {std}; {self.interpolation}; crop {self.crop_pct:.3g}{manner}"
+        values = "values from {:g} to {:g}; ".format(*self.value_range) if self.value_range else ""
+        return f"{values}mean {mean}; deviation {std}; {self.interpolation}; crop {self.crop_pct:.3g}{manner}"
+
+
+def upright(image: Image.Image) -> Image.Image:
+    """As a viewer shows it. Pillow's `exif_transpose` also writes the other tags again, and fails on a mistyped one."""
+    image.load()
+    orientation = image.getexif().get(ExifTags.Base.Orientation)
+    if orientation not in _UPRIGHT:
+        return image
+    turned = image.transpose(_UPRIGHT[orientation])
+    turned.info = {name: value for name, value in turned.info.items() if name == "transparency"}
+    return turned
+
+
+def is_deep(image: Image.Image) -> bool:
+    return image.mode.startswith("I") or image.mode == "F"
+
+
+def cut_to_bytes(values: np.ndarray) -> np.ndarray:
+    """What becomes of deep pixels when the weights record no range. Stored runs depend on this rule."""
+    white = 65535 if values.dtype.kind != "f" else 1 if values.max() <= 1 else 255
+    return np.nan_to_num(values.astype(np.float32) * (255 / white)).round().clip(0, 255).astype(np.uint8)
 
 
 def with_channels(image: Image.Image, channels: int) -> Image.Image:
     """8-bit grey or RGB, with anything transparent laid on white."""
     if channels not in (1, 3):
-        raise InputError(f"images have 1 or 3 channels. For in_chans={channels}, use a Dataset that gives tensors.")
-    if image.mode.startswith("I") or image.mode == "F":
-        # Pillow's own conversion cuts these off at 255.
-        values = np.asarray(image, dtype=np.float32)
-        white = 65535 if image.mode != "F" else 1 if values.max() <= 1 else 255
-        image = Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+        raise InputError(f"a PIL image has 1 or 3 channels. For in_chans={channels}, give an array.")
+    if is_deep(image):  # Pillow's own conversion cuts these off at 255
+        image = Image.fromarray(cut_to_bytes(np.asarray(image)))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     mode = "L" if channels == 1 else "RGB"

@@ -4,13 +4,17 @@ from .blueprint import Blueprint, join_world, open_config_weights
 from .class_matching import as_two_classes, match_classes, rows_named
 from .feeding import Feed, Feeder
 from .network import Network, assemble, saved_masks
+from .pixel_scale import with_measured_scale, with_stored_scale
 from .placing import place, planned_model
+from .reading import Read, Reading
 
 __all__ = [
     "Blueprint",
     "Feed",
     "Feeder",
     "Network",
+    "Read",
+    "Reading",
     "as_two_classes",
     "assemble",
     "join_world",
@@ -20,4 +24,6 @@ __all__ = [
     "planned_model",
     "rows_named",
     "saved_masks",
+    "with_measured_scale",
+    "with_stored_scale",
 ]

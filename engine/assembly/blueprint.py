@@ -1,7 +1,7 @@
 """The config's ViT before it is built: its arguments, its weights and its grid."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -27,6 +27,7 @@ class Blueprint:
     arguments: dict[str, Any]
     weights: Weights | None
     makes_head_from_text: bool = False
+    measured: Mapping[str, Any] = field(default_factory=dict)  # fields of the preprocessing, from deep pixels
 
     @classmethod
     def for_training(
@@ -112,9 +113,14 @@ class Blueprint:
         return self.create(Grid(device="meta"))
 
     def preprocessing(self, of_data: Preprocessing | None, channels: int) -> Preprocessing:
-        """It follows the config, then the weights, then the data set."""
-        usual = (self.weights and self.weights.preprocessing) or of_data or Preprocessing()
-        given = {name: getattr(self.config.data, name) for name in ("mean", "std", "crop_pct", "interpolation")}
+        """It follows the config, then what was measured, then the weights, then the data set."""
+        data = self.config.data
+        usual = replace((self.weights and self.weights.preprocessing) or of_data or Preprocessing(), **self.measured)
+        given = {name: getattr(data, name) for name in ("mean", "std", "crop_pct", "interpolation", "value_range")}
+        if (span := data.value_range or usual.value_range) and not all(0 <= mean <= 1 for mean in data.mean):
+            low, high = span  # both are in the files' own units
+            given["mean"] = [(mean - low) / (high - low) for mean in data.mean]
+            given["std"] = [std / (high - low) for std in data.std]
         return replace(usual, **{name: value for name, value in given.items() if value}).for_channels(channels)
 
 

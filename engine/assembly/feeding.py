@@ -1,6 +1,5 @@
 """Samples as a task's batches."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,20 +13,16 @@ from ..config import AugmentConfig
 from ..data import (
     Batch,
     Batches,
-    MaskTransform,
     Order,
     Samples,
     Targets,
-    Transform,
     Windows,
     blank_label,
-    checked_label,
+    gives_finished_inputs,
     item_and_label,
 )
-from ..tasks import mixing_for
 from .network import Network
-
-Read = Callable[[int], tuple[Tensor, Targets]]
+from .reading import Read, Reading
 
 
 @dataclass(frozen=True)
@@ -52,56 +47,45 @@ class Feeder:
         self._network, self._task, self._config = network, network.task, network.blueprint.config
 
     def for_training(self, samples: Samples, order: Order) -> Batches:
-        config, kind = self._config, self._task.labels
-        read = self._masked(samples, config.augment) if kind == "mask" else self._whole(samples, config.augment, True)
-        mix = mixing_for(self._task, config)
-        return Batches(read, self._blank(samples, True), order, self._network.grid, config.data, True, config.seed, mix)
+        augment = self._config.augment
+        if (augment.mixup or augment.cutmix) and not self._task.mixes:
+            raise InputError(
+                "augment.mixup and augment.cutmix are for classification, multilabel and Tasks that set `mixes`. "
+                "Set both to 0."
+            )
+        reading = self._reading(samples, augment)
+        return self._batches(reading, reading.for_training(samples, self._task.labels), samples, order, True)
 
     def for_evaluation(self, samples: Samples, labelled: bool = True) -> Feed:
         """In the data's order, and no more at once than a pass of training has."""
         network, train, data = self._network, self._config.train, self._config.data
-        windows = None
+        reading, windows = self._reading(samples, None), None
         if self._task.labels == "mask":
             classes = len(network.names) if labelled else None
-            windows = Windows(samples, classes, self._mask_transform(None), data.window_overlap, network.grid.world)
-            read = self._windowed(windows, labelled)
+            windows = Windows(samples, classes, reading.mask_transform(), data.window_overlap, network.grid.world)
+            read: Read = windows.read
         else:
-            read = self._whole(samples, None, labelled)
+            read = reading.whole(samples, self._task.labels if labelled else "none")
         order = Order(len(samples if windows is None else windows), -(-train.batch_size // train.accumulation))
-        return Feed(Batches(read, self._blank(samples, labelled), order, network.grid, data), len(samples), windows)
+        return Feed(self._batches(reading, read, samples, order, labelled), len(samples), windows)
 
-    def _whole(self, samples: Samples, augment: AugmentConfig | None, labelled: bool) -> Read:
-        network, kind = self._network, self._task.labels if labelled else "none"
-        transform = Transform(network.input, network.preprocessing, self._config.data, augment)
+    def _reading(self, samples: Samples, augment: AugmentConfig | None) -> Reading:
+        network, data = self._network, self._config.data
+        is_finished = data.source == "custom" and gives_finished_inputs(samples)
+        return Reading(
+            network.input, network.preprocessing, data, network.names, network.resizes_masks, augment, is_finished
+        )
 
-        def read(index: int) -> tuple[Tensor, Targets]:
-            item, label = item_and_label(samples, index, kind)
-            label = checked_label(kind, label, network.names, index)
-            return transform(item), self._targets(label, labelled)
+    def _batches(self, reading: Reading, read: Read, samples: Samples, order: Order, labelled: bool) -> Batches:
+        def with_targets(index: int) -> tuple[Tensor, Targets]:
+            inputs, label = read(index)
+            return inputs, self._targets(label, labelled)
 
-        return read
-
-    def _masked(self, samples: Samples, augment: AugmentConfig) -> Read:
-        transform = self._mask_transform(augment)
-
-        def read(index: int) -> tuple[Tensor, Targets]:
-            item, label = item_and_label(samples, index, "mask")
-            mask = checked_label("mask", label, self._network.names, index)
-            inputs, mask = transform.augmented(*transform.decode(item, mask, index))
-            return inputs, self._targets(mask, True)
-
-        return read
-
-    def _windowed(self, windows: Windows, labelled: bool) -> Read:
-        def read(index: int) -> tuple[Tensor, Targets]:
-            inputs, mask = windows.read(index)
-            return inputs, self._targets(mask, labelled)
-
-        return read
-
-    def _mask_transform(self, augment: AugmentConfig | None) -> MaskTransform:
-        network = self._network
-        return MaskTransform(network.input, network.preprocessing, self._config.data, network.resizes_masks, augment)
+        grid, config, trains = self._network.grid, self._config, reading.augment is not None
+        seed = config.seed if trains else 0
+        blank = torch.zeros(reading.spec.sample_shape, dtype=torch.uint8 if reading.as_bytes else torch.float32)
+        blanks, finishing = (blank, self._blank_targets(samples, labelled)), reading.finishing(grid.device, seed)
+        return Batches(with_targets, blanks, order, grid, config.data, finishing, trains, seed)
 
     def _targets(self, label: Any, labelled: bool) -> Targets:
         if not labelled and self._task.labels != "none":
@@ -111,16 +95,13 @@ class Feeder:
             raise InputError(f"{type(self._task).__name__}.targets should return a dict of tensors")
         return targets
 
-    def _blank(self, samples: Samples, labelled: bool) -> tuple[Tensor, Targets]:
-        """It also shows a rank that has no sample what the others' targets look like."""
+    def _blank_targets(self, samples: Samples, labelled: bool) -> Targets:
+        """They also show a rank that has no sample what the others' targets look like."""
         network, kind = self._network, self._task.labels
-        inputs, label = (
-            torch.zeros(network.input.sample_shape),
-            blank_label(kind, network.names, network.input.image_shape),
-        )
         if not len(samples):
-            return inputs, {}
+            return {}
+        label = blank_label(kind, network.names, network.input.image_shape)
         with host_generators_restored():
             if kind == "any" and labelled:
                 label = item_and_label(samples, 0, kind)[1]
-            return inputs, self._targets(label, labelled)
+            return self._targets(label, labelled)

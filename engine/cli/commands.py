@@ -16,7 +16,8 @@ from ...models.weights import export as export_weights
 from .. import inference, planning
 from ..assembly import Blueprint, open_config_weights, planned_model
 from ..config import Config, load_config
-from ..messages import launched_rank
+from ..messages import launched_rank, printable, printable_lines
+from ..previewing import Preview, unreadable_samples, write_sheet
 from ..tasks import TASKS, task_for
 from ..training import run_config
 from .embeddings import write_embeddings
@@ -26,6 +27,20 @@ from .reports import scores_as_text
 
 def train(options: Namespace) -> None:
     run_config(load_config(options.config, options.set))
+
+
+def data(options: Namespace) -> int:
+    config = load_config(options.config, options.set)
+    preview = Preview.of(config)
+    print(preview.summary(), flush=True)
+    problems = unreadable_samples(preview) if options.check else []
+    if options.check:
+        total = len(preview.data.splits.train) + len(preview.data.splits.val)
+        print("\n".join([*map(printable, problems), f"{len(problems):,} of {total:,} samples cannot be used."]))
+    if options.sheet:
+        write_sheet(preview, Path(options.sheet))
+        print(f"Wrote {options.sheet}")
+    return int(bool(problems))
 
 
 def models(options: Namespace) -> None:
@@ -99,7 +114,14 @@ def eval(options: Namespace) -> None:
         kind = "class" if options.knn else task_for(_inference_config(options, task, {}).task).labels
         folder = "masks" if kind == "mask" else "video" if weights.facts.get("num_frames") else "folder"
         data = {"source": "list" if Path(options.data).is_file() else folder, "root": options.data}
-        data |= {"train": None, "val": None} | ({} if options.knn else {"val_fraction": 0})
+        data |= {"train": None, "val": None}
+        if _names_shards(options.data):
+            data |= (
+                {"source": "shards"}
+                if Path(options.data).is_dir()
+                else {"source": "shards", "root": None, "train": options.data}
+            )
+        data |= {} if options.knn else {"val_fraction": 0}
     elif options.config is None and run_config.is_file():
         data = load_config(str(run_config)).data.model_dump()
     elif options.config is None and not any(word.startswith("data.") for word in options.set):
@@ -110,6 +132,12 @@ def eval(options: Namespace) -> None:
         if options.output:
             with replacing(Path(options.output)) as partial:
                 partial.write_text(json.dumps({**evaluation.scores, "classes": classes}, indent=2) + "\n")
+
+
+def _names_shards(name: str) -> bool:
+    if not Path(name).is_dir():
+        return bool({".tar", ".tgz"} & set(Path(name).suffixes))
+    return any(Path(name).glob("*.tar")) and not any(Path(name).glob("*/"))
 
 
 def predict(options: Namespace) -> None:
@@ -134,7 +162,7 @@ def embed(options: Namespace) -> None:
 
 
 def inspect(options: Namespace) -> None:
-    print(describe(*_opened(options)))
+    print(printable_lines(describe(*_opened(options))))
 
 
 def export(options: Namespace) -> None:

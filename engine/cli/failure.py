@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from ...models.errors import InputError
+from ..messages import printable_lines
 
 _LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|Timed out|Application timeout|Socket (closed|Timeout)")
 _OUT_OF_MEMORY = (
@@ -35,7 +36,7 @@ def run_reporting_failure(command: Callable[[], int | None]) -> int:
     except Exception as error:
         status = 1
         if _is_first_on_this_node():
-            print(_message(error), file=sys.stderr, flush=True)
+            print(printable_lines(_message(error)), file=sys.stderr, flush=True)
         else:
             time.sleep(1)  # torchrun ends all ranks once one exits, and the first may still be writing
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 _WEIGHTS = "a file, a folder, a run, a Hugging Face id or a timm name"
+_CONFIG = "a YAML or Python file, or a shipped one's name"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -48,16 +49,18 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument("--ema", action="store_true", help="take the averaged weights")
             sub.add_argument("--best", action="store_true", help="take a run's best checkpoint, not its last")
         if config:
-            sub.add_argument(
-                "--config", required=name in ("train", "verify"), help="a YAML or Python file, or a shipped one's name"
-            )
+            sub.add_argument("--config", required=name in ("train", "verify"), help=_CONFIG)
             sub.add_argument("--nproc", type=_count, default=1, help="the number of processes")
-        if config or name in ("export", "inspect"):
+        if config or name in ("data", "export", "inspect"):
             sub.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change a config key")
         return sub
 
     train = command("train", "train a model, or continue a run", config=True)
     train.add_argument("--max-restarts", type=int, default=0, help="with --nproc: how often to restart after a failure")
+    data = command("data", "show how a config's data is understood, without training")
+    data.add_argument("--config", required=True, help=_CONFIG)
+    data.add_argument("--check", action="store_true", help="decode every file, on all cores, and name the unusable")
+    data.add_argument("--sheet", metavar="FILE", help="draw augmented training samples with their labels, as a .png")
     command("models", "list the models")
     command("verify", "compare a config's model on its grid with timm, also in its own precision", config=True)
 
@@ -73,7 +76,7 @@ def _parser() -> argparse.ArgumentParser:
     score = command("eval", "score weights, overall and for each class", config=True, weights=True)
     score.add_argument(
         "--data",
-        help="a folder of classes, of images and masks, or a CSV list (default: the config's or the run's data)",
+        help="a folder of classes, of images and masks, a CSV list or shards (default: the config's or the run's data)",
     )
     score.add_argument("--output", help="also write the scores to this JSON file")
 

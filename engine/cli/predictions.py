@@ -3,7 +3,7 @@
 import csv
 import json
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
@@ -11,8 +11,7 @@ from typing import Any, TextIO
 from ...models import InputError
 from ...models.atomic import replacing
 from ..inference import Prediction
-from ..messages import log
-from .reports import printable
+from ..messages import log, printable
 
 _FORMS = {".csv": "csv", ".jsonl": "jsonl"}
 
@@ -51,7 +50,6 @@ def _write_pictures(predictions: Iterable[Prediction], output: str | None) -> No
 
 
 def _write_table(predictions: Iterable[Prediction], file: TextIO, form: str) -> None:
-    table = csv.writer(file, lineterminator="\n")
     for number, prediction in enumerate(predictions):
         path, record = str(prediction.path), prediction.record
         if form == "jsonl":
@@ -59,10 +57,16 @@ def _write_table(predictions: Iterable[Prediction], file: TextIO, form: str) -> 
         elif form == "csv":
             titles, cells = zip(("path", _inert(path)), *_cells(record), strict=True)
             if not number:
-                table.writerow(map(_inert, titles))
-            table.writerow(cells)
+                _write_row(file, [_inert(title) for title in titles])
+            _write_row(file, cells)
         else:
             print(printable(f"{path}: {_text(record)}"), file=file)
+
+
+def _write_row(file: TextIO, cells: Sequence[str]) -> None:
+    """csv quotes only the line ending that it writes, and a reader ends the row at either kind."""
+    has_return = any("\r" in cell for cell in cells)
+    csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_ALL if has_return else csv.QUOTE_MINIMAL).writerow(cells)
 
 
 def _cells(record: dict[str, Any]) -> Iterator[tuple[str, str]]:

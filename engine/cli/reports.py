@@ -1,9 +1,9 @@
 """Scores as text."""
 
-import re
 from typing import Any
 
 from ..inference import Evaluation
+from ..messages import printable
 from ..tasks import score_text, score_title, value_text
 
 _LONGEST_NAME = 40
@@ -19,10 +19,6 @@ def scores_as_text(evaluation: Evaluation, classes: list[dict[str, Any]]) -> str
         lines.append("  ".join(score_text(name, value) for name, value in scores.items() if name not in chief))
     overall = "  ".join(score_text(name, scores[name]) for name in chief)
     return "\n".join([*lines, f"{overall}  ({evaluation.scores['samples']:,} samples)"])
-
-
-def printable(text: str) -> str:
-    return re.sub("[\x00-\x1f\x7f-\x9f\ud800-\udfff]", "?", text)
 
 
 def _table(classes: list[dict[str, Any]]) -> list[str]:

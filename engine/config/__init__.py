@@ -3,8 +3,10 @@
 from .loading import load_config, shipped_configs
 from .schema import AugmentConfig, Config, DataConfig, OptimizerConfig, ParallelConfig, TrainConfig
 from .task_schema import TaskConfig, TaskObject
+from .yaml_reader import RUN_HEADER
 
 __all__ = [
+    "RUN_HEADER",
     "AugmentConfig",
     "Config",
     "DataConfig",

@@ -18,6 +18,8 @@ from .yaml_reader import read_assignment, read_yaml
 
 _SHIPPED = Path(configs.__file__).parent
 _SUFFIXES = (".yaml", ".yml", ".py")
+_MOST_BASES = 100
+_LONGEST_QUOTE = 200
 
 
 def load_config(
@@ -33,10 +35,10 @@ def load_config(
     """
     path = None
     if source is None or isinstance(source, Mapping):
-        document = _with_bases(Document(dict(source or {})), Path(), (), processes)
+        document = _Inheritance(processes).with_bases(Document(dict(source or {})), Path())
     else:
         path = find_config(os.fspath(source), Path())
-        document = _read_with_bases(path, (), processes)
+        document = _Inheritance(processes).read(path)
     for layer in (Document.of_overrides(given or {}), *map(read_assignment, assignments)):
         document = document.overlaid_with(layer)
     # A section whose lines are all commented out reads as null.
@@ -70,22 +72,32 @@ def find_config(name: str, folder: Path, but_not: Sequence[Path] = ()) -> Path:
     raise InputError(f"{found[0]} inherits from itself")
 
 
-def _read_with_bases(path: Path, children: tuple[Path, ...], processes: int | None) -> Document:
-    text = read_text(path, limit_mb=4)
-    document = read_python(text, path, processes) if path.suffix.lower() == ".py" else read_yaml(text, str(path))
-    return _with_bases(document, path.parent, (*children, path.resolve()), processes)
+class _Inheritance:
+    """Each file is read once, however many others name it as their base."""
 
+    def __init__(self, processes: int | None) -> None:
+        self._processes = processes
+        self._read: dict[Path, Document] = {}
 
-def _with_bases(document: Document, folder: Path, children: tuple[Path, ...], processes: int | None) -> Document:
-    bases = document.values.pop("base", None) or []
-    merged = Document()
-    for base in bases if isinstance(bases, list) else [bases]:
-        try:
-            found = find_config(str(base), folder, but_not=children)
-        except InputError as error:
-            raise InputError(f"{document.origin(('base',)) or 'base'}: {error}") from None
-        merged = merged.overlaid_with(_read_with_bases(found, children, processes))
-    return merged.overlaid_with(document)
+    def read(self, path: Path, children: tuple[Path, ...] = ()) -> Document:
+        if (place := path.resolve()) not in self._read:
+            if len(children) >= _MOST_BASES:
+                raise InputError(f"{children[0]} has a chain of more than {_MOST_BASES} bases")
+            text, is_python = read_text(path, limit_mb=4), path.suffix.lower() == ".py"
+            document = read_python(text, path, self._processes) if is_python else read_yaml(text, str(path))
+            self._read[place] = self.with_bases(document, path.parent, (*children, place))
+        return self._read[place]
+
+    def with_bases(self, document: Document, folder: Path, children: tuple[Path, ...] = ()) -> Document:
+        bases = document.values.pop("base", None) or []
+        merged = Document()
+        for base in bases if isinstance(bases, list) else [bases]:
+            try:
+                found = find_config(str(base), folder, but_not=children)
+            except InputError as error:
+                raise InputError(f"{document.origin(('base',)) or 'base'}: {error}") from None
+            merged = merged.overlaid_with(self.read(found, children))
+        return merged.overlaid_with(document)
 
 
 def _section(path: tuple[str, ...]) -> type[BaseModel] | None:
@@ -115,4 +127,5 @@ def _explain(error: Any, document: Document, file: str) -> str:
         problem = "should be a section of keys"
     if error["type"] == "value_error" and path == ("task",):  # about several of its keys
         return f"{where}: {problem}"
-    return f"{where}: {key} {problem}, not {error['input']!r}" if path else f"{where}: {problem}"
+    quoted = text if len(text := repr(error["input"])) <= _LONGEST_QUOTE else f"{text[:_LONGEST_QUOTE]}..."
+    return f"{where}: {key} {problem}, not {quoted}" if path else f"{where}: {problem}"

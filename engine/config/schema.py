@@ -110,6 +110,7 @@ SourceName = Literal[
     "list",
     "masks",
     "video",
+    "shards",
     "custom",
 ]
 
@@ -117,6 +118,7 @@ SourceName = Literal[
 class ColumnsConfig(Section):
     path: Text | None = None
     label: Texts = []
+    split: Text | None = None
 
 
 def _mask_value(value: Any) -> Any:
@@ -134,6 +136,12 @@ def _mask_value(value: Any) -> Any:
 def _ignore_value(value: Any) -> Any:
     word = "none" if value is None else str(value).lower()
     return word if word in ("auto", "none") else _mask_value(value)
+
+
+def _rising(bounds: list[float] | None) -> list[float] | None:
+    if bounds is not None and (len(bounds) != 2 or bounds[0] >= bounds[1]):
+        raise ValueError("should be [lowest, highest]")
+    return bounds
 
 
 class DataConfig(Section):
@@ -156,6 +164,7 @@ class DataConfig(Section):
     ignore_value: Annotated[int | str, BeforeValidator(_ignore_value)] = "auto"
     fit: Annotated[Literal["windows", "resize"], AnyCase] | None = None
     window_overlap: Annotated[float, Field(ge=0, le=0.9)] = 0.25
+    value_range: Annotated[list[float] | None, AfterValidator(_rising)] = None
     mean: Annotated[list[float], BeforeValidator(as_list)] = []
     std: Annotated[list[Positive], BeforeValidator(as_list)] = []
     crop_pct: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -167,6 +176,8 @@ class AugmentConfig(Section):
     scale: tuple[Positive, Chance] = (0.08, 1.0)
     padding: Whole = 4
     hflip: Chance = 0.0
+    vflip: Chance = 0.0
+    quarter_turns: bool = False
     color_jitter: Amount = 0.0
     auto_augment: str | None = None
     random_erasing: Chance = 0.0
@@ -174,6 +185,10 @@ class AugmentConfig(Section):
     cutmix: Amount = 0.0
     mix_prob: Chance = 1.0
     repeats: Count = 1
+
+
+def _steps_to_profile(value: Any) -> Any:
+    return {"true": 3, "false": 0, "none": 0}.get(str(value).lower(), value)
 
 
 class TrainConfig(Section):
@@ -199,6 +214,7 @@ class TrainConfig(Section):
     eval_every_epochs: Count = 1
     eval_every_steps: Count | None = None
     patience: Count | None = None
+    profile: Annotated[Whole, BeforeValidator(_steps_to_profile)] = 0
 
 
 class OptimizerConfig(Section):
@@ -267,6 +283,9 @@ class Config(Section):
         own = self.task.own
         settings["task"]["own"] = own if own is None or isinstance(own, str) else type(own).__name__
         for split, value in (("train", self.data.train), ("val", self.data.val)):
+            if self.data.source == "shards" and isinstance(value, list | tuple):
+                settings["data"][split] = list(map(str, value))
+                continue
             value = as_text(value)
             settings["data"][split] = value if value is None or isinstance(value, str) else type(value).__name__
         settings["model"] = {name: value for name, value in settings["model"].items() if value is not None}

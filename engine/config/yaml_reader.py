@@ -10,10 +10,13 @@ from ...models.errors import InputError
 from .document import Document, KeyPath
 
 _MOST_VALUES = 200_000  # a few aliases can expand without end
+_LETTERS_A_VALUE = 100  # a long text counts for several
+RUN_HEADER = "# vit2d run folder"
 
 
 def read_yaml(text: str, name: str) -> Document:
-    reader = _Reader(name)
+    """A run's own config is already resolved, so `${X}` in it is text."""
+    reader = _Reader(name, expands=not (text.startswith(RUN_HEADER) and os.path.basename(name) == "config.yaml"))
     # Text copied from a web page has no-break spaces where YAML needs plain ones.
     values = reader.read(re.sub(r"(?m)^[ \xa0]+|[:,-]\xa0", lambda found: found[0].replace("\xa0", " "), text))
     if not isinstance(values, dict):
@@ -33,15 +36,29 @@ def read_assignment(assignment: str) -> Document:
     return Document.of_key(key, value, f"--set {key}")
 
 
+class _TooManyValues(Exception):
+    pass
+
+
+class _CountingLoader(yaml.SafeLoader):
+    _nodes = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self._nodes += 1
+        if self._nodes > _MOST_VALUES:
+            raise _TooManyValues
+        return super().compose_node(parent, index)
+
+
 class _Reader:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, expands: bool = True) -> None:
         self.origins: dict[KeyPath, str] = {}
-        self._name = name
+        self._name, self._expands = name, expands
         self._values = 0
 
     def read(self, text: str) -> Any:
         try:
-            node = yaml.compose(text, Loader=yaml.SafeLoader)
+            node = yaml.compose(text, Loader=_CountingLoader)
             return None if node is None else self._value(node, ())
         except yaml.MarkedYAMLError as error:
             line = error.problem_mark.line + 1 if error.problem_mark else 1
@@ -50,13 +67,15 @@ class _Reader:
             raise InputError(f"{self._name}:{line}: {problem}") from None
         except yaml.YAMLError as error:
             raise InputError(f"{self._name} is not YAML: {str(error).splitlines()[0]}") from None
+        except _TooManyValues:
+            raise InputError(f"{self._name} holds more than the limit of {_MOST_VALUES:,} values") from None
         except RecursionError:
             raise InputError(f"{self._name} is nested without end") from None
 
     def _value(self, node: yaml.Node, path: KeyPath) -> Any:
-        self._values += 1
+        self._values += 1 + (len(node.value) // _LETTERS_A_VALUE if isinstance(node, yaml.ScalarNode) else 0)
         if self._values > _MOST_VALUES:
-            raise InputError(f"{self._name} holds more than the limit of {_MOST_VALUES:,} values")
+            raise _TooManyValues
         if not re.fullmatch(r"tag:yaml.org,2002:\w+", node.tag):
             raise InputError(f"{self._where(node)}: the tag {node.tag} is not allowed in a config")
         if isinstance(node, yaml.SequenceNode):
@@ -65,13 +84,17 @@ class _Reader:
             return self._mapping(node, path)
         if node.tag.endswith(":null"):
             return None
+        if not self._expands:
+            return node.value
         return re.sub(r"\$\{(\w+)\}", lambda found: self._variable(found[1], node), node.value)
 
     def _mapping(self, node: yaml.MappingNode, path: KeyPath) -> dict[str, Any]:
         merged: dict[str, Any] = {}
         own: dict[str, Any] = {}
         for key_node, value_node in node.value:
-            key = str(key_node.value)
+            if not isinstance(key_node, yaml.ScalarNode):
+                raise InputError(f"{self._where(key_node)}: a key should be a name, and this is a list or a section")
+            key = key_node.value
             if key == "<<":
                 others = self._value(value_node, path)
                 for other in others if isinstance(others, list) else [others]:

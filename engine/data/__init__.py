@@ -1,14 +1,19 @@
 """Samples in: sources, their order, decoding and augmentation, and batches for the grid."""
 
-from .batches import Batch, Batches, Mix, Targets
+from .batches import Batch, Batches
 from .builtin import CLASS_COUNTS
+from .class_checks import are_grouped, refuse_unlikely_classes
+from .files import DamagedSample
+from .finishing import Finishing, Targets
 from .labels import LABEL_KINDS, LabelKind, blank_label, checked_label, item_and_label, read_labels
 from .masks import IGNORED, MaskCoding
 from .order import Order
 from .segmenting import MaskTransform, Window, Windows
-from .sources import IMAGE_SUFFIXES, VIDEO_SUFFIXES, files_under, open_data
+from .sources import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Walk, files_under, open_data, suffixes_for
 from .splits import Files, Relabelled, Samples, Splits, at_most, known_labels
-from .transforms import Transform
+from .survey import Survey, gives_finished_inputs, survey
+from .transforms import Transform, can_travel_as_bytes
+from .workers import Workers, cores_of_the_job
 
 __all__ = [
     "CLASS_COUNTS",
@@ -18,25 +23,36 @@ __all__ = [
     "VIDEO_SUFFIXES",
     "Batch",
     "Batches",
+    "DamagedSample",
     "Files",
+    "Finishing",
     "LabelKind",
     "MaskCoding",
     "MaskTransform",
-    "Mix",
     "Order",
     "Relabelled",
     "Samples",
     "Splits",
+    "Survey",
     "Targets",
     "Transform",
+    "Walk",
     "Window",
     "Windows",
+    "Workers",
+    "are_grouped",
     "at_most",
     "blank_label",
+    "can_travel_as_bytes",
     "checked_label",
+    "cores_of_the_job",
     "files_under",
+    "gives_finished_inputs",
     "item_and_label",
     "known_labels",
     "open_data",
     "read_labels",
+    "refuse_unlikely_classes",
+    "suffixes_for",
+    "survey",
 ]

@@ -3,25 +3,25 @@
 Rows that split the same samples' tokens each decode them, which is cheaper than sending images of that size.
 """
 
-import os
-import signal
+import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
 from ...models.errors import InputError
 from ...models.parallel import Grid, host_generators_restored, reseed_host
 from ..config import DataConfig
-from .images import DamagedSample
+from .files import DamagedSample
+from .finishing import Finishing, Targets
 from .order import Order
 from .packing import Field, pack, unpack
+from .workers import Workers, default_workers
 
-Targets = dict[str, Tensor]
-# Blends samples 2k and 2k+1 of (step, inputs, targets, valid) in place, and gives their new targets.
-Mix = Callable[[int, Tensor, Targets, Tensor], Targets]
+_VALID = "is a valid sample"
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Batch:
     first_sample: int  # its position in the global batch
     global_size: int
     damaged: list[str] = field(default_factory=list)  # what this rank found
+    waited: float = 0  # seconds, for the loader
 
     def parts(self, count: int) -> Iterator["Batch"]:
         start = 0
@@ -53,10 +54,12 @@ class _Part:
     inputs: Tensor
     packed: Tensor  # the targets and the validity, so that they take one copy and one collective
     fields: list[Field]
+    drawn: dict[str, Tensor]
     damaged: list[str]
 
     def pin_memory(self) -> "_Part":
-        return replace(self, inputs=self.inputs.pin_memory(), packed=self.packed.pin_memory())
+        drawn = {name: tensor.pin_memory() for name, tensor in self.drawn.items()}
+        return replace(self, inputs=self.inputs.pin_memory(), packed=self.packed.pin_memory(), drawn=drawn)
 
 
 @dataclass
@@ -68,34 +71,37 @@ class Batches(Dataset[_Part | str]):
     order: Order
     grid: Grid
     data: DataConfig
+    finishing: Finishing
     training: bool = False
     seed: int = 0
-    mix: Mix | None = None
+    _kept: Workers | None = None
+
+    @property
+    def workers(self) -> int:
+        if self.data.workers is not None:
+            return self.data.workers
+        return default_workers() if self.grid.transport.runs_ahead else 0
+
+    @contextmanager
+    def workers_kept(self) -> Iterator[None]:
+        """From one epoch to the next. They start when they are first needed."""
+        self._kept = self._new_workers(self.order.steps_per_epoch)
+        try:
+            yield
+        finally:
+            self._kept = None
 
     def between(self, first_step: int, last_step: int) -> Iterator[Batch]:
-        steps, device = range(first_step, last_step + 1), self.grid.device
-        workers = self._workers()
-        loader = DataLoader(
-            self,
-            batch_size=None,
-            sampler=steps,
-            num_workers=workers,
-            pin_memory=device.type == "cuda",
-            worker_init_fn=_leave_signals_to_the_trainer,
-            multiprocessing_context="fork" if workers else None,  # a user's Dataset need not be picklable
-        )
-        for step, part in zip(steps, loader, strict=True):
-            if isinstance(part, str):
-                raise InputError(part)
-            size = self.order.batch_length(step)
-            share = self.grid.batch_axis.span(size)
-            inputs, packed = (
-                self.grid.column_axis.gather(tensor.to(device, non_blocking=True), len(share), dim=0)
-                for tensor in (part.inputs, part.packed)
-            )
-            targets = unpack(packed, part.fields)
-            valid = targets.pop(_VALID)
-            yield Batch(inputs, targets, valid, self.training, step, share.start, size, part.damaged)
+        steps = range(first_step, last_step + 1)
+        parts = (self._kept or self._new_workers(len(steps))).fetch(steps)
+        try:
+            for step in steps:
+                asked = time.perf_counter()
+                if isinstance(part := next(parts), str):
+                    raise InputError(part)
+                yield self._on_device(step, part, time.perf_counter() - asked)
+        finally:
+            del parts  # a traceback would keep the workers alive
 
     def one_epoch(self) -> Iterator[Batch]:
         return self.between(1, self.order.steps_per_epoch)
@@ -108,54 +114,66 @@ class Batches(Dataset[_Part | str]):
         except InputError as error:
             return str(error)
 
+    def _new_workers(self, steps: int) -> Workers:
+        return Workers(self, min(self.workers, steps), pins=self.grid.device.type == "cuda")
+
+    def _spans(self, step: int) -> tuple[range, range]:
+        """The row's positions in the global batch; and those that it decodes, with the partners at its edges."""
+        size = self.order.batch_length(step)
+        share = self.grid.batch_axis.span(size)
+        if not self.finishing.mixes or not share:
+            return share, share
+        return share, range(share.start // 2 * 2, min(size, share.stop + share.stop % 2))
+
+    def _on_device(self, step: int, part: _Part, waited: float) -> Batch:
+        (share, decoded), device = self._spans(step), self.grid.device
+        inputs, packed = (
+            self.grid.column_axis.gather(tensor.to(device, non_blocking=True), len(decoded), dim=0)
+            for tensor in (part.inputs, part.packed)
+        )
+        targets = unpack(packed, part.fields)
+        valid = targets.pop(_VALID)
+        drawn = {name: tensor.to(device, non_blocking=True) for name, tensor in part.drawn.items()}
+        inputs, targets = self.finishing.finish(inputs, targets, valid, drawn)
+        own = slice(share.start - decoded.start, share.stop - decoded.start)
+        targets = {name: target[own] for name, target in targets.items()}
+        size = self.order.batch_length(step)
+        return Batch(inputs[own], targets, valid[own], self.training, step, share.start, size, part.damaged, waited)
+
     def _part(self, step: int) -> _Part:
-        batch = self.order.batch(step)
-        share = self.grid.batch_axis.span(len(batch))
-        part = self.grid.column_axis.span(len(share))
-        own = needed = share[part.start : part.stop]
-        if self.mix is not None and own:
-            # Positions 2k and 2k+1 of the global batch are partners, so at most two come from another rank's part.
-            needed = range(own.start // 2 * 2, own.stop + own.stop % 2)
-        blank_input, blank_targets = self.blank
-        inputs, each = blank_input.new_zeros(len(needed), *blank_input.shape), [blank_targets] * len(needed)
-        is_read, damaged = [False] * len(needed), []
-        for row, position in enumerate(range(needed.start, min(needed.stop, len(batch)))):
+        batch, (share, decoded) = self.order.batch(step), self._spans(step)
+        part = self.grid.column_axis.span(len(decoded))
+        positions, blank_input = decoded[part.start : part.stop], self.blank[0]
+        blank_targets = self.blank[1] | {
+            name: torch.zeros_like(t) for name, t in self.finishing.draw_for_sample().items()
+        }
+        inputs, each = blank_input.new_zeros(len(positions), *blank_input.shape), [blank_targets] * len(positions)
+        is_read, damaged = [False] * len(positions), []
+        for row, position in enumerate(positions):
             try:
-                inputs[row], each[row] = self._sample(step, *batch[position])
+                inputs[row], targets = self._sample(step, *batch[position])
             except DamagedSample as error:
                 if not self.data.skip_damaged:
                     raise error.refusal() from None
-                if position in own and self.grid.token_axis.index == 0:
+                if position in share and self.grid.token_axis.index == 0:
                     damaged.append(str(error))
             else:
-                is_read[row] = True
-        valid = torch.tensor(is_read, dtype=torch.bool)
+                each[row], is_read[row] = targets | self.finishing.draw_for_sample(), True
         targets = {name: _stacked([one[name] for one in each], blank) for name, blank in blank_targets.items()}
-        if self.mix is not None:
-            targets = self.mix(step, inputs, targets, valid)
-        kept = slice(own.start - needed.start, own.stop - needed.start)
-        packed, fields = pack(targets | {_VALID: valid})
-        return _Part(inputs[kept], packed[kept], fields, damaged)
+        packed, fields = pack(targets | {_VALID: torch.tensor(is_read, dtype=torch.bool)})
+        return _Part(inputs, packed, fields, self.finishing.draw_for_step(step), damaged)
 
     def _sample(self, step: int, index: int, repeat: int) -> tuple[Tensor, Targets]:
         reseed_host(self.seed, "sample", self.order.epoch(step), index, repeat)
         inputs, targets = self.read(index)
+        if inputs.dtype != self.blank[0].dtype:
+            raise InputError(f"sample {index} of the Dataset is a float tensor and others are not. Make them alike.")
         if _forms(targets) != _forms(self.blank[1]):
             raise InputError(
                 f"all samples' targets must be alike, and sample {index} has {_forms(targets)} "
                 f"where {_forms(self.blank[1])} was expected"
             )
         return inputs, targets
-
-    def _workers(self) -> int:
-        if self.data.workers is not None:
-            return self.data.workers
-        if not self.grid.transport.runs_ahead:
-            return 0
-        return min(8, (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-
-
-_VALID = "is a valid sample"
 
 
 def _stacked(rows: list[Tensor], blank: Tensor) -> Tensor:
@@ -164,9 +182,3 @@ def _stacked(rows: list[Tensor], blank: Tensor) -> Tensor:
 
 def _forms(targets: Targets) -> dict[str, tuple[torch.dtype, tuple[int, ...]]]:
     return {name: (target.dtype, tuple(target.shape)) for name, target in targets.items()}
-
-
-def _leave_signals_to_the_trainer(worker: int) -> None:
-    """The whole process group is signalled, and the trainer still needs its batch to finish the step and save."""
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)

@@ -1,68 +1,79 @@
-"""Decoding an image the way a viewer shows it."""
+"""Decoding an ordinary image with Pillow, the way a viewer shows it."""
 
+import struct
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any
+from typing import IO
 
-import numpy as np
-from PIL import ExifTags, Image, ImageOps
-from torch import Tensor
-from torchvision.transforms.v2.functional import to_pil_image
+from PIL import ExifTags, Image, PngImagePlugin
 
-from ...models.errors import InputError
-from ...models.preprocessing import with_channels
+from ...models.preprocessing import upright
+from .files import DamagedSample, File, check_size
 
+Size = tuple[int, int]  # height and width
+Box = tuple[int, int, int, int]  # top, left, height and width
 # Pillow can read many more, some by starting other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
+_DAMAGE = (OSError, ValueError, SyntaxError, EOFError, struct.error, Image.DecompressionBombError)
 
 
-class DamagedSample(InputError):
-    """A file that `data.skip_damaged` may pass over."""
-
-    def refusal(self) -> InputError:
-        return InputError(f"{self}. To pass over such files, set data.skip_damaged=true.")
-
-
-def open_image(path: Path, max_pixels: int) -> Image.Image:
-    with opened(path, max_pixels) as image:
-        image.load()
-        return ImageOps.exif_transpose(image)
-
-
-def image_size(path: Path, max_pixels: int) -> tuple[int, int]:
-    """Height and width as `open_image` gives them, from the header alone."""
-    with opened(path, max_pixels) as image:
-        # Pillow turns a TIFF itself, and would decode a whole PNG to look for EXIF data at its end.
-        has_exif = image.format != "TIFF" and "exif" in image.info
-        is_sideways = has_exif and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        return image.size if is_sideways else (image.height, image.width)
-
-
-def decode_image(item: Any, channels: int, max_pixels: int) -> Image.Image:
-    if isinstance(item, str | Path):
-        item = open_image(Path(item), max_pixels)
-    elif isinstance(item, np.ndarray | Tensor):
-        item = to_pil_image(item)
-    elif not isinstance(item, Image.Image):
-        raise InputError(f"a Dataset should give an image, array, tensor or path, not a {type(item).__name__}")
-    return with_channels(item, channels)
+def open_image(file: File, max_pixels: int) -> Image.Image:
+    with opened(file, max_pixels) as image:
+        return upright(image)
 
 
 @contextmanager
-def opened(path: Path, max_pixels: int) -> Iterator[Image.Image]:
+def opened(file: File, max_pixels: int) -> Iterator[Image.Image]:
+    with reading(file) as stream, header_of(stream, max_pixels) as image:
+        yield image
+
+
+@contextmanager
+def reading(file: File) -> Iterator[IO[bytes]]:
+    """Whatever goes wrong within names the file."""
+    is_empty = False
     try:
-        Image.init()
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # Pillow's own notes on size and on odd EXIF blocks
-            with Image.open(path, formats=[name for name in _FORMATS if name in Image.OPEN]) as image:
-                if image.width * image.height > max_pixels:
-                    raise ValueError(
-                        f"{image.width}x{image.height} pixels is past the limit data.max_pixels={max_pixels:,}"
-                    )
-                yield image
+        with file.open("rb") as stream:
+            is_empty = not stream.read(1)
+            stream.seek(0)
+            yield stream
+    except DamagedSample:
+        raise
     except Image.UnidentifiedImageError:
-        raise DamagedSample(f"{path} is {'not an image' if path.stat().st_size else 'empty'}") from None
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
-        raise DamagedSample(f"{path} cannot be read: {error}") from None
+        cause = "empty" if is_empty else "not an image in a format that vit2d reads"
+        raise DamagedSample(f"{file} is {cause}") from None
+    except _DAMAGE as error:
+        raise DamagedSample(f"{file} cannot be read: {error}") from None
+
+
+@contextmanager
+def header_of(stream: IO[bytes], max_pixels: int) -> Iterator[Image.Image]:
+    Image.init()
+    # Editors leave megabytes of XMP in a PNG. Pillow's limit for all of its text together still holds.
+    PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
+    with (
+        warnings.catch_warnings(action="ignore"),  # Pillow's own notes on size and on odd EXIF blocks
+        Image.open(stream, formats=[name for name in _FORMATS if name in Image.OPEN]) as image,
+    ):
+        check_size(image.height, image.width, max_pixels)
+        yield image
+
+
+def upright_size(image: Image.Image) -> Size:
+    """From the header alone."""
+    # Pillow turns a TIFF itself, and would decode a whole PNG to look for EXIF data at its end.
+    has_exif = image.format != "TIFF" and (image.format != "PNG" or "exif" in image.info)
+    is_sideways = has_exif and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+    return image.size if is_sideways else (image.height, image.width)
+
+
+def jpeg_region(image: Image.Image, choose: Callable[[Size], Box], least: Size) -> Image.Image:
+    """The chosen box, decoded at a half, a quarter or an eighth of its size if that leaves `least` pixels."""
+    top, left, height, width = choose(upright_size(image))
+    wanted = next((factor for factor in (8, 4, 2) if factor * least[0] <= height and factor * least[1] <= width), 1)
+    whole = image.width
+    drafted = image.draft(None, (image.width // wanted, image.height // wanted))
+    scale = drafted[1][2] / whole if drafted else 1
+    left, top, right, bottom = (round(edge * scale) for edge in (left, top, left + width, top + height))
+    return upright(image).crop((left, top, right, bottom))

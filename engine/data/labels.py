@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...models.errors import InputError
 from ...models.parallel import World, generator_for, host_generators_restored, reseed_host
-from .images import DamagedSample
+from .files import DamagedSample
 from .masks import IGNORED, as_mask
 from .splits import Samples, known_labels
 
@@ -24,7 +24,7 @@ def item_and_label(samples: Samples, index: int, kind: LabelKind) -> tuple[Any, 
     if kind == "none":
         return sample[0] if is_sequence and sample else sample, None
     if not is_sequence or len(sample) != 2:
-        raise InputError(f"a Dataset should give (image, label), and sample {index} is not such a pair")
+        raise InputError(f"a Dataset should give (image, label) or a dict, and sample {index} is neither")
     return sample[0], sample[1]
 
 

@@ -1,8 +1,7 @@
 """Mask files, and what their values mean."""
 
 from dataclasses import asdict, dataclass
-from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import numpy as np
 from matplotlib import colormaps
@@ -10,7 +9,10 @@ from PIL import Image, ImageOps
 from PIL.TiffImagePlugin import PHOTOMETRIC_INTERPRETATION, TiffImageFile
 
 from ...models.errors import InputError
-from .images import DamagedSample, opened
+from ...models.preprocessing import upright
+from .files import File, as_file
+from .images import opened, reading
+from .rasters import load_npy, raster_in
 
 IGNORED = -1
 MOST_CLASSES = 32_767
@@ -27,9 +29,11 @@ class MaskFile:
     palette: np.ndarray | None = None  # each index's colour
 
     @classmethod
-    def open(cls, path: Path, max_pixels: int) -> "MaskFile":
+    def open(cls, path: File, max_pixels: int) -> "MaskFile":
         if path.suffix.lower() == ".npy":
             return cls(_whole_numbers(_load_array(path), path), None)
+        if (wide := _beyond_pillow(path, max_pixels)) is not None:
+            return cls(_whole_numbers(wide, path), None)
         image = _as_stored(path, max_pixels)
         if image.mode == "P":
             entries = np.zeros((256, 3), np.uint8)
@@ -76,7 +80,7 @@ class MaskCoding:
     def spell(self, value: int) -> str:
         return f"#{value:06x}" if self.reading == "colours" else str(value)
 
-    def decode(self, path: Path, max_pixels: int) -> np.ndarray:
+    def decode(self, path: File, max_pixels: int) -> np.ndarray:
         """[height, width]: each pixel's class, or IGNORED."""
         values = MaskFile.open(path, max_pixels).values(self.reading)
         if values is None:
@@ -89,7 +93,7 @@ class MaskCoding:
             raise InputError(self.complaint(path, int(strangers[0])))
         return classes[places]
 
-    def complaint(self, path: Path, value: int) -> str:
+    def complaint(self, path: File, value: int) -> str:
         known = ", ".join(map(self.spell, self.values[:8])) + (", ..." if len(self.values) > 8 else "")
         return (
             f"{path} holds the value {self.spell(value)}, which is none of the {len(self.values)} classes' ({known}). "
@@ -126,7 +130,7 @@ class MaskCoding:
 class StoredMask:
     """A sample's label that is decoded only when it is needed."""
 
-    path: Path
+    path: File
     coding: MaskCoding
     max_pixels: int
 
@@ -135,6 +139,8 @@ def as_mask(label: Any, classes: int, index: int) -> np.ndarray:
     """A Dataset's masks hold classes' indices, and -1 or 255 for pixels to ignore."""
     if isinstance(label, StoredMask):
         return label.coding.decode(label.path, label.max_pixels)
+    if isinstance(file := as_file(label), File):
+        label = MaskFile.open(file, max_pixels=2**31).values("numbers")
     mask = np.asarray(label)
     mask = mask[0] if mask.ndim == 3 and len(mask) == 1 else mask
     if mask.ndim != 2 or mask.dtype.kind not in "biu":
@@ -149,20 +155,24 @@ def as_mask(label: Any, classes: int, index: int) -> np.ndarray:
     return mask.astype(np.int16)
 
 
-def _as_stored(path: Path, max_pixels: int) -> Image.Image:
-    try:
-        with opened(path, max_pixels) as image:
-            is_tiff = isinstance(image, TiffImageFile)
-            if is_tiff and (pages := cast(TiffImageFile, image).n_frames) > 1:
-                raise ValueError(f"it has {pages} pages, and a mask has one value for each pixel")
-            # tifffile marks booleans as white where they are 0, and Pillow would give what a viewer shows.
-            is_inverted = is_tiff and cast(TiffImageFile, image).tag_v2.get(PHOTOMETRIC_INTERPRETATION) == 0
-            upright = ImageOps.exif_transpose(image)
-    except DamagedSample as damage:
-        if str(damage).endswith("not an image") and path.suffix.lower() in (".tif", ".tiff"):
-            raise DamagedSample(f"{path} is no TIFF of one band with up to 32 bits, nor of 8-bit colours") from None
-        raise
-    return ImageOps.invert(upright.convert("L")) if is_inverted and upright.mode in ("1", "L") else upright
+def _beyond_pillow(path: File, max_pixels: int) -> np.ndarray | None:
+    """A TIFF of signed or wide numbers, as NumPy's own integers are saved."""
+    with reading(path) as stream:
+        raster = raster_in(stream)
+        if raster is None or raster.is_for_viewers:
+            return None
+        if len(raster.shape) > 2:
+            count = raster.shape[raster.band_axis or 0]
+            raise ValueError(f"it has {count} pages or bands, and a mask has one value for each pixel")
+        return raster.read(1, max_pixels)[..., 0]
+
+
+def _as_stored(path: File, max_pixels: int) -> Image.Image:
+    with opened(path, max_pixels) as image:
+        # tifffile marks booleans as white where they are 0, and Pillow would give what a viewer shows.
+        is_inverted = isinstance(image, TiffImageFile) and image.tag_v2.get(PHOTOMETRIC_INTERPRETATION) == 0
+        shown = upright(image).copy()
+    return ImageOps.invert(shown.convert("L")) if is_inverted and shown.mode in ("1", "L") else shown
 
 
 def _packed(pixels: np.ndarray) -> np.ndarray:
@@ -173,15 +183,13 @@ def _unpacked(colours: np.ndarray) -> np.ndarray:
     return np.stack([colours >> 16, colours >> 8 & 255, colours & 255], axis=-1).astype(np.uint8)
 
 
-def _load_array(path: Path) -> np.ndarray:
-    try:
-        array = np.load(path, allow_pickle=False)
-    except (OSError, ValueError, EOFError) as error:
-        raise DamagedSample(f"{path} cannot be read: {error}") from None
+def _load_array(path: File) -> np.ndarray:
+    with reading(path) as stream:
+        array = np.array(load_npy(stream))
     return array[..., 0] if array.ndim == 3 and array.shape[2] == 1 else array
 
 
-def _whole_numbers(values: np.ndarray, path: Path) -> np.ndarray:
+def _whole_numbers(values: np.ndarray, path: File) -> np.ndarray:
     if values.ndim != 2 or values.dtype.kind not in "biuf":
         raise InputError(f"{path} should hold one number for each pixel, not {values.dtype} {list(values.shape)}")
     if values.dtype.kind == "f" and not (np.isfinite(values) & (values == values.round())).all():
@@ -189,7 +197,7 @@ def _whole_numbers(values: np.ndarray, path: Path) -> np.ndarray:
     return values if values.dtype == np.uint8 else values.astype(np.int32)
 
 
-def _black_or_white(image: Image.Image, path: Path) -> np.ndarray:
+def _black_or_white(image: Image.Image, path: File) -> np.ndarray:
     pixels = np.asarray(image.convert("RGB")).astype(np.int16)
     mask = np.where(pixels.mean(2) > WHITE / 2, WHITE, 0)
     is_astray = np.abs(pixels - mask[..., None]).max(2) > _MOST_RINGING

@@ -6,12 +6,15 @@ import numpy as np
 
 from ...models.parallel import generator_for
 
+_LONGEST_WINDOW = 10_000  # samples of shards that are shuffled among each other, unless a few batches are more
+
 
 @dataclass
 class Order:
     """With `repeats`, an epoch keeps its length, and shows a part of the data that many times, augmented anew.
 
     With each sample's class in `balance`, it keeps its length too, and shows all classes equally often.
+    With each one's shard in `shards`, the shards are shuffled, and then the samples within a window that moves along.
     """
 
     size: int
@@ -21,6 +24,7 @@ class Order:
     repeats: int = 1
     drop_last: bool = False
     balance: np.ndarray | None = None
+    shards: np.ndarray | None = None
 
     def __post_init__(self) -> None:
         whole, rest = divmod(self.size, self.batch_size)
@@ -51,7 +55,8 @@ class Order:
     def _draw(self, epoch: int) -> np.ndarray:
         """[samples, 2]: each index, and how often the epoch has drawn it before."""
         generator = generator_for(self.seed, "order", epoch)
-        shuffled = generator.permutation(self.size)
+        is_windowed = self.shards is not None and self.balance is None
+        shuffled = self._through_shards(generator) if is_windowed else generator.permutation(self.size)
         if self.balance is None:
             return np.stack([shuffled, np.zeros_like(shuffled)], axis=1)
         by_class = shuffled[np.argsort(self.balance[shuffled], kind="stable")]
@@ -60,6 +65,13 @@ class Order:
         classes = generator.permutation(len(counts))[classes]  # which ones get the turns that are left over
         earlier, members = np.divmod(turns, counts[classes])
         return generator.permutation(np.stack([by_class[starts[classes] + members], earlier], axis=1))
+
+    def _through_shards(self, generator: np.random.Generator) -> np.ndarray:
+        assert self.shards is not None
+        lengths = np.bincount(self.shards)
+        in_sequence = np.argsort(generator.permutation(len(lengths))[self.shards], kind="stable")
+        window = max(4 * self.batch_size, min(_LONGEST_WINDOW, 4 * int(np.median(lengths))))
+        return in_sequence[np.argsort(np.arange(self.size) + window * generator.random(self.size))]
 
     def _start(self, step: int) -> int:
         return (step - 1) % self.steps_per_epoch * self.batch_size

@@ -1,31 +1,43 @@
 """An image and its mask, brought to the model's size together: by augmentation, by resizing, or window by window."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise, product
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 import torchvision.transforms.v2.functional as vision
-from PIL import Image
 from torch import Tensor
-from torchvision.transforms import InterpolationMode, RandomResizedCrop
+from torchvision.transforms import InterpolationMode
 
 from ...models.architecture import Architecture
 from ...models.errors import InputError
 from ...models.parallel import World, host_generators_restored, reseed_host
 from ...models.preprocessing import Preprocessing
 from ..config import AugmentConfig, DataConfig
-from .images import DamagedSample, decode_image, image_size
+from .augmenting import Turn, colour_steps
+from .decoding import Decoder, Picture, is_finished
+from .files import DamagedSample, File
+from .images import Size
 from .labels import item_and_label
 from .masks import IGNORED, as_mask
 from .splits import Samples
-from .transforms import colour_steps
+from .transforms import as_input, random_box
 
-Size = tuple[int, int]  # height and width
-Picture = Image.Image | Tensor  # a float tensor is already normalised
+
+@dataclass(frozen=True)
+class Masked:
+    picture: Picture
+    mask: Tensor
+    is_finished: bool = False  # a Dataset's float tensor, which is already normalised
+
+    def cropped(self, top: int, left: int, height: int, width: int) -> "Masked":
+        """What lies outside the picture is black, and ignored."""
+        inside = self.mask[max(0, top) : max(0, top + height), max(0, left) : max(0, left + width)]
+        window = torch.full((height, width), IGNORED, dtype=self.mask.dtype)
+        window[max(0, -top) :, max(0, -left) :][: inside.shape[0], : inside.shape[1]] = inside
+        return Masked(vision.crop(self.picture, top, left, height, width), window, self.is_finished)
 
 
 class MaskTransform:
@@ -41,56 +53,58 @@ class MaskTransform:
         data: DataConfig,
         resizes: bool,
         augment: AugmentConfig | None = None,
+        as_bytes: bool = False,
     ) -> None:
         if augment is not None and augment.auto_augment:
             raise InputError("augment.auto_augment moves an image's pixels and not its mask's: leave it out")
-        self.shape, self.resizes, self.max_pixels = model.image_shape, resizes, data.max_pixels
-        self._channels, self._augment = model.in_chans, augment
-        self._interpolation = InterpolationMode(preprocessing.interpolation)
+        self.shape, self.resizes = model.image_shape, resizes
+        self.decoder = Decoder(model.in_chans, preprocessing, data.max_pixels, as_bytes)
+        self._augment, self._preprocessing = augment, preprocessing
         self._colour_steps = colour_steps(model, preprocessing, augment or AugmentConfig())
 
-    def decode(self, item: Any, mask: Tensor | None, index: int) -> tuple[Picture, Tensor]:
+    def decode(self, item: Any, mask: Tensor | None, index: int) -> Masked:
         """Without a mask, gives one that ignores nothing."""
-        is_finished = isinstance(item, Tensor) and item.is_floating_point()
-        picture = item.float() if is_finished else decode_image(item, self._channels, self.max_pixels)
-        if is_finished and (item.ndim != 3 or len(item) != self._channels):
-            raise InputError(f"the Dataset gives tensors {list(item.shape)}; the model takes {self._channels} channels")
+        channels = self.decoder.channels
+        if is_finished(item) and (item.ndim != 3 or len(item) != channels):
+            raise InputError(f"the Dataset gives tensors {list(item.shape)}; the model takes {channels} channels")
+        picture = item.float() if is_finished(item) else self.decoder.decode(item)
         height, width = vision.get_size(picture)
         if mask is not None and tuple(mask.shape) != (height, width):
-            name = item if isinstance(item, Path) else f"sample {index}"
+            name = item if isinstance(item, File) else f"sample {index}"
             raise InputError(f"{name} is {width}x{height}, and its mask is {mask.shape[1]}x{mask.shape[0]}")
-        return picture, torch.zeros(height, width, dtype=torch.int16) if mask is None else mask
+        mask = torch.zeros(height, width, dtype=torch.int16) if mask is None else mask
+        return Masked(picture, mask, is_finished(item))
 
-    def augmented(self, picture: Picture, mask: Tensor) -> tuple[Tensor, Tensor]:
+    def augmented(self, sample: Masked) -> tuple[Tensor, Tensor]:
         augment = self._augment
         assert augment is not None
         if not self.resizes:
-            slack = [side - length for side, length in zip(mask.shape, self.shape, strict=True)]
-            corner = [random.randint(min(0, free), max(0, free)) for free in slack]
-            picture, mask = _cropped(picture, mask, *corner, *self.shape)
+            slack = [side - length for side, length in zip(sample.mask.shape, self.shape, strict=True)]
+            top, left = (random.randint(min(0, free), max(0, free)) for free in slack)
+            sample = sample.cropped(top, left, *self.shape)
         if augment.crop == "resized":
-            box = RandomResizedCrop.get_params(mask[None], list(augment.scale), [3 / 4, 4 / 3])
-            picture, mask = _cropped(picture, mask, *box)
-        picture, mask = self.resized(picture, mask)
+            sample = sample.cropped(*random_box((sample.mask.shape[0], sample.mask.shape[1]), augment))
+        sample = self.resized(sample)
         if augment.crop == "padded":
-            shift = [random.randint(-augment.padding, augment.padding) for _ in range(2)]
-            picture, mask = _cropped(picture, mask, *shift, *self.shape)
-        if random.random() < augment.hflip:
-            picture, mask = vision.horizontal_flip(picture), mask.flip(1)
-        return self.finished(picture), mask
+            top, left = (random.randint(-augment.padding, augment.padding) for _ in range(2))
+            sample = sample.cropped(top, left, *self.shape)
+        turn = Turn.draw(augment, is_mirrored=random.random() < augment.hflip)
+        return self.finished(replace(sample, picture=turn(sample.picture))), turn(sample.mask)
 
-    def resized(self, picture: Picture, mask: Tensor) -> tuple[Picture, Tensor]:
-        if tuple(mask.shape) == self.shape:
-            return picture, mask
-        mask = vision.resize(mask[None], list(self.shape), InterpolationMode.NEAREST_EXACT)[0]
-        return vision.resize(picture, list(self.shape), self._interpolation, antialias=True), mask
+    def resized(self, sample: Masked) -> Masked:
+        if tuple(sample.mask.shape) == self.shape:
+            return sample
+        shape, resampling = list(self.shape), self._preprocessing.resampling(sample.picture)
+        mask = vision.resize(sample.mask[None], shape, InterpolationMode.NEAREST_EXACT)[0]
+        return Masked(vision.resize(sample.picture, shape, resampling, antialias=True), mask, sample.is_finished)
 
-    def finished(self, picture: Picture) -> Tensor:
-        sample: Any = picture
-        if isinstance(picture, Image.Image):
-            for step in self._colour_steps:
-                sample = step(sample)
-        return sample
+    def finished(self, sample: Masked) -> Tensor:
+        picture = sample.picture
+        if sample.is_finished and isinstance(picture, Tensor):
+            return picture
+        for step in self._colour_steps:
+            picture = step(picture)
+        return as_input(picture, self._preprocessing, self.decoder.as_bytes)
 
 
 @dataclass(frozen=True)
@@ -120,7 +134,7 @@ class Windows:
             self.sizes = world.share_out(self._size, range(len(samples)))
         counts = [len(rows) * len(columns) for rows, columns in map(self._spans, self.sizes)]
         self._ends = np.cumsum(counts, dtype=np.int64)
-        self._decoded: tuple[int, Picture, Tensor] | None = None
+        self._decoded: tuple[int, Masked] | None = None
 
     def __len__(self) -> int:
         return int(self._ends[-1]) if len(self._ends) else 0
@@ -138,34 +152,29 @@ class Windows:
     def read(self, index: int) -> tuple[Tensor, Tensor]:
         window = self.window(index)
         if self._decoded is None or self._decoded[0] != window.picture:
-            self._decoded = (window.picture, *self._decode(window.picture))
-        _, picture, mask = self._decoded
+            self._decoded = (window.picture, self._decode(window.picture))
+        whole = self._decoded[1]
         if self._transform.resizes:
-            picture, own = self._transform.resized(picture, mask)
-        else:
-            picture, _ = _cropped(picture, mask, *window.corner, *self._transform.shape)
-            own = torch.full(self._transform.shape, IGNORED, dtype=mask.dtype)
-            own[window.own_within] = mask[window.own]
-        return self._transform.finished(picture), own
+            piece = self._transform.resized(whole)
+            return self._transform.finished(piece), piece.mask
+        own = torch.full(self._transform.shape, IGNORED, dtype=whole.mask.dtype)
+        own[window.own_within] = whole.mask[window.own]
+        return self._transform.finished(whole.cropped(*window.corner, *self._transform.shape)), own
 
     def _sample(self, index: int) -> tuple[Any, Any]:
         reseed_host("picture", index)  # all windows of a picture see the same one
         return item_and_label(self._samples, index, "mask")
 
-    def _decode(self, index: int) -> tuple[Picture, Tensor]:
+    def _decode(self, index: int) -> Masked:
         item, label = self._sample(index)
         mask = None if self._classes is None else torch.from_numpy(as_mask(label, self._classes, index))
         return self._transform.decode(item, mask, index)
 
     def _size(self, index: int) -> Size:
-        item, _ = self._sample(index)
         try:
-            if isinstance(item, str | Path):
-                return image_size(Path(item), self._transform.max_pixels)
-            height, width = self._transform.decode(item, None, index)[1].shape
+            return self._transform.decoder.size(self._sample(index)[0])
         except DamagedSample:
             return self._transform.shape  # reading its one window will name it, or skip it
-        return height, width
 
     def _spans(self, size: Size) -> tuple[list[tuple[int, slice]], ...]:
         lengths = size if self._transform.resizes else self._transform.shape
@@ -179,12 +188,3 @@ def _spans(side: int, length: int, overlap: float) -> list[tuple[int, slice]]:
     starts = [slack * number // max(1, gaps) for number in range(gaps + 1)]
     borders = [0, *((one + other + length) // 2 for one, other in pairwise(starts)), side]
     return [(start, slice(*own)) for start, own in zip(starts, pairwise(borders), strict=True)]
-
-
-def _cropped(picture: Picture, mask: Tensor, *box: int) -> tuple[Picture, Tensor]:
-    """`box` is top, left, height and width. What lies outside the picture is black, and ignored."""
-    top, left, height, width = box
-    inside = mask[max(0, top) : max(0, top + height), max(0, left) : max(0, left + width)]
-    window = torch.full((height, width), IGNORED, dtype=mask.dtype)
-    window[max(0, -top) :, max(0, -left) :][: inside.shape[0], : inside.shape[1]] = inside
-    return vision.crop(picture, *box), window

@@ -1,6 +1,7 @@
 """What every source of data provides."""
 
 import re
+from array import array
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,6 +31,8 @@ class Splits:
     fingerprint: str = ""  # changes when the list of files does
     notes: list[str] = field(default_factory=list)  # how the files were understood
     coding: MaskCoding | None = None
+    origins: tuple[str, str] = ("", "")  # where the training and validation samples are from
+    shards: np.ndarray | None = None  # the one that holds each training sample
 
 
 @dataclass(frozen=True)
@@ -65,6 +68,11 @@ class Labelled:
     labels: np.ndarray
 
 
+def places_of(samples: Samples) -> np.ndarray:
+    """Each one's index in the whole, of which it may have been chosen."""
+    return places_of(samples.samples)[samples.indices] if isinstance(samples, Chosen) else np.arange(len(samples))
+
+
 def known_labels(samples: Samples) -> np.ndarray | None:
     if isinstance(samples, Chosen):
         labels = known_labels(samples.samples)
@@ -83,7 +91,7 @@ class Files(Labelled):
 
     @classmethod
     def of(cls, root: Path, entries: Iterable[tuple[str, int]]) -> "Files":
-        names, ends, labels = bytearray(), [], []
+        names, ends, labels = bytearray(), array("q"), array("i")
         for name, label in entries:
             names += name.encode(errors="surrogateescape")
             ends.append(len(names))
@@ -93,9 +101,11 @@ class Files(Labelled):
     def __len__(self) -> int:
         return len(self.ends)
 
-    def __getitem__(self, index: int) -> tuple[Path, Any]:
-        name = self.names[self.ends[index - 1] if index else 0 : self.ends[index]]
-        return self.root / name.decode(errors="surrogateescape"), self.labels[index]
+    def __getitem__(self, index: int) -> tuple[Any, Any]:
+        return self.root / self.name(index), self.labels[index]
+
+    def name(self, index: int) -> str:
+        return self.names[self.ends[index - 1] if index else 0 : self.ends[index]].decode(errors="surrogateescape")
 
 
 def hold_out(samples: Samples, labels: np.ndarray, fraction: float) -> tuple[Chosen, Chosen]:
@@ -109,6 +119,11 @@ def hold_out(samples: Samples, labels: np.ndarray, fraction: float) -> tuple[Cho
         count = min(max(1, round(fraction * len(members))), len(members) - 1) if fraction else 0
         is_held[members[:count]] = True
     return Chosen(samples, np.flatnonzero(~is_held)), Chosen(samples, np.flatnonzero(is_held))
+
+
+def held_out_of(origin: str, fraction: float) -> tuple[str, str]:
+    """The origins of what `hold_out` gives."""
+    return origin, f"{100 * fraction:g}% held out of {origin} (data.val_fraction)"
 
 
 def at_most(samples: Samples, limit: int | None) -> Samples:

@@ -1,16 +1,12 @@
-"""From what a source gives to the model's input, with timm's and torchvision's augmentations."""
+"""From what a source gives to the model's input."""
 
-from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+import torchvision.transforms.v2.functional as vision
 from PIL import Image
-from timm.data import auto_augment_transform, rand_augment_transform
-from timm.data.random_erasing import RandomErasing
-from timm.data.transforms import str_to_pil_interp
 from torch import Tensor
 from torchvision import transforms
 
@@ -18,87 +14,99 @@ from ...models.architecture import Architecture
 from ...models.errors import InputError
 from ...models.preprocessing import Preprocessing, with_channels
 from ..config import AugmentConfig, DataConfig
+from .augmenting import Turn, colour_steps
 from .clips import ClipReader
-from .images import decode_image
+from .decoding import Decoder, Picture, Region, is_finished
+from .files import as_file
+from .images import Box, Size
 
-Step = Callable[[Any], Any]
+_ASPECTS = [3 / 4, 4 / 3]
 
 
 class Transform:
-    """With `augment`, draws from the global generators, which the caller seeds. All frames of a clip change alike."""
+    """With `augment`, draws from the global generators, which the caller seeds. All frames of a clip change alike.
+
+    It gives normalised floats, or with `as_bytes` the bytes that the device is to normalise.
+    """
 
     def __init__(
-        self, model: Architecture, preprocessing: Preprocessing, data: DataConfig, augment: AugmentConfig | None = None
+        self,
+        model: Architecture,
+        preprocessing: Preprocessing,
+        data: DataConfig,
+        augment: AugmentConfig | None = None,
+        as_bytes: bool = False,
     ) -> None:
-        self._model, self._max_pixels = model, data.max_pixels
+        self._model, self._preprocessing, self._augment, self._as_bytes = model, preprocessing, augment, as_bytes
+        self._decoder = Decoder(model.in_chans, preprocessing, data.max_pixels, as_bytes)
         self._clips = None
         if model.num_frames:
             self._clips = ClipReader(
-                model.num_frames, data.frame_stride, model.in_chans, data.max_pixels, bool(augment)
+                model.num_frames, data.frame_stride, model.in_chans, data.max_pixels, bool(augment), preprocessing
             )
         elif data.source == "video":
             raise InputError("data.source video needs a video model: set model.num_frames")
-        fit: Step = partial(preprocessing.fit, shape=model.image_shape)
-        self._steps = _augmentations(model, preprocessing, augment) if augment else [fit, preprocessing.normalise]
+        self._with_pillow = replace(preprocessing, style="timm")  # which keeps a PIL image
+        self._colour_steps = colour_steps(model, preprocessing, augment or AugmentConfig())
 
     def __call__(self, item: Any) -> Tensor:
-        if isinstance(item, Tensor) and item.is_floating_point():
+        if is_finished(item):
             if tuple(item.shape) != self._model.sample_shape:
                 raise InputError(
                     f"the Dataset gives tensors {list(item.shape)}; the model takes {list(self._model.sample_shape)}"
                 )
             return item.float()
-        sample: Any = self._decode(Path(item) if isinstance(item, str) else item)
-        for step in self._steps:
-            sample = step(sample)
+        if self._augment is None:
+            picture = self._preprocessing.fit(self._decode(item, None), self._model.image_shape)
+        else:
+            picture = self._augmented(item, self._augment)
+        sample = as_input(picture, self._preprocessing, self._as_bytes)
         return sample.transpose(0, 1) if self._clips else sample
 
-    def _decode(self, item: Any) -> Image.Image | Tensor:
-        if self._clips is not None:
-            if isinstance(item, Image.Image):  # a still clip
-                item = np.asarray(with_channels(item, self._model.in_chans))[None]
-            return self._clips.read(item.permute(1, 2, 3, 0).numpy() if isinstance(item, Tensor) else item)
-        return decode_image(item, self._model.in_chans, self._max_pixels)
+    def _augmented(self, item: Any, augment: AugmentConfig) -> Picture:
+        shape = self._model.image_shape
+        if augment.crop == "resized":
+            picture = self._resized(self._decode(item, (lambda size: random_box(size, augment), shape)))
+        else:
+            longest = max(self._preprocessing.resized_shape(shape))
+            picture = self._with_pillow.fit(self._decode(item, (lambda size: (0, 0, *size), (longest, longest))), shape)
+        if augment.crop == "padded":
+            picture = transforms.RandomCrop(shape, augment.padding)(picture)
+        is_mirrored = bool(augment.hflip and torch.rand(1) < augment.hflip)
+        picture = Turn.draw(augment, is_mirrored)(picture)
+        for step in self._colour_steps:
+            picture = step(picture)
+        return picture
+
+    def _decode(self, item: Any, region: Region | None) -> Picture:
+        if self._clips is None:
+            return self._decoder.decode(item, region)
+        if isinstance(item, Image.Image):  # a still clip
+            item = np.asarray(with_channels(item, self._model.in_chans))[None]
+        clip = self._clips.read(item.permute(1, 2, 3, 0).numpy() if isinstance(item, Tensor) else as_file(item))
+        return vision.crop(clip, *region[0]((clip.shape[2], clip.shape[3]))) if region else clip
+
+    def _resized(self, picture: Picture) -> Picture:
+        (height, width), resampling = self._model.image_shape, self._preprocessing.resampling(picture)
+        if isinstance(picture, Tensor) or picture.mode != "RGB" or resampling.value not in ("bilinear", "bicubic"):
+            return vision.resize(picture, [height, width], resampling, antialias=True)
+        # torch has Pillow's filters with vector instructions. Both keep four bytes a pixel, so nothing is rearranged.
+        pixels = torch.frombuffer(bytearray(picture.tobytes("raw", "RGBX")), dtype=torch.uint8)
+        pixels = pixels.view(1, picture.height, picture.width, 4).permute(0, 3, 1, 2)
+        pixels = torch.nn.functional.interpolate(pixels, (height, width), mode=resampling.value, antialias=True)
+        return Image.frombytes("RGB", (width, height), pixels.permute(0, 2, 3, 1).contiguous().numpy(), "raw", "RGBX")
 
 
-def _augmentations(model: Architecture, preprocessing: Preprocessing, augment: AugmentConfig) -> list[Step]:
-    shape, interpolation = model.image_shape, transforms.InterpolationMode(preprocessing.interpolation)
-    steps: list[Step] = [partial(replace(preprocessing, style="timm").fit, shape=shape)]  # keeps a PIL image
-    if augment.crop == "resized":
-        steps = [transforms.RandomResizedCrop(shape, augment.scale, interpolation=interpolation)]
-    elif augment.crop == "padded":
-        steps.append(transforms.RandomCrop(shape, augment.padding))
-    if augment.hflip:
-        steps.append(transforms.RandomHorizontalFlip(augment.hflip))
-    return steps + colour_steps(model, preprocessing, augment)
+def random_box(size: Size, augment: AugmentConfig) -> Box:
+    return transforms.RandomResizedCrop.get_params(torch.empty(0, *size), list(augment.scale), _ASPECTS)
 
 
-def colour_steps(model: Architecture, preprocessing: Preprocessing, augment: AugmentConfig) -> list[Step]:
-    """What follows cropping and flipping, up to the model's input."""
-    steps: list[Step] = []
-    if model.num_frames and (augment.auto_augment or augment.random_erasing or augment.color_jitter):
-        raise InputError("augment.auto_augment, color_jitter and random_erasing work on images, not on clips")
-    if augment.auto_augment:
-        steps.append(_policy(augment.auto_augment, model, preprocessing))
-    if augment.color_jitter:
-        steps.append(transforms.ColorJitter(*[augment.color_jitter] * 3))
-    steps.append(preprocessing.normalise)
-    if augment.random_erasing:
-        steps.append(RandomErasing(augment.random_erasing, mode="pixel", device="cpu"))
-    return steps
+def as_input(picture: Picture, preprocessing: Preprocessing, as_bytes: bool) -> Tensor:
+    if not as_bytes:
+        return preprocessing.normalise(picture)
+    return vision.pil_to_tensor(picture) if isinstance(picture, Image.Image) else picture
 
 
-def _policy(name: str, model: Architecture, preprocessing: Preprocessing) -> Step:
-    settings = {
-        "translate_const": int(min(model.image_shape) * 0.45),
-        "img_mean": tuple(min(255, round(255 * mean)) for mean in preprocessing.mean),
-        "interpolation": str_to_pil_interp(
-            "bicubic" if preprocessing.interpolation == "lanczos" else preprocessing.interpolation
-        ),
-    }
-    try:
-        if name.startswith("torchvision-"):
-            return transforms.AutoAugment(transforms.AutoAugmentPolicy(name.removeprefix("torchvision-")))
-        return (rand_augment_transform if name.startswith("rand") else auto_augment_transform)(name, settings)
-    except (AssertionError, ValueError):
-        raise InputError(f"augment.auto_augment '{name}' is unknown. Examples: rand-m9-mstd0.5-inc1, 3a, v0.") from None
+def can_travel_as_bytes(model: Architecture, preprocessing: Preprocessing, training: bool) -> bool:
+    is_resized_as_floats = bool(model.num_frames) or (preprocessing.style == "transformers_float" and not training)
+    return preprocessing.value_range is None and model.in_chans in (1, 3) and not is_resized_as_floats

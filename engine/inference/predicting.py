@@ -13,7 +13,8 @@ from ...models import InputError
 from ...models.parallel import Place
 from ..assembly import Blueprint, Feed, Feeder, Network, join_world
 from ..config import Config
-from ..data import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Files, Windows, files_under
+from ..data import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Files, Walk, Windows, files_under, suffixes_for
+from ..messages import log
 from ..tasks import Classification, Features, Task, task_for
 from .evaluation import evaluating
 from .trained import trained_network
@@ -97,12 +98,16 @@ def _expand(inputs: Sequence[str], suffixes: tuple[str, ...]) -> Iterator[tuple[
     for path in map(Path, inputs):
         if not path.exists():
             raise InputError(f"{path} does not exist")
-        if path.suffix.lower() in (".csv", ".tsv") and path.is_file():
-            raise InputError(f"{path} is a list, and this command takes files and folders")
+        if path.suffix.lower() in (".csv", ".tsv", ".tar") and path.is_file():
+            kind = "shard" if path.suffix.lower() == ".tar" else "list"
+            raise InputError(f"{path} is a {kind}, and this command takes files and folders")
         if not path.is_dir():
             yield str(path), 1
             continue
-        found = [(str(path / name), name.count("/") + 1) for name in files_under(path, suffixes)]
+        names = files_under(path, suffixes_for(path, suffixes), walk := Walk())
+        found = [(str(path / name), name.count("/") + 1) for name in names]
         if not found:
             raise InputError(f"{path} holds no files that end in {', '.join(suffixes)}")
+        for note in walk.notes(path):
+            log.info(note)
         yield from found

@@ -21,7 +21,7 @@ from ..assembly import (
     saved_masks,
 )
 from ..config import Config
-from ..data import LabelKind, Relabelled, Samples, at_most, checked_label, open_data
+from ..data import LabelKind, Relabelled, Samples, Splits, at_most, checked_label, open_data
 from ..messages import log
 from ..tasks import NearestNeighbours, Task, task_for
 from .evaluation import Evaluation, evaluate, evaluating
@@ -54,10 +54,12 @@ def _with_own_head(blueprint: Blueprint, world: World, task: Task) -> tuple[Netw
         data = data.model_copy(update={"classes": known})  # masks have values, which the weights tell the meaning of
     splits = open_data(data, world, task.labels, saved_masks(weights), known)
     if not len(splits.val):  # nothing is held out, so all of it is scored
-        splits = replace(splits, val=at_most(splits.train, config.data.max_val_samples))
+        val = at_most(splits.train, config.data.max_val_samples)
+        part = "all" if val is splits.train else "a fixed sample (data.max_val_samples)"
+        splits = replace(splits, val=val, origins=("", f"{part} of {splits.origins[0] or data.source}"))
     if not len(splits.val):
         raise InputError("the data has no validation samples")
-    notes, names, rows = list(splits.notes), splits.classes, None
+    notes, names, rows = [*splits.notes, _what_is_scored(splits, data.source)], splits.classes, None
     if task.labels == "class" and weights.facts["num_classes"] == 1 and not weights.beside:
         if len(names) != 2:
             raise InputError(f"the model has one logit, which tells two classes apart, and the data has {len(names)}")
@@ -82,7 +84,8 @@ def _with_neighbours(blueprint: Blueprint, world: World, task: NearestNeighbours
         raise InputError("nearest neighbours need both training and validation samples: see data.val_fraction")
     network = assemble(blueprint.of_a_vit(), world, task, splits.classes, splits.preprocessing)
     network.load(whole=True)
-    for note in [*splits.notes, f"Looking for the neighbours among {len(splits.train):,} training samples."]:
+    among = f"Looking for the neighbours among {len(splits.train):,} training samples."
+    for note in [*splits.notes, _what_is_scored(splits, blueprint.config.data.source), among]:
         log.info(note)
     with evaluating(network):
         for batch in Feeder(network).for_evaluation(splits.train).batches.one_epoch():
@@ -90,6 +93,10 @@ def _with_neighbours(blueprint: Blueprint, world: World, task: NearestNeighbours
             for damage in batch.damaged:
                 warnings.warn(f"skipped: {damage}", stacklevel=1)
     return network, splits.val
+
+
+def _what_is_scored(splits: Splits, source: str) -> str:
+    return f"Scoring {len(splits.val):,} samples: {splits.origins[1] or f'the validation split of {source}'}"
 
 
 def _in_the_models_order(

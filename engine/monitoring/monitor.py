@@ -20,7 +20,7 @@ from .history import rewind_events, rewind_metrics
 Record = dict[str, Any]
 OnLog = Callable[[Record], object]
 _SECONDS_BETWEEN_FIGURES = 30
-_SPEED_TAGS = ("images_per_second", "tflops", "peak_memory_mb")
+_SPEED_TAGS = ("images_per_second", "tflops", "peak_memory_mb", "data_wait")
 _COUNTS = ("val_samples", "val_ema_samples", "val_skipped", "val_ema_skipped")
 
 

@@ -6,7 +6,6 @@ from .checks import check_built, check_new, each_sample
 from .classification import Classification
 from .features import Features
 from .mae import MaskedAutoencoding
-from .mixing import mixing_for
 from .multilabel import Multilabel
 from .neighbours import NearestNeighbours
 from .protocol import Example, Rows, Setup, Task
@@ -25,7 +24,6 @@ __all__ = [
     "Task",
     "check_built",
     "each_sample",
-    "mixing_for",
     "score_text",
     "score_title",
     "task_for",

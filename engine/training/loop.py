@@ -13,6 +13,7 @@ from ..inference import evaluate
 from ..messages import log
 from ..monitoring import Record
 from .cadence import Due
+from .profiling import tracing
 from .setup import Run
 from .step import accumulate_gradients
 from .stopping import stop_requests
@@ -28,9 +29,15 @@ class Trainer:
 
     def train(self) -> bool:
         """Returns whether the run came to its end. If not, a signal stopped it."""
+        traced = self._train.profile if self._grid.rank == 0 else 0
+        steps_left = self._experiment.cadence.last_step - self._progress.step
         with stop_requests(self._grid.world, late=self._grid.transport.runs_ahead) as stop_requested:
             try:
-                finished = self._loop(stop_requested)
+                with (
+                    self._experiment.validation.batches.workers_kept(),
+                    tracing(traced, steps_left, self._run.folder / "trace.json") as after_step,
+                ):
+                    finished = self._loop(stop_requested, after_step)
             except InputError:
                 self._run.checkpoints.wait()
                 raise
@@ -43,7 +50,7 @@ class Trainer:
         log.info(closing_lines(self._progress, self._experiment.goal, self._train.patience, self._run.folder, finished))
         return finished
 
-    def _loop(self, stop_requested: Callable[[], bool]) -> bool:
+    def _loop(self, stop_requested: Callable[[], bool], after_step: Callable[[], None]) -> bool:
         progress, cadence = self._progress, self._experiment.cadence
         record = progress.awaiting_validation
         if record is not None and not self._pause(cadence.at(progress.step), record, stop_requested, stop=False):
@@ -54,6 +61,7 @@ class Trainer:
         for batch in self._experiment.batches.between(progress.step + 1, cadence.last_step):
             due = cadence.at(batch.step)
             self._step(batch, due)
+            after_step()
             stop = stop_requested() and batch.step < cadence.last_step
             if stop or due.validates or due.saves:
                 self._readings.start()

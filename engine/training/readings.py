@@ -13,6 +13,7 @@ from torch import Tensor
 from ...models import Grid, InputError
 from ...models.parallel import sum_over_ranks
 from ..data import Batch, Order
+from .loader_watch import LoaderWatch
 from .optimization import Optimization
 
 # From the default scale, this many halvings lead below 1, where no ordinary gradient overflows.
@@ -27,6 +28,8 @@ class Readings:
         self._optimization, self._order = optimization, order
         self.skipped_samples = skipped
         self._noted: list[Tensor] = []
+        self._waited = self._seconds = 0.0
+        self._loader = LoaderWatch()
         self._step = self._samples = self._damaged = self._overflows_in_a_row = 0
         self._under_way: tuple[dict[str, Any], Tensor, torch.cuda.Event | None] | None = None
         self.restart_clock()
@@ -37,6 +40,7 @@ class Readings:
     def note(self, batch: Batch, loss: Tensor, norm: Tensor) -> None:
         self._noted.append(torch.stack([loss.double() / self._grid.ranks_a_share, norm / self._grid.world.size]))
         self._step, self._samples = batch.step, self._samples + batch.global_size
+        self._waited += batch.waited
         self._damaged += len(batch.damaged)
         for damage in batch.damaged:
             warnings.warn(f"skipped: {damage}", stacklevel=1)
@@ -49,13 +53,16 @@ class Readings:
         if self._flops is not None:
             record["tflops"] = speed * self._flops / 1e12
         record["peak_memory_mb"] = _peak(device) / 1e6
-        damaged = torch.full((2,), self._damaged, dtype=torch.float64, device=device)
-        table = sum_over_ranks(self._grid, torch.stack([*self._noted, damaged]))
+        of_host = (self._damaged, self._waited / (now - self._since) / self._grid.world.size)
+        # Filled on the device: a copy from the host would wait for it.
+        last_row = torch.stack([torch.full((), value, dtype=torch.float64, device=device) for value in of_host])
+        table = sum_over_ranks(self._grid, torch.stack([*self._noted, last_row]))
+        self._seconds = now - self._since
         if (scale := self._optimization.loss_scale) is not None:
             table = torch.cat([table, torch.stack([scale.scale, scale.skipped_steps])[None]])
         table = table.to("cpu", non_blocking=True)
         self._under_way = (record, table, torch.cuda.current_stream().record_event() if device.type == "cuda" else None)
-        self._noted, self._samples, self._damaged, self._since = [], 0, 0, now
+        self._noted, self._samples, self._damaged, self._waited, self._since = [], 0, 0, 0, now
 
     def finish(self) -> dict[str, Any] | None:
         """The record that was started, if any. Raises if a step since the last one was not finite."""
@@ -68,7 +75,8 @@ class Readings:
         if scales_loss:
             scale, skipped_steps = rows.pop()
             record |= {"loss_scale": scale, "skipped_steps": round(skipped_steps)}
-        *steps, (damaged, _) = rows
+        *steps, (damaged, record["data_wait"]) = rows
+        self._loader.note(len(steps), self._seconds, record["data_wait"])
         for step, (loss, norm) in enumerate(steps, start=record["step"] - len(steps) + 1):
             if not math.isfinite(loss) or not (math.isfinite(norm) or scales_loss):
                 raise InputError(

@@ -9,36 +9,18 @@ from typing import IO, Any
 import yaml
 
 from ...models import InputError
-from ...models.architecture import Architecture
 from ...models.atomic import replacing
 from ...models.weights.sources.checkpoint_format import MANIFEST, Checkpoint, checkpoint_folders, whole_checkpoints
-from ..config import Config
+from ..config import RUN_HEADER, Config
 
 VERSION = 1
 # These change how fast or where a run goes, and what it writes, but not what it computes.
 _FREE_TO_CHANGE = (
     "parallel. checkpoint. output resume notice model.base data.root data.train data.val data.download data.workers "
     "data.skip_damaged data.max_pixels train.max_steps train.accumulation train.recompute train.compile "
-    "train.log_every train.eval_every_epochs train.eval_every_steps train.patience task.threshold"
+    "train.log_every train.eval_every_epochs train.eval_every_steps train.patience train.profile task.threshold"
 )
 _CONTENTS = ("metrics.jsonl", "checkpoints", "tensorboard", "model.safetensors")
-
-
-def begun_with(config: Config) -> dict[str, Any]:
-    """Fields that the run in the output folder took from its weights, and that a later release may read otherwise."""
-    named = [] if config.resume in ("auto", "never") else [Path(config.resume).expanduser()]
-    for place in [Path(config.output or "runs/run").expanduser(), *named]:
-        for folder in [*checkpoint_folders(place / "checkpoints").values(), *checkpoint_folders(place).values(), place]:
-            try:
-                manifest = Checkpoint.open(folder).manifest
-            except (InputError, OSError):
-                continue  # `claim` says what is wrong
-            earlier, fields = manifest["config"]["model"], manifest["description"]["architecture"]
-            if config.model.weights is None or earlier.get("weights") != config.model.weights:
-                return {}
-            names = ["global_pool"] if config.model.name else ["global_pool", "img_size"]
-            return {name: fields.get(name, getattr(Architecture, name)) for name in names if name not in earlier}
-    return {}
 
 
 class RunFolder:
@@ -98,7 +80,7 @@ class RunFolder:
                 folder.rename(folder.with_suffix(".damaged"))
         text = yaml.safe_dump(self._config.plain() | {"notice": None}, sort_keys=False, allow_unicode=True)
         with replacing(self.path / "config.yaml") as partial:
-            partial.write_text(f"# vit2d run folder, format {VERSION}\n{text}", encoding="utf-8")
+            partial.write_text(f"{RUN_HEADER}, format {VERSION}\n{text}", encoding="utf-8")
         return text
 
     def close(self) -> None:
@@ -121,7 +103,7 @@ class RunFolder:
     def _earlier_settings(self) -> dict[str, Any] | None:
         try:
             text = (self.path / "config.yaml").read_text(encoding="utf-8")
-            return yaml.safe_load(text) if text.startswith("# vit2d run folder") else None
+            return yaml.safe_load(text) if text.startswith(RUN_HEADER) else None
         except (OSError, ValueError, yaml.YAMLError):
             return None
 
@@ -130,6 +112,7 @@ class RunFolder:
         # A key that an older release did not have was at its default. Model keys are written only when set.
         defaults = _flat(Config.model_construct().plain()) | {"model.drop_path_uniform": False}
         before, now = defaults | before, defaults | now
+        before["data.columns"] = defaults["data.columns"] | before["data.columns"]
         free = [*_FREE_TO_CHANGE.split(), *self._config.checkpoint.allow_changes]
         changed = [
             key

@@ -4,28 +4,28 @@ import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from ...models import InputError
 from ...models.weights.sources.checkpoint_format import Checkpoint, DamagedCheckpoint, best_of
-from ..assembly import Blueprint, Feed, Feeder, Network, assemble, join_world
+from ..assembly import Feed, Feeder, Network, assemble, join_world
 from ..config import Config
-from ..data import Batches, Order, open_data, read_labels
+from ..data import Batches
 from ..messages import RunLog, log
 from ..monitoring import Monitor, OnLog
 from ..tasks import task_for
 from .cadence import Cadence
 from .checkpoints import Checkpoints
+from .data_summary import Line, data_lines, window_lines
 from .frozen_base import FrozenBase
 from .optimization import Optimization
 from .progress import Goal, Progress
 from .readings import Readings
-from .run_folder import RunFolder, begun_with
-from .summary import data_notes, start_up_summary
+from .run_folder import RunFolder
+from .summary import start_up_summary
+from .training_data import open_training_data
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Experiment:
     cadence: Cadence
     goal: Goal
     facts: dict[str, Any]  # what a resumed run must find again
-    notes: list[str]
+    data_lines: list[Line]
 
 
 @dataclass(frozen=True)
@@ -57,37 +57,16 @@ class Run:
 
 
 def prepare(config: Config) -> Experiment:
-    world, task, train = join_world(config), task_for(config.task), config.train
-    if config.task.balanced_sampling and task.labels != "class":
-        raise InputError("task.balanced_sampling needs one class for each image. See task.class_weights.")
-    splits = open_data(config.data, world, task.labels)
-    if not len(splits.train):
-        raise InputError("the data has no training samples")
-    if train.patience is not None and not len(splits.val):
-        raise InputError("train.patience counts validations, and the data has no validation samples")
-    labels = cache(partial(read_labels, splits.train, task.labels, splits.classes, world))
-    if task.labels == "mask" and config.data.source == "custom" and np.count_nonzero(labels().sum(0)) < 2:
-        raise InputError(
-            f"the Dataset's masks hold only one class, in the {len(labels()):,} that were read. They should hold "
-            "classes' indices: 255 is ignored."
-        )
-    classes = len(splits.classes) if task.labels != "mask" else None
-    blueprint = Blueprint.for_training(config, classes, world.on_first_rank(partial(begun_with, config)))
-    network = assemble(blueprint, world, task, splits.classes, splits.preprocessing, splits.coding, labels)
-
-    balance = labels() if config.task.balanced_sampling else None
-    size, repeats = len(splits.train), config.augment.repeats
-    order = Order(size, train.batch_size, config.seed, train.shuffle, repeats, train.drop_last, balance)
-    batches, validation = Feeder(network).for_training(splits.train, order), Feeder(network).for_evaluation(splits.val)
-    cadence = Cadence.of(config, order.steps_per_epoch, validates=len(splits.val) > 0)
-    facts = {
-        "classes": splits.classes,
-        "train_samples": size,
-        "file_list": splits.fingerprint,
-        "schedule_steps": cadence.schedule_steps,
-    }
-    notes = data_notes(splits, network, validation)
-    return Experiment(config, network, batches, validation, cadence, Goal.of(task, config), facts, notes)
+    world, task = join_world(config), task_for(config.task)
+    data = open_training_data(config, world, task.labels)
+    splits = data.splits
+    network = assemble(data.blueprint, world, task, splits.classes, splits.preprocessing, splits.coding, data.labels)
+    feeder = Feeder(network)
+    batches, validation = feeder.for_training(splits.train, data.order), feeder.for_evaluation(splits.val)
+    cadence = Cadence.of(config, data.order.steps_per_epoch, validates=len(splits.val) > 0)
+    facts = data.facts | {"schedule_steps": cadence.schedule_steps}
+    lines = data_lines(data, network.preprocessing) + window_lines(network, validation)
+    return Experiment(config, network, batches, validation, cadence, Goal.of(task, config), facts, lines)
 
 
 @contextmanager
@@ -107,8 +86,7 @@ def opened_run(experiment: Experiment, run_log: RunLog, on_log: OnLog | None = N
         progress, notices = _resume(checkpoints, candidates, experiment.goal, warns=world.rank == 0)
         settings = world.on_first_rank(partial(folder.start, progress.step))
         run_log.write_to(folder.path / "train.log")
-        feeds = (experiment.batches, experiment.validation)
-        log.info(start_up_summary(network, *feeds, cadence, experiment.goal, experiment.notes, config))
+        log.info(start_up_summary(network, experiment.batches, cadence, experiment.goal, experiment.data_lines, config))
         for notice in notices:
             log.info(notice)
         readings = Readings(network.grid, network.training_flops, optimization, order, progress.skipped_samples)

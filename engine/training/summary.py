@@ -1,27 +1,22 @@
 """What a run says before its first step, and after its last."""
 
-import re
 from pathlib import Path
-
-import numpy as np
 
 from ...models.building import compiles
 from ...models.errors import some_of
 from ...models.parallel import local
-from ..assembly import Feed, Network
+from ..assembly import Network
 from ..config import Config
-from ..data import Batches, Splits, known_labels
-from ..tasks import Classification, value_text
+from ..data import Batches
+from ..tasks import value_text
 from .cadence import Cadence
+from .data_summary import Line, as_text
 from .layout_advice import layout_lines
 from .progress import Goal, Progress
 
-_LOPSIDED = 10  # the largest class over the smallest
-_MOSTLY_PADDING = 0.5
-
 
 def start_up_summary(
-    network: Network, train: Batches, val: Feed, cadence: Cadence, goal: Goal, notes: list[str], as_configured: Config
+    network: Network, train: Batches, cadence: Cadence, goal: Goal, of_data: list[Line], as_configured: Config
 ) -> str:
     config, grid, parameters = network.blueprint.config, network.grid, list(network.model.parameters())
     whole = sum(parameter.numel() for parameter in parameters)
@@ -45,41 +40,15 @@ def start_up_summary(
         lines.append(("warning", "the frozen body is random: set model.weights"))
     lines += layout_lines(network, as_configured)
     lines += [
-        ("data", f"{config.data.source}: {train.order.size:,} training and {val.samples:,} validation samples"),
-        *(("", note) for note in notes),
+        *of_data,
+        ("loader", f"{train.workers or 'no'} worker{'s' * (train.workers != 1)} a rank (data.workers)"),
         (
             "steps",
             f"{cadence.last_step:,} of batch {config.train.batch_size}, {train.order.steps_per_epoch:,} an epoch",
         ),
         ("output", config.output or "runs/run"),
     ]
-    return "\n".join(f"{label:<12}{text}" for label, text in lines)
-
-
-def data_notes(splits: Splits, network: Network, val: Feed) -> list[str]:
-    notes, settings, labels = list(splits.notes), network.blueprint.config.task, known_labels(splits.train)
-    is_left_alone = settings.best is None and settings.class_weights is None and not settings.balanced_sampling
-    if isinstance(network.task, Classification) and labels is not None and is_left_alone:
-        counts = np.unique(labels, return_counts=True)[1]
-        if counts.max() >= _LOPSIDED * counts.min():
-            notes.append(
-                f"classes have from {counts.min():,} to {counts.max():,} samples, and top-1 favours the large ones: "
-                "see task.class_weights and task.balanced_sampling"
-            )
-    if isinstance(network.task, Classification):
-        for task, pattern in (("regression", r"-?\d*\.\d+"), ("multilabel", r".*\w[;|] ?\w.*")):
-            if 3 * sum(bool(re.fullmatch(pattern, name)) for name in network.names) > len(network.names):
-                notes.append(f"these classes look like the labels of task.name={task}")
-    if val.windows is not None and val.samples and not network.resizes_masks:
-        height, width = network.input.image_shape
-        filled = np.mean([min(1, rows / height) * min(1, columns / width) for rows, columns in val.windows.sizes])
-        if filled < _MOSTLY_PADDING:
-            notes.append(
-                f"pictures fill {filled:.0%} of the model's input: lower model.img_size, or set data.fit=resize"
-            )
-        elif len(val.windows) > val.samples:
-            notes.append(f"pictures keep their scale, and validation takes {len(val.windows):,} windows: see data.fit")
-    return notes
+    return as_text(lines)
 
 
 def closing_lines(progress: Progress, goal: Goal, patience: int | None, folder: Path, finished: bool) -> str:

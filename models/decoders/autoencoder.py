@@ -9,8 +9,9 @@ import torch.nn.functional as F
 from timm.layers import build_sincos2d_pos_embed
 from torch import Tensor, nn
 
-from ..architecture import Architecture, block_flops
+from ..architecture import MOST_BLOCKS, Architecture, block_flops
 from ..costs import Cost, Cut
+from ..errors import InputError
 from ..layers import InputSplitLinear, LayerNorm2D, ViTBlock2D, ViTHead2D, Whereabouts
 from ..parallel import Declaration, Grid, Init, Layout, PartitionedLayer, Spread, compute_dtype, run_in_order, slots
 from ..tokens import Selection
@@ -32,6 +33,8 @@ class MaskedAutoencoder(PartitionedLayer):
 
     def __init__(self, backbone: VisionTransformer2D, size: DecoderSize, visible: int) -> None:
         super().__init__(backbone.grid)
+        if size.depth > MOST_BLOCKS:
+            raise InputError(f"decoder_depth {size.depth:,} is past the limit of {MOST_BLOCKS:,} blocks")
         spec = backbone.architecture
         self.backbone, self.visible = backbone, visible
         self.hidden = backbone.spread(spec.tokens.patches - visible)

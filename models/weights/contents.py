@@ -13,7 +13,7 @@ from ..architecture import Architecture, options
 from ..errors import InputError
 from ..preprocessing import Preprocessing
 
-DESCRIPTION_VERSION = 3
+DESCRIPTION_VERSION = 4
 
 
 @dataclass(frozen=True)
@@ -122,6 +122,10 @@ class Description:
         """In the earliest version that can hold it, which the most releases read."""
         stored = asdict(self)
         stored["architecture"] = {name: stored["architecture"][name] for name in self.architecture.differences()}
+        if self.preprocessing is not None:
+            if self.preprocessing.value_range is not None:
+                return {"version": 4, **stored}
+            del stored["preprocessing"]["value_range"]
         if self._needs_version_3():
             return {"version": 3, **stored}
         del stored["base"]

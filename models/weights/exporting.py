@@ -54,6 +54,9 @@ def export(
     if weights.preprocessing is None:
         notes.append("the weights record no preprocessing, so the export states ImageNet's")
     preprocessing = (weights.preprocessing or Preprocessing()).for_channels(spec.in_chans)
+    if preprocessing.value_range is not None and target != "vit2d":
+        low, high = preprocessing.value_range
+        notes.append(f"{target}'s transforms read 8 bits. Scale deep pixels yourself: {low:g} to 0 and {high:g} to 1")
     description = Description(
         spec, preprocessing, weights.class_names if spec.num_classes or weights.beside else None, weights.task
     )

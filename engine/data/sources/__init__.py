@@ -1,6 +1,6 @@
-"""One file for each source of data."""
+"""One file for each source of data, and a few that they share."""
 
-from .folders import IMAGE_SUFFIXES, VIDEO_SUFFIXES, files_under
 from .opening import open_data
+from .walking import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Walk, files_under, suffixes_for
 
-__all__ = ["IMAGE_SUFFIXES", "VIDEO_SUFFIXES", "files_under", "open_data"]
+__all__ = ["IMAGE_SUFFIXES", "VIDEO_SUFFIXES", "Walk", "files_under", "open_data", "suffixes_for"]

@@ -2,14 +2,15 @@
 
 import math
 import re
+from itertools import islice
 
 import numpy as np
 
-from ....models.errors import InputError, some_of
+from ....models.errors import InputError
 from ...config import DataConfig
 from ..splits import number_names
-from .list_classes import ListLabels
-from .tables import Table
+from .list_classes import ROWS_THAT_TELL, ListLabels, columns_note
+from .tables import Row, Table
 
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 _COULD_BE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
@@ -26,12 +27,10 @@ def read_numbers(tables: list[Table], data: DataConfig) -> ListLabels:
         if len(own) != len(columns):
             raise InputError(f"{table.path} has {len(own)} columns of numbers, and {first.path} has {len(columns)}")
         _refuse_long_rows(table)
-        labels.append(np.array([_numbers(table, column) for column in own], dtype=np.float64).T.copy())
-    rest = [first.name_of(column) for column in first.other_columns if column not in columns]
-    note = f"numbers from {some_of(names, 8)}{f'; passed over: {some_of(rest)}' if rest else ''}"
+        labels.append(np.stack([_numbers(table, column) for column in own], axis=1))
     if not first.header:
         names = number_names(len(names))
-    return ListLabels(labels, names, [note])
+    return ListLabels(labels, names, [columns_note("numbers", first, columns)])
 
 
 def _find_columns(table: Table, data: DataConfig) -> list[int]:
@@ -52,36 +51,41 @@ def _find_columns(table: Table, data: DataConfig) -> list[int]:
 
 def _holds_numbers(table: Table, column: int) -> bool:
     """An odd cell among numbers is a mistake to name, and no reason to pass over its column."""
-    cells = [cell for row in table.rows if (cell := row.cell(column))]
+    cells = [cell for row in islice(table.rows, ROWS_THAT_TELL) if (cell := row.cell(column))]
     return 2 * sum(
         bool(re.match(r"[-+\u2212$€£]?[.,]?\d[\d.,]*([eE][-+]?\d+)?( ?[%a-zA-Z]*)$", cell)) for cell in cells
     ) > len(cells)
 
 
 def _refuse_long_rows(table: Table) -> None:
-    width = len(table.header or table.rows[0].cells)
+    width = len(table.header or table.rows.first.cells)
     for row in table.rows:
         if any(row.cells[width:]):
             raise table.error(row, f"this row has more than {width} cells. Write decimals with a point.")
 
 
-def _numbers(table: Table, column: int) -> list[float]:
-    name, cells = table.name_of(column), [row.cell(column).replace("\u2212", "-") for row in table.rows]
-    for row, cell in zip(table.rows, cells, strict=True):
-        if not _NUMBER.fullmatch(cell) or not math.isfinite(float(cell.replace(",", "."))):
+def _numbers(table: Table, column: int) -> np.ndarray:
+    name, numbers = table.name_of(column), np.empty(len(table.rows))
+    first_with: dict[str, Row] = {}  # a comma, or a point
+    is_decimal: set[str] = set()  # those marks that somewhere cannot be for thousands
+    for place, row in enumerate(table.rows):
+        cell = row.cell(column).replace("\u2212", "-")
+        if not _NUMBER.fullmatch(cell) or not math.isfinite(number := float(cell.replace(",", "."))):
             raise table.error(row, f"{name} is {f'{cell!r}' if cell else 'empty'}, and should be a plain number")
-    with_comma = [(row, cell) for row, cell in zip(table.rows, cells, strict=True) if "," in cell]
-    is_unclear = all(_COULD_BE_THOUSANDS.fullmatch(cell) for _, cell in with_comma) or any("." in c for c in cells)
-    if with_comma and is_unclear:
-        row, cell = with_comma[0]
-        raise table.error(row, f"the comma in {name} '{cell}' could mark decimals or thousands. Write 1234.5.")
-    with_point = [(row, cell) for row, cell in zip(table.rows, cells, strict=True) if "." in cell]
-    # Semicolons part the columns where a comma marks decimals, and there a point marks thousands.
-    if table.separator == ";" and with_point and all(_COULD_BE_THOUSANDS.fullmatch(cell) for _, cell in with_point):
-        row, cell = with_point[0]
+        numbers[place] = number
+        if mark := "," if "," in cell else "." if "." in cell else None:
+            first_with.setdefault(mark, row)
+            if mark not in is_decimal and not _COULD_BE_THOUSANDS.fullmatch(cell):
+                is_decimal.add(mark)
+    if (comma := first_with.get(",")) and ("," not in is_decimal or "." in first_with):
         raise table.error(
-            row,
-            f"the point in {name} '{cell}' could mark decimals or thousands. Leave out marks for thousands, or part "
-            "the columns with commas.",
+            comma, f"the comma in {name} '{comma.cell(column)}' could mark decimals or thousands. Write 1234.5."
         )
-    return [float(cell.replace(",", ".")) for cell in cells]
+    # Semicolons part the columns where a comma marks decimals, and there a point marks thousands.
+    if table.separator == ";" and (point := first_with.get(".")) and "." not in is_decimal:
+        raise table.error(
+            point,
+            f"the point in {name} '{point.cell(column)}' could mark decimals or thousands. Leave out marks for "
+            "thousands, or part the columns with commas.",
+        )
+    return numbers

@@ -1,17 +1,20 @@
 """Any number of tags for each row of a list: in one cell, or as a column of 0 and 1 each."""
 
 import re
+import sys
+from collections import Counter
+from functools import cache
+from itertools import islice
 
 import numpy as np
 
 from ....models.errors import InputError, some_of
 from ...config import DataConfig
-from .list_classes import LABEL_HEADERS, ListLabels, Vocabulary
+from .list_classes import FLAGS, LABEL_HEADERS, ListLabels, Vocabulary, columns_note
 from .tables import Row, Table, tidy_label
 
 _TAG_HEADERS = ("tags", "tag", "classes", "categories", *LABEL_HEADERS)
 _SEPARATORS = ";|,"
-_FLAGS = dict.fromkeys(("1", "true", "yes"), True) | dict.fromkeys(("0", "false", "no"), False)
 _MISSING = ("nan", "na", "n/a", "null")
 _MOST_CELLS = 2**31
 
@@ -23,11 +26,9 @@ def read_tags(tables: list[Table], data: DataConfig) -> ListLabels:
         if cell is None:
             found.append([_flagged(table, row, flags) for row in table.rows])
             columns.append([table.name_of(column) for column in flags])
-            rest = [table.name_of(column) for column in table.other_columns if column not in flags]
-            note = note or f"a column for each tag{f'; passed over: {some_of(rest)}' if rest else ''}"
         else:
             found.append(_listed(table, cell, data.tag_separator))
-            note = note or f"tags from {table.name_of(cell)}"
+        note = note or columns_note("tags", table, flags if cell is None else [cell])
         _refuse_contradictions(table, found[-1])
     if len(columns) == 2 and set(columns[0]) != set(columns[1]):
         odd = some_of(sorted(set(columns[0]) ^ set(columns[1])))
@@ -47,14 +48,12 @@ def read_tags(tables: list[Table], data: DataConfig) -> ListLabels:
 
 
 def _refuse_contradictions(table: Table, tags: list[list[str]]) -> None:
-    first_places: dict[str, int] = {}
-    for place, row in enumerate(table.rows):
-        earlier = first_places.setdefault(table.file_of(row), place)
-        if set(tags[earlier]) != set(tags[place]):
-            raise table.error(
-                row,
-                f"this file has other tags in line {table.rows[earlier].line}. Put all of a file's tags in one row.",
-            )
+    files = np.fromiter((hash(table.file_of(row)) for row in table.rows), np.int64)
+    _, firsts, inverse = np.unique(files, return_index=True, return_inverse=True)
+    for row, own, earlier in zip(table.rows, tags, firsts[inverse], strict=True):
+        if set(tags[earlier]) != set(own):
+            line = next(islice(table.rows, earlier, None)).line
+            raise table.error(row, f"this file has other tags in line {line}. Put all of a file's tags in one row.")
 
 
 def _find_columns(table: Table, named: list[str]) -> tuple[list[int], int | None]:
@@ -78,9 +77,9 @@ def _find_columns(table: Table, named: list[str]) -> tuple[list[int], int | None
 
 def _holds_flags(table: Table, column: int) -> bool:
     """An odd cell among flags is a mistake to name, and no reason to pass over its column."""
-    cells = [tidy_label(cell).lower() for row in table.rows if (cell := row.cell(column))]
-    looks_so = [cell in _FLAGS or cell in ("-1", "-1.0", "x") for cell in cells]
-    return sum(looks_so) >= 0.75 * len(cells) and not any(mark in cell for cell in cells for mark in ";|")
+    counts = Counter(cell for row in table.rows if (cell := row.cell(column)))
+    looking_so = sum(n for cell, n in counts.items() if tidy_label(cell).lower() in (*FLAGS, "-1", "-1.0", "x"))
+    return looking_so >= 0.75 * counts.total() and not any(mark in cell for cell in counts for mark in ";|")
 
 
 def _flagged(table: Table, row: Row, columns: list[int]) -> list[str]:
@@ -88,7 +87,7 @@ def _flagged(table: Table, row: Row, columns: list[int]) -> list[str]:
         raise table.error(row, "this row has more cells than the header")
     tags = []
     for column in columns:
-        flag = _FLAGS.get(tidy_label(row.cell(column)).lower())
+        flag = FLAGS.get(tidy_label(row.cell(column)).lower())
         if flag is None:
             raise table.error(row, f"{table.name_of(column)} is '{row.cell(column)}', and should be 0 or 1")
         if flag:
@@ -104,9 +103,10 @@ def _listed(table: Table, column: int, separator: str | None) -> list[list[str]]
         if not runs_on and any(row.cells[len(table.header) :]):
             raise table.error(row, "this row has more cells than the header. Put its tags in quotes.")
         own = row.cells[column:] if runs_on and column > table.path_column else [row.cell(column)]
-        cells.append([part for cell in own for part in _unbracketed(cell)])
+        cells.append([sys.intern(part) for cell in own for part in _unbracketed(cell)])
     separator = separator or _separator(table, cells)
-    rows = [[tidy_label(tag.strip()) for cell in row for tag in cell.split(separator) if tag.strip()] for row in cells]
+    tidied = cache(tidy_label)  # so that all rows with a tag share one string
+    rows = [[tidied(tag.strip()) for cell in row for tag in cell.split(separator) if tag.strip()] for row in cells]
     for row, tags in zip(table.rows, rows, strict=True):
         if len(set(tags)) < len(tags) and set(tags) <= {"0", "1"}:
             raise table.error(row, "these look like a 0 or 1 for each tag. Give each tag a column, with its name.")

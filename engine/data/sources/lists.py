@@ -1,34 +1,30 @@
 """CSV and TSV lists of files and their labels."""
 
-import os
-import unicodedata
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from ....models.errors import InputError
+from ....models.errors import InputError, some_of
 from ...config import DataConfig
 from ..labels import LabelKind
 from ..splits import Files
+from .index import Index
 from .list_classes import ListLabels, read_classes
+from .list_files import ListedFiles
 from .list_numbers import read_numbers
 from .list_tags import read_tags
-from .tables import Table, read_table
+from .split_names import TRAINING_NAMES, VALIDATION_NAMES
+from .table_finding import read_table
+from .tables import Table
 
 _READERS = {"class": read_classes, "tags": read_tags, "numbers": read_numbers}
+_SPLIT_HEADERS = ("split", "set", "subset", "partition", "dataset", "phase", "usage")
 
 
-class Index(NamedTuple):
-    train: Files | None
-    val: Files | None
-    classes: list[str]
-    notes: Sequence[str] = ()
-
-
-def index_lists(data: DataConfig, kind: LabelKind, trained_on: list[str]) -> Index:
+def index_lists(data: DataConfig, kind: LabelKind, trained_on: list[str], as_first_released: bool) -> Index:
     """Lists are looked for in data.root, if set. Their paths start at data.root, or else at the list's own folder."""
     root = Path(data.root).expanduser() if data.root else None
     train, val = data.train, data.val
@@ -40,33 +36,68 @@ def index_lists(data: DataConfig, kind: LabelKind, trained_on: list[str]) -> Ind
     if train is None:
         raise InputError("data.source list needs data.train, a CSV or TSV file of path and label")
     paths = [_locate(Path(name).expanduser(), root) for name in (train, val) if name is not None]
-    tables = [read_table(path, data.columns.path, labelled=kind != "none") for path in paths]
+    disks = {path: ListedFiles(root or path.parent) for path in paths}
+    tables = [read_table(path, disks[path], data.columns.path, labelled=kind != "none") for path in paths]
+    notes, origins = [note for table in tables for note in table.notes], [str(path) for path in paths]
+    if not as_first_released and data.columns.split != "none":
+        tables, origins = _by_split_column(tables, data.columns.split, notes)
+    found = read_labels_in(tables, data, kind, trained_on)
+    files = [
+        replace(Files.of(disk.root, _names(table, disk, data.skip_damaged)), labels=labels)
+        for table, labels in zip(tables, found.labels, strict=True)
+        for disk in [disks[table.path]]
+    ]
+    return Index(files[0], files[1] if files[1:] else None, found.names, (origins[0], origins[-1]), notes + found.notes)
+
+
+def read_labels_in(tables: list[Table], data: DataConfig, kind: LabelKind, trained_on: list[str]) -> ListLabels:
+    if kind == "none":
+        return ListLabels([np.zeros(len(table.rows), dtype=np.int32) for table in tables], [], [])
     if kind == "numbers" and not data.columns.label and trained_on and set(trained_on) <= set(tables[0].header):
         data = data.model_copy(update={"classes": trained_on})  # which picks these columns
-    if kind == "none":
-        found = ListLabels([np.zeros(len(table.rows), dtype=np.int32) for table in tables], [], [])
-    else:
-        found = _READERS[kind](tables, data)
-    files = [
-        replace(_files(table, root or table.path.parent, data.skip_damaged), labels=labels)
-        for table, labels in zip(tables, found.labels, strict=True)
-    ]
-    notes = [*found.notes, *(note for table in tables for note in table.notes)]
-    return Index(files[0], files[1] if val is not None else None, found.names, notes)
+    return _READERS[kind](tables, data)
 
 
-def _files(table: Table, root: Path, allow_missing: bool) -> Files:
-    names = []
+def _by_split_column(tables: list[Table], named: str | None, notes: list[str]) -> tuple[list[Table], list[str]]:
+    """The tables to train and validate on, and where each is from. Only the first list is divided."""
+    table, origins = tables[0], [str(table.path) for table in tables]
+    column = table.column(named) if named else table.column_called(_SPLIT_HEADERS)
+    if column is None or column == table.path_column:
+        return tables, origins
+    counts, title = Counter(row.cell(column).lower() for row in table.rows), table.name_of(column)
+    if strangers := counts.keys() - {*TRAINING_NAMES, *VALIDATION_NAMES}:
+        if named or (title.lower() == "split" and counts.keys() & TRAINING_NAMES):
+            row = next(row for row in table.rows if row.cell(column).lower() in strangers)
+            problem = f"{title} is '{row.cell(column)}', and should be train, val or test"
+            raise table.error(row, f"{problem}. To ignore this column, set data.columns.split=none.")
+        return tables, origins
+    tables = [replace(one, split_column=one.column(title)) if title in one.header else one for one in tables]
+    table = replace(table, split_column=column)
+    if not counts.keys() & TRAINING_NAMES:  # a list that is only to be scored
+        return [table, *tables[1:]], origins
+
+    def rows_of(splits: tuple[str, ...]) -> tuple[Table, str]:
+        present = [split for split in splits if counts.pop(split, 0)]
+        kept = table.where(row.cell(column).lower() in splits for row in table.rows)
+        return kept, f"the rows of {table.path} whose {title} is {' or '.join(present)}"
+
+    parts = [rows_of(TRAINING_NAMES)]
+    if tables[1:] and tables[1].path != table.path:
+        parts.append((tables[1], origins[1]))
+    elif split := next((split for split in VALIDATION_NAMES if split in counts), None):
+        parts.append(rows_of((split,)))
+    if counts:
+        notes.append(f"not used: {some_of([f'{count:,} rows whose {title} is {n}' for n, count in counts.items()])}")
+    return [part for part, _ in parts], [origin for _, origin in parts]
+
+
+def _names(table: Table, disk: ListedFiles, allow_missing: bool) -> Iterator[tuple[str, int]]:
     for row in table.rows:
         name = table.file_of(row)
-        if not os.path.isfile(os.path.join(root, name)):
-            spellings = [unicodedata.normalize(form, name) for form in ("NFC", "NFD")]
-            present = [spelling for spelling in spellings if (root / spelling).is_file()]
-            if not present and not allow_missing:
-                raise table.error(row, f"{root / name} does not exist")
-            name = present[0] if present else name
-        names.append((name, 0))
-    return Files.of(root, names)
+        found = disk.find(name)
+        if found is None and not allow_missing:
+            raise table.error(row, f"{disk.root / name} does not exist")
+        yield found or name, 0
 
 
 def _locate(path: Path, root: Path | None) -> Path:

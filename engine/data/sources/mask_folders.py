@@ -1,23 +1,20 @@
 """Folders of images beside folders of their masks."""
 
-import hashlib
 import unicodedata
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import numpy as np
-
 from ....models.errors import InputError, some_of
 from ....models.parallel import World
 from ...config import DataConfig
-from ..images import DamagedSample, image_size
 from ..labels import LabelKind
-from ..masks import MaskCoding, StoredMask
-from ..splits import Files, Labelled, Samples, Splits, hold_out
-from .folders import IMAGE_SUFFIXES, TRAINING_NAMES, VALIDATION_NAMES, files_under, folder_named
-from .mask_values import Census, choose_coding, take_census
+from ..masks import MaskCoding
+from ..splits import Files, Splits, held_out_of
+from .masked import digest, two_splits, with_masks
+from .split_names import TEST_NAMES, TRAINING_NAMES, VALIDATION_NAMES, folder_named, split_in
+from .walking import IMAGE_SUFFIXES, Walk, files_under, suffixes_for
 
 _IMAGE_FOLDERS = ("images", "image", "imgs", "img")
 _MASK_FOLDERS = ("masks", "mask", "labels", "annotations")
@@ -26,70 +23,21 @@ _LAYOUT = "expected train/images, train/masks, val/images and val/masks, or imag
 Pair = tuple[Path, Path]  # an image and its mask, or their folders
 
 
-@dataclass(frozen=True)
-class MaskedImages(Labelled):
-    images: Files
-    masks: Files
-    labels: np.ndarray  # [images, classes]: pixels
-    coding: MaskCoding
-    max_pixels: int
-
-    def __len__(self) -> int:
-        return len(self.images)
-
-    def __getitem__(self, index: int) -> tuple[Path, StoredMask]:
-        return self.images[index][0], StoredMask(self.masks[index][0], self.coding, self.max_pixels)
-
-
 def open_masks(data: DataConfig, world: World, kind: LabelKind, coding: MaskCoding | None) -> Splits:
-    """Every mask is read once here, by one of the ranks, so that a mistake shows before the first step."""
     folders = world.on_first_rank(partial(_split_folders, data))
     pairs, notes = world.on_first_rank(partial(_pairs_of_splits, folders, data.skip_damaged))
+    images, masks = (
+        [_files(both[which], [pair[which] for pair in own]) for both, own in zip(folders, pairs, strict=True)]
+        for which in (0, 1)
+    )
+    first, last = str(folders[0][0]), str(folders[-1][0])
+    origins = (first, last) if folders[1:] else held_out_of(first, data.val_fraction)
     if kind == "none":
-        splits: list[Any] = [
-            _files(folder[0], [image for image, _ in own]) for folder, own in zip(folders, pairs, strict=True)
-        ]
-        return Splits(*_parts(splits, data), [], fingerprint=_digest([files.names for files in splits]), notes=notes)
-
-    censuses: list[list[Census]] = []
-    for number, own in enumerate(pairs):
-        results = world.share_out(partial(_inspect, data), own)
-        notes += [f"skipped: {result}" for result in results if isinstance(result, str)]
-        pairs[number] = [pair for pair, result in zip(own, results, strict=True) if isinstance(result, Census)]
-        censuses.append([result for result in results if isinstance(result, Census)])
-        if not pairs[number]:
-            raise InputError(f"no image in {folders[number][0]} has a mask that can be read")
-    coding, names = choose_coding(censuses, data, coding)
-    splits = [
-        MaskedImages(
-            _files(images, [image for image, _ in own]),
-            _files(masks, [mask for _, mask in own]),
-            np.stack([census.pixels(coding) for census in taken]),
-            coding,
-            data.max_pixels,
-        )
-        for (images, masks), own, taken in zip(folders, pairs, censuses, strict=True)
-    ]
-    pixels = splits[0].labels.sum(0)
-    shares = [
-        f"{coding.spell(value)}{'' if name == coding.spell(value) else f' {name}'} {count / max(1, pixels.sum()):.1%}"
-        for value, name, count in zip(coding.values, names, pixels, strict=True)
-    ]
-    ignored = "" if coding.ignored is None else f"; {coding.spell(coding.ignored)} is ignored"
-    notes.insert(0, f"mask values: {some_of(shares, 12)}{ignored}")
-    checksums = np.array([census.checksum for taken in censuses for census in taken], dtype="<u4")
-    fingerprint = _digest([*(split.images.names for split in splits), checksums.tobytes()])
-    return Splits(*_parts(splits, data), names, fingerprint=fingerprint, notes=notes, coding=coding)
-
-
-def _parts(splits: list[Samples], data: DataConfig) -> tuple[Samples, Samples]:
-    if len(splits) == 2:
-        return splits[0], splits[1]
-    return hold_out(splits[0], np.zeros(len(splits[0])), data.val_fraction)
-
-
-def _digest(parts: list[bytes]) -> str:
-    return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
+        fingerprint = digest([files.names for files in images])
+        return Splits(*two_splits(images, data), [], fingerprint=fingerprint, notes=notes, origins=origins)
+    if empty := [str(files.root) for files in images if not len(files)]:
+        raise InputError(f"no image in {empty[0]} has a mask that can be read")
+    return replace(with_masks(images, masks, data, world, coding, notes), origins=origins)
 
 
 def _files(folder: Path, paths: list[Path]) -> Files:
@@ -109,7 +57,7 @@ def _split_folders(data: DataConfig) -> list[Pair]:
         parent = root / given if given else folder_named(root, names)
         if parent is not None:
             found = both(parent)
-            if found is None and (given or parent.name.lower() != "test"):  # test images often come without masks
+            if found is None and (given or split_in(parent.name) not in TEST_NAMES):  # those often come without masks
                 raise InputError(f"{parent} should hold a folder of images and a folder of masks: {_LAYOUT}")
             return found
         if (whole := both(root)) is None:
@@ -130,7 +78,8 @@ def _pairs_of_splits(folders: list[Pair], allow_missing: bool) -> tuple[list[lis
 
 
 def _pairs(image_folder: Path, mask_folder: Path, allow_missing: bool, notes: list[str]) -> list[Pair]:
-    images, masks = _by_stem(image_folder, IMAGE_SUFFIXES), _by_stem(mask_folder, (*IMAGE_SUFFIXES, ".npy"))
+    images = _by_stem(image_folder, suffixes_for(image_folder, IMAGE_SUFFIXES), notes)
+    masks = _by_stem(mask_folder, (*IMAGE_SUFFIXES, ".npy"), notes)
     if not images:
         raise InputError(f"{image_folder} holds no images")
     pairs, missing = [], []
@@ -151,29 +100,14 @@ def _pairs(image_folder: Path, mask_folder: Path, allow_missing: bool, notes: li
     return pairs
 
 
-def _by_stem(folder: Path, suffixes: tuple[str, ...]) -> dict[str, Path]:
+def _by_stem(folder: Path, suffixes: tuple[str, ...], notes: list[str]) -> dict[str, Path]:
     found: dict[str, Path] = {}
-    for name in files_under(folder, suffixes):
+    for name in files_under(folder, suffixes, walk := Walk()):
         stem = unicodedata.normalize("NFC", str(PurePosixPath(name).with_suffix("")))
         if stem in found:
             raise InputError(
                 f"{found[stem]} and {folder / name} differ only in their ending, so neither can be matched"
             )
         found[stem] = folder / name
+    notes += walk.notes(folder)
     return found
-
-
-def _inspect(data: DataConfig, pair: Pair) -> Census | str:
-    """The damage, if the pair is to be skipped."""
-    image, mask = pair
-    try:
-        (height, width), census = image_size(image, data.max_pixels), take_census(mask, data.max_pixels)
-        if census.size != (height, width):
-            turned = " as a viewer shows it, after any EXIF rotation" if census.size == (width, height) else ""
-            sizes = f"{census.size[1]}x{census.size[0]}, and its image is {width}x{height}"
-            raise DamagedSample(f"{mask} is {sizes}{turned}")
-    except DamagedSample as damage:
-        if data.skip_damaged:
-            return str(damage)
-        raise damage.refusal() from None
-    return census

@@ -4,13 +4,13 @@ import zlib
 from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import pairwise
-from pathlib import Path
 from typing import cast
 
 import numpy as np
 
 from ....models.errors import InputError, some_of
 from ...config import DataConfig
+from ..files import File
 from ..masks import GREY, MOST_CLASSES, WHITE, MaskCoding, MaskFile, Reading
 
 _MOST_VALUES_A_MASK = 4096
@@ -23,7 +23,7 @@ _SHADES_APART = 20
 class Census:
     """The values in one mask file, with their pixels."""
 
-    path: Path
+    path: File
     size: tuple[int, int]
     found: MaskFile  # with each value once
     counts: np.ndarray
@@ -46,7 +46,7 @@ class Census:
         return pixels
 
 
-def take_census(path: Path, max_pixels: int) -> Census:
+def take_census(path: File, max_pixels: int) -> Census:
     file = MaskFile.open(path, max_pixels)
     stored = file.colours if file.numbers is None else file.numbers
     assert stored is not None

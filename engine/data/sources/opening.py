@@ -1,9 +1,7 @@
 """Opening the data that a config names."""
 
-import hashlib
 import os
 from dataclasses import replace
-from pathlib import Path
 
 from ....models.errors import InputError
 from ....models.parallel import World
@@ -11,19 +9,23 @@ from ...config import DataConfig
 from ..builtin import open_digits
 from ..labels import LabelKind
 from ..masks import MaskCoding
-from ..splits import Files, Samples, Splits, at_most, hold_out
+from ..splits import Chosen, Splits, at_most
 from .custom import open_custom
-from .folders import IMAGE_SUFFIXES, VIDEO_SUFFIXES, index_folders, index_unlabelled
-from .lists import Index, index_lists
+from .folders import index_folders, index_unlabelled
+from .index import Index
+from .lists import index_lists
 from .mask_folders import open_masks
 from .mosaics import open_mosaics
+from .parting import splits_of
+from .shards import open_shards
 from .small_sets import open_torchvision
+from .walking import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 
 # Beside `custom`, which can give any kind. A source that is not named here has one class for each sample.
 _SOURCES_WITH = {
-    "tags": ("list", "fashion_mosaics"),
-    "numbers": ("list", "fashion_mosaics"),
-    "mask": ("masks", "fashion_mosaics"),
+    "tags": ("list", "shards", "fashion_mosaics"),
+    "numbers": ("list", "shards", "fashion_mosaics"),
+    "mask": ("masks", "shards", "fashion_mosaics"),
     "any": (),
 }
 _NEEDS = {"class": "one class", "tags": "tags", "numbers": "numbers", "mask": "a mask", "any": "a label of its own"}
@@ -35,13 +37,19 @@ def open_data(
     kind: LabelKind = "class",
     coding: MaskCoding | None = None,
     names: list[str] | None = None,
+    as_first_released: bool = False,
 ) -> Splits:
-    """Without a ready split, `val_fraction` of the data is held out. `coding` and `names` are a trained model's."""
+    """Without a ready split, `val_fraction` of the data is held out. `coding` and `names` are a trained model's.
+
+    A run that was begun before splits were told by columns and longer names goes on `as_first_released`.
+    """
     _refuse_other_labels(data.source, kind)
     if data.source == "digits":
         splits = open_digits()
     elif data.source == "custom":
         splits = open_custom(data, kind)
+    elif data.source == "shards":
+        splits = open_shards(data, world, kind, coding, names or [])
     elif data.source == "fashion_mosaics":
         splits = open_mosaics(data, world, kind)
     elif data.source in ("folder", "video", "list", "masks"):
@@ -50,16 +58,16 @@ def open_data(
         splits = (
             open_masks(data, world, kind, coding)
             if data.source == "masks"
-            else _from_files(data, world, kind, names or [])
+            else _from_files(data, world, kind, names or [], as_first_released)
         )
     else:
         splits = open_torchvision(data, world)
-    train, val = at_most(splits.train, data.max_train_samples), at_most(splits.val, data.max_val_samples)
+    splits = _within_limits(splits, data)
     if kind == "none":
-        return replace(splits, train=train, val=val, classes=[])
+        return replace(splits, classes=[])
     if data.classes and len(data.classes) != len(splits.classes):
         raise InputError(f"data.classes has {len(data.classes)} names, and {data.source} has {len(splits.classes)}")
-    return replace(splits, train=train, val=val, classes=list(data.classes) or splits.classes)
+    return replace(splits, classes=list(data.classes) or splits.classes)
 
 
 def _refuse_other_labels(source: str, kind: LabelKind) -> None:
@@ -76,22 +84,25 @@ def _refuse_other_labels(source: str, kind: LabelKind) -> None:
         )
 
 
-def _from_files(data: DataConfig, world: World, kind: LabelKind, names: list[str]) -> Splits:
+def _from_files(data: DataConfig, world: World, kind: LabelKind, names: list[str], as_first_released: bool) -> Splits:
     suffixes = VIDEO_SUFFIXES if data.source == "video" else IMAGE_SUFFIXES
 
     def index() -> Index:
         if data.source == "list":
-            return index_lists(data, kind, names)
-        if kind == "none":
-            return Index(*index_unlabelled(data, suffixes), classes=[])
-        return Index(*index_folders(data, suffixes))
+            return index_lists(data, kind, names, as_first_released)
+        return (index_unlabelled if kind == "none" else index_folders)(data, suffixes, as_first_released)
 
-    found = world.on_first_rank(index)
-    digest = hashlib.sha256()
-    for files in (found.train, found.val):
-        digest.update(files.names + files.labels.tobytes() if files else b"")
-    train = found.train or Files.of(Path(), [])
-    parts: tuple[Samples, Samples] = (
-        (train, found.val) if found.val else hold_out(train, train.labels, data.val_fraction)
-    )
-    return Splits(*parts, found.classes, fingerprint=digest.hexdigest()[:16], notes=list(found.notes))
+    may_repeat = data.source == "list" and not as_first_released
+    return splits_of(world.on_first_rank(index), data.val_fraction, world, may_repeat)
+
+
+def _within_limits(splits: Splits, data: DataConfig) -> Splits:
+    train, val = at_most(splits.train, data.max_train_samples), at_most(splits.val, data.max_val_samples)
+    origins, shards = list(splits.origins), splits.shards
+    for place, (kept, whole, key) in enumerate([(train, splits.train, "train"), (val, splits.val, "val")]):
+        if kept is not whole:
+            chosen = f"a fixed sample of {len(whole):,} (data.max_{key}_samples)"
+            origins[place] = f"{chosen}, from {origins[place]}" if origins[place] else chosen
+    if shards is not None and train is not splits.train and isinstance(train, Chosen):
+        shards = shards[train.indices]
+    return replace(splits, train=train, val=val, origins=(origins[0], origins[1]), shards=shards)

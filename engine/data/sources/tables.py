@@ -1,30 +1,53 @@
-"""Finding the table in a CSV or TSV file: its separator, its header and the column that names the files."""
+"""A table of files and their labels, whether it comes from a list or from shards."""
 
-import csv
-import io
 import re
 import unicodedata
-from collections.abc import Iterator
-from dataclasses import dataclass
+from array import array
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import compress, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from ....models.errors import InputError, did_you_mean, some_of
-from ...text_files import read_text
-from .folders import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from ....models.errors import InputError, did_you_mean
 
-_SEPARATORS = ",\t;| "
-_MOST_TITLE_LINES = 20
 _ROW_NUMBERS = ("", "unnamed0", "index", "x1")  # as pandas and R call them
+_ROWS_A_CHUNK = 4096
 
 
 class Row(NamedTuple):
     line: int
     cells: list[str]
-    is_comment: bool
 
     def cell(self, column: int) -> str:
         return self.cells[column] if column < len(self.cells) else ""
+
+
+class Rows:
+    """In about the memory of their text. As Python's objects they would take ten times as much."""
+
+    def __init__(self, rows: Iterable[Row]) -> None:
+        self._lines, self._widths, self._chunks = array("q"), array("i"), []
+        remaining = iter(rows)
+        while chunk := list(islice(remaining, _ROWS_A_CHUNK)):
+            self._lines.extend(row.line for row in chunk)
+            self._widths.extend(len(row.cells) for row in chunk)
+            self._chunks.append("\0".join(cell for row in chunk for cell in row.cells))
+
+    def __len__(self) -> int:
+        return len(self._lines)
+
+    def __iter__(self) -> Iterator[Row]:
+        for number, chunk in enumerate(self._chunks):
+            cells, start, own = chunk.split("\0"), 0, slice(number * _ROWS_A_CHUNK, (number + 1) * _ROWS_A_CHUNK)
+            for line, width in zip(self._lines[own], self._widths[own], strict=True):
+                yield Row(line, cells[start : start + width])
+                start += width
+
+    @property
+    def first(self) -> Row:
+        return next(iter(self))
 
 
 @dataclass(frozen=True)
@@ -33,18 +56,23 @@ class Table:
     separator: str
     header: list[str]  # empty if there is none
     path_column: int
-    rows: list[Row]
+    rows: Rows
     notes: tuple[str, ...] = ()
+    split_column: int | None = None
 
-    @property
+    @cached_property
     def other_columns(self) -> list[int]:
         """Those that could hold labels."""
+        taken = {self.path_column, self.split_column}
         if not self.header:
             filled = {column for row in self.rows for column, cell in enumerate(row.cells) if cell}
             is_numbered = all(row.cells[0] == str(number) for number, row in enumerate(self.rows))
-            return sorted(filled - {self.path_column} - ({0} if is_numbered and len(filled) > 2 else set()))
-        named = [column for column, name in enumerate(self.header) if name and column != self.path_column]
+            return sorted(filled - taken - ({0} if is_numbered and len(filled) > 2 else set()))
+        named = [column for column, name in enumerate(self.header) if name and column not in taken]
         return [column for column in named if column or plain(self.header[0]) not in _ROW_NUMBERS]
+
+    def where(self, is_kept: Iterable[bool]) -> "Table":
+        return replace(self, rows=Rows(compress(self.rows, is_kept)))
 
     def file_of(self, row: Row) -> str:
         if not row.cell(self.path_column):
@@ -52,7 +80,7 @@ class Table:
         return row.cells[self.path_column].replace("\\", "/")
 
     def name_of(self, column: int) -> str:
-        return self.header[column] if self.header else f"column {column + 1}"
+        return (self.header[column] if column < len(self.header) else "") or f"column {column + 1}"
 
     def column_called(self, names: tuple[str, ...]) -> int | None:
         """The column with the earliest of these names, however it is spelt."""
@@ -61,33 +89,18 @@ class Table:
 
     def column(self, name: str) -> int:
         """A column that the user named: by its header, or by its number from 1."""
+        if self.header.count(name) > 1:
+            raise InputError(f"{self.path} has several columns called '{name}'. Give one's number from 1.")
         if name in self.header:
             return self.header.index(name)
-        if name.isdecimal() and 1 <= int(name) <= len(self.header or self.rows[0].cells):
+        if name.isdecimal() and 1 <= int(name) <= len(self.header or self.rows.first.cells):
             return int(name) - 1
         hint = did_you_mean(name, self.header) if self.header else "It has no header: give a number from 1."
         raise InputError(f"{self.path} has no column '{name}'. {hint}")
 
     def error(self, row: Row, problem: str) -> InputError:
-        return InputError(f"{self.path}:{row.line}: {problem}")
-
-
-def read_table(path: Path, path_column: str | None, labelled: bool) -> Table:
-    """Titles, comments and empty rows are passed over."""
-    text = read_text(path, limit_mb=2048)
-    start = "\n".join(text[: 2**20].split("\n")[: _MOST_TITLE_LINES + 2])
-    found = [table for separator in _SEPARATORS if (table := _table_start(start, separator, path, least_cells=2))]
-    if not labelled and all(table.separator == " " and table.path_column for table in found):  # spaces within names
-        found = [table for table in [_table_start(start, "\t", path, least_cells=1)] if table]
-    if not found:
-        raise InputError(f"{path} does not start with rows of an image's path and its label, such as cats/1.jpg,cat")
-    first = max(found, key=_plausibility)
-    every = list(_rows(text, first.separator, path))
-    rows = [row for row in every if row.line >= first.rows[0].line and not row.is_comment]
-    hidden = [str(row.line) for row in every if row.is_comment and _is_file(row.cell(first.path_column))]
-    note = f"{path}: passed over as comments: line {some_of(hidden)}. Put a label that starts with # in quotes."
-    column = first.path_column if path_column is None else first.column(path_column)
-    return Table(path, first.separator, first.header, column, rows, (note,) if hidden else ())
+        """A row that is no line of a text goes by its file."""
+        return InputError(f"{self.path}:{row.line}: {problem}" if row.line else f"{row.cells[0]}: {problem}")
 
 
 def plain(name: str) -> str:
@@ -96,61 +109,3 @@ def plain(name: str) -> str:
 
 def tidy_label(label: str) -> str:
     return re.sub(r"^(\d+)\.0+$", r"\1", unicodedata.normalize("NFC", label))  # pandas writes 3 as 3.0
-
-
-def _table_start(text: str, separator: str, path: Path, least_cells: int) -> Table | None:
-    """The first cell that names a file shows where the table starts. The row above it is its header."""
-    every = list(_rows(text, separator, path))
-    rows = [row for row in every if not row.is_comment]
-    for position, row in enumerate(rows):
-        columns = [column for column, cell in enumerate(row.cells) if _is_file(cell)]
-        if not columns or len(row.cells) < least_cells:
-            continue
-        while position and _is_file(rows[position - 1].cells[0]):  # rows without a label
-            position -= 1
-        header = rows[position - 1].cells if position else _commented_header(every, row, separator)
-        header = [unicodedata.normalize("NFC", cell) for cell in header]
-        if sum(map(bool, header)) < least_cells:  # a title
-            header = []
-        elif len(header) == len(row.cells) - 1 and columns[0] and row.cells[0].isdecimal():
-            header = ["", *header]  # R leaves out the name of its row numbers
-        return Table(path, separator, header, columns[0], rows[position:])
-    return None
-
-
-def _commented_header(every: list[Row], first: Row, separator: str) -> list[str]:
-    """As NumPy writes it, or with # for the title of the row numbers."""
-    above = [row.cells for row in every if row.line < first.line][-1:]
-    if separator == " " or not above or len(above[0]) != len(first.cells) or any(map(_is_file, above[0])):
-        return []
-    return [above[0][0].lstrip("# "), *above[0][1:]]
-
-
-def _plausibility(table: Table) -> tuple[int, int]:
-    """A wrong separator splits off a file's name only here and there."""
-    split = sum(len(row.cells) > 1 and _is_file(row.cell(table.path_column)) for row in table.rows)
-    return split, -table.rows[0].line
-
-
-def _rows(text: str, separator: str, path: Path) -> Iterator[Row]:
-    """Comments among them."""
-    raw = ""
-
-    def remember(line: str) -> str:
-        nonlocal raw
-        raw = line
-        return line
-
-    reader = csv.reader(map(remember, io.StringIO(text)), delimiter=separator, skipinitialspace=True)
-    try:
-        for row in reader:
-            cells = [cell.strip().strip("\u200b\ufeff") for cell in row]
-            if any(cells):
-                is_comment = cells[0].startswith("#") and not raw.startswith('"') and not _is_file(cells[0])
-                yield Row(reader.line_num, cells, is_comment)
-    except csv.Error as error:
-        raise InputError(f"{path}:{reader.line_num}: {error}") from None
-
-
-def _is_file(cell: str) -> bool:
-    return cell.lower().endswith(IMAGE_SUFFIXES + VIDEO_SUFFIXES)

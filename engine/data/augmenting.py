@@ -1,0 +1,87 @@
+"""What follows the crop, with timm's and torchvision's augmentations. All draw from the global generators."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torchvision.transforms.v2.functional as vision
+from PIL import Image
+from timm.data import auto_augment_transform, rand_augment_transform
+from timm.data.transforms import str_to_pil_interp
+from torch import Tensor
+from torchvision import transforms
+
+from ...models.architecture import Architecture
+from ...models.errors import InputError
+from ...models.preprocessing import Preprocessing
+from ..config import AugmentConfig
+from .decoding import Picture
+
+Step = Callable[[Picture], Picture]
+
+
+@dataclass(frozen=True)
+class Turn:
+    """Flips and quarter turns, for a picture and its mask alike."""
+
+    is_mirrored: bool
+    is_upside_down: bool
+    quarters: int
+
+    @classmethod
+    def draw(cls, augment: AugmentConfig, is_mirrored: bool) -> "Turn":
+        """Only what is asked for is drawn, so that the other augmentations keep their numbers."""
+        is_upside_down = bool(augment.vflip) and random.random() < augment.vflip
+        return cls(is_mirrored, is_upside_down, random.randrange(4) if augment.quarter_turns else 0)
+
+    def __call__(self, picture: Any) -> Any:
+        if self.is_mirrored:
+            picture = vision.horizontal_flip(picture)
+        if self.is_upside_down:
+            picture = vision.vertical_flip(picture)
+        if not self.quarters:
+            return picture
+        is_image = isinstance(picture, Image.Image)
+        return picture.rotate(90 * self.quarters) if is_image else picture.rot90(self.quarters, (-2, -1))
+
+
+def colour_steps(model: Architecture, preprocessing: Preprocessing, augment: AugmentConfig) -> list[Step]:
+    """Also refuses the augmentations that cannot work on this model's input."""
+    if model.num_frames and (augment.auto_augment or augment.random_erasing or augment.color_jitter):
+        raise InputError("augment.auto_augment, color_jitter and random_erasing work on images, not on clips")
+    if model.in_chans not in (1, 3) and (augment.auto_augment or augment.color_jitter):
+        raise InputError(
+            f"augment.auto_augment and color_jitter work on grey or RGB, and the model takes {model.in_chans} "
+            "channels. Set them to null and 0."
+        )
+    if augment.quarter_turns and model.image_shape[0] != model.image_shape[1]:
+        raise InputError("augment.quarter_turns needs a square model.img_size")
+    steps: list[Step] = []
+    if augment.auto_augment:
+        steps += [_as_image, _policy(augment.auto_augment, model, preprocessing)]
+    if augment.color_jitter:
+        steps.append(transforms.ColorJitter(*[augment.color_jitter] * 3))
+    return steps
+
+
+def _as_image(picture: Picture) -> Image.Image:
+    if not isinstance(picture, Tensor):
+        return picture
+    return vision.to_pil_image((255 * picture).round().clamp(0, 255).byte())
+
+
+def _policy(name: str, model: Architecture, preprocessing: Preprocessing) -> Step:
+    settings = {
+        "translate_const": int(min(model.image_shape) * 0.45),
+        "img_mean": tuple(min(255, round(255 * mean)) for mean in preprocessing.mean),
+        "interpolation": str_to_pil_interp(
+            "bicubic" if preprocessing.interpolation == "lanczos" else preprocessing.interpolation
+        ),
+    }
+    try:
+        if name.startswith("torchvision-"):
+            return transforms.AutoAugment(transforms.AutoAugmentPolicy(name.removeprefix("torchvision-")))
+        return (rand_augment_transform if name.startswith("rand") else auto_augment_transform)(name, settings)
+    except (AssertionError, ValueError):
+        raise InputError(f"augment.auto_augment '{name}' is unknown. Examples: rand-m9-mstd0.5-inc1, 3a, v0.") from None

@@ -1,0 +1,61 @@
+"""What the classes that were found say about the data."""
+
+import re
+
+import numpy as np
+
+from ...models.errors import InputError, some_of
+from ..config import DataConfig
+from .splits import Splits, known_labels
+
+_MISSING = ("na", "n/a", "#n/a", "nan", "null", "<na>")
+_IF_MEANT = "If this is meant, list the classes in data.classes."
+_OF_OTHER_TASKS = {"regression": r"-?\d*[.,]\d+", "multilabel": r".*\w[;|] ?\w.*|\[.*\]"}
+
+
+def refuse_unlikely_classes(splits: Splits, data: DataConfig) -> None:
+    """Classes that were found, and that nobody can have meant."""
+    names, origin = splits.classes, splits.origins[0]
+    if data.classes or data.source not in ("folder", "video", "list", "shards"):
+        return
+    is_folder = data.source in ("folder", "video")
+    if len(names) == 1:
+        advice = (
+            f"If the classes lie in '{names[0]}', point data.root there." if is_folder else "See data.columns.label."
+        )
+        raise InputError(f"{origin} has only the class '{names[0]}'. {advice} Without labels, set task.name=mae.")
+    if not is_folder:
+        for task, pattern in _OF_OTHER_TASKS.items():
+            odd = [name for name in names if re.fullmatch(pattern, name)]
+            if 3 * len(odd) > len(names) or any(_is_made_of_others(name, set(names)) for name in odd[:100]):
+                raise InputError(f"{origin} has labels such as '{odd[0]}', which are for task.name={task}. {_IF_MEANT}")
+        if missing := [name for name in names if name.lower() in _MISSING]:
+            raise InputError(
+                f"{origin} has the label '{missing[0]}', which tends to mean that there is none. Remove those rows. "
+                f"{_IF_MEANT}"
+            )
+    is_whole = data.max_train_samples is None
+    if is_whole and len(names) > 3 and len(splits.train) + len(splits.val) < 1.1 * len(names):
+        advice = (
+            "Point data.root at the class folders" if is_folder else "Name the labels' column in data.columns.label"
+        )
+        raise InputError(
+            f"{origin} has about as many classes as samples: {some_of(names, 3)}. {advice}, or set task.name to "
+            f"regression or mae. {_IF_MEANT}"
+        )
+
+
+def _is_made_of_others(name: str, names: set[str]) -> bool:
+    """Such as cat;outdoor beside cat, or 12.5 among whole numbers."""
+    if re.fullmatch(_OF_OTHER_TASKS["regression"], name):
+        return all(re.fullmatch(r"-?[\d.,]+", other) for other in names)
+    return any(part.strip() in names for part in re.split("[;|]", name)) and bool(re.search("[;|]", name))
+
+
+def are_grouped(splits: Splits) -> bool:
+    """Whether the training samples come class after class, so that a window of them would hold few classes."""
+    labels = known_labels(splits.train)
+    if labels is None or labels.ndim > 1 or len(splits.classes) < 2 or len(labels) < 2:
+        return False
+    by_chance = ((np.bincount(labels) / len(labels)) ** 2).sum()
+    return bool((labels[1:] == labels[:-1]).mean() > (1 + by_chance) / 2)

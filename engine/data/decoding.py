@@ -1,0 +1,148 @@
+"""From whatever a source gives to a picture with the model's channels."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import IO, Any
+
+import numpy as np
+import torchvision.transforms.v2.functional as vision
+from PIL import Image
+from torch import Tensor
+
+from ...models.errors import InputError
+from ...models.preprocessing import Preprocessing, cut_to_bytes, is_deep, upright, with_channels
+from .files import DamagedSample, File, as_file
+from .images import Box, Size, header_of, jpeg_region, reading, upright_size
+from .rasters import Raster, raster_in
+
+Picture = Image.Image | Tensor  # 8-bit grey or RGB; or floats [channels, height, width] on the scale of 0 to 1
+Region = tuple[Callable[[Size], Box], Size]  # how to choose a box, and how many pixels of it are needed
+
+
+def is_finished(item: Any) -> bool:
+    """A Dataset's float tensor is the model's input."""
+    return isinstance(item, Tensor) and item.is_floating_point()
+
+
+def possible_sizes(file: File, max_pixels: int) -> list[Size]:
+    """From the header. An array that does not say where its bands are has two."""
+    with reading(file) as stream:
+        if (raster := raster_in(stream)) is not None:
+            return raster.possible_sizes()
+        with header_of(stream, max_pixels) as image:
+            return [upright_size(image)]
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """With `as_bytes`, every picture is a PIL image, and deep pixels are cut to 8 bits."""
+
+    channels: int
+    preprocessing: Preprocessing
+    max_pixels: int
+    as_bytes: bool = False
+
+    def decode(self, item: Any, region: Region | None = None) -> Picture:
+        """With a `region`, only that is given, and perhaps in fewer pixels than the file has."""
+        item = as_file(item)
+        if not isinstance(item, File):
+            return _cropped(self._picture(self._in_memory(item)), region)
+        with reading(item) as stream:
+            if (raster := self._raster(stream)) is not None:
+                pixels: Image.Image | np.ndarray = raster.read(self.channels, self.max_pixels)
+            else:
+                with header_of(stream, self.max_pixels) as image:
+                    if region is not None and image.format in ("JPEG", "MPO"):
+                        return self._picture(self._of_image(jpeg_region(image, *region)))
+                    pixels = self._of_image(upright(image))
+            return _cropped(self._picture(pixels), region)
+
+    def size(self, item: Any) -> Size:
+        """Of a file, from its header."""
+        item = as_file(item)
+        if not isinstance(item, File):
+            height, width = vision.get_size(item if is_finished(item) else self.decode(item))
+            return height, width
+        with reading(item) as stream:
+            if (raster := self._raster(stream)) is not None:
+                return raster.size(self.channels)
+            with header_of(stream, self.max_pixels) as image:
+                return upright_size(image)
+
+    def own_values(self, item: Any) -> np.ndarray | None:
+        """[height, width, channels] as stored. An ordinary 8-bit image is not decoded, and gives None."""
+        item = as_file(item)
+        if not isinstance(item, File):
+            pixels = self._in_memory(item)
+        else:
+            with reading(item) as stream:
+                if (raster := self._raster(stream)) is not None:
+                    return raster.read(self.channels, self.max_pixels)
+                with header_of(stream, self.max_pixels) as image:
+                    if self.channels in (1, 3) and not is_deep(image):
+                        return None
+                    pixels = self._of_image(upright(image))
+        return pixels if isinstance(pixels, np.ndarray) else None
+
+    def _raster(self, stream: IO[bytes]) -> Raster | None:
+        """None if Pillow is to read it."""
+        raster = raster_in(stream)
+        if raster is None or not raster.is_for_viewers or self.channels not in (1, 3):
+            return raster
+        if raster.is_deep and not self.as_bytes:
+            return raster
+        if raster.is_deep:
+            _warn_of_cutting()
+        stream.seek(0)
+        return None
+
+    def _in_memory(self, item: Any) -> Image.Image | np.ndarray:
+        try:
+            if isinstance(item, Image.Image):
+                return self._of_image(item)
+            if not isinstance(item, np.ndarray | Tensor):
+                raise InputError(
+                    f"a Dataset should give an image, array, tensor, path or bytes, not a {type(item).__name__}"
+                )
+            array, usual = (item.numpy(), 0) if isinstance(item, Tensor) else (item, 2)
+            bands = array.shape[usual] if array.ndim == 3 else 1
+            if bands in (2, 3, 4) and array.dtype == np.uint8 and self.channels in (1, 3):
+                return Image.fromarray(np.moveaxis(array, usual, 2))
+            return Raster.of(array, usual if bands == self.channels else None).read(self.channels, self.max_pixels)
+        except InputError:
+            raise
+        except ValueError as error:
+            raise DamagedSample(f"a sample of the Dataset cannot be used: {error}") from None
+
+    def _of_image(self, image: Image.Image) -> Image.Image | np.ndarray:
+        if self.channels in (1, 3) and (self.as_bytes or not is_deep(image)):
+            return image
+        return Raster.of(np.asarray(image), 2).read(self.channels, self.max_pixels)
+
+    def _picture(self, pixels: Image.Image | np.ndarray) -> Picture:
+        if isinstance(pixels, np.ndarray):
+            if self.channels not in (1, 3) or not (self.as_bytes or pixels.dtype == np.uint8):
+                return self.preprocessing.scaled(pixels)
+            if pixels.dtype == np.bool_:
+                pixels = pixels * np.uint8(255)
+            elif pixels.dtype != np.uint8:
+                _warn_of_cutting()
+                pixels = cut_to_bytes(pixels)
+            pixels = Image.fromarray(pixels[..., 0] if self.channels == 1 else np.ascontiguousarray(pixels))
+        return with_channels(pixels, self.channels)
+
+
+def _cropped(picture: Picture, region: Region | None) -> Picture:
+    if region is None:
+        return picture
+    height, width = vision.get_size(picture)
+    return vision.crop(picture, *region[0]((height, width)))
+
+
+def _warn_of_cutting() -> None:
+    warnings.warn(
+        "some images have more than 8 bits, and are cut to 8, since this model records no range for their values. "
+        "See data.value_range.",
+        stacklevel=1,
+    )

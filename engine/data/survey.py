@@ -1,0 +1,124 @@
+"""What a seeded sample of the training images holds, so that one range can serve them all."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ...models.architecture import Architecture
+from ...models.errors import InputError
+from ...models.parallel import World, generator_for, host_generators_restored, reseed_host
+from ...models.preprocessing import Preprocessing
+from ..config import DataConfig
+from .clips import ClipReader
+from .decoding import Decoder, is_finished
+from .files import DamagedSample, File, as_file
+from .labels import item_and_label
+from .splits import Samples
+
+_FILES, _OF_A_DATASET = 128, 8  # a Dataset's sample costs a decoding, even if it turns out to have 8 bits
+_VALUES_A_FILE = 2**15
+_LEAST_DEVIATION = 1e-6
+
+
+@dataclass(frozen=True)
+class Survey:
+    values: np.ndarray  # [pixels, bands], with NaN where there is no data
+    extremes: np.ndarray  # each file's lowest and highest
+    files: int
+    types: list[str]
+
+    def value_range(self) -> tuple[float, float]:
+        """From the lowest to the highest, but for the few far beyond the rest: hot pixels, or -9999 for no data."""
+        distinct = np.unique(np.concatenate([self.values.ravel(), self.extremes]))
+        distinct = distinct[np.isfinite(distinct)]
+        if len(distinct) < 2:
+            raise InputError(f"all pixels of {self.files} training images are alike or NaN. See data.value_range.")
+        if len(distinct) > 4:
+            skipped = -(-len(distinct) // 100)
+            low, high = distinct[skipped], distinct[-1 - skipped]
+            distinct = distinct[(distinct >= low - (high - low)) & (distinct <= high + (high - low))]
+        return float(f"{distinct[0]:.9g}"), float(f"{distinct[-1]:.9g}")
+
+    def mean_and_std(self, value_range: tuple[float, float]) -> tuple[tuple[float, ...], ...]:
+        """Of each band, on the scale of 0 to 1."""
+        low, high = value_range
+        scaled = (np.ma.masked_invalid(self.values).clip(low, high) - low) / (high - low)
+        mean, std = scaled.mean(0).filled(0.5), scaled.std(0).filled(0)
+        return tuple(mean.tolist()), tuple(np.where(std > _LEAST_DEVIATION, std, 1).tolist())
+
+
+@dataclass(frozen=True)
+class _Seen:
+    name: str
+    dtype: np.dtype
+    values: np.ndarray
+    extremes: list[float]
+
+
+def survey(samples: Samples, model: Architecture, data: DataConfig, world: World) -> Survey | None:
+    """None if they all have 8 bits. All ranks call this, and share the reading."""
+    indices = generator_for("survey").permutation(len(samples))[:_FILES].tolist()
+    look = partial(_look_at, samples, model, data)
+    with host_generators_restored():
+        if data.source == "custom" and not any(world.share_out(look, indices[:_OF_A_DATASET])):
+            return None
+        found = world.share_out(look, indices)
+    if found and all(isinstance(one, str) for one in found):
+        raise InputError(str(found[0]))
+    deep = [one for one in found if isinstance(one, _Seen)]
+    if not deep:
+        return None
+    _refuse_two_scales(deep, data)
+    extremes, types = np.concatenate([one.extremes for one in deep]), sorted({one.dtype.name for one in deep})
+    return Survey(np.concatenate([one.values for one in deep]), extremes, len(deep), types)
+
+
+def gives_finished_inputs(samples: Samples) -> bool:
+    """Whether a Dataset gives float tensors, as far as a few of its samples tell."""
+    with host_generators_restored():
+        for index in generator_for("survey").permutation(len(samples))[:_OF_A_DATASET].tolist():
+            reseed_host("survey", index)
+            if is_finished(item_and_label(samples, index, "none")[0]):
+                return True
+    return False
+
+
+def _look_at(samples: Samples, model: Architecture, data: DataConfig, index: int) -> _Seen | str | None:
+    """Text tells of damage."""
+    reseed_host("survey", index)
+    try:
+        item = as_file(item_and_label(samples, index, "none")[0])
+        values = None if is_finished(item) else _own_values(item, model, data)
+    except DamagedSample as damage:
+        return str(damage)
+    if values is None or values.dtype in (np.uint8, np.bool_):
+        return None
+    shape = values.shape[:-1]
+    places = generator_for("survey", index).integers(np.prod(shape), size=max(64, _VALUES_A_FILE // values.shape[-1]))
+    some = values[np.unravel_index(places, shape)].astype(np.float64)
+    if some.shape[1] != model.in_chans:
+        some = some.mean(1, keepdims=True).repeat(model.in_chans, 1)
+    finite = values[np.isfinite(values)]
+    extremes = [float(finite.min()), float(finite.max())] if finite.size else []
+    return _Seen(str(item) if isinstance(item, File) else f"sample {index}", values.dtype, some, extremes)
+
+
+def _own_values(item: Any, model: Architecture, data: DataConfig) -> np.ndarray | None:
+    if not model.num_frames:
+        return Decoder(model.in_chans, Preprocessing(), data.max_pixels).own_values(item)
+    if isinstance(item, np.ndarray) or (isinstance(item, File) and item.suffix.lower() == ".npy"):
+        return ClipReader(model.num_frames, data.frame_stride, model.in_chans, data.max_pixels, True).own_values(item)
+    return None
+
+
+def _refuse_two_scales(deep: list[_Seen], data: DataConfig) -> None:
+    fractions = [one for one in deep if one.dtype.kind == "f" and one.extremes and 0 < one.extremes[1] <= 2]
+    counts = [one for one in deep if one.extremes and one.extremes[1] >= 200]
+    between = [one for one in deep if one.extremes and 2 < one.extremes[1] < 200]
+    if fractions and counts and not between and data.value_range is None:
+        raise InputError(
+            f"{fractions[0].name} has values up to {fractions[0].extremes[1]:g} and {counts[0].name} up to "
+            f"{counts[0].extremes[1]:g}. Bring the files to one scale, or set data.value_range if they have one."
+        )

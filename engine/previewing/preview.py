@@ -1,0 +1,34 @@
+"""The data, and the way in which training would read it."""
+
+from dataclasses import dataclass
+
+from ..assembly import Reading, join_world
+from ..config import Config
+from ..data import gives_finished_inputs
+from ..tasks import task_for
+from ..training import TrainingData, as_text, data_lines, open_training_data
+
+_MOST_NAMES = 1000
+
+
+@dataclass(frozen=True)
+class Preview:
+    data: TrainingData
+    reading: Reading
+
+    @classmethod
+    def of(cls, config: Config) -> "Preview":
+        """In this one process and on the CPU, whatever grid the config is for."""
+        alone = config.parallel.model_copy(update={"grid": None, "token_split": "auto", "device": "cpu"})
+        config = config.model_copy(update={"parallel": alone})
+        data = open_training_data(config, join_world(config), task_for(config.task).labels)
+        splits, spec = data.splits, data.blueprint.outline().architecture
+        preprocessing = data.blueprint.preprocessing(splits.preprocessing, spec.in_chans)
+        is_finished = config.data.source == "custom" and gives_finished_inputs(splits.train)
+        resizes = config.data.fit == "resize"
+        return cls(
+            data, Reading(spec, preprocessing, config.data, splits.classes, resizes, config.augment, is_finished)
+        )
+
+    def summary(self) -> str:
+        return as_text(data_lines(self.data, self.reading.preprocessing, _MOST_NAMES))

@@ -1,0 +1,45 @@
+"""What a run settled when it began, and keeps even where a later release would settle it otherwise."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ...models import InputError
+from ...models.architecture import Architecture
+from ...models.preprocessing import Preprocessing
+from ...models.weights.sources.checkpoint_format import Checkpoint, checkpoint_folders
+from ..config import Config
+
+
+@dataclass(frozen=True)
+class EarlierRun:
+    architecture: dict[str, Any]  # the fields that it took from its weights
+    preprocessing: Preprocessing | None
+    has_first_split_rules: bool
+
+    @classmethod
+    def find(cls, config: Config) -> "EarlierRun | None":
+        """The one that the config would resume."""
+        if (manifest := _manifest(config)) is None:
+            return None
+        earlier, described = manifest["config"]["model"], manifest["description"]
+        names = ["global_pool"] if config.model.name else ["global_pool", "img_size"]
+        has_same_weights = config.model.weights is not None and earlier.get("weights") == config.model.weights
+        taken = [name for name in names if has_same_weights and name not in earlier]
+        stored = described.get("preprocessing")
+        return cls(
+            {name: described["architecture"].get(name, getattr(Architecture, name)) for name in taken},
+            stored and Preprocessing(stored["mean"], stored["std"], value_range=stored.get("value_range")),
+            "split_rules" not in manifest["facts"],
+        )
+
+
+def _manifest(config: Config) -> dict[str, Any] | None:
+    named = [] if config.resume in ("auto", "never") else [Path(config.resume).expanduser()]
+    for place in [Path(config.output or "runs/run").expanduser(), *named]:
+        for folder in [*checkpoint_folders(place / "checkpoints").values(), *checkpoint_folders(place).values(), place]:
+            try:
+                return Checkpoint.open(folder).manifest
+            except (InputError, OSError):
+                continue  # `RunFolder.claim` says what is wrong
+    return None
