@@ -94,6 +94,16 @@ def test_format_3_still_opens_and_resumes(tmp_path, monkeypatch):
     assert losses("run") == pytest.approx(expected["losses"].tolist(), rel=1e-4)
 
 
+@pytest.mark.parametrize("sample", ["release-0.1/deep", "format-4"])
+def test_a_run_on_deep_pixels_keeps_the_scale_and_splits_that_it_began_with(tmp_path, monkeypatch, sample):
+    """Both are on a list of 12-bit PNGs with a split column, and were stopped at step 2 of 4."""
+    monkeypatch.chdir(shutil.copytree(SAMPLES / sample, tmp_path / "sample"))
+    expected = json.loads(Path("expected.json").read_text())
+    resume(Path("run"), "")
+    assert losses("run") == pytest.approx(expected["losses"], rel=1e-5)
+    assert list(load_model("run/model.safetensors")[1].preprocessing.value_range or []) == expected["value_range"]
+
+
 def test_format_1_still_opens_and_resumes(tmp_path):
     """The sample is a 2x2 run, stopped at step 3 of 10. expected.safetensors is from the same run, not stopped."""
     run = shutil.copytree(SAMPLES / "format-1/run", tmp_path / "run")

@@ -71,7 +71,7 @@ def test_a_class_column_by_name(read):
 
 
 def test_a_label_that_starts_like_a_comment_is_kept_in_quotes_or_pointed_out(read, tmp_path):
-    assert read("class", '"#f00",{0}\nblue,{1}\n#0f0,{1}\nblue,{2}\n') == (["#f00", "blue"], [0, 1, 1])
+    assert read("class", '"#f00",{0}\nblue,{1}\n#green,{1}\nblue,{2}\n') == (["#f00", "blue"], [0, 1, 1])
     assert "passed over as comments: line 3" in open_data(DataConfig(source="list", root=tmp_path), World()).notes[0]
 
 

@@ -188,7 +188,7 @@ def test_an_image_and_its_mask_are_augmented_alike(resizes, crop):
     for seed in range(40):
         image, mask = numbered(generator)
         reseed_host(seed)
-        pixels, moved = augmenting.augmented(image, torch.tensor(mask, dtype=torch.int16))
+        pixels, moved = augmenting.augmented(augmenting.decode(image, torch.tensor(mask, dtype=torch.int16), 0))
         assert pixels.shape[1:] == moved.shape == (8, 12)
         agreeing.append((pixels[0].round() == moved.clamp(min=0)).float().mean())
         seen |= set(moved.unique().tolist())

@@ -53,16 +53,17 @@ def test_tubelets_equal_conv3d_and_image_weights_inflate_on_2x2(ranks):
     ranks(4, check_video)
 
 
-def write_video(path, frames=30):
+def write_video(path, frames=30, edit=list):
     """Frame n is a flat grey of 8n."""
     with av.open(str(path), "w") as container:
         stream = container.add_stream(
             {".webm": "libvpx-vp9", ".mkv": "libx264", ".mp4": "libx264"}.get(path.suffix, "mpeg4"), 10
         )
         stream.width, stream.height, stream.gop_size = 32, 16, 7
-        for index in range(frames):
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.full((16, 32, 3), 8 * index, np.uint8))))
-        container.mux(stream.encode())
+        pictures = (av.VideoFrame.from_ndarray(np.full((16, 32, 3), 8 * index, np.uint8)) for index in range(frames))
+        for packet in edit([packet for picture in [*pictures, None] for packet in stream.encode(picture)]):
+            packet.stream = stream
+            container.mux(packet)
 
 
 @pytest.mark.parametrize("name", ["a.mp4", "a.mkv", "a.webm", "a.avi", "a.npy"])
@@ -84,6 +85,35 @@ def test_clips_are_the_frames_asked_for(tmp_path, name):
         random.seed(seed)
         start = random.Random(seed).randint(0, 27)
         assert numbers(2, 2, True) == [start, start + 2]
+
+
+def with_a_placeholder(packets):
+    """As XviD writes them, and HMDB51 has them: one byte that gives no frame, marked as a key frame."""
+    signed, placeholder = av.Packet(b"\0\0\1\xb2XviD0050" + bytes(packets[0])), av.Packet(b"\x7f")
+    signed.is_keyframe = placeholder.is_keyframe = True
+    signed.time_base = placeholder.time_base = packets[0].time_base
+    packets = [signed, placeholder, *packets[1:]]
+    for time, packet in enumerate(packets):
+        packet.pts = packet.dts = time
+    return packets
+
+
+def trimmed(packets):
+    """Without encoding again, so that the first frames shown depend on hidden ones."""
+    for packet in packets:
+        packet.pts, packet.dts = packet.pts - 4, packet.dts - 4
+    return packets
+
+
+@pytest.mark.parametrize(("name", "edit"), [("a.avi", with_a_placeholder), ("a.mp4", trimmed), ("a.mkv", list)])
+def test_clips_have_the_frames_of_decoding_from_the_start_whatever_the_tags(tmp_path, name, edit):
+    write_video(path := tmp_path / name, edit=edit)
+    path.write_bytes(path.read_bytes().replace(b"Lavf", b"La\x8cf"))
+    with av.open(str(path), metadata_errors="ignore") as container:
+        played = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+    for frames in (2, 20, len(played)):
+        start = (len(played) - frames) // 2
+        assert np.array_equal(ClipReader(frames, 1, 3, 10**6, False).own_values(path), played[start : start + frames])
 
 
 @pytest.mark.slow

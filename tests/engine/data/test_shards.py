@@ -1,0 +1,120 @@
+"""Shards as WebDataset writes and reads them."""
+
+import json
+import os
+from functools import partial
+
+import numpy as np
+import pytest
+import webdataset
+
+from tests.support.runs import cli, losses, metrics, prepared, train
+from tests.support.shards import encoded, noise, write_tar
+from vit2d.engine.config import DataConfig
+from vit2d.engine.data import Order, open_data
+from vit2d.engine.data.images import open_image
+from vit2d.engine.data.masks import as_mask
+from vit2d.engine.data.sources import shard_index
+from vit2d.models import InputError
+from vit2d.models.parallel import World
+
+PATTERN = "train-{000..003}.tar"
+
+
+def write_shards(folder, label=lambda n: n % 3):
+    with webdataset.ShardWriter(f"{folder}/train-%03d.tar", maxcount=10, verbose=0) as shards:
+        for n in range(37):
+            facts = {"tags": ["even"] * (1 - n % 2) + ["late"] * (n > 20), "age": n / 2}
+            mask = encoded((noise(n)[..., 0] > 99).astype(np.uint8))
+            shards.write({"__key__": f"a/{n:03}", "png": noise(n), "cls": label(n), "json": facts, "mask.png": mask})
+    return folder
+
+
+def opened(folder, kind="class", **settings):
+    settings = {"source": "shards", "root": folder, "train": PATTERN, "val_fraction": 0} | settings
+    return open_data(DataConfig(**settings), World(), kind)
+
+
+def test_every_kind_of_label_is_what_webdataset_reads(tmp_path):
+    theirs = list(webdataset.WebDataset(f"{write_shards(tmp_path)}/{PATTERN}", shardshuffle=False).decode("rgb8"))
+    ours = {kind: opened(tmp_path, kind) for kind in ("class", "tags", "mask", "none")}
+    ages = opened(tmp_path, "numbers", columns={"label": "age"}).train
+    assert {len(splits.train) for splits in ours.values()} == {len(theirs)} == {37}
+    for index, sample in enumerate(theirs):
+        file, label = ours["class"].train[index]
+        assert np.array_equal(open_image(file, 100), sample["png"]) and label == sample["cls"]
+        assert ours["tags"].train[index][1].tolist() == [tag in sample["json"]["tags"] for tag in ("even", "late")]
+        assert np.array_equal(as_mask(ours["mask"].train[index][1], 2, index), sample["mask.png"][..., 0])
+        assert ages[index][1].tolist() == [sample["json"]["age"]]
+
+
+def test_a_run_resumes_mid_epoch_on_another_grid_and_sees_each_sample_once(ranks, tmp_path, capsys):
+    settings = f"data.source=shards data.root={write_shards(tmp_path)} data.train={PATTERN} augment.crop=resized"
+    train(tmp_path / "whole", settings)
+    train(tmp_path / "stopped", f"{settings} train.max_steps=3")
+    ranks(4, resume, tmp_path / "stopped", settings)
+    assert losses(tmp_path / "stopped") == pytest.approx(losses(tmp_path / "whole"), rel=1e-5)
+    order = prepared(tmp_path / "whole", settings).batches.order
+    first, second = (
+        [index for step in steps for index, _ in order.batch(step)] for steps in (range(1, 6), range(6, 11))
+    )
+    assert sorted(first) == sorted(second) == list(range(33)) and first != second and order.shards is not None
+    status, output, said = cli(capsys, "eval", tmp_path / "whole", "--data", f"{tmp_path}/train-{{002..003}}.tar")
+    assert status == 0 and "(17 samples)" in output and "Scoring 17 samples: all of 2 shards" in said
+
+
+def resume(output, settings):
+    train(output, f"{settings} data.workers=1")
+
+
+def test_a_batch_comes_from_few_shards_and_an_epoch_takes_them_in_a_new_order():
+    shards = np.arange(200_000) // 500
+    order = Order(len(shards), 256, seed=1, shuffle=True, shards=shards)
+    touched = [{shards[index] for index, _ in order.batch(step)} for step in (100, 100 + order.steps_per_epoch)]
+    assert all(3 <= len(some) <= 6 for some in touched) and touched[0] != touched[1]
+
+
+def test_shards_that_are_sorted_by_class_are_shuffled_as_a_whole(tmp_path):
+    write_shards(tmp_path, label=lambda n: n // 13)
+    run = train(tmp_path / "run", f"data.source=shards data.root={tmp_path} train.max_steps=1")
+    assert run.experiment.batches.order.shards is None
+    assert "sorted by class" in (tmp_path / "run/train.log").read_text()
+
+
+@pytest.mark.parametrize("task", ["multilabel", "regression data.columns.label=age", "segmentation", "mae"])
+def test_every_task_trains_on_shards(tmp_path, task):
+    settings = f"data.source=shards data.root={write_shards(tmp_path)} train.label_smoothing=0 task.name={task}"
+    train(tmp_path / "run", f"{settings} train.epochs=1")
+    assert metrics(tmp_path / "run")[-1]["val_samples"] == 4
+
+
+def test_the_index_is_kept_until_a_shard_changes(tmp_path, monkeypatch):
+    monkeypatch.setattr(shard_index, "_WORTH_CACHING", 0)
+    opened(write_shards(tmp_path))
+    with monkeypatch.context() as patch:
+        patch.delattr(shard_index, "_index")
+        assert len(opened(tmp_path).train) == 37
+    write_tar(tmp_path / "train-003.tar", [("x.png", encoded(noise(0))), ("x.cls", b"1")])
+    assert len(opened(tmp_path).train) == 31
+
+
+PNG = encoded(noise(0))
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (partial(os.truncate, length=5000), "train-001.tar is cut short.*Copy it again"),
+        (partial(os.truncate, length=6144), "train-001.tar is cut short"),
+        (partial(os.truncate, length=0), "train-001.tar is empty"),
+        (os.unlink, "train-001.tar does not exist"),
+        (partial(write_tar, members=[("x.png", PNG)], mode="w:gz"), "train-001.tar is compressed.*gunzip"),
+        (partial(write_tar, members=[("x.cls", b"0"), ("y.png", PNG), ("x.png", PNG)]), "--sort=name"),
+        (partial(write_tar, members=[("x.png", PNG)]), "x.png in .*train-001.tar: this row has no label"),
+        (partial(write_tar, members=[("x.png", PNG), ("x.json", json.dumps([1])[:-1].encode())]), "is not JSON"),
+    ],
+)
+def test_a_bad_shard_is_named(tmp_path, spoil, message):
+    spoil(write_shards(tmp_path) / "train-001.tar")
+    with pytest.raises(InputError, match=message):
+        opened(tmp_path)
