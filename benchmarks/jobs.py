@@ -1,4 +1,4 @@
-"""The costs around a training job: python -m benchmarks.jobs [every-model|saving|drift|indexing|loading]"""
+"""The costs around a training job: python -m benchmarks.jobs [every-model|saving|drift|loading]"""
 
 import argparse
 import gc
@@ -20,18 +20,11 @@ from safetensors.torch import save_file
 from tests.support.processes import on_ranks
 from tests.support.runs import run_to_end
 from vit2d.engine.config import load_config
-from vit2d.engine.config.schema import DataConfig
-from vit2d.engine.data.sources import open_data
 from vit2d.engine.training.setup import prepare
 from vit2d.models import Grid, create_model, list_models, load_weights
-from vit2d.models.parallel import World, local
+from vit2d.models.parallel import local
 
-from .measuring import heap_bytes, sampling_peak
-
-
-def resident_bytes() -> int:
-    """With the pages of mapped files."""
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+from .measuring import heap_bytes, resident_bytes, sampling_peak
 
 
 def _step_each_model() -> None:
@@ -91,27 +84,6 @@ def drift(scratch: Path) -> None:
         print(f"step {step}: resident MB by rank {[round(marks[step - 1][1] / 1e6) for marks in ranks]}")
 
 
-def _index(root: Path) -> tuple[float, int]:
-    before, start = resident_bytes(), time.perf_counter()
-    with sampling_peak(resident_bytes) as peak:
-        open_data(DataConfig(source="folder", root=str(root)), World())
-    return time.perf_counter() - start, peak[0] - before
-
-
-def indexing(scratch: Path) -> None:
-    os.environ["VIT2D_CACHE"], made = str(scratch / "cache"), 0
-    for count in (100_000, 300_000, 1_000_000):
-        for label in range(made // 1000, count // 1000):
-            folder = scratch / "images" / f"class{label}"
-            folder.mkdir(parents=True)
-            (folder / "image_0.jpg").touch()
-            for number in range(1, 1000):  # links need no inodes
-                os.link(f"{folder}/image_0.jpg", f"{folder}/image_{number}.jpg")
-        made = count
-        (first, memory), (again, _) = (on_ranks(1, _index, scratch / "images")[0] for _ in range(2))
-        print(f"{count:,} files: {first:.2f} s and {memory / 1e6:.0f} MB; from the cached index {again:.2f} s")
-
-
 def _load(path: Path) -> dict[str, int]:
     grid = Grid(2, 2, device="cpu")
     create_model("vit_micro_2d_patch4_8", grid=grid)  # the first model imports much of torch
@@ -136,7 +108,7 @@ def loading(scratch: Path) -> None:
 
 
 if __name__ == "__main__":
-    measurements = {job.__name__.replace("_", "-"): job for job in (every_model, saving, drift, indexing, loading)}
+    measurements = {job.__name__.replace("_", "-"): job for job in (every_model, saving, drift, loading)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measurement", choices=measurements, nargs="+")
     for chosen in parser.parse_args().measurement:

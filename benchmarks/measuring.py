@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -45,6 +46,11 @@ def heap_bytes() -> int:
     read.restype = _MallocInfo
     counters = read().counters
     return counters[4] + counters[7]
+
+
+def resident_bytes() -> int:
+    """With the pages of mapped files."""
+    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
 @contextmanager
