@@ -3,6 +3,8 @@
 #   ./launch.sh                                                 train the quickstart on 2x2
 #   ./launch.sh --nproc 4 train.py --config vit_base_2d.py      torchrun's options, then a script and its options
 #   ./launch.sh test [pytest's options]                         run the tests
+#SBATCH --requeue
+#SBATCH --open-mode=append
 set -euo pipefail
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 # sbatch runs a copy of the script that it is given.
@@ -45,8 +47,33 @@ if ! "$python" -c 'import vit2d.engine' 2>/dev/null; then
   python=$venv/bin/python
 fi
 
-# In a batch script, start this script once on each node.
-if [[ ${SLURM_JOB_NUM_NODES:-1} -gt 1 && -z ${SLURM_STEP_NUM_NODES:-} ]]; then
-  exec srun --nodes "$SLURM_JOB_NUM_NODES" --ntasks "$SLURM_JOB_NUM_NODES" --ntasks-per-node 1 "$root/launch.sh" "$@"
+# Whether SLURM would run this job again if asked: it is a batch job that nobody has cancelled.
+may_requeue() {
+  local job
+  job=" $(scontrol --oneliner show job "$SLURM_JOB_ID") "
+  [[ $job == *" BatchFlag=1 "* && $job == *" Requeue=1 "* ]] || return 1
+  [[ $job == *" JobState=RUNNING "* || $job == *" Reason=TimeLimit "* ]]
+}
+
+# SLURM signals a job's steps, so make one, even on one node. It starts this script once on each node.
+if [[ ${SLURM_JOB_NUM_NODES:-} && -z ${SLURM_STEP_NUM_NODES:-} ]]; then
+  notes=$(mktemp -d)
+  trap 'rm -rf "$notes"' EXIT
+  export VIT2D_REQUEUE_FILE=$notes/stopped
+  srun --nodes "$SLURM_JOB_NUM_NODES" --ntasks "$SLURM_JOB_NUM_NODES" --ntasks-per-node 1 \
+    --cpu-bind none --kill-on-bad-exit "$root/launch.sh" "$@" &
+  step=$!
+  # srun passes USR1 on to its tasks. On TERM it would kill them.
+  trap 'signalled=1; kill -USR1 "$step" 2>/dev/null || true' TERM INT HUP USR1 USR2
+  signalled=1
+  while [[ $signalled ]]; do # a signal ends a wait early
+    signalled= status=0
+    wait "$step" || status=$?
+  done
+  if [[ -e $VIT2D_REQUEUE_FILE ]] && may_requeue; then
+    echo "Requeuing job $SLURM_JOB_ID."
+    scontrol requeue "$SLURM_JOB_ID"
+  fi
+  exit "$status"
 fi
-exec "$python" -m vit2d.engine.cli.launcher "$@"
+exec "$python" -m vit2d.engine.cli.launch_script "$@"

@@ -13,6 +13,8 @@ from typing import Any, TextIO
 import torch.distributed as dist
 from tqdm import tqdm
 
+from .appending import AppendedFile
+
 log = logging.getLogger("vit2d")
 
 
@@ -56,26 +58,19 @@ class RunLog(logging.Handler):
     def __init__(self) -> None:
         super().__init__()
         self.setFormatter(logging.Formatter(f"%(asctime)s rank {launched_rank()} %(levelname)s %(message)s"))
-        self._path: Path | None = None
-        self._unwritten: list[str] = []
+        self._file: AppendedFile | None = None
+        self._held_back = b""
 
     def write_to(self, path: Path) -> None:
-        self._path = path
-        self.flush()
+        self._file = AppendedFile(path)
+        self._file.write(self._held_back)
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._unwritten.append(printable_lines(self.format(record)) + "\n")
-        self.flush()
-
-    def flush(self) -> None:
-        if self._path is None or not self._unwritten:
-            return
-        try:
-            with self._path.open("a", encoding="utf-8", errors="backslashreplace") as file:
-                file.write("".join(self._unwritten))
-        except OSError:
-            return  # a full disk must not end the run; the next message tries again
-        self._unwritten.clear()
+        line = f"{printable_lines(self.format(record))}\n".encode(errors="backslashreplace")
+        if self._file is None:
+            self._held_back += line
+        else:
+            self._file.write(line)
 
     def __enter__(self) -> "RunLog":
         log.addHandler(self)
@@ -86,7 +81,7 @@ class RunLog(logging.Handler):
             text = f"{type(error).__name__}: {error}"
             self.emit(log.makeRecord(log.name, logging.ERROR, "", 0, text, (), None))
         log.removeHandler(self)
-        self._path = None
+        self._file = None
 
 
 class _Terminal(logging.Handler):
@@ -98,8 +93,13 @@ class _Terminal(logging.Handler):
         stream, text = self._news, printable_lines(record.getMessage())
         if record.levelno >= logging.WARNING:
             stream, text = sys.stderr, f"{record.levelname.lower()}: {text}"
-        tqdm.write(text, file=stream)  # above the progress bar
-        stream.flush()
+        try:
+            tqdm.write(text, file=stream)  # above the progress bar
+            stream.flush()
+        except BrokenPipeError:
+            raise
+        except OSError:
+            pass  # a closed terminal, or the job's output file on a full disk
 
 
 def _is_worth_saying(record: logging.LogRecord) -> bool:

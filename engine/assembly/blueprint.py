@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from ...models.building import Options
 from ...models.parallel import World, check_token_split, process_count, replica_count
 from ...models.preprocessing import Preprocessing
 from ...models.registry import outline
-from ...models.weights import Weights, arguments_for, open_weights, require_settled
+from ...models.weights import Weights, arguments_for, find, open_weights, require_settled
 from ..config import Config
 from ..data import CLASS_COUNTS
 from ..messages import log
@@ -31,13 +32,17 @@ class Blueprint:
 
     @classmethod
     def for_training(
-        cls, config: Config, classes: int | None = None, begun_with: Mapping[str, Any] | None = None
+        cls,
+        config: Config,
+        classes: int | None = None,
+        begun_with: Mapping[str, Any] | None = None,
+        world: World | None = None,
     ) -> "Blueprint":
         """Without `classes`, the data is not opened: their number comes from the config, if it tells.
 
         A run that is resumed keeps the fields that it was `begun_with`, however its weights would be read today.
         """
-        model, weights = config.model, open_config_weights(config)
+        model, weights = config.model, open_config_weights(config, world)
         arguments = {**(begun_with or {}), **model.overrides}
         if count := classes or len(config.data.classes) or CLASS_COUNTS.get(config.data.source):
             arguments = {"num_classes": count} | arguments
@@ -57,9 +62,9 @@ class Blueprint:
         return cls(config, model.name, arguments, weights).with_text_head(bool(model.templates) or _is_clip(weights))
 
     @classmethod
-    def for_inference(cls, config: Config, weights: Weights | None = None) -> "Blueprint":
+    def for_inference(cls, config: Config, world: World | None = None) -> "Blueprint":
         """The model that the weights were made for."""
-        weights = weights or open_config_weights(config)
+        weights = open_config_weights(config, world)
         if weights is None:
             raise InputError("name the weights: a file, a folder, a run, a Hugging Face id or a timm name")
         heads = {} if "num_heads" in weights.facts or not config.model.name else {"num_heads": _heads(config)}
@@ -138,11 +143,14 @@ def join_world(config: Config) -> World:
     return world
 
 
-def open_config_weights(config: Config) -> Weights | None:
+def open_config_weights(config: Config, world: World | None = None) -> Weights | None:
+    """In a `world`, rank 0 alone looks for them, so that all ranks open the same and one calls the hub."""
     model = config.model
     if model.weights is None:
         return None
-    return open_weights(model.weights, ema=model.ema, num_heads=_heads(config), prefix=model.prefix, base=model.base)
+    look = partial(find, model.weights)
+    source = look() if world is None else world.on_first_rank_without_limit(look)
+    return open_weights(source, ema=model.ema, num_heads=_heads(config), prefix=model.prefix, base=model.base)
 
 
 def _variant_of(weights: Weights, strict: bool) -> dict[str, Any]:

@@ -1,7 +1,6 @@
 """One plain message for a failure, however many ranks meet it."""
 
 import os
-import re
 import sys
 import time
 import traceback
@@ -12,9 +11,9 @@ import torch
 import torch.distributed as dist
 
 from ...models.errors import InputError
+from ...models.parallel import lost_contact
 from ..messages import printable_lines
 
-_LOST_PEER = re.compile(r"Connection (closed|reset)|Broken pipe|Timed out|Application timeout|Socket (closed|Timeout)")
 _OUT_OF_MEMORY = (
     "out of memory. `vit2d plan --config CONFIG --nproc N` shows what each grid needs. "
     "parallel.memory=saving, train.recompute=true and train.accumulation all lower it."
@@ -51,8 +50,8 @@ def _message(error: Exception) -> str:
         return f"error: {error}"
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
         return f"error: {_OUT_OF_MEMORY}"
-    if isinstance(error, dist.DistError | RuntimeError) and (found := _LOST_PEER.search(str(error))):
-        return f"error: lost contact with another rank ({found[0].lower()}). A run continues from its last checkpoint."
+    if how := lost_contact(error):
+        return f"error: lost contact with another rank ({how}). A run continues from its last checkpoint."
     if isinstance(error, OSError) and error.strerror:
         return f"error: {error.strerror}{f': {error.filename}' if error.filename else ''}"
     where = f" on rank {os.environ['RANK']}" if "RANK" in os.environ else ""

@@ -3,7 +3,6 @@
 import logging
 import os
 import signal
-import subprocess
 import sys
 from collections.abc import Sequence
 
@@ -14,7 +13,12 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.elastic.rendezvous import RendezvousError
 
+from ...models.errors import InputError
+from .. import slurm
+from ..signals import STOP_SIGNALS
+
 _RENDEZVOUS_OPTIONS = ("--nnodes", "--standalone", "--rdzv", "--master", "--node")
+_SECONDS_TO_SAVE = 600
 
 
 def torchrun_arguments(arguments: Sequence[str]) -> list[str]:
@@ -37,12 +41,16 @@ def torchrun_arguments(arguments: Sequence[str]) -> list[str]:
     if not any(option.startswith("--nproc") for option in options):
         options += ["--nproc-per-node", str(processes)]
     if not any(option.startswith(_RENDEZVOUS_OPTIONS) for option in options):
-        options += _slurm_rendezvous() or ["--standalone", "--local-addr", "127.0.0.1"]
+        options += slurm.rendezvous_options() or ["--standalone", "--local-addr", "127.0.0.1"]
     return options + command
 
 
 def launch(arguments: Sequence[str]) -> int:
-    arguments = torchrun_arguments(arguments)
+    try:
+        arguments = torchrun_arguments(arguments)
+    except InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
     # torchrun's parser would take the script's options, such as --nproc, for abbreviations of its own.
     script = next(i for i, word in enumerate(arguments) if word.endswith(".py") or arguments[i - 1] == "-m")
     parsed = torchrun.parse_args(arguments[: script + 1])
@@ -52,7 +60,13 @@ def launch(arguments: Sequence[str]) -> int:
         return 2
     if parsed.nproc_per_node.isdigit():
         os.environ.setdefault("OMP_NUM_THREADS", str(max(1, torch.get_num_threads() // int(parsed.nproc_per_node))))
-    # Restarted ranks must not find the addresses of the dead ones in a store that outlived them.
+    if not any(word.replace("_", "-").startswith("--signals-to-handle") for word in arguments[:script]):
+        passed_on = [*STOP_SIGNALS, signal.SIGQUIT]
+        if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # as nohup leaves it
+            passed_on.remove(signal.SIGHUP)
+        parsed.signals_to_handle = ",".join(number.name for number in passed_on)
+    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_SECONDS_TO_SAVE))
+    # Rank 0 then holds the store, so the ranks can still agree on a save when a launcher is gone.
     os.environ.setdefault("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
     logging.disable(logging.ERROR)
     try:
@@ -60,28 +74,16 @@ def launch(arguments: Sequence[str]) -> int:
     except ChildFailedError as error:
         for rank, failure in error.failures.items():
             if failure.exitcode < 0 and -failure.exitcode != signal.SIGTERM:
-                hint = ". If memory ran out, see `vit2d plan`." * (-failure.exitcode == signal.SIGKILL)
+                hint = ". If memory ran out, see `vit2d plan`." if -failure.exitcode == signal.SIGKILL else ""
                 print(f"error: rank {rank} was ended by {failure.signal_name()}{hint}", file=sys.stderr)
                 break
         return 1
     except SignalException as error:
-        return 128 + error.sigval
+        # launch.sh's srun answers a failed node by killing the others, which may still be saving.
+        return 0 if "VIT2D_REQUEUE_FILE" in os.environ else 128 + error.sigval
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
     except (RendezvousError, DistError) as error:
         print(f"error: the nodes could not meet: {error or type(error).__name__}", file=sys.stderr)
         return 1
     return 0
-
-
-def _slurm_rendezvous() -> list[str]:
-    nodes = os.environ.get("SLURM_STEP_NUM_NODES", "1")
-    if nodes == "1":
-        return []
-    listing = ["scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]]
-    first = subprocess.run(listing, check=True, capture_output=True, text=True).stdout.split()[0]
-    job = os.environ["SLURM_JOB_ID"]
-    port = 20000 + int(job) % 10000  # jobs that share a node need different ports
-    return ["--nnodes", nodes, "--rdzv-backend", "c10d", "--rdzv-endpoint", f"{first}:{port}", "--rdzv-id", job]
-
-
-if __name__ == "__main__":
-    sys.exit(launch(sys.argv[1:]))

@@ -7,6 +7,9 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
+from ..signals import stop_with_the_launcher
+from .interrupts import quiet_interrupts
+
 _WEIGHTS = "a file, a folder, a run, a Hugging Face id or a timm name"
 _CONFIG = "a YAML or Python file, or a shipped one's name"
 
@@ -14,21 +17,30 @@ _CONFIG = "a YAML or Python file, or a shipped one's name"
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     options = _parser().parse_args(arguments)
+    stop_with_the_launcher()
     if options.command != "plan" and getattr(options, "nproc", 1) > 1 and "WORLD_SIZE" not in os.environ:
-        from .launcher import launch
+        with quiet_interrupts():
+            from .launcher import launch
 
         restarts = ["--max-restarts", str(getattr(options, "max_restarts", 0))]
         return launch(["--nproc", str(options.nproc), *restarts, "-m", "vit2d.engine", *arguments])
-    from ..messages import on_terminal
-    from . import commands
-    from .failure import run_reporting_failure
+    with quiet_interrupts():
+        from ..messages import on_terminal
+        from ..slurm import join_tasks
+        from . import commands
+        from .failure import run_reporting_failure
+
+    def run() -> int | None:
+        if options.command != "plan" and hasattr(options, "nproc"):
+            join_tasks()
+        return getattr(commands, options.command)(options)
 
     # A class or file name that the terminal cannot encode must not end a run.
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")
     # The other commands keep standard output for their results.
     with on_terminal(sys.stdout if options.command == "train" else sys.stderr):
-        return run_reporting_failure(lambda: getattr(commands, options.command)(options))
+        return run_reporting_failure(run)
 
 
 def _count(text: str) -> int:

@@ -5,7 +5,7 @@ Rows that split the same samples' tokens each decode them, which is cheaper than
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -19,9 +19,11 @@ from .files import DamagedSample
 from .finishing import Finishing, Targets
 from .order import Order
 from .packing import Field, pack, unpack
+from .witnesses import Witnesses
 from .workers import Workers, default_workers
 
 _VALID = "is a valid sample"
+_SHARE_OF_THE_TIMEOUT = 0.7  # that workers get for a batch. After the whole, the waiting ranks could no longer save.
 
 
 @dataclass(frozen=True)
@@ -74,7 +76,9 @@ class Batches(Dataset[_Part | str]):
     finishing: Finishing
     training: bool = False
     seed: int = 0
+    hurried: Callable[[], bool] = lambda: False  # whether the job has been told to stop
     _kept: Workers | None = None
+    _witnesses: Witnesses | None = None
 
     @property
     def workers(self) -> int:
@@ -91,17 +95,39 @@ class Batches(Dataset[_Part | str]):
         finally:
             self._kept = None
 
+    def watch_for_loss(self) -> None:
+        """From now on, `data.skip_damaged` does not cover data that has gone away."""
+        if self.data.skip_damaged:
+            self._witnesses = Witnesses.among(self.read, self.order.size, required=self.training)
+
     def between(self, first_step: int, last_step: int) -> Iterator[Batch]:
-        steps = range(first_step, last_step + 1)
-        parts = (self._kept or self._new_workers(len(steps))).fetch(steps)
-        try:
-            for step in steps:
+        """If any rank cannot load a step, all raise before that step, and so are free to save.
+
+        They vote on each step a step ahead, so that none waits for the vote.
+        """
+        steps, world = range(first_step, last_step + 1), self.grid.world
+        if not steps:
+            return
+        with closing((self._kept or self._new_workers(len(steps))).fetch(steps, self.hurried)) as parts:
+
+            def fetched() -> tuple[_Part | Exception, float, Callable[[], bool]]:
                 asked = time.perf_counter()
-                if isinstance(part := next(parts), str):
-                    raise InputError(part)
-                yield self._on_device(step, part, time.perf_counter() - asked)
-        finally:
-            del parts  # a traceback would keep the workers alive
+                try:
+                    part = next(parts)
+                except Exception as error:
+                    part = error
+                part = InputError(part) if isinstance(part, str) else part
+                return part, time.perf_counter() - asked, world.start_vote(isinstance(part, Exception))
+
+            following = fetched()
+            for step in steps:
+                part, waited, any_failed = following
+                if any_failed():
+                    world.raise_together(part if isinstance(part, Exception) else None)
+                assert isinstance(part, _Part)
+                if step < last_step:
+                    following = fetched()
+                yield self._on_device(step, part, waited)
 
     def one_epoch(self) -> Iterator[Batch]:
         return self.between(1, self.order.steps_per_epoch)
@@ -115,7 +141,8 @@ class Batches(Dataset[_Part | str]):
             return str(error)
 
     def _new_workers(self, steps: int) -> Workers:
-        return Workers(self, min(self.workers, steps), pins=self.grid.device.type == "cuda")
+        patience = _SHARE_OF_THE_TIMEOUT * self.grid.world.timeout.total_seconds()
+        return Workers(self, min(self.workers, steps), self.grid.device.type == "cuda", patience)
 
     def _spans(self, step: int) -> tuple[range, range]:
         """The row's positions in the global batch; and those that it decodes, with the partners at its edges."""
@@ -151,7 +178,7 @@ class Batches(Dataset[_Part | str]):
         is_read, damaged = [False] * len(positions), []
         for row, position in enumerate(positions):
             try:
-                inputs[row], targets = self._sample(step, *batch[position])
+                inputs[row], targets = self._sample_tried_twice(step, *batch[position])
             except DamagedSample as error:
                 if not self.data.skip_damaged:
                     raise error.refusal() from None
@@ -162,6 +189,15 @@ class Batches(Dataset[_Part | str]):
         targets = {name: _stacked([one[name] for one in each], blank) for name, blank in blank_targets.items()}
         packed, fields = pack(targets | {_VALID: torch.tensor(is_read, dtype=torch.bool)})
         return _Part(inputs, packed, fields, self.finishing.draw_for_step(step), damaged)
+
+    def _sample_tried_twice(self, step: int, index: int, repeat: int) -> tuple[Tensor, Targets]:
+        """A read error may pass."""
+        try:
+            return self._sample(step, index, repeat)
+        except DamagedSample:
+            if self._witnesses is not None:
+                self._witnesses.require_present()
+        return self._sample(step, index, repeat)
 
     def _sample(self, step: int, index: int, repeat: int) -> tuple[Tensor, Targets]:
         reseed_host(self.seed, "sample", self.order.epoch(step), index, repeat)

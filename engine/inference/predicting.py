@@ -43,7 +43,8 @@ def embed(config: Config, inputs: Sequence[str], patches: bool) -> Iterator[Pred
 
 
 def _run(config: Config, inputs: Sequence[str], task: Task) -> Iterator[Prediction]:
-    world, blueprint = join_world(config), Blueprint.for_inference(config)
+    world = join_world(config)
+    blueprint = Blueprint.for_inference(config, world)
     suffixes = VIDEO_SUFFIXES if blueprint.arguments.get("num_frames") else IMAGE_SUFFIXES
     files = world.on_first_rank(lambda: Files.of(Path(), _expand(inputs, suffixes)))
     network = trained_network(blueprint, world, task, config.data.classes, replace_names=True)

@@ -33,7 +33,8 @@ def score(config: Config, neighbours: int | None = None) -> tuple[Evaluation, li
 
     With `neighbours`, so many of the nearest training samples vote, and the weights' head is not used.
     """
-    world, blueprint = join_world(config), Blueprint.for_inference(config)
+    world = join_world(config)
+    blueprint = Blueprint.for_inference(config, world)
     if neighbours is None:
         network, samples = _with_own_head(blueprint, world, task_for(config.task))
     else:

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
+from ..appending import AppendedFile
 from ..messages import log
 from ..tasks import score_text
 from .history import rewind_events, rewind_metrics
@@ -32,15 +33,16 @@ class Monitor:
         # TensorBoard opens its groups in alphabetical order, so this one comes first.
         self._overview = {"loss", goal}
         self._bar: tqdm[Any] | None = None
+        self.callback_error: Exception | None = None  # kept until all ranks have saved
         if not active:
             return
-        from torch.utils.tensorboard import SummaryWriter  # slow to import, and only this rank needs it
+        from .board import Board  # slow to import, and only this rank needs it
 
-        self._metrics = folder / "metrics.jsonl"
-        rewind_metrics(self._metrics, step)
+        self._metrics = AppendedFile(folder / "metrics.jsonl")
+        rewind_metrics(self._metrics.path, step)
         rewind_events(folder / "tensorboard", step)
-        self._metrics.touch()
-        self._board = SummaryWriter(str(folder / "tensorboard"), purge_step=step + 1 if step else None, flush_secs=10)
+        self._metrics.path.touch()
+        self._board = Board(folder / "tensorboard", step)
         self._board.add_text("config", textwrap.indent(settings, "    "), step)  # indented, so it is not Markdown
         self._last_figures, self._started = -math.inf, time.monotonic()
         if sys.stdout.isatty():
@@ -51,8 +53,7 @@ class Monitor:
     def close(self) -> None:
         if self._bar is not None:
             self._bar.close()
-        if self._active:
-            self._board.close()
+        self.flush()
 
     def advance(self, step: int) -> None:
         if self._bar is not None:
@@ -62,19 +63,19 @@ class Monitor:
         if not self._active or record is None:
             return
         record = {name: value for name, value in record.items() if math.isfinite(value)}  # JSON has no infinity
-        try:
-            with self._metrics.open("a") as file:
-                file.write(json.dumps(record) + "\n")
-        except OSError as error:
-            warnings.warn(f"{self._metrics} cannot be written: {error.strerror}", stacklevel=1)
-        for name, value in record.items():
-            if name not in ("step", "val_samples", "val_ema_samples"):
-                self._board.add_scalar(_tag(name), value, record["step"])
-            if name in self._overview:
-                self._board.add_scalar(f"overview/{name}", value, record["step"])
+        self._metrics.write(f"{json.dumps(record)}\n".encode())
+        uncharted = ("step", "val_samples", "val_ema_samples")
+        charts = {_tag(name): value for name, value in record.items() if name not in uncharted}
+        charts |= {f"overview/{name}": value for name, value in record.items() if name in self._overview}
+        self._board.add_scalars(charts, record["step"])
+        if problem := self._metrics.problem or self._board.file.problem:
+            warnings.warn(problem, stacklevel=1)
         self._say(record)
-        if self._on_log is not None:
-            self._on_log(record)
+        if self._on_log is not None and self.callback_error is None:
+            try:
+                self._on_log(record)
+            except Exception as error:
+                self.callback_error = error
 
     def show(self, step: int, draw: Callable[[], dict[str, np.ndarray]]) -> None:
         """All ranks wait while figures are drawn, so very short epochs do not each get them."""
@@ -82,15 +83,19 @@ class Monitor:
             step < self._last_step and time.monotonic() < self._last_figures + _SECONDS_BETWEEN_FIGURES
         ):
             return
-        for number, (name, picture) in enumerate(draw().items()):
-            self._board.add_image(f"val/{name}", picture, step, dataformats="HWC")
-            if number == 0:
-                self._board.add_image(f"overview/val_{name}", picture, step, dataformats="HWC")
+        try:
+            for number, (name, picture) in enumerate(draw().items()):
+                self._board.add_picture(f"val/{name}", picture, step)
+                if number == 0:
+                    self._board.add_picture(f"overview/val_{name}", picture, step)
+        except Exception as error:
+            warnings.warn(f"the pictures could not be drawn: {type(error).__name__}: {error}", stacklevel=1)
         self._last_figures = time.monotonic()
 
     def flush(self) -> None:
         if self._active:
-            self._board.flush()
+            self._metrics.flush()
+            self._board.file.flush()
 
     def _say(self, record: Record) -> None:
         step = record["step"]

@@ -1,5 +1,6 @@
 """Saving a run in the background, and restoring it on any grid."""
 
+import fcntl
 import json
 import os
 import shutil
@@ -11,19 +12,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.tensor import DTensor
 
 from ...models import InputError
 from ...models.atomic import replacing
 from ...models.parallel import grid_of, saved_buffers, slots
 from ...models.weights import is_adapter
+from ...models.weights.sources import checksums
 from ...models.weights.sources.checkpoint_format import (
     MANIFEST,
+    METADATA,
     VERSION,
     Checkpoint,
-    DamagedCheckpoint,
     best_of,
     folder_name,
     whole_checkpoints,
@@ -39,7 +43,7 @@ class Checkpoints:
     ) -> None:
         """The parameters that are `left_out` are neither saved nor restored."""
         self._folder, self._optimization, self._keep = folder, optimization, keep
-        self._model, self._world = model, grid_of(model).world
+        self._model, self._grid, self._world = model, grid_of(model), grid_of(model).world
         self._slots = [slot for slot in slots(model) if slot.name not in left_out]
         self._group = self._world.new_host_group()  # the writing threads must not share a group with training
         self._writer = ThreadPoolExecutor(max_workers=1)
@@ -50,7 +54,7 @@ class Checkpoints:
         """Returns once the tensors are copied to host memory. `manifest` holds the run's progress and settings."""
         self.wait()
         with torch.no_grad():
-            snapshot = {key: tensor.detach().to("cpu", copy=True) for key, tensor in self._tensors().items()}
+            snapshot = {key: tensor.detach().to("cpu", copy=True) for key, tensor in self._own_to_save().items()}
         layouts = {slot.name: asdict(slot.layout) for slot in self._slots}
         manifest = {"version": VERSION, **manifest, "optimization": self._optimization.numbers(), "layouts": layouts}
         manifest["buffers"] = list(saved_buffers(self._model))
@@ -62,9 +66,9 @@ class Checkpoints:
         return under_way is None or under_way.result() is None
 
     def restore(self, checkpoint: Checkpoint) -> list[str]:
-        """Loads the tensors, and returns notices. If any rank meets damage, all raise `DamagedCheckpoint`."""
+        """Loads the tensors, and returns notices. If any rank fails, all raise its error."""
         self._refuse_other_layouts(checkpoint)
-        tensors, damage = self._tensors(), None
+        tensors, failure = self._tensors(), None
         for name in self._in_base(checkpoint):
             del tensors[f"model.{name}"]
         try:
@@ -72,10 +76,10 @@ class Checkpoints:
             absent = {key for key in tensors if key not in held and not key.startswith("model.")}
             with torch.no_grad():
                 checkpoint.load_into({key: tensor for key, tensor in tensors.items() if key not in absent})
-        except DamagedCheckpoint as error:
-            damage = str(error)
-        if damage := next(filter(None, self._world.collect(damage)), None):
-            raise DamagedCheckpoint(damage)
+        except InputError as error:
+            failure = error
+        if failure := next(filter(None, self._world.collect(failure)), None):
+            raise failure
         return self._optimization.complete(absent, checkpoint.manifest)
 
     def _refuse_other_layouts(self, checkpoint: Checkpoint) -> None:
@@ -106,12 +110,23 @@ class Checkpoints:
         of_model = {slot.name: slot.parameter for slot in self._slots} | saved_buffers(self._model)
         return {f"model.{name}": tensor.detach() for name, tensor in of_model.items()} | self._optimization.tensors()
 
+    def _own_to_save(self) -> dict[str, Tensor]:
+        """Replicas hold the same shards, so each copies and writes its share of the tensors."""
+        replicas = self._grid.replica_axis
+        return {
+            key: tensor
+            for number, (key, tensor) in enumerate(self._tensors().items())
+            if (number % replicas.size == replicas.index if isinstance(tensor, DTensor) else self._world.rank == 0)
+        }
+
     def _write(self, snapshot: dict[str, Tensor], manifest: dict[str, Any]) -> str | None:
         final = self._folder / folder_name(manifest["progress"]["step"])
         partial = final.with_suffix(".partial")
         try:
             writer = dcp.FileSystemWriter(partial, per_thread_copy_ahead=0)
             dcp.save(snapshot, storage_writer=writer, process_group=self._group, no_dist=self._group is None)
+            snapshot.clear()
+            manifest["file_checksums"] = self._checksums(partial)
             if self._world.rank == 0:
                 self._commit(partial, final, manifest)
         except (CheckpointException, OSError) as error:
@@ -123,10 +138,31 @@ class Checkpoints:
             return failure
         finally:
             snapshot.clear()
+        if self._world.rank == 0:
+            self._prune()
         return None
 
+    def _checksums(self, partial: Path) -> dict[str, list[int]]:
+        """Each rank sums its own files, which are still in its node's cache. Rank 0 gets all."""
+        own: dict[str, list[int]] | OSError
+        try:
+            files = [*partial.glob(f"__{self._world.rank}_*"), *([] if self._world.rank else [partial / METADATA])]
+            own = {path.name: checksums.of_file(path) for path in files}
+        except OSError as error:
+            own = error
+        shares = [own] * (1 if self._world.rank else self._world.size)
+        if self._group is not None:
+            dist.gather_object(own, None if self._world.rank else shares, dst=0, group=self._group)
+        merged: dict[str, list[int]] = {}
+        for share in shares:
+            if isinstance(share, OSError):
+                raise share
+            merged |= share
+        return merged
+
     def _commit(self, partial: Path, final: Path, manifest: dict[str, Any]) -> None:
-        manifest["files"] = {path.name: path.stat().st_size for path in sorted(partial.iterdir())}
+        manifest["files"] = {name: (partial / name).stat().st_size for name in sorted(manifest["file_checksums"])}
+        manifest["checksum"] = checksums.of_manifest(manifest)
         with replacing(partial / MANIFEST) as path:
             path.write_text(json.dumps(manifest))
         _sync_folder(partial)
@@ -134,11 +170,25 @@ class Checkpoints:
             _remove(final)
         partial.rename(final)
         _sync_folder(self._folder)
-        whole = list(whole_checkpoints(self._folder))
-        best = best_of(whole)
-        for checkpoint in whole[self._keep :]:
-            if checkpoint is not best:
-                _remove(checkpoint.folder)
+
+    def _prune(self) -> None:
+        try:
+            whole = list(whole_checkpoints(self._folder))
+            best = best_of(whole)
+            for checkpoint in whole[self._keep :]:
+                if checkpoint is not best and not _is_being_read(checkpoint.folder):
+                    _remove(checkpoint.folder)
+        except (InputError, OSError) as error:
+            warnings.warn(f"old checkpoints were not removed this time: {error}", stacklevel=1)
+
+
+def _is_being_read(folder: Path) -> bool:
+    try:
+        with (folder / MANIFEST).open("r+") as manifest:
+            fcntl.flock(manifest, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)  # other errors mean storage without locks
+    return False
 
 
 def _remove(folder: Path) -> None:

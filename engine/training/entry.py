@@ -10,6 +10,8 @@ from typing import Any
 from ..config import Config, load_config
 from ..messages import RunLog, on_terminal
 from ..monitoring import OnLog
+from ..signals import stop_with_the_launcher
+from ..slurm import join_tasks
 from .loop import Trainer
 from .setup import opened_run, prepare
 
@@ -38,6 +40,8 @@ def train(
         overrides: values by dotted key, such as {"optimizer.lr": 1e-3}.
         on_log: is called on rank 0 with each record of metrics.jsonl.
     """
+    stop_with_the_launcher()
+    join_tasks()
     with on_terminal(sys.stdout):
         return run_config(load_config(config, given=overrides), on_log)
 

@@ -2,21 +2,25 @@
 
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, replace
 from typing import Any
 
 from ...models import InputError, full_state_dict
-from ...models.parallel import adopt_first_ranks_buffers, global_norm, units_of
+from ...models.parallel import adopt_first_ranks_buffers, global_norm, local, lost_contact, units_of
 from ...models.weights import save_weights
 from ..data import Batch
 from ..inference import evaluate
 from ..messages import log
 from ..monitoring import Record
+from ..slurm import ask_for_requeue
 from .cadence import Due
 from .profiling import tracing
+from .readings import Diverged
+from .run_folder import AVERAGED_WEIGHTS, FINAL_WEIGHTS, as_previous
 from .setup import Run
 from .step import accumulate_gradients
-from .stopping import stop_requests
+from .stopping import StopRequests, stop_requests
 from .summary import closing_lines
 
 
@@ -26,29 +30,81 @@ class Trainer:
         self._experiment, self._network = run.experiment, run.experiment.network
         self._grid, self._train = self._network.grid, self._network.blueprint.config.train
         self._units = units_of(self._network.model)
+        self._saved_step, self._is_updating = self._progress.step, False
 
     def train(self) -> bool:
         """Returns whether the run came to its end. If not, a signal stopped it."""
-        traced = self._train.profile if self._grid.rank == 0 else 0
-        steps_left = self._experiment.cadence.last_step - self._progress.step
-        with stop_requests(self._grid.world, late=self._grid.transport.runs_ahead) as stop_requested:
+        world, progress, first_step = self._grid.world, self._progress, self._progress.step
+        late = self._grid.transport.runs_ahead
+        with stop_requests(world, late, lambda: self._monitor.callback_error is not None) as stop:
             try:
-                with (
-                    self._experiment.validation.batches.workers_kept(),
-                    tracing(traced, steps_left, self._run.folder / "trace.json") as after_step,
-                ):
-                    finished = self._loop(stop_requested, after_step)
-            except InputError:
-                self._run.checkpoints.wait()
-                raise
-            if self._grid.world.any(not self._run.checkpoints.wait()):
-                raise InputError(f"the last checkpoint could not be written to {self._run.folder}")
+                finished = self._train_and_save(stop)
+            except Exception as error:
+                raise self._after_failure(error)  # noqa: B904  (it is this error, or has it as its context)
             if finished:
-                self._readings.warn_if_nothing_was_learnt()
-                self._save_weights()
+                self._run.status.note("finished", progress.step)
+            else:
+                self._run.status.note("stopped", progress.step, stop.cause())
+        if not finished and progress.step > first_step:  # a job that gets nowhere would be requeued for ever
+            ask_for_requeue()
         self._monitor.close()
-        log.info(closing_lines(self._progress, self._experiment.goal, self._train.patience, self._run.folder, finished))
+        log.info(closing_lines(progress, self._experiment.goal, self._train.patience, self._run.folder, finished))
         return finished
+
+    def _train_and_save(self, stop: StopRequests) -> bool:
+        experiment, world = self._experiment, self._grid.world
+        traced = self._train.profile if self._grid.rank == 0 else 0
+        steps_left = experiment.cadence.last_step - self._progress.step
+        for batches in (experiment.batches, experiment.validation.batches):
+            batches.hurried = stop.is_signalled
+
+        def stop_requested() -> bool:
+            self._run.hangs.advance()
+            return stop()
+
+        with (
+            experiment.validation.batches.workers_kept(),
+            tracing(traced, steps_left, self._run.folder / "trace.json") as after_step,
+        ):
+            finished = self._loop(stop_requested, after_step)
+        if world.any(not self._run.checkpoints.wait()):
+            self._saved_step = self._progress.step  # trying again at once would fail again
+            raise InputError(f"the last checkpoint could not be written to {self._run.folder}")
+        if world.any(self._monitor.callback_error is not None):
+            world.raise_together(self._monitor.callback_error)
+        if finished:
+            self._readings.warn_if_nothing_was_learnt()
+            self._save_weights()
+        return finished
+
+    def _after_failure(self, error: Exception) -> Exception:
+        """Saves if it can, and gives the error to raise."""
+        if how := lost_contact(error):
+            advice = self._run.hangs.verdict() or "a run continues from its last checkpoint."
+            error = InputError(f"lost contact with another rank ({how}): {advice}")
+        cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+        self._run.status.fail(self._progress.step, cause)
+        self._run.hangs.close()
+        if not how:
+            with suppress(Exception):  # the first error is the one to tell
+                self._rescue(is_sound=not self._is_updating and not isinstance(error, Diverged))
+        return error
+
+    def _rescue(self, is_sound: bool) -> None:
+        step, checkpoints = self._progress.step, self._run.checkpoints
+        try:
+            self._monitor.log(self._readings.finish())
+        except Diverged:
+            is_sound = False
+        except OSError:
+            pass  # the reader of the output may be what failed
+        is_sound = is_sound and all(local(slot.parameter).isfinite().all() for slot in self._run.optimization.slots)
+        is_new = step > self._saved_step
+        if self._run.roll_call.all_are_sound(step if is_sound and is_new else None):
+            self._write_checkpoint(None)
+            if checkpoints.wait():
+                log.info(f"Saved step {step} before stopping.")
+        checkpoints.wait()
 
     def _loop(self, stop_requested: Callable[[], bool], after_step: Callable[[], None]) -> bool:
         progress, cadence = self._progress, self._experiment.cadence
@@ -80,8 +136,9 @@ class Trainer:
         loss = accumulate_gradients(
             self._network, self._units, batch, self._train.accumulation, optimization.loss_factor
         )
-        self._progress.step = batch.step
+        self._progress.step, self._is_updating = batch.step, True
         norm = optimization.update(batch.step, wants_norm=due.logs)
+        self._is_updating = False
         # The reading of the step before is ready by now, while the device works on this one.
         self._monitor.log(self._readings.finish())
         self._readings.note(batch, loss, norm)
@@ -91,6 +148,7 @@ class Trainer:
         """Validates, logs and saves as the step requires. Returns whether to go on."""
         progress, score = self._progress, None
         adopt_first_ranks_buffers(self._network.model)
+        progress.awaiting_validation = record if due.validates else None  # for a save that a failure brings about
         scores = self._validate(stop_requested) if due.validates and not stop else None
         progress.awaiting_validation = None
         if due.validates and scores is None:
@@ -139,9 +197,14 @@ class Trainer:
         return scores.get(goal.name)
 
     def _save(self, score: float | None) -> None:
-        trained, progress, goal = self._run.optimization.slots, self._progress, self._experiment.goal
+        trained, progress = self._run.optimization.slots, self._progress
         if not global_norm(self._grid, trained, [slot.parameter for slot in trained]).isfinite():
-            raise InputError(f"the weights are not finite after step {progress.step}. The last checkpoint is kept.")
+            raise Diverged(f"the weights are not finite after step {progress.step}. The last checkpoint is kept.")
+        self._write_checkpoint(score)
+        self._run.status.note("running", progress.step)
+
+    def _write_checkpoint(self, score: float | None) -> None:
+        progress, goal = self._progress, self._experiment.goal
         progress.skipped_samples = self._readings.skipped_samples
         self._monitor.flush()
         manifest: dict[str, Any] = {
@@ -153,6 +216,7 @@ class Trainer:
             "description": self._run.frozen.describe().to_json(),
         }
         self._run.checkpoints.save(manifest)
+        self._saved_step = progress.step
 
     def _save_weights(self) -> None:
         frozen, description = self._run.frozen, self._run.frozen.describe()
@@ -163,8 +227,10 @@ class Trainer:
         def save(name: str) -> None:
             state = full_state_dict(self._network.model) if frozen.base is None else frozen.own_tensors()
             self._grid.world.on_first_rank(lambda: save_weights(self._run.folder / name, state, description))
+            as_previous(self._run.folder / name).unlink(missing_ok=True)
+            self._run.hangs.advance()
 
-        save("model.safetensors")
+        save(FINAL_WEIGHTS)
         if self._run.optimization.averages:
             with self._run.optimization.averaged_weights():
-                save("model_ema.safetensors")
+                save(AVERAGED_WEIGHTS)

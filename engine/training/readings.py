@@ -20,6 +20,10 @@ from .optimization import Optimization
 _OVERFLOWS_WORTH_A_WARNING = 20
 
 
+class Diverged(InputError):
+    """The weights can no longer be trusted."""
+
+
 class Readings:
     """`note` each step, `start` a copy to the host at a step to be logged, and `finish` it when it has arrived."""
 
@@ -79,7 +83,7 @@ class Readings:
         self._loader.note(len(steps), self._seconds, record["data_wait"])
         for step, (loss, norm) in enumerate(steps, start=record["step"] - len(steps) + 1):
             if not math.isfinite(loss) or not (math.isfinite(norm) or scales_loss):
-                raise InputError(
+                raise Diverged(
                     f"the {'gradient' if math.isfinite(loss) else 'loss'} is not finite at step {step}, so the run "
                     "stops. Its last checkpoint is kept. Try a lower optimizer.lr or train.clip_grad_norm."
                 )

@@ -2,7 +2,10 @@
 
 import errno
 import fcntl
+import os
 import shutil
+import socket
+from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -20,7 +23,8 @@ _FREE_TO_CHANGE = (
     "data.skip_damaged data.max_pixels train.max_steps train.accumulation train.recompute train.compile "
     "train.log_every train.eval_every_epochs train.eval_every_steps train.patience train.profile task.threshold"
 )
-_CONTENTS = ("metrics.jsonl", "checkpoints", "tensorboard", "model.safetensors")
+FINAL_WEIGHTS, AVERAGED_WEIGHTS = "model.safetensors", "model_ema.safetensors"
+_CONTENTS = ("metrics.jsonl", "checkpoints", "tensorboard", FINAL_WEIGHTS)
 
 
 class RunFolder:
@@ -35,14 +39,18 @@ class RunFolder:
         named = self._named_checkpoints()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = (self.path / ".lock").open("w")
+            self._lock = (self.path / ".lock").open("a+")
         except OSError as error:
             raise InputError(f"the output folder {self.path} cannot be written: {error.strerror}") from None
         try:
             fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             if error.errno in (errno.EACCES, errno.EAGAIN):  # other errors mean storage without locks
-                raise InputError(f"another job is writing to {self.path}. Stop it, or set another output.") from None
+                self._lock.seek(0)
+                owner = self._lock.read() or "it is just starting"
+                raise InputError(
+                    f"another job is writing to {self.path}: {owner}. Stop it, or set another output."
+                ) from None
 
         own, earlier = list(whole_checkpoints(self.path / "checkpoints")), self._earlier_settings()
         has_results = any(_holds_something(self.path / name) for name in _CONTENTS)
@@ -51,7 +59,7 @@ class RunFolder:
             raise InputError(f"{self.path} already holds a run, and resume is off. {elsewhere}")
         if earlier is None and not own and (has_results or (self.path / "config.yaml").exists()):
             raise InputError(f"{self.path} holds files that vit2d did not write and would overwrite. {elsewhere}")
-        if not own and (checkpoint_folders(self.path / "checkpoints") or (self.path / "model.safetensors").exists()):
+        if not own and (checkpoint_folders(self.path / "checkpoints") or (self.path / FINAL_WEIGHTS).exists()):
             raise InputError(f"{self.path} holds a run with no whole checkpoint to resume from. {elsewhere}")
         if named and has_results:
             restarted = earlier is not None and earlier["resume"] == self._config.resume
@@ -66,9 +74,12 @@ class RunFolder:
             self._refuse_changes(earlier, candidates[0].folder)
         elif has_results and earlier is not None:
             self._refuse_changes(earlier | {"facts": self._facts}, self.path)
+        with suppress(OSError):
+            os.ftruncate(self._lock.fileno(), 0)
+            os.write(self._lock.fileno(), f"process {os.getpid()} on {socket.gethostname()}".encode())
         return candidates
 
-    def start(self, step: int) -> str:
+    def start(self, step: int, last_step: int) -> str:
         """Clears what a crash left, and writes the resolved config, whose text it returns."""
         checkpoints = self.path / "checkpoints"
         checkpoints.mkdir(exist_ok=True)
@@ -78,6 +89,9 @@ class RunFolder:
             if later > step:  # damaged, or the run would have resumed from it
                 shutil.rmtree(folder.with_suffix(".damaged"), ignore_errors=True)
                 folder.rename(folder.with_suffix(".damaged"))
+        for weights in (self.path / FINAL_WEIGHTS, self.path / AVERAGED_WEIGHTS):
+            if step < last_step and weights.exists():  # they would pass for those of the longer run
+                weights.replace(as_previous(weights))
         text = yaml.safe_dump(self._config.plain() | {"notice": None}, sort_keys=False, allow_unicode=True)
         with replacing(self.path / "config.yaml") as partial:
             partial.write_text(f"{RUN_HEADER}, format {VERSION}\n{text}", encoding="utf-8")
@@ -129,6 +143,10 @@ class RunFolder:
                 f"{where} belongs to a different run: {listing}. Set another output for a new run, or continue this "
                 f"one with --set 'checkpoint.allow_changes=[{', '.join(changed)}]'."
             )
+
+
+def as_previous(weights: Path) -> Path:
+    return weights.with_suffix(".previous.safetensors")
 
 
 def _flat(settings: dict[str, Any]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from datetime import datetime
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,10 +21,13 @@ from .cadence import Cadence
 from .checkpoints import Checkpoints
 from .data_summary import Line, data_lines, window_lines
 from .frozen_base import FrozenBase
+from .hangs import HangWatch
 from .optimization import Optimization
 from .progress import Goal, Progress
 from .readings import Readings
+from .rescue import RollCall
 from .run_folder import RunFolder
+from .status import Status
 from .summary import start_up_summary
 from .training_data import open_training_data
 
@@ -54,6 +58,9 @@ class Run:
     checkpoints: Checkpoints
     readings: Readings
     monitor: Monitor
+    status: Status
+    hangs: HangWatch
+    roll_call: RollCall
 
 
 def prepare(config: Config) -> Experiment:
@@ -63,6 +70,8 @@ def prepare(config: Config) -> Experiment:
     network = assemble(data.blueprint, world, task, splits.classes, splits.preprocessing, splits.coding, data.labels)
     feeder = Feeder(network)
     batches, validation = feeder.for_training(splits.train, data.order), feeder.for_evaluation(splits.val)
+    batches.watch_for_loss()
+    validation.batches.watch_for_loss()
     cadence = Cadence.of(config, data.order.steps_per_epoch, validates=len(splits.val) > 0)
     facts = data.facts | {"schedule_steps": cadence.schedule_steps}
     lines = data_lines(data, network.preprocessing) + window_lines(network, validation)
@@ -84,17 +93,21 @@ def opened_run(experiment: Experiment, run_log: RunLog, on_log: OnLog | None = N
             folder.path / "checkpoints", network.model, optimization, config.checkpoint.keep, frozen.left_out
         )
         progress, notices = _resume(checkpoints, candidates, experiment.goal, warns=world.rank == 0)
-        settings = world.on_first_rank(partial(folder.start, progress.step))
+        settings = world.on_first_rank(partial(folder.start, progress.step, cadence.last_step))
+        status = Status(folder.path, world.rank)
+        restart, attempt = world.on_first_rank(lambda: (status.begin(progress.step), f"{datetime.now():%F-%H%M%S.%f}"))
         run_log.write_to(folder.path / "train.log")
         log.info(start_up_summary(network, experiment.batches, cadence, experiment.goal, experiment.data_lines, config))
-        for notice in notices:
+        for notice in filter(None, [restart, *notices]):
             log.info(notice)
         readings = Readings(network.grid, network.training_flops, optimization, order, progress.skipped_samples)
         logged = progress.step if progress.awaiting_validation is None else progress.step - 1
-        with closing(
-            Monitor(folder.path, world.rank == 0, logged, cadence.last_step, settings, experiment.goal.name, on_log)
-        ) as monitor:
-            yield Run(experiment, folder.path, progress, optimization, frozen, checkpoints, readings, monitor)
+        monitor = Monitor(
+            folder.path, world.rank == 0, logged, cadence.last_step, settings, experiment.goal.name, on_log
+        )
+        with closing(monitor), closing(HangWatch(world, folder.path / "hangs" / attempt)) as hangs:
+            parts = (progress, optimization, frozen, checkpoints, readings, monitor, status, hangs)
+            yield Run(experiment, folder.path, *parts, RollCall(world, attempt))
 
 
 def _resume(

@@ -48,7 +48,7 @@ def open_training_data(config: Config, world: World, kind: LabelKind) -> Trainin
         )
 
     classes = len(splits.classes) if kind != "mask" else None
-    blueprint = Blueprint.for_training(config, classes, earlier.architecture if earlier else None)
+    blueprint = Blueprint.for_training(config, classes, earlier.architecture if earlier else None, world)
     if earlier is None:
         blueprint, notes = with_measured_scale(blueprint, splits, world)
     else:

@@ -27,7 +27,7 @@ from .torch_internals import local
 from .totals import global_norm, own_squares, sum_over_ranks
 from .transport import Transport
 from .unit import Unit
-from .world import World, process_count
+from .world import World, lost_contact, process_count
 
 __all__ = [
     "IN_GRAPH",
@@ -62,6 +62,7 @@ __all__ = [
     "initialise",
     "is_named",
     "local",
+    "lost_contact",
     "matching",
     "named_by",
     "outputs_in_order",

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from multiprocessing.process import BaseProcess
 from typing import Any, cast
 
 import torch
@@ -175,6 +176,30 @@ def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def has_onednn_linear() -> bool:
     return hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def default_store() -> dist.Store:
+    """It still works when collectives are out of step."""
+    return dist.distributed_c10d._get_default_store()
+
+
+def nccl_flight_record() -> bytes:
+    """JSON of this rank's latest collectives. Only builds with NCCL have it."""
+    return cast(Any, torch._C._distributed_c10d)._dump_nccl_trace_json()
+
+
+@contextmanager
+def loader_timeout(iterator: Any, seconds: float) -> Iterator[None]:
+    """A DataLoader's own timeout also covers the start of an epoch, which cannot be tried twice. `next` can."""
+    before, iterator._timeout = iterator._timeout, seconds
+    try:
+        yield
+    finally:
+        iterator._timeout = before
+
+
+def loader_workers(iterator: Any) -> list[BaseProcess]:
+    return list(iterator._workers)
 
 
 class FsdpState:

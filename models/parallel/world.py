@@ -2,20 +2,27 @@
 
 import math
 import os
-import warnings
+import re
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from typing import Any, NoReturn, TypeVar, cast
 
 import torch
 import torch.distributed as dist
 
 from ..errors import InputError
 from .cpu import tune_for_cpu
+from .devices import choose_device, device_identity
+from .meeting import meet
 
 S = TypeVar("S")
 T = TypeVar("T")
 DEFAULT_TIMEOUT = 600.0
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset)|Broken pipe|Timed out|Application timeout|Socket (closed|Timeout)|Failed to recv"
+    r"|remote process exit|ncclRemoteError|NCCL communicator was aborted|collective operation timeout"
+)
 
 
 class World:
@@ -23,7 +30,7 @@ class World:
 
     def __init__(self, device: str = "auto", timeout: float = DEFAULT_TIMEOUT) -> None:
         self.timeout = timedelta(seconds=timeout)
-        self.device = _choose_device(device)
+        self.device = choose_device(device)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         elif self.device.type == "cpu":
@@ -34,7 +41,7 @@ class World:
         if self.size > 1:
             self.connect()
             self.rank = dist.get_rank()
-            self._hosts = self.new_host_group()
+            self._hosts = self._idle_gloo_group() or self.new_host_group()
 
     def connect(self) -> None:
         """Starts torch.distributed, unless the user's program has."""
@@ -46,13 +53,11 @@ class World:
             # Ranks on a busy file system can start minutes apart, however short the timeout for a dead peer is.
             patience = max(self.timeout, timedelta(seconds=DEFAULT_TIMEOUT))
             store, rank, _ = next(dist.rendezvous("env://", timeout=patience))
-            if os.environ.get("LOCAL_WORLD_SIZE") == str(self.size):
-                # torchrun keeps its store across restarts, with the addresses of the dead ranks in it.
-                store = dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-            store.set(f"arrived/{rank}", "")
-            store.wait([f"arrived/{peer}" for peer in range(self.size)], patience)
-        backend = "cpu:gloo,cuda:nccl" if self.device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=store, rank=rank, world_size=self.size, timeout=self.timeout)
+            store = meet(store, rank, self.size, device_identity(self.device), patience)
+        backend, bound_to = ("cpu:gloo,cuda:nccl", self.device) if self.device.type == "cuda" else ("gloo", None)
+        dist.init_process_group(
+            backend, store=store, rank=rank, world_size=self.size, timeout=self.timeout, device_id=bound_to
+        )
 
     def new_host_group(self) -> dist.ProcessGroup | None:
         """A group of all ranks whose collectives never wait for the device."""
@@ -60,6 +65,10 @@ class World:
             return None
         backend = "fake" if self._is_simulated else "gloo"
         return cast(dist.ProcessGroup, dist.new_group(backend=backend, timeout=self.timeout))
+
+    def _idle_gloo_group(self) -> dist.ProcessGroup | None:
+        """Each gloo group costs a socket for every pair of ranks, and a GPU job's default group has one to spare."""
+        return dist.group.WORLD if dist.get_backend() == "cpu:gloo,cuda:nccl" else None
 
     def limit_waiting(self, group: dist.ProcessGroup) -> None:
         if not self._is_simulated:
@@ -85,6 +94,15 @@ class World:
             raise InputError(outcome[1])
         return outcome[0]
 
+    def on_first_rank_without_limit(self, work: Callable[[], T]) -> T:
+        """For work that may outlast the timeout, such as a download."""
+        if self.size == 1:
+            return work()
+        outcome = ThreadPoolExecutor(max_workers=1).submit(work if self.rank == 0 else cast(Any, lambda: None))
+        while self.any(bool(wait([outcome], self.timeout.total_seconds() / 10).not_done)):
+            pass
+        return self.on_first_rank(outcome.result)
+
     def share_out(self, work: Callable[[S], T], items: Sequence[S]) -> list[T]:
         """Each rank works on some of the items. All get every result in order, or the earliest item's complaint."""
         own: list[T] = []
@@ -98,6 +116,14 @@ class World:
         if complaints := [found for _, found in shares if found is not None]:
             raise InputError(min(complaints)[1])
         return [shares[index % self.size][0][index // self.size] for index in range(len(items))]
+
+    def raise_together(self, own: Exception | None) -> NoReturn:
+        """Every rank calls this once any has an error. Those without one raise the first one's text."""
+        text = None
+        if own is not None:
+            text = str(own) if isinstance(own, InputError) else f"rank {self.rank} met {type(own).__name__}: {own}"
+        first = next(found for found in self.collect(text) if found is not None)
+        raise InputError(first) if own is None or isinstance(own, InputError) else own
 
     def collect(self, value: T) -> list[T]:
         """Every rank's value, in rank order."""
@@ -141,20 +167,7 @@ def process_count() -> int:
     return dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
 
 
-def _choose_device(wanted: str) -> torch.device:
-    if wanted in ("cpu", "meta"):
-        return torch.device(wanted)
-    if wanted not in ("auto", "cuda"):
-        raise InputError(f"device must be auto, cpu or cuda, not '{wanted}'")
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    local_rank = int(os.environ.get("LOCAL_RANK", 0))
-    needed = int(os.environ.get("LOCAL_WORLD_SIZE", local_rank + 1))
-    user_chose_gloo = dist.is_initialized() and dist.get_backend() == "gloo"
-    if gpus >= needed and not (wanted == "auto" and user_chose_gloo):
-        return torch.device("cuda", local_rank)
-    shortage = f"{needed} processes on this node need a GPU each, and it has {gpus}"
-    if wanted == "cuda":
-        raise InputError(shortage)
-    if 0 < gpus < needed and local_rank == 0:
-        warnings.warn(f"{shortage}: running on the CPU", stacklevel=2)
-    return torch.device("cpu")
+def lost_contact(error: BaseException) -> str | None:
+    """If this is gloo's or NCCL's way to say that a peer is dead or silent: the words that say so."""
+    found = _LOST_PEER.search(str(error)) if isinstance(error, RuntimeError) else None
+    return found[0].lower() if found else None

@@ -1,93 +1,197 @@
-"""Killing ranks at random moments, and changing the grid each time."""
+"""One run that meets fault after fault, and changes its layout each time."""
 
-import json
+import errno
+import multiprocessing
 import os
 import random
+import resource
 import signal
 import threading
 import time
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from unittest.mock import patch
 
+from vit2d.engine.appending import AppendedFile
 from vit2d.engine.config import load_config
 from vit2d.engine.messages import RunLog
+from vit2d.engine.signals import STOP_SIGNALS
 from vit2d.engine.training.loop import Trainer
 from vit2d.engine.training.setup import opened_run, prepare
+from vit2d.models import InputError
 from vit2d.models.weights.sources.checkpoint_format import checkpoint_folders
 
-from .processes import on_ranks
+from .processes import children_of, is_alive, on_ranks, wait_until
+from .runs import as_options, finish, metrics, start, status_of, write_images
 
-GRIDS = [(4, "2x2"), (1, "1x1"), (3, "3x1"), (3, "1x3"), (4, "1x2"), (2, "2x1"), (4, "1x4")]
+LAYOUTS = [
+    (4, "parallel.grid=2x2"),
+    (1, "parallel.grid=1x1"),
+    (3, "parallel.grid=3x1 parallel.token_split=3"),
+    (3, "parallel.grid=1x3"),
+    (4, "parallel.grid=1x2"),
+    (2, "parallel.grid=2x1"),
+    (4, "parallel.grid=2x2 parallel.token_split=2"),
+]
+KINDS = ["signal", "rank", "rank while saving", "flipped bit", "worker", "full disk", "read error", "data", "launcher"]
 RECIPE = (
-    "model.embed_dim=24 model.num_heads=3 model.depth=2 model.drop_path_rate=0.2 data.max_train_samples=150 "
-    "data.max_val_samples=20 augment.crop=padded augment.padding=1 augment.mixup=0.4 train.batch_size=16 "
+    "model.embed_dim=24 model.num_heads=3 model.depth=2 model.drop_path_rate=0.2 data.source=folder "
+    "data.skip_damaged=true augment.crop=padded augment.padding=1 augment.mixup=0.4 train.batch_size=16 "
     "train.ema_decay=0.99 train.log_every=1 optimizer.eps=1e-5 checkpoint.every_steps=3"
 )
 
 
-def attempt(output: Path, settings: list[str], victim: int, steps: int, delay: float, in_save: bool) -> None:
-    """Trains. After `steps` steps the victim gets SIGKILL: `delay` seconds later, or once a save has begun."""
-    experiment = prepare(load_config("quickstart.yaml", [*RECIPE.split(), *settings, f"output={output}"]))
-    load_sample = experiment.batches._sample
+@dataclass(frozen=True)
+class Fault:
+    kind: str = "none"
+    victim: int = -1
+    steps: int = 0  # after which it strikes
+    delay: float = 0
+    number: int = signal.SIGTERM
 
-    def recording(step: int, index: int, repeat: int) -> Any:
-        with open(output / "samples.log", "a") as log:
-            log.write(f"{os.environ['MASTER_PORT']} {step} {index}\n")
+
+def attempt(output: Path, settings: list[str], fault: Fault) -> str | None:
+    """Trains until the fault ends the attempt, or a signal after it. Returns the message of a failure."""
+    experiment = prepare(load_config("quickstart.yaml", [*settings, f"output={output}"]))
+    load_sample, samples = experiment.batches._sample, AppendedFile(output / "samples.log")
+
+    def recording(step, index, repeat):
+        samples.write(f"{os.environ['MASTER_PORT']} {step} {index} {os.getpid()}\n".encode())
         return load_sample(step, index, repeat)
 
-    def kill(progress: Any, goal: int) -> None:
-        while progress.step < goal or (in_save and not any(output.glob("checkpoints/*.partial/*"))):
-            time.sleep(0.001)
-        time.sleep(0 if in_save else delay)
-        (output / "killed").touch()
-        os.kill(os.getpid(), signal.SIGKILL)
+    experiment.batches._sample = recording
+    is_victim = experiment.network.grid.rank == fault.victim
+    with _read_errors(is_victim and fault.kind == "read error"), opened_run(experiment, RunLog()) as run:
+        if is_victim:
+            threading.Thread(target=_strike, args=(fault, run), daemon=True).start()
+        try:
+            Trainer(run).train()
+        except InputError as error:
+            if fault.kind not in ("worker", "data"):
+                raise
+            return str(error)
+    return None
 
-    experiment.batches._sample = recording  # type: ignore[method-assign]
-    with opened_run(experiment, RunLog()) as run:
-        if experiment.network.grid.rank == victim:
-            threading.Thread(target=kill, args=(run.progress, run.progress.step + steps), daemon=True).start()
-        Trainer(run).train()
+
+@contextmanager
+def _read_errors(wanted: bool):
+    """The first opening of each checkpoint file and image fails."""
+    opening, met = Path.open, set()
+
+    def failing(path, mode="r", *arguments, **options):
+        is_chosen = path.suffix == ".png" or path.parent.name.removeprefix("step-").isdecimal()
+        if wanted and mode == "rb" and is_chosen and path not in met:
+            met.add(path)
+            raise OSError(errno.EIO, "Input/output error")
+        return opening(path, mode, *arguments, **options)
+
+    with patch.object(Path, "open", failing):
+        yield
+
+
+def _strike(fault: Fault, run) -> None:
+    def wait_for_steps(count):
+        goal = run.progress.step + count
+        wait_until(lambda: run.progress.step >= goal, pause=0.001)
+
+    wait_for_steps(fault.steps)
+    if fault.kind == "rank while saving":
+        wait_until(lambda: any(run.folder.glob("checkpoints/*.partial/*")), pause=0.001)
+    else:
+        time.sleep(fault.delay)
+    if fault.kind.startswith("rank"):
+        (run.folder / "killed").touch()
+        os.kill(os.getpid(), signal.SIGKILL)
+    elif fault.kind == "worker":
+        for worker in multiprocessing.active_children():
+            worker.kill()
+    elif fault.kind == "data":
+        root = Path(run.experiment.config.data.root)
+        root.rename(root.with_name("away"))
+    else:
+        if fault.kind == "full disk":
+            limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (1000, limits[1]))
+            wait_for_steps(4)
+            resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+        os.kill(os.getpid(), fault.number)
+
+
+def _flip_a_bit(output: Path, chance: random.Random) -> None:
+    newest, _, *_ = checkpoint_folders(output / "checkpoints").values()
+    path = chance.choice(sorted(path for path in newest.iterdir() if path.stat().st_size))
+    content = bytearray(path.read_bytes())
+    content[chance.randrange(len(content))] ^= 1 << chance.randrange(8)
+    path.write_bytes(content)
+
+
+def _kill_the_launcher(output: Path, settings: list[str], processes: int, steps: int) -> list[int]:
+    """Returns the processes that it had started."""
+    options = as_options(" ".join([*settings, f"output={output}"]))
+    before, launcher = status_of(output), start("./launch.sh", "--nproc", processes, *options)
+    wait_until(lambda: status_of(output)["pid"] != before["pid"])
+    first = status_of(output)["step"]
+    wait_until(lambda: status_of(output)["step"] >= first + steps, pause=0.005)
+    ranks = children_of(launcher.pid)
+    started = ranks + [worker for rank in ranks for worker in children_of(rank)]
+    launcher.kill()
+    finish(launcher, 60)
+    assert status_of(output)["status"] == "stopped"
+    return started
 
 
 def samples_by_step(output: Path) -> dict[int, set[int]]:
     """What the last attempt to reach each step loaded for it."""
     attempts: dict[int, str] = {}
     samples: dict[int, set[int]] = {}
-    for port, step, index in map(str.split, (output / "samples.log").read_text().splitlines()):
+    for port, step, index, _ in map(str.split, (output / "samples.log").read_text().splitlines()):
         if attempts.get(int(step)) != port:
             attempts[int(step)], samples[int(step)] = port, set()
         samples[int(step)].add(int(index))
     return samples
 
 
-def survive(folder: Path, kills: int, seed: int) -> dict[str, Any]:
-    chance, output = random.Random(seed), folder / "killed"
-    length = [f"train.epochs={kills + 1}"]  # an epoch has 10 steps, and no attempt gets that far
-    on_ranks(1, attempt, folder / "whole", length, -1, 0, 0, False)
-    during_saves = 0
-    for number in range(kills):
-        processes, grid = GRIDS[number % len(GRIDS)]
-        fate = (chance.randrange(processes), chance.randint(2, 7), chance.uniform(0, 0.03), number % 3 == 0)
-        try:
-            on_ranks(processes, attempt, output, [*length, f"parallel.grid={grid}"], *fate)
-        except RuntimeError:
-            if not (output / "killed").exists():
-                raise
-        (output / "killed").unlink()
-        in_save = any(output.glob("checkpoints/*.partial"))
-        during_saves += in_save
-        saved = next(iter(checkpoint_folders(output / "checkpoints")), 0)
-        print(f"{grid}: killed rank {fate[0]}{' during a save' * in_save}; the last checkpoint is at step {saved}")
-    on_ranks(4, attempt, output, length, -1, 0, 0, False)
+def survive(folder: Path, faults: int, seed: int) -> dict:
+    chance, output, data = random.Random(seed), folder / "faulty", folder / "data"
+    write_images(data, {f"{split}/{name}": count for split, count in (("train", 50), ("val", 7)) for name in "abc"})
+    recipe = [*RECIPE.split(), f"data.root={data}", f"train.epochs={faults + 2}"]  # of 10 steps each
+    on_ranks(1, attempt, folder / "whole", recipe, Fault())
+    processes_seen, unrecorded = set(), set()
+    for number in range(faults):
+        kind, (processes, layout) = KINDS[number % len(KINDS)], LAYOUTS[number % len(LAYOUTS)]
+        transport, workers = chance.choice(["direct", "native"]), int(kind in ("worker", "launcher", "rank"))
+        settings = [*recipe, *layout.split(), f"parallel.transport={transport}", f"data.workers={workers}"]
+        moment = (chance.randrange(processes), chance.randint(4, 6), chance.uniform(0, 0.03))
+        fault = Fault(kind, *moment, chance.choice(STOP_SIGNALS))
+        if kind == "flipped bit":
+            _flip_a_bit(output, chance)
+        if kind == "launcher":
+            first = next(iter(checkpoint_folders(output / "checkpoints")))
+            processes_seen |= set(_kill_the_launcher(output, settings, processes, fault.steps))
+            unrecorded |= set(range(first + 1, status_of(output)["step"] + 1))
+        elif kind.startswith("rank"):
+            with suppress(RuntimeError):
+                on_ranks(processes, attempt, output, settings, fault, timeout=100)
+            (output / "killed").unlink()
+        else:
+            on_ranks(processes, attempt, output, settings, fault, timeout=100)
+            saved = next(iter(checkpoint_folders(output / "checkpoints")))
+            assert status_of(output)["status"] == ("failed" if kind in ("worker", "data") else "stopped")
+            assert saved == status_of(output)["step"], status_of(output)
+        if kind == "data":
+            data.with_name("away").rename(data)
+        print(f"{kind} on {layout}, {transport}: {status_of(output)['status']} at step {status_of(output)['step']}")
+    on_ranks(4, attempt, output, recipe, Fault())
 
-    whole, killed = (
-        [json.loads(line) for line in (run / "metrics.jsonl").open()] for run in (folder / "whole", output)
-    )
+    processes_seen |= {int(line.split()[3]) for line in (output / "samples.log").read_text().splitlines()}
+    whole, faulty = metrics(folder / "whole"), metrics(output)
+    expected, loaded = samples_by_step(folder / "whole"), samples_by_step(output)
     return {
         "steps": len(whole),
-        "kills": kills,
-        "kills during saves": during_saves,
-        "each step logged once": [record["step"] for record in killed] == list(range(1, len(whole) + 1)),
-        "same samples in every step": samples_by_step(output) == samples_by_step(folder / "whole"),
-        "largest loss difference": max(abs(a["loss"] - b["loss"]) for a, b in zip(whole, killed, strict=True)),
+        "faults": faults,
+        "orphans": sum(map(is_alive, processes_seen)),
+        "each step logged once": [record["step"] for record in faulty] == list(range(1, len(whole) + 1)),
+        "same samples in every step": all(loaded[step] == expected[step] for step in expected.keys() - unrecorded),
+        "largest loss difference": max(abs(a["loss"] - b["loss"]) for a, b in zip(whole, faulty, strict=True)),
     }

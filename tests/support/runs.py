@@ -63,6 +63,10 @@ def metrics(output):
     return [json.loads(line) for line in Path(output, "metrics.jsonl").read_text().splitlines()]
 
 
+def status_of(output):
+    return json.loads(Path(output, "status.json").read_text())
+
+
 def losses(output):
     return [record["loss"] for record in metrics(output)]
 

@@ -1,14 +1,20 @@
 """A checkpoint on disk: a folder of torch.distributed.checkpoint files, and a manifest that is written last."""
 
+import fcntl
+import io
 import json
+import os
 import pickle
 import re
+import time
 import warnings
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -19,15 +25,18 @@ from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadat
 from ...errors import InputError
 from ...parallel import Layout
 from ..contents import LazyTensor, Source
-from .files import read_json
+from . import checksums
 
+T = TypeVar("T")
 VERSION = 1
 MANIFEST = "checkpoint.json"
+METADATA = ".metadata"
 _NAME = re.compile(r"step-(\d+)")
+_PAUSES = (0.1, 1.0, 4.0)  # seconds, before a read is tried again
 
 
 class DamagedCheckpoint(InputError):
-    pass
+    """Its content is wrong. That the storage fails to give the content is another matter."""
 
 
 def folder_name(step: int) -> str:
@@ -44,21 +53,26 @@ def checkpoint_folders(parent: Path) -> dict[int, Path]:
 class Checkpoint:
     folder: Path
     manifest: dict[str, Any]
+    _checked: dict[str, set[int]] = field(default_factory=dict, compare=False)  # blocks, by file
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
-        """Checks that the checkpoint is whole."""
+        """Checks the manifest and the files' sizes. Their content is checked as it is read."""
         try:
-            manifest = read_json(folder / MANIFEST)
-        except InputError:
-            manifest = {}
-        if "files" not in manifest:
-            raise DamagedCheckpoint(f"{folder} is not a whole checkpoint: its {MANIFEST} is missing or damaged")
+            manifest = json.loads(_patiently(folder, (folder / MANIFEST).read_bytes))
+        except ValueError:
+            manifest = None
+        damaged = DamagedCheckpoint(f"{folder} is not a whole checkpoint: its {MANIFEST} is damaged")
+        if not isinstance(manifest, dict) or "files" not in manifest or not isinstance(manifest.get("version"), int):
+            raise damaged
         if manifest["version"] > VERSION:
             raise InputError(f"{folder} has checkpoint format {manifest['version']}: upgrade vit2d to read it")
+        has_checksums = "checksum" in manifest or "file_checksums" in manifest
+        if has_checksums and manifest.get("checksum") != checksums.of_manifest(manifest):
+            raise damaged
         for name, size in manifest["files"].items():
-            if not (folder / name).is_file() or (folder / name).stat().st_size != size:
-                raise DamagedCheckpoint(f"{folder} is not a whole checkpoint: {name} is missing or cut short")
+            if _patiently(folder, (folder / name).stat).st_size != size:
+                raise DamagedCheckpoint(f"{folder} is not a whole checkpoint: {name} is cut short")
         return cls(folder, manifest)
 
     @property
@@ -81,26 +95,35 @@ class Checkpoint:
 
     @cached_property
     def metadata(self) -> Metadata:
+        content = _patiently(self.folder, (self.folder / METADATA).read_bytes)
+        _patiently(self.folder, partial(self.check_blocks, METADATA, set(checksums.blocks_of(0, len(content)))))
         try:
-            with (self.folder / ".metadata").open("rb") as file:
-                metadata = _MetadataUnpickler(file).load()
+            metadata = _MetadataUnpickler(io.BytesIO(content)).load()
             if all(isinstance(entry, TensorStorageMetadata) for entry in metadata.state_dict_metadata.values()):
                 return metadata
             cause = "it lists pickled objects"
-        except (pickle.UnpicklingError, EOFError, AttributeError, ValueError, OSError) as error:
+        except Exception as error:  # a damaged pickle can raise anything
             cause = str(error)
-        raise DamagedCheckpoint(f"{self.folder} has a .metadata file that vit2d will not read: {cause}")
+        raise DamagedCheckpoint(f"{self.folder} has a {METADATA} file that vit2d will not read: {cause}")
 
     def load_into(self, tensors: dict[str, Tensor]) -> None:
         """Fills plain tensors, or this rank's shards of DTensors. It involves no other rank."""
-        reader = _Reader(self.folder, self.metadata)
-        try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "torch.distributed is disabled")
-                dcp.load(tensors, storage_reader=reader, no_dist=True)
-        except CheckpointException as error:
-            cause = str(next(iter(error.failures.values()))[0]).splitlines()[0]
-            raise DamagedCheckpoint(f"{self.folder} cannot be read: {cause}") from None
+
+        def load() -> None:
+            try:
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("ignore", "torch.distributed is disabled")
+                    dcp.load(tensors, storage_reader=_Reader(self), no_dist=True)
+            except CheckpointException as error:
+                cause = next(iter(error.failures.values()))[0]
+                if isinstance(cause, OSError | DamagedCheckpoint | MemoryError | torch.OutOfMemoryError):
+                    raise cause from None
+                first_line = str(cause).partition("\n")[0]
+                if "file_checksums" in self.manifest and isinstance(cause, RuntimeError):
+                    raise OSError(first_line) from None  # the bytes are sound, and torch wraps a failed read so
+                raise DamagedCheckpoint(f"{self.folder} cannot be read: {first_line}") from None
+
+        _patiently(self.folder, load)
 
     def as_source(self, ema: bool) -> Source:
         entries: dict[str, Any] = self.metadata.state_dict_metadata
@@ -112,6 +135,7 @@ class Checkpoint:
             self.load_into(stored)
             return layout.from_stored(stored[key])
 
+        self._hold()
         tensors = {}
         for name, layout in self.layouts.items():
             # Frozen weights have no average.
@@ -123,6 +147,40 @@ class Checkpoint:
             tensors[name] = LazyTensor(whole.shape, entry.properties.dtype, partial(load, f"model.{name}", whole))
         header = {"vit2d": json.dumps(self.manifest["description"])}
         return Source(str(self.folder), tensors, header, as_saved=dict(tensors))
+
+    def check_blocks(self, name: str, blocks: set[int]) -> None:
+        """Of the file `name`. Checkpoints of vit2d 0.1 have no checksums."""
+        checked = self._checked.setdefault(name, set())
+        if "file_checksums" not in self.manifest or blocks <= checked:
+            return
+        if not checksums.blocks_match(self.folder / name, blocks - checked, self.manifest["file_checksums"][name]):
+            raise DamagedCheckpoint(f"{self.folder} is damaged: {name} does not match its checksum")
+        checked |= blocks
+
+    def _hold(self) -> None:
+        """As long as this object lives, the run does not prune the checkpoint."""
+        with suppress(OSError):  # storage without locks
+            descriptor = os.open(self.folder / MANIFEST, os.O_RDONLY)
+            weakref.finalize(self, os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+
+
+def _patiently(folder: Path, read: Callable[[], T]) -> T:
+    """Network storage fails now and then, and that must never count against a checkpoint."""
+    pauses = list(_PAUSES)
+    while True:
+        try:
+            return read()
+        except (FileNotFoundError, NotADirectoryError) as error:
+            missing = Path(error.filename or "a file").name
+            raise DamagedCheckpoint(f"{folder} is not a whole checkpoint: {missing} is missing") from None
+        except OSError as error:
+            if not pauses or isinstance(error, PermissionError):
+                raise InputError(
+                    f"{folder} cannot be read: {error.strerror or error}. It is left as it is. "
+                    "Try again, or move it away to use the checkpoint before it."
+                ) from None
+            time.sleep(pauses.pop(0))
 
 
 def whole_checkpoints(parent: Path) -> Iterator[Checkpoint]:
@@ -145,12 +203,21 @@ def best_of(checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
 
 
 class _Reader(dcp.FileSystemReader):
-    def __init__(self, folder: Path, metadata: Metadata) -> None:
-        super().__init__(folder)
-        self._metadata = metadata
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint.folder)
+        self._checkpoint, self._metadata = checkpoint, checkpoint.metadata
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         return self._metadata
+
+    def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Any:
+        needed: dict[str, set[int]] = {}
+        for item in plan.items:
+            stored = self.storage_data[item.storage_index]
+            needed.setdefault(stored.relative_path, set()).update(checksums.blocks_of(stored.offset, stored.length))
+        for name, blocks in needed.items():
+            self._checkpoint.check_blocks(name, blocks)
+        return super().read_data(plan, planner)
 
 
 class _MetadataUnpickler(pickle.Unpickler):

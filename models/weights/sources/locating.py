@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,22 @@ from huggingface_hub import snapshot_download
 
 from ...errors import InputError, some_of
 from ..contents import Source
-from .checkpoint_format import MANIFEST, Checkpoint, best_of, whole_checkpoints
+from .checkpoint_format import MANIFEST, METADATA, Checkpoint, best_of, whole_checkpoints
 from .files import SUFFIXES, open_file, open_index, read_json, unwrap
 from .rank_files import RANK_FILE, open_rank_files
 
-WeightsSource = Mapping[str, Any] | str | os.PathLike[str]
+
+@dataclass(frozen=True)
+class Found:
+    """What a name stood for at one moment. A live run's last checkpoint changes, and so does a branch on the hub."""
+
+    name: str
+    path: Path
+    location: str  # by which it can be opened again from anywhere
+    is_from_hub: bool = False
+
+
+WeightsSource = Mapping[str, Any] | str | os.PathLike[str] | Found
 _USUAL_NAMES = (
     "model.safetensors.index.json",
     "model.safetensors",
@@ -28,17 +40,26 @@ def locate(source: WeightsSource, ema: bool = False) -> Source:
     if isinstance(source, Mapping):
         tensors = unwrap(source, "the state dict", ema)
         return Source("the state dict", dict(tensors), as_saved=tensors)
-    path = Path(source).expanduser()
+    found = source if isinstance(source, Found) else find(source)
+    # Another node may have a cache of its own.
+    path = find(found.location).path if found.is_from_hub and not found.path.exists() else found.path
+    opened = _open_path(path, ema)
+    opened.location = found.location
+    if found.is_from_hub:
+        opened.origin = found.name
+    return opened
+
+
+def find(source: str | os.PathLike[str]) -> Found:
+    """Downloads the weights if need be."""
+    name, path = str(source), Path(source).expanduser()
     if not path.exists():
-        repository, revision = _hub_id(str(source))
-        folder = _download(str(source), repository, revision)
-        found = _open_path(folder, ema)
-        # A snapshot's folder is named after its commit, which a branch may leave.
-        found.origin, found.location = str(source), f"hf-hub:{repository}@{folder.name}"
-        return found
-    found = _open_path(path, ema)
-    found.location = str(path.absolute())
-    return found
+        repository, revision = _hub_id(name)
+        folder = _download(name, repository, revision)
+        # A snapshot's folder is named after its commit.
+        return Found(name, folder, f"hf-hub:{repository}@{folder.name}", is_from_hub=True)
+    last = next(whole_checkpoints(path / "checkpoints" if (path / "checkpoints").is_dir() else path), None)
+    return Found(name, path if last is None else last.folder, str(path.absolute()))
 
 
 def best_checkpoint(run: str | os.PathLike[str]) -> Path:
@@ -51,10 +72,8 @@ def best_checkpoint(run: str | os.PathLike[str]) -> Path:
 
 def _open_path(path: Path, ema: bool) -> Source:
     if path.is_dir():
-        if (path / MANIFEST).exists() or (path / ".metadata").exists():
+        if (path / MANIFEST).exists() or (path / METADATA).exists():
             return Checkpoint.open(path).as_source(ema)
-        for checkpoint in whole_checkpoints(path / "checkpoints" if (path / "checkpoints").is_dir() else path):
-            return checkpoint.as_source(ema)
         if ema and (path / "model_ema.safetensors").exists():
             return _open_path(path / "model_ema.safetensors", ema=False)
         path = _weights_file(path)

@@ -16,7 +16,7 @@ import torch
 
 from tests.support import faults
 from tests.support.network import can_make_namespaces, cluster
-from tests.support.processes import on_ranks
+from tests.support.processes import children_of, on_ranks, wait_until
 from tests.support.runs import (
     BIN,
     ROOT,
@@ -35,7 +35,6 @@ from tests.support.runs import (
     write_images,
 )
 from vit2d.engine.cli.failure import _message
-from vit2d.engine.cli.launcher import torchrun_arguments
 from vit2d.engine.config import load_config, shipped_configs
 from vit2d.engine.training import run_config
 
@@ -51,14 +50,6 @@ def wait_for_step(process, output, step):
         time.sleep(0.02)
 
 
-def ranks_of(process):
-    return [
-        int(pid)
-        for task in Path(f"/proc/{process.pid}/task").iterdir()
-        for pid in (task / "children").read_text().split()
-    ]
-
-
 @pytest.fixture(scope="module")
 def uninterrupted(tmp_path_factory):
     return losses(train(tmp_path_factory.mktemp("whole"), LONG).folder)
@@ -68,7 +59,7 @@ def test_torchrun_restarts_after_a_kill_and_saves_on_sigterm(tmp_path, uninterru
     options = ["--config", "quickstart.yaml", *as_options(f"{TINY} {LONG} data.workers=1 output={tmp_path}")]
     job = start(*TORCHRUN, 2, "--max-restarts", 1, "train.py", *options)
     wait_for_step(job, tmp_path, 10)
-    os.kill(ranks_of(job)[1], signal.SIGKILL)
+    os.kill(children_of(job.pid)[1], signal.SIGKILL)
     wait_for_step(job, tmp_path, 25)
     job.terminate()
     _, output = finish(job, timeout=30)
@@ -78,9 +69,9 @@ def test_torchrun_restarts_after_a_kill_and_saves_on_sigterm(tmp_path, uninterru
     assert losses(tmp_path) == pytest.approx(uninterrupted, rel=1e-4)
 
 
-def test_random_kills_on_changing_grids(tmp_path):
-    result = faults.survive(tmp_path, kills=4, seed=0)
-    assert result["each step logged once"] and result["same samples in every step"]
+def test_faults_of_every_kind_on_changing_grids(tmp_path):
+    result = faults.survive(tmp_path, faults=len(faults.KINDS), seed=0)
+    assert result["each step logged once"] and result["same samples in every step"] and not result["orphans"]
     assert result["largest loss difference"] < 1e-4
 
 
@@ -139,7 +130,7 @@ def test_two_nodes_lose_one_and_resume(tmp_path, uninterrupted):
         nodes = [node(host) for host in hosts]
         try:
             wait_for_step(nodes[0], tmp_path, 10)
-            for pid in (*ranks_of(nodes[1]), nodes[1].pid):
+            for pid in (*children_of(nodes[1].pid), nodes[1].pid):
                 os.kill(pid, signal.SIGKILL)
             nodes.append(node(hosts[1]))
             results = [finish(nodes[0], 200), finish(nodes[2], 60)]
@@ -151,22 +142,38 @@ def test_two_nodes_lose_one_and_resume(tmp_path, uninterrupted):
     assert losses(tmp_path) == pytest.approx(uninterrupted, rel=1e-4)
 
 
-def test_slurm(tmp_path, monkeypatch):
-    for name, script in {"srun": 'echo "$@"', "scontrol": "echo first; echo second"}.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
-        (tmp_path / name).chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
-    output = finish(start("./launch.sh", "--nproc", 8, "train.py", SLURM_JOB_NUM_NODES="2"))[1]
-    assert output.strip() == f"--nodes 2 --ntasks 2 --ntasks-per-node 1 {ROOT}/launch.sh --nproc 8 train.py"
-    for name, value in {"SLURM_STEP_NUM_NODES": "2", "SLURM_STEP_NODELIST": "n[1-2]", "SLURM_JOB_ID": "7"}.items():
-        monkeypatch.setenv(name, value)
-    expected = "--nproc-per-node=8 --nnodes 2 --rdzv-backend c10d --rdzv-endpoint first:20007 --rdzv-id 7"
-    assert torchrun_arguments(["--nproc=8", "train.py", "--config", "a.py"]) == [
-        *expected.split(),
-        "train.py",
-        "--config",
-        "a.py",
-    ]
+@pytest.mark.skipif(not can_make_namespaces(), reason="needs root and iproute2")
+@pytest.mark.parametrize("rendezvous", ["c10d", "static"])
+def test_plain_torchrun_on_two_nodes_restarts_after_a_kill(tmp_path, uninterrupted, rendezvous):
+    with cluster(2) as hosts:
+
+        def node(number, host):
+            meeting = ["--node-rank", number, "--master-addr", hosts[0].address]
+            if rendezvous == "c10d":
+                meeting = ["--rdzv-backend", "c10d", "--rdzv-endpoint", hosts[0].address, "--local-addr", host.address]
+                meeting += ["--rdzv-conf", f"is_host={int(number == 0)},last_call_timeout=1"]
+            command = ["torchrun", "--nnodes", 2, *meeting, "--max-restarts", 2, "train.py"]
+            command += ["--config", "quickstart.yaml", *as_options(f"{TINY} {LONG} output={tmp_path}")]
+            return start("ip", "netns", "exec", host.namespace, *command, GLOO_SOCKET_IFNAME=host.interface)
+
+        nodes = [node(*place) for place in enumerate(hosts)]
+        try:
+            wait_for_step(nodes[0], tmp_path, 10)
+            os.kill(children_of(nodes[1].pid)[0], signal.SIGKILL)
+            results = [finish(process, 200) for process in nodes]
+        finally:
+            for process in nodes:
+                process.terminate()
+    assert [status for status, _ in results] == [0, 0], results
+    assert "Restarting: the last attempt" in (tmp_path / "train.log").read_text()
+    assert losses(tmp_path) == pytest.approx(uninterrupted, rel=1e-4)
+
+
+def test_ctrl_c_while_torch_is_imported_prints_no_traceback():
+    job = start(sys.executable, "train.py", "--config", "quickstart.yaml")
+    wait_until(lambda: "libtorch" in Path(f"/proc/{job.pid}/maps").read_text(), pause=0.01)
+    job.send_signal(signal.SIGINT)
+    assert finish(job) == (130, "")
 
 
 def test_the_wheel_works_outside_the_checkout(tmp_path):

@@ -205,7 +205,7 @@ def test_a_folder_never_decides_silently(tmp_path):
 
 
 def second_job(output):
-    with pytest.raises(InputError, match="another job is writing"):
+    with pytest.raises(InputError, match=r"another job is writing to .*: process \d+ on"):
         train(output)
 
 
@@ -243,6 +243,13 @@ def test_a_signal_to_one_rank_saves_and_stops_all(ranks, tmp_path, transport):
         assert [record["step"] for record in metrics(tmp_path / name) if "val_top1" in record] == [5, 10]
 
 
+def without_checksums(folder):
+    """As vit2d 0.1 wrote it, so that a change gets past them."""
+    path = folder / "checkpoint.json"
+    path.write_text(json.dumps({k: v for k, v in json.loads(path.read_text()).items() if "checksum" not in k}))
+    return path
+
+
 class Payload:
     def __init__(self, marker):
         self.marker = marker
@@ -255,6 +262,7 @@ def test_a_checkpoints_metadata_cannot_run_code(tmp_path):
     train(tmp_path / "run", "train.max_steps=1")
     metadata = tmp_path / "run/checkpoints/step-00000001/.metadata"
     metadata.write_bytes(pickle.dumps(Payload(tmp_path / "ran")).ljust(metadata.stat().st_size))
+    without_checksums(metadata.parent)
     with pytest.raises(InputError, match=r"refers to posix\.mkdir"):
         load_model(tmp_path / "run")
     assert not (tmp_path / "ran").exists()
@@ -262,7 +270,7 @@ def test_a_checkpoints_metadata_cannot_run_code(tmp_path):
 
 def test_a_checkpoint_in_another_layout_is_refused_and_kept(tmp_path):
     train(tmp_path, "train.max_steps=2")
-    path = tmp_path / "checkpoints/step-00000002/checkpoint.json"
+    path = without_checksums(tmp_path / "checkpoints/step-00000002")
     manifest = json.loads(path.read_text())
     manifest["layouts"]["blocks.1.attn.qkv.weight"]["order"] = [3, 0, 1, 2]  # with 3 heads, the same stored shape
     path.write_text(json.dumps(manifest))

@@ -1,0 +1,70 @@
+"""What a SLURM step tells of its nodes and tasks."""
+
+import os
+import re
+import subprocess
+from contextlib import suppress
+from pathlib import Path
+
+from ..models.errors import InputError
+
+
+def join_tasks() -> None:
+    """Gives the tasks of a plain `srun` the variables that torchrun would, so that they become one job."""
+    tasks = int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
+    is_a_shell = "SLURM_PTY_PORT" in os.environ  # of `srun --pty`, whose other tasks run nothing
+    if tasks == 1 or is_a_shell or "WORLD_SIZE" in os.environ:
+        return
+    tasks_by_node = [
+        count
+        for count, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_STEP_TASKS_PER_NODE"])  # 2(x3),1
+        for _ in range(int(nodes or 1))
+    ]
+    os.environ["RANK"], os.environ["WORLD_SIZE"] = os.environ["SLURM_PROCID"], str(tasks)
+    os.environ["LOCAL_RANK"] = os.environ["SLURM_LOCALID"]
+    os.environ["LOCAL_WORLD_SIZE"] = tasks_by_node[int(os.environ["SLURM_NODEID"])]
+    if "MASTER_ADDR" not in os.environ:
+        os.environ["MASTER_ADDR"] = "127.0.0.1" if len(tasks_by_node) == 1 else _address(0)
+    os.environ.setdefault("MASTER_PORT", str(_port()))
+
+
+def rendezvous_options() -> list[str]:
+    """For one torchrun on each node of the step. Nothing if there is one node."""
+    nodes, own = os.environ.get("SLURM_STEP_NUM_NODES", "1"), int(os.environ.get("SLURM_NODEID", 0))
+    if nodes == "1":
+        return []
+    options = {
+        "nnodes": nodes,
+        "rdzv-backend": "c10d",
+        "rdzv-endpoint": f"{_address(0)}:{_port()}",
+        "rdzv-id": os.environ["SLURM_JOB_ID"],
+        "rdzv-conf": f"is_host={int(own == 0)}",
+        "local-addr": _address(own),
+    }
+    return [word for name, value in options.items() for word in (f"--{name}", value)]
+
+
+def ask_for_requeue() -> None:
+    """Leaves the file that launch.sh looks for. It can be made only on the node that runs the batch script."""
+    if path := os.environ.get("VIT2D_REQUEUE_FILE"):
+        with suppress(OSError):
+            Path(path).touch()
+
+
+def _address(node: int) -> str:
+    """A node's name need not be a host name."""
+    name = _scontrol("hostnames", os.environ["SLURM_STEP_NODELIST"]).split()[node]
+    found = re.search(r"NodeAddr=(\S+)", _scontrol("node", name))
+    return found[1] if found else name
+
+
+def _port() -> int:
+    """Jobs and steps that share a node need different ones."""
+    return 20000 + (int(os.environ["SLURM_JOB_ID"]) + 1009 * int(os.environ.get("SLURM_STEP_ID", 0))) % 10000
+
+
+def _scontrol(*what: str) -> str:
+    try:
+        return subprocess.run(["scontrol", "show", *what], check=True, capture_output=True, text=True).stdout
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise InputError(f"scontrol did not tell where this job's nodes are: {error}") from None

@@ -1,0 +1,66 @@
+"""status.json: whether a run is running, stopped, failed or finished."""
+
+import json
+import os
+import socket
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from ...models.atomic import replacing
+
+VERSION = 1
+
+
+class Status:
+    """Rank 0 writes it. A failure is written by the first rank that meets it."""
+
+    def __init__(self, folder: Path, rank: int) -> None:
+        self._path, self._rank = folder / "status.json", rank
+        self._reported = folder / ".failure-reported"
+
+    def begin(self, step: int) -> str | None:
+        """On rank 0, returns how the attempt before ended, unless it finished."""
+        if self._rank:
+            return None
+        earlier = self._read()
+        self._reported.unlink(missing_ok=True)
+        self.note("running", step)
+        where = f"process {earlier.get('pid')} on {earlier.get('host')}"
+        if earlier.get("status") == "running":
+            return f"Restarting: the last attempt, {where}, was killed after step {earlier.get('step')}."
+        if earlier.get("status") in ("stopped", "failed"):
+            ending = f"{earlier['status']} at step {earlier.get('step')}: {earlier.get('cause')}"
+            return f"Restarting: the last attempt, {where}, {ending}"
+        return None
+
+    def note(self, status: str, step: int, cause: str | None = None) -> None:
+        if self._rank == 0:
+            self._write(status, step, cause)
+
+    def fail(self, step: int, cause: str) -> None:
+        try:
+            self._reported.touch(exist_ok=False)
+        except OSError as error:
+            if isinstance(error, FileExistsError) or self._rank:
+                return
+        self._write("failed", step, cause)
+
+    def _read(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self._path.read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return {}
+
+    def _write(self, status: str, step: int, cause: str | None) -> None:
+        content = {"version": VERSION, "status": status, "step": step, "cause": cause}
+        content |= {"host": socket.gethostname(), "pid": os.getpid(), "rank": self._rank}
+        text = json.dumps(content | {"time": datetime.now().astimezone().isoformat(timespec="seconds")}, indent=1)
+        try:
+            with replacing(self._path) as partial:
+                partial.write_text(f"{text}\n")
+        except OSError:  # a full disk still lets a file's own block be written over
+            with suppress(OSError), self._path.open("r+") as file:
+                file.write(f"{text}\n")
+                file.truncate()

@@ -1,0 +1,34 @@
+"""CRC-32 of files in blocks, so that a rank checks only the parts that it reads."""
+
+import json
+import zlib
+from collections.abc import Iterable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+BLOCK_BYTES = 4 * 2**20
+
+
+def of_file(path: Path) -> list[int]:
+    with path.open("rb") as file:
+        return [zlib.crc32(block) for block in iter(partial(file.read, BLOCK_BYTES), b"")]
+
+
+def of_manifest(manifest: Mapping[str, Any]) -> int:
+    """Of all but its own `checksum`."""
+    rest = {name: value for name, value in manifest.items() if name != "checksum"}
+    return zlib.crc32(json.dumps(rest).encode())
+
+
+def blocks_of(offset: int, length: int) -> range:
+    return range(offset // BLOCK_BYTES, -(-(offset + length) // BLOCK_BYTES))
+
+
+def blocks_match(path: Path, blocks: Iterable[int], expected: list[int]) -> bool:
+    with path.open("rb") as file:
+        for block in sorted(blocks):
+            file.seek(block * BLOCK_BYTES)
+            if zlib.crc32(file.read(BLOCK_BYTES)) != expected[block]:
+                return False
+    return True
