@@ -243,9 +243,9 @@ class VisionTransformer2D(PartitionedLayer):
     def body_cost(self, cut: Cut, tokens: int, depth: int, ends_in_class_token: bool = False) -> Cost:
         """Of embedding so many tokens, and the first `depth` blocks."""
         own, proj = cut.of_tokens(tokens), self.patch_embed.proj
-        cost = proj.cost(cut, own, False) + Cost(
-            kept=proj.needs_input * own * self.architecture.patch_volume * cut.element
-        )
+        cost = proj.cost(cut, own, False)
+        if proj.needs_input:
+            cost += Cost(kept=own * self.architecture.patch_volume * cut.element)
         flows = self.patch_embed.trains or self.token_fuser.trains
         for norm in (self.patch_embed.norm, self.norm_pre):
             if isinstance(norm, LayerNorm2D):

@@ -120,7 +120,8 @@ class Blueprint:
     def preprocessing(self, of_data: Preprocessing | None, channels: int) -> Preprocessing:
         """It follows the config, then what was measured, then the weights, then the data set."""
         data = self.config.data
-        usual = replace((self.weights and self.weights.preprocessing) or of_data or Preprocessing(), **self.measured)
+        of_weights = None if self.weights is None else self.weights.preprocessing
+        usual = replace(of_weights or of_data or Preprocessing(), **self.measured)
         given = {name: getattr(data, name) for name in ("mean", "std", "crop_pct", "interpolation", "value_range")}
         if (span := data.value_range or usual.value_range) and not all(0 <= mean <= 1 for mean in data.mean):
             low, high = span  # both are in the files' own units

@@ -77,7 +77,9 @@ def _parallel(top: Entry, settings: Settings, notices: list[str], processes: int
     if stages == 1 and (size == 1 or mode == "2d") and side * side == size and processes % size == 0:
         settings["parallel"]["grid"] = f"{side}x{side}"
     else:
-        layout = f"{stages} pipeline stages and " * (stages > 1) + f"{mode or 'plain'} tensor parallelism of {size}"
+        layout = f"{mode or 'plain'} tensor parallelism of {size}"
+        if stages > 1:
+            layout = f"{stages} pipeline stages and {layout}"
         notices.append(f"It asks for {layout}. vit2d runs it on its own grid, which gives the same result.")
     return max(1, processes // (size * stages))
 
@@ -107,7 +109,7 @@ def _optimizer(optimizer: Entry, settings: Settings) -> None:
         "name": _OPTIMIZERS[kind],
         "decay_everything": True,
         "momentum": 0.0,
-        "weight_decay": 0.01 * (kind == "AdamW"),
+        "weight_decay": 0.01 if kind == "AdamW" else 0.0,
     }
     ours["eps"] = 1e-6 if kind == "Lamb" else 1e-8
     names = ("lr", "weight_decay", "betas", "eps", "momentum", "nesterov")

@@ -35,8 +35,9 @@ class Entry:
         return kind
 
     def finish(self, ignoring: Iterable[str] = ()) -> None:
-        for key in sorted({key for key, value in self.left.items() if value is not None} - set(ignoring)):
-            raise InputError(f"{f'{self.name}.{key}'.lstrip('.')} has no counterpart in vit2d")
+        if unused := {key for key, value in self.left.items() if value is not None} - set(ignoring):
+            key = f"{self.name}.{min(unused)}".lstrip(".")
+            raise InputError(f"{key} has no counterpart in vit2d")
 
 
 def translate_model(model: Entry, settings: Settings) -> None:

@@ -18,7 +18,8 @@ def class_weights(setup: Setup, balanced: Callable[[np.ndarray], np.ndarray], ou
     if isinstance(given, str):
         weights = balanced(setup.training_labels()).tolist()
     elif isinstance(given, dict):
-        for name in given.keys() - names:
+        if unknown := given.keys() - names:
+            name = min(unknown)
             raise InputError(f"task.class_weights names '{name}', which is no class. {did_you_mean(name, names)}")
         weights = [given.get(name, 1.0) for name in names]
     elif len(given) == len(names):

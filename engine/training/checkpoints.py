@@ -86,8 +86,8 @@ class Checkpoints:
         """Tensors of the same stored shape and another order would load without complaint, and scrambled."""
         in_base = self._in_base(checkpoint)
         ours = {slot.name: slot.layout for slot in self._slots if slot.name not in in_base}
-        for name in saved_buffers(self._model).keys() - checkpoint.manifest.get("buffers", []):
-            raise InputError(f"{checkpoint.folder} has no {name}, which this model needs")
+        if absent := saved_buffers(self._model).keys() - checkpoint.manifest.get("buffers", []):
+            raise InputError(f"{checkpoint.folder} has no {min(absent)}, which this model needs")
         for name, layout in ours.items():
             stored = checkpoint.layouts.get(name)
             if stored is None:

@@ -19,9 +19,29 @@ from ..config import RUN_HEADER, Config
 VERSION = 1
 # These change how fast or where a run goes, and what it writes, but not what it computes.
 _FREE_TO_CHANGE = (
-    "parallel. checkpoint. output resume notice model.base data.root data.train data.val data.download data.workers "
-    "data.skip_damaged data.max_pixels train.max_steps train.accumulation train.recompute train.compile "
-    "train.log_every train.eval_every_epochs train.eval_every_steps train.patience train.profile task.threshold"
+    "parallel.",
+    "checkpoint.",
+    "output",
+    "resume",
+    "notice",
+    "model.base",
+    "data.root",
+    "data.train",
+    "data.val",
+    "data.download",
+    "data.workers",
+    "data.skip_damaged",
+    "data.max_pixels",
+    "train.max_steps",
+    "train.accumulation",
+    "train.recompute",
+    "train.compile",
+    "train.log_every",
+    "train.eval_every_epochs",
+    "train.eval_every_steps",
+    "train.patience",
+    "train.profile",
+    "task.threshold",
 )
 FINAL_WEIGHTS, AVERAGED_WEIGHTS = "model.safetensors", "model_ema.safetensors"
 _CONTENTS = ("metrics.jsonl", "checkpoints", "tensorboard", FINAL_WEIGHTS)
@@ -127,7 +147,7 @@ class RunFolder:
         defaults = _flat(Config.model_construct().plain()) | {"model.drop_path_uniform": False}
         before, now = defaults | before, defaults | now
         before["data.columns"] = defaults["data.columns"] | before["data.columns"]
-        free = [*_FREE_TO_CHANGE.split(), *self._config.checkpoint.allow_changes]
+        free = [*_FREE_TO_CHANGE, *self._config.checkpoint.allow_changes]
         changed = [
             key
             for key in {**before, **now}

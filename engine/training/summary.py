@@ -41,7 +41,7 @@ def start_up_summary(
     lines += layout_lines(network, as_configured)
     lines += [
         *of_data,
-        ("loader", f"{train.workers or 'no'} worker{'s' * (train.workers != 1)} a rank (data.workers)"),
+        ("loader", f"{train.workers or 'no'} worker{'' if train.workers == 1 else 's'} a rank (data.workers)"),
         (
             "steps",
             f"{cadence.last_step:,} of batch {config.train.batch_size}, {train.order.steps_per_epoch:,} an epoch",

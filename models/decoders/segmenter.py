@@ -78,7 +78,7 @@ class Segmenter(PartitionedLayer):
         _, height, width = spec.tokens.patch_grid
         logits = 4 * self.classes * cut.of_width(cut.of_tokens(height)) * width * spec.patch_size**2
         sent = 4 * (cut.cols - 1) / cut.cols * own * outputs * cut.element
-        margins = 4 * width * outputs * cut.element * (cut.token_split > 1)
+        margins = 4 * width * outputs * cut.element if cut.token_split > 1 else 0
         return cost + Cost(
             touched=12 * logits, kept=logits, working=2 * logits, across_columns=sent, across_tokens=margins
         )

@@ -113,11 +113,13 @@ class ViTSelfAttention2D(PartitionedLayer):
         kept = (3 * own + queries) * each + changed
         if cut.token_split > 1:
             cost += swap_cost(cut, width // self.head_dim, self.head_dim, own, queries, flows)
-            kept = (self.k_norm is not None) * 3 * own * each + self.proj.needs_input * queries * each
+            kept = 0 if self.k_norm is None else 3 * own * each
+            kept += queries * each if self.proj.needs_input else 0
         if self.norm is not None:
             cost += self.norm.cost_of_slices(cut, queries, flows)
+        cost += Cost(forward=mixing, touched=6 * own * each + 8 * changed)
         # The fused kernel's backward pass computes the scores again.
-        return cost + Cost(mixing, 2.5 * mixing * flows, 6 * own * each + 8 * changed, flows * kept)
+        return cost + Cost(backward=2.5 * mixing, kept=kept) if flows else cost
 
     def _widen_without_key_bias(self, x: Tensor) -> Tensor:
         query, value = self.local("q_bias"), self.local("v_bias")  # each [1, heads, head width]

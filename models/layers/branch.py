@@ -100,15 +100,16 @@ def branch_cost(cut: Cut, dim: int, tokens: int, answers: int, widen: SplitLinea
         return Cost(
             touched=4 * tokens * dim * cut.element,
             across_columns=sent * (tokens + answers),
-            column_calls=2 * has_columns,
+            column_calls=2 if has_columns else 0,
         )
     gathers_again = cut.saving and not cut.recompute
+    extra_gathers = 1 if gathers_again else 0
     whole_copies = 2 if widen.needs_input else 1  # the norm's input, and its output
     return Cost(
         touched=(_COPIES_WITH_COLUMNS if has_columns else _COPIES) * tokens * dim * cut.element,
         kept=tokens * (piece if gathers_again else whole_copies * dim * cut.element),
-        across_columns=sent * (2 * (tokens + answers) + gathers_again * tokens),
-        column_calls=(4 + gathers_again) * has_columns,
+        across_columns=sent * (2 * (tokens + answers) + extra_gathers * tokens),
+        column_calls=4 + extra_gathers if has_columns else 0,
     )
 
 

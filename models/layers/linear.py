@@ -50,7 +50,8 @@ class SplitLinear(PartitionedLayer):
         layout, weight = self.declarations["weight"].layout, self.get_parameter("weight")
         elements = math.prod(layout.shape) // layout.stored_shape[1] * cut.of_width(layout.stored_shape[1])
         forward, is_remade = 2 * tokens * elements, weight.dtype.itemsize < cut.element
-        return Cost(forward, forward * (flows + weight.requires_grad), scratch=is_remade * elements * cut.element)
+        gradients = [flows, weight.requires_grad].count(True)  # each takes a product like the forward one
+        return Cost(forward, gradients * forward, scratch=elements * cut.element if is_remade else 0)
 
     def matrix(self) -> Tensor:
         """[local outputs, local inputs]"""

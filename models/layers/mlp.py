@@ -80,9 +80,10 @@ class ViTMLP2D(PartitionedLayer):
         if self.norm is not None:
             cost += self.norm.cost_of_slices(cut, tokens, flows)
         widths = 3 if self.gated else 1  # kept before the last product's input
-        kept = (widths + self.fc2.needs_input) * middle
+        kept = (widths + 1 if self.fc2.needs_input else widths) * middle
         working = (2 if self.gated else 1) * middle * (1 if flows else 2) + 2 * tokens * self.dim * cut.element
-        return cost + Cost(touched=(2 + 3 * flows) * widths * middle, kept=flows * kept, working=working)
+        visits = 5 if flows else 2  # the activation's reads and writes
+        return cost + Cost(touched=visits * widths * middle, kept=kept if flows else 0, working=working)
 
     def _gate(self, hidden: Tensor) -> Tensor:
         gates, values = hidden.unflatten(-1, (hidden.shape[-1] // (2 * self.run), 2, self.run)).unbind(-2)

@@ -27,7 +27,8 @@ class Norm(PartitionedLayer):
         flows, has_columns = flows or self.trains, cut.cols > 1
         copies = 1 if not has_columns else 3 if self.centred else 2
         size = tokens * cut.of_width(self.dim, self.groups) * (4 if has_columns else cut.element)
-        return Cost(touched=5 * copies * size, kept=flows * copies * size, column_calls=(1 + flows) * has_columns)
+        passes = 2 if flows else 1
+        return Cost(touched=5 * copies * size, kept=copies * size if flows else 0, column_calls=passes if has_columns else 0)
 
     def _of_slice(self, x: Tensor, vectors: list[Tensor]) -> Tensor:
         """`vectors` are this column's weight, and its bias if there is one."""

@@ -78,7 +78,7 @@ class AttentionPool(PartitionedLayer):
         cost = branch_cost(cut, self.dim, own, 1, self.kv, flows) + self.kv.cost(cut, own, flows)
         if cut.token_split > 1:
             return cost + swap_cost(cut, width // self.head_dim, self.head_dim, own, 1, flows)
-        return cost + Cost(kept=flows * 2 * own * width * cut.element)
+        return cost + Cost(kept=2 * own * width * cut.element if flows else 0)
 
     def _attend(self, asking: Spread, asked: Spread, kv: Tensor, part: int) -> Tensor:
         query = self.q(self.local("latent").view(1, self.dim)).view(1, self.local_heads, 1, self.head_dim)

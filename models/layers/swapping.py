@@ -39,15 +39,16 @@ def swap_cost(cut: Cut, heads: int, head_dim: int, tokens: int, queries: int, fl
         going = 2 * tokens * (cut.token_split // size * heads - own_heads) + queries * (heads - own_heads)
         coming = (size - 1) * queries * own_heads
         returning = 2 * tokens * (cut.token_split - 1) * own_heads + coming + queries * (heads - own_heads)
-        return head * (going + coming + flows * returning)
+        return head * (going + coming + (returning if flows else 0))
 
+    passes = 2 if flows else 1
     held = head * most * 2 * (cut.token_split * tokens + size * queries)
     return Cost(
-        touched=(3 + 3 * flows) * held,
-        kept=flows * held,
+        touched=3 * passes * held,
+        kept=held if flows else 0,
         working=held,
         across_tokens=max(sent(fewest), sent(most)),
-        token_calls=(1 + flows) * (3 if size > 1 else 1),
+        token_calls=passes * (3 if size > 1 else 1),
     )
 
 

@@ -56,7 +56,7 @@ def open_shards(
     wanted = Wanted(data.columns.path, mask, kind == "mask", kind in ("class", "tags", "numbers"))
     indices = [world.share_out(partial(index_shard, wanted=wanted), own) for own in paths]
     inputs = [_members(own, found, 0) for own, found in zip(paths, indices, strict=True)]
-    origins = [f"{len(own):,} shard{'s' * (len(own) > 1)} from {own[0]}" for own in paths]
+    origins = [f"{len(own):,} shard{'s' if len(own) > 1 else ''} from {own[0]}" for own in paths]
     passed_over = sum((Counter(json.loads(one.passed_over.tobytes())) for own in indices for one in own), Counter())
     listing = some_of([f"{count:,} .{field}" for field, count in passed_over.most_common()], 8)
     notes = [f"passed over in the shards: {listing}"] if passed_over else []
