@@ -81,6 +81,7 @@ def main() -> None:
     for kind in parser.parse_args().kind:
         with tempfile.TemporaryDirectory() as scratch:
             for name, settings in kinds[kind](Path(scratch)):
+                os.sync()  # or writing the files would go on during the measurement
                 with tempfile.TemporaryDirectory() as os.environ["VIT2D_CACHE"]:
                     (first, memory), (again, _) = (on_ranks(1, _open, settings, timeout=900)[0] for _ in range(2))
                 table.append([name, f"{first:.1f}", f"{memory / 1e6:,.0f}", f"{again:.1f}"])

@@ -18,7 +18,7 @@ from .measuring import timed
 from .report import markdown
 
 _RANKS, _ROUNDS = 4, 3
-_SUSTAINED_FLOPS = 0.03e12  # the planner's own assumption for a CPU rank
+_SUSTAINED_FLOPS = 0.04e12  # the planner's own assumption for a CPU rank
 _DINOV3 = "rope_type=dinov3 pos_embed=none reg_tokens=4 mlp_layer=swiglu act_layer=silu key_bias=false init_values=1"
 
 
@@ -42,8 +42,6 @@ FOR_TUNING = {
     "saving": Workload(
         "embed_dim=256 num_heads=4 depth=4 img_size=224", "train.batch_size=4 parallel.memory=saving", 1000
     ),
-}
-HELD_OUT = {
     "DINOv3's block, two images": Workload(
         f"embed_dim=240 num_heads=6 depth=4 img_size=384 {_DINOV3}", "train.batch_size=2", 300
     ),
@@ -62,6 +60,26 @@ HELD_OUT = {
         "embed_dim=320 num_heads=8 depth=3 img_size=128 num_frames=8 tubelet_size=2 global_pool=avg",
         "train.batch_size=8 train.accumulation=2 parallel.memory=saving",
         800,
+    ),
+}
+HELD_OUT = {
+    "Registers, three images": Workload(
+        "embed_dim=288 num_heads=6 depth=5 img_size=320 reg_tokens=4 qk_norm=true", "train.batch_size=3", 600
+    ),
+    "Segmentation, two images, saving": Workload(
+        "embed_dim=160 num_heads=5 depth=4 img_size=480",
+        "task=segmentation train.batch_size=2 parallel.memory=saving",
+        350,
+    ),
+    "LoRA, one large image, recomputed": Workload(
+        "embed_dim=256 num_heads=8 depth=3 img_size=640 lora.rank=4 global_pool=avg",
+        "train.batch_size=1 train.recompute=true",
+        700,
+    ),
+    "Wide and shallow, SGD, two passes": Workload(
+        "embed_dim=448 num_heads=7 depth=2 img_size=144",
+        "train.batch_size=16 train.accumulation=2 optimizer.name=sgd",
+        450,
     ),
 }
 

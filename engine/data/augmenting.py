@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torchvision.transforms.v2.functional as vision
@@ -82,6 +83,10 @@ def _policy(name: str, model: Architecture, preprocessing: Preprocessing) -> Ste
     try:
         if name.startswith("torchvision-"):
             return transforms.AutoAugment(transforms.AutoAugmentPolicy(name.removeprefix("torchvision-")))
-        return (rand_augment_transform if name.startswith("rand") else auto_augment_transform)(name, settings)
+        policy = (rand_augment_transform if name.startswith("rand") else auto_augment_transform)(name, settings)
     except (AssertionError, ValueError):
         raise InputError(f"augment.auto_augment '{name}' is unknown. Examples: rand-m9-mstd0.5-inc1, 3a, v0.") from None
+    for operation in policy.ops if name.startswith("rand") else chain.from_iterable(policy.policy):
+        if operation.name.startswith("Translate"):  # by whole pixels: interpolating costs more than decoding the file
+            operation.kwargs["resample"] = Image.Resampling.NEAREST
+    return policy

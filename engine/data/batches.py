@@ -131,6 +131,8 @@ class Batches(Dataset[_Part | str]):
             self.grid.column_axis.gather(tensor.to(device, non_blocking=True), len(decoded), dim=0)
             for tensor in (part.inputs, part.packed)
         )
+        if len(decoded) % self.grid.cols:  # they are views, which would keep the padding through the whole step
+            inputs, packed = inputs.clone(), packed.clone()
         targets = unpack(packed, part.fields)
         valid = targets.pop(_VALID)
         drawn = {name: tensor.to(device, non_blocking=True) for name, tensor in part.drawn.items()}

@@ -13,7 +13,8 @@ from torch import Tensor
 from ...models.errors import InputError
 from ...models.preprocessing import Preprocessing, cut_to_bytes, is_deep, upright, with_channels
 from .files import DamagedSample, File, as_file
-from .images import Box, Size, header_of, jpeg_region, reading, upright_size
+from .images import Box, Size, header_of, reading, upright_size
+from .jpeg import jpeg_region
 from .rasters import Raster, raster_in
 
 Picture = Image.Image | Tensor  # 8-bit grey or RGB; or floats [channels, height, width] on the scale of 0 to 1
@@ -54,7 +55,7 @@ class Decoder:
             else:
                 with header_of(stream, self.max_pixels) as image:
                     if region is not None and image.format in ("JPEG", "MPO"):
-                        return self._picture(self._of_image(jpeg_region(image, *region)))
+                        return self._picture(self._of_image(jpeg_region(image, stream, *region)))
                     pixels = self._of_image(upright(image))
             return _cropped(self._picture(pixels), region)
 

@@ -54,7 +54,7 @@ class Finishing:
             inputs = (inputs / 255).sub_(mean).div_(std)
         if self._augment.random_erasing:
             is_erased = targets.pop(_ROWS)[:, None, :, None] & targets.pop(_COLUMNS)[:, None, None, :]
-            inputs = torch.where(is_erased, drawn["noise"], inputs)
+            torch.where(is_erased, drawn["noise"], inputs, out=inputs)
         if not self.mixes:
             return inputs, targets
         own = torch.arange(len(inputs), device=inputs.device)
@@ -62,6 +62,5 @@ class Finishing:
         partners = torch.where(valid & valid[neighbours], neighbours, own)
         of_partners = {f"partner_{name}": target[partners] for name, target in targets.items()}
         own_weight = torch.where(partners == own, 1, drawn["own_weight"])
-        return inputs.lerp_(inputs[partners], drawn["partners_share"]), targets | of_partners | {
-            "own_weight": own_weight
-        }
+        inputs.lerp_(inputs.index_select(0, partners), drawn["partners_share"])
+        return inputs, targets | of_partners | {"own_weight": own_weight}

@@ -2,7 +2,7 @@
 
 import struct
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO
 
@@ -66,14 +66,3 @@ def upright_size(image: Image.Image) -> Size:
     has_exif = image.format != "TIFF" and (image.format != "PNG" or "exif" in image.info)
     is_sideways = has_exif and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
     return image.size if is_sideways else (image.height, image.width)
-
-
-def jpeg_region(image: Image.Image, choose: Callable[[Size], Box], least: Size) -> Image.Image:
-    """The chosen box, decoded at a half, a quarter or an eighth of its size if that leaves `least` pixels."""
-    top, left, height, width = choose(upright_size(image))
-    wanted = next((factor for factor in (8, 4, 2) if factor * least[0] <= height and factor * least[1] <= width), 1)
-    whole = image.width
-    drafted = image.draft(None, (image.width // wanted, image.height // wanted))
-    scale = drafted[1][2] / whole if drafted else 1
-    left, top, right, bottom = (round(edge * scale) for edge in (left, top, left + width, top + height))
-    return upright(image).crop((left, top, right, bottom))

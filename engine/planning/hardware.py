@@ -21,7 +21,7 @@ class _Kind:
     gigabits_within_node: float
 
 
-_GPU, _CPU_RANK = _Kind(80, 400, 400, 2400), _Kind(0, 0.03, 5, 5)
+_GPU, _CPU_RANK = _Kind(80, 400, 400, 2400), _Kind(0, 0.04, 5, 5)
 _GPUS_A_NODE = 8
 
 

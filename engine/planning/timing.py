@@ -1,7 +1,7 @@
 """The seconds of a step: the device's work, the traffic that this does not hide, and the host's work."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from ...models.layers import team_size
 from .traffic import Traffic
@@ -13,13 +13,16 @@ class _Device:
     operations_a_byte: float  # that it computes in the time in which it reads a byte
     latency: float  # seconds for a hop, of which a collective among n ranks takes log2(n)
     copy_rate: float  # bytes a second that it must itself push through a socket
+    hiding_share: float  # of a step, behind which weights and gradients can travel
+    never_hidden: float  # of their traffic, such as the first gather and the last reduction
 
 
-_GPU, _CPU_RANK = _Device(150, 10e-6, math.inf), _Device(7, 2e-3, 625e6)
+_GPU = _Device(operations_a_byte=150, latency=10e-6, copy_rate=math.inf, hiding_share=0.8, never_hidden=0.1)
+# Fitted to `python -m benchmarks.planner --tuning`, like the next number.
+_CPU_RANK = _Device(operations_a_byte=7, latency=0.9e-3, copy_rate=625e6, hiding_share=0.9, never_hidden=0.6)
+_HOST_BESIDE_PRODUCTS = 3.4  # how much longer a CPU rank takes for the host's work
 # The host's seconds, from `python -m benchmarks.host`.
 _FOR_A_BLOCK, _FOR_A_COMPILED_BLOCK, _FOR_A_COLLECTIVE, _FOR_A_SHARDED_PARAMETER = 1.6e-3, 1.0e-3, 1e-4, 2e-4
-_HIDING_SHARE = 0.8  # of a step, behind which weights and gradients can travel
-_NEVER_HIDDEN = 0.1  # of their traffic: the first gather and the last reduction
 _TO_HOST, _IN_HOST = 25e9, 20e9  # bytes a second, for offload
 
 
@@ -42,19 +45,22 @@ def step_seconds(work: Work, traffic: Traffic) -> tuple[float, float]:
     computing = _computing(work, device) + traffic.total / device.copy_rate
     column_parts, token_parts = _parts(work)
     passes = _overlapped(_overlapped(computing, columns.seconds, column_parts), tokens.seconds, token_parts)
-    # Only a GPU's streams hide the reduction over replicas.
-    hidable, waited_for = ([rows, replicas], 0.0) if work.hardware.is_gpu else ([rows], replicas.seconds)
+    hidable, waited_for = [rows, replicas], 0.0
+    if not work.hardware.is_gpu and layout.replicas > 1:  # without streams, it waits for both reductions
+        reducing = _ring(work, (layout.rows - 1) * work.reductions * work.gradient_bytes, layout.rows, layout.cols)
+        hidable = [replace(rows, seconds=rows.seconds - reducing.seconds)]
+        waited_for = reducing.seconds + replicas.seconds
     weights = sum(link.seconds for link in hidable)
     kinds = {link.between_nodes for link in hidable if link.seconds}
     on_same_links = sum(link.seconds for link in (columns, tokens) if link.between_nodes in kinds)
-    exposed = (1 - _HIDING_SHARE) * (passes - on_same_links)
-    on_device = max(passes + _NEVER_HIDDEN * weights, weights + on_same_links + exposed) + waited_for
+    exposed = (1 - device.hiding_share) * (passes - on_same_links)
+    on_device = max(passes + device.never_hidden * weights, weights + on_same_links + exposed) + waited_for
     on_device += _hops(work) * device.latency + _offloading(work)
 
     host = _host(work, column_parts, token_parts)
     if work.hardware.is_gpu:
         return max(on_device, host), on_device
-    return (on_device + host * work.hardware.ranks_a_core,) * 2
+    return (on_device + host * _HOST_BESIDE_PRODUCTS * work.hardware.ranks_a_core,) * 2
 
 
 def _computing(work: Work, device: _Device) -> float:
@@ -65,8 +71,9 @@ def _computing(work: Work, device: _Device) -> float:
     busy = work.config.train.batch_size / (work.samples * layout.shares)
     seconds *= max(busy, 1 / hardware.ranks_a_core)
     updated = 2 * (work.state_bytes - work.shards.stored) + 3 * work.gradient_bytes
-    copied = 2 * layout.rows * (work.gathers * work.shards.sent + work.reductions * work.gradient_bytes)
-    return (seconds + (updated + copied * work.has_fsdp) * device.operations_a_byte) / hardware.flops
+    sharded = work.gathers * work.shards.sent + work.reductions * work.gradient_bytes
+    copied = 2 * layout.rows * sharded if work.has_fsdp else 0
+    return (seconds + (updated + copied) * device.operations_a_byte) / hardware.flops
 
 
 def _overlapped(computing: float, sending: float, parts: int) -> float:
@@ -122,7 +129,5 @@ def _host(work: Work, column_parts: int, token_parts: int) -> float:
     parts = column_parts if work.layout.cols > 1 else 1
     collectives = parts * (cost.column_calls + cost.token_calls * token_parts)
     a_pass = cost.blocks * parts * a_block + collectives * _FOR_A_COLLECTIVE
-    return (
-        work.layout.accumulation * a_pass
-        + work.has_fsdp * work.reductions * work.shards.count * _FOR_A_SHARDED_PARAMETER
-    )
+    sharding = work.reductions * work.shards.count * _FOR_A_SHARDED_PARAMETER if work.has_fsdp else 0
+    return work.layout.accumulation * a_pass + sharding

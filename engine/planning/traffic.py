@@ -16,7 +16,7 @@ class Traffic:
     @classmethod
     def of(cls, work: Work) -> "Traffic":
         layout, shards = work.layout, work.shards
-        decoded = math.ceil(work.samples / layout.cols) * work.input_bytes
+        decoded = math.ceil(work.samples / layout.cols) * work.decoded_bytes
         reduced = work.reductions * work.gradient_bytes
         return cls(
             work.samples * work.cost.across_columns

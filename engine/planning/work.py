@@ -93,6 +93,14 @@ class Work:
         return 4 * math.prod(self.spec.sample_shape)
 
     @property
+    def decoded_bytes(self) -> int:
+        """Of one sample and its mask, as the columns exchange them. Without the data, images are taken to be 8-bit."""
+        data, spec = self.config.data, self.spec
+        may_be_floats = data.source == "custom" or data.value_range or spec.num_frames or spec.in_chans not in (1, 3)
+        mask = 2 * math.prod(spec.image_shape) if self.config.task.name == "segmentation" else 0
+        return (self.input_bytes if may_be_floats else self.input_bytes // 4) + mask
+
+    @property
     def gradient_bytes(self) -> int:
         return 4 * self.shards.trainable
 

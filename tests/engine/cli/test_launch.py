@@ -210,6 +210,7 @@ def small_world(tmp_path, monkeypatch):
     settings = transformers.Dinov2Config(hidden_size=12, num_hidden_layers=1, num_attention_heads=3)
     transformers.Dinov2Model(settings).save_pretrained(tmp_path / "facebook/dinov2-small")
     shutil.copy(tmp_path / "pets/val/a/0.png", tmp_path / "photo.jpg")
+    write_idx(tmp_path / "cache/FashionMNIST/raw", compress=False)
     return (
         "model.embed_dim=12 model.num_heads=3 model.depth=1 train.batch_size=4 train.max_steps=1 data.max_val_samples=4"
     )

@@ -17,6 +17,7 @@ from vit2d.engine.config import AugmentConfig, DataConfig
 from vit2d.engine.data import Transform, transforms, workers
 from vit2d.engine.data.images import open_image
 from vit2d.engine.training import loader_watch
+from vit2d.models import InputError
 from vit2d.models.architecture import Architecture
 from vit2d.models.preprocessing import Preprocessing
 
@@ -33,15 +34,20 @@ def test_images_travel_as_bytes_and_evaluation_has_timms_pixels(tmp_path):
     assert torch.equal(next(batches.one_epoch()).inputs, expected)
 
 
-@pytest.mark.parametrize("orientation", [1, 6])
-def test_a_large_jpeg_that_is_decoded_in_part_shows_the_chosen_box(tmp_path, monkeypatch, orientation):
+@pytest.mark.parametrize(("orientation", "progressive"), [(1, False), (1, True), (6, False)])
+def test_a_large_jpeg_that_is_decoded_in_part_shows_the_chosen_box(tmp_path, monkeypatch, orientation, progressive):
     exif, box = Image.Exif(), (200, 136, 1120, 1280)
     exif[0x0112] = orientation
-    Image.fromarray(load_sample_image("china.jpg")).resize((2400, 1600)).save(tmp_path / "a.jpg", exif=exif)
+    Image.fromarray(load_sample_image("china.jpg")).resize((2400, 1600)).save(
+        tmp_path / "a.jpg", exif=exif, progressive=progressive
+    )
     monkeypatch.setattr(transforms, "random_box", lambda *_: box)
     ours = Transform(Architecture(img_size=64), Preprocessing(), DataConfig(), AugmentConfig(crop="resized"), True)
     expected = resized_crop(open_image(tmp_path / "a.jpg", 10**7), *box, [64, 64], Image.Resampling.BICUBIC)
     assert np.abs(ours(tmp_path / "a.jpg").permute(1, 2, 0).numpy() - np.int16(expected)).mean() < 1
+    (tmp_path / "a.jpg").write_bytes((tmp_path / "a.jpg").read_bytes()[:-2000])  # far below the box
+    with pytest.raises(InputError, match="truncated"):
+        ours(tmp_path / "a.jpg")
 
 
 def test_odd_metadata_costs_no_picture(tmp_path):

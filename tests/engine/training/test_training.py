@@ -153,13 +153,14 @@ def test_frozen_layers_keep_their_weights(tmp_path):
 
 
 def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_checkpoint(tmp_path, monkeypatch):
-    sample = Batches._sample
+    on_device = Batches._on_device
 
     def poisoned(self, step, *rest):
-        image, label = sample(self, step, *rest)
-        return image * (math.nan if step == 7 else 1), label
+        batch = on_device(self, step, *rest)
+        batch.inputs.mul_(math.nan if step == 7 else 1)
+        return batch
 
-    monkeypatch.setattr(Batches, "_sample", poisoned)
+    monkeypatch.setattr(Batches, "_on_device", poisoned)
     with pytest.raises(InputError, match="loss is not finite at step 7"):
         train(tmp_path, "checkpoint.every_steps=2 train.log_every=100")
     tensors, manifest = last_checkpoint(tmp_path)
