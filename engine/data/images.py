@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO
 
-from PIL import ExifTags, Image, PngImagePlugin
+from PIL import ExifTags, Image, ImageFile, PngImagePlugin
 
 from ...models.preprocessing import upright
 from .files import DamagedSample, File, check_size
@@ -48,7 +48,7 @@ def reading(file: File) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def header_of(stream: IO[bytes], max_pixels: int) -> Iterator[Image.Image]:
+def header_of(stream: IO[bytes], max_pixels: int) -> Iterator[ImageFile.ImageFile]:
     Image.init()
     # Editors leave megabytes of XMP in a PNG. Pillow's limit for all of its text together still holds.
     PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY

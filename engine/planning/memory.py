@@ -1,5 +1,7 @@
 """The most bytes of tensors that a rank holds during a step."""
 
+import math
+
 from .work import Work
 
 # Of a unit's whole gradients: as the backward pass leaves them, packed for sending, and as the other rows' arrive.
@@ -7,7 +9,7 @@ _COPIES_UNDER_WAY = {"fast": 3, "saving": 2}
 
 
 def device_bytes(work: Work) -> float:
-    """The peak comes as the backward pass starts, or as it ends."""
+    """The peak comes as the samples arrive, as the backward pass starts, or as it ends."""
     layout, cost, on_device = work.layout, work.cost, not work.config.parallel.offload
     gradients = work.gradient_bytes if on_device else 0
     if layout.accumulation == 1:
@@ -21,11 +23,17 @@ def device_bytes(work: Work) -> float:
     if layout.saving:
         at_end += _gathered(work)
     held = (work.state_bytes if on_device else 0) + work.samples * work.input_bytes
-    return held + max(at_start, at_end)
+    return held + max(at_start, at_end, _samples_arriving(work))
 
 
 def host_bytes(work: Work) -> float:
     return work.state_bytes + work.gradient_bytes if work.config.parallel.offload else 0
+
+
+def _samples_arriving(work: Work) -> float:
+    """Each column's part, padded to the longest, and this rank's own."""
+    cols = work.layout.cols
+    return (cols + 1) * math.ceil(work.samples / cols) * work.decoded_bytes if cols > 1 else 0
 
 
 def _gathered(work: Work) -> float:
