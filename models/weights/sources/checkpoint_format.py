@@ -58,8 +58,9 @@ class Checkpoint:
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
         """Checks the manifest and the files' sizes. Their content is checked as it is read."""
+        content = _patiently(folder, (folder / MANIFEST).read_bytes)
         try:
-            manifest = json.loads(_patiently(folder, (folder / MANIFEST).read_bytes))
+            manifest = json.loads(content)
         except ValueError:
             manifest = None
         damaged = DamagedCheckpoint(f"{folder} is not a whole checkpoint: its {MANIFEST} is damaged")

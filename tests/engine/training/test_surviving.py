@@ -156,7 +156,7 @@ def fail_in_the_loss(output):
 
 
 def fail_in_the_callback(output):
-    with pytest.raises(ZeroDivisionError if dist.get_rank() == 0 else InputError, match="division by zero"):
+    with pytest.raises(ZeroDivisionError if os.environ["RANK"] == "0" else InputError, match="division by zero"):
         run_config(config(output), on_log=lambda record: 1 / (record["step"] - 2))
 
 
