@@ -29,7 +29,7 @@ def refuse_unlikely_classes(splits: Splits, data: DataConfig) -> None:
             odd = [name for name in names if re.fullmatch(pattern, name)]
             if 3 * len(odd) > len(names) or any(_is_made_of_others(name, set(names)) for name in odd[:100]):
                 raise InputError(f"{origin} has labels such as '{odd[0]}', which are for task.name={task}. {_IF_MEANT}")
-        if missing := [name for name in names if name.lower() in _MISSING]:
+        if missing := [name for name in names if name.lower() in _MISSING or _is_unlabelled(name, names, data)]:
             raise InputError(
                 f"{origin} has the label '{missing[0]}', which tends to mean that there is none. Remove those rows. "
                 f"{_IF_MEANT}"
@@ -43,6 +43,11 @@ def refuse_unlikely_classes(splits: Splits, data: DataConfig) -> None:
             f"{origin} has about as many classes as samples: {some_of(names, 3)}. {advice}, or set task.name to "
             f"regression or mae. {_IF_MEANT}"
         )
+
+
+def _is_unlabelled(name: str, names: list[str], data: DataConfig) -> bool:
+    """Hugging Face's mark, which its shards keep."""
+    return data.source == "shards" and name == "-1" and "0" in names
 
 
 def _is_made_of_others(name: str, names: set[str]) -> bool:

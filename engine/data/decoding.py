@@ -1,7 +1,7 @@
 """From whatever a source gives to a picture with the model's channels."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import IO, Any
 
@@ -124,6 +124,7 @@ class Decoder:
     def _picture(self, pixels: Image.Image | np.ndarray) -> Picture:
         if isinstance(pixels, np.ndarray):
             if self.channels not in (1, 3) or not (self.as_bytes or pixels.dtype == np.uint8):
+                _warn_if_off_the_scale(pixels, self.preprocessing.value_range)
                 return self.preprocessing.scaled(pixels)
             if pixels.dtype == np.bool_:
                 pixels = pixels * np.uint8(255)
@@ -139,6 +140,20 @@ def _cropped(picture: Picture, region: Region | None) -> Picture:
         return picture
     height, width = vision.get_size(picture)
     return vision.crop(picture, *region[0]((height, width)))
+
+
+def _warn_if_off_the_scale(pixels: np.ndarray, value_range: Sequence[float] | None) -> None:
+    if value_range is None or pixels.dtype in (np.uint8, np.bool_):
+        return
+    some = pixels[:: max(1, pixels.shape[0] // 32), :: max(1, pixels.shape[1] // 32)]
+    lowest, highest, (low, high) = np.fmin.reduce(some, None), np.fmax.reduce(some, None), value_range
+    are_fractions = pixels.dtype.kind == "f" and 0 <= lowest < highest <= 1 and high - low >= 200
+    if np.isnan(lowest) or lowest > high or highest < low or are_fractions:
+        warnings.warn(
+            f"some images have no data, or lie on another scale than {low:g} to {high:g}, so the model sees them "
+            "as blank. See data.value_range.",
+            stacklevel=1,
+        )
 
 
 def _warn_of_cutting() -> None:

@@ -4,6 +4,7 @@ import io
 import logging
 import math
 import struct
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import IO, Any
@@ -32,6 +33,7 @@ class Raster:
     orientation: int = 1  # as EXIF numbers them
     no_data: float | None = None
     is_for_viewers: bool = False  # Pillow reads it, though to 8 bits a colour
+    negative_bits: int = 0  # if zero is white: how many bits a value has
 
     @classmethod
     def of(cls, array: np.ndarray, band_axis: int | None = None) -> "Raster":
@@ -60,7 +62,15 @@ class Raster:
         values = values[..., None] if values.ndim == 2 else np.moveaxis(values, axis, -1)
         is_missing = values == self.no_data if self.no_data is not None and self.is_deep else np.False_
         if self.has_alpha and values.shape[2] != channels:
+            if self.is_deep and len(np.unique(values[::8, ::8, -1])) > 2:
+                warnings.warn(
+                    "some images mark their last band as transparency, so it only tells where they have no data. "
+                    f"If it is a measurement, set model.in_chans={values.shape[2]}.",
+                    stacklevel=1,
+                )
             values, is_missing = values[..., :-1], values[..., -1:] == 0
+        if self.negative_bits:
+            values = _positive(values, self.negative_bits)
         if is_missing.any():
             values = np.where(is_missing, np.float32("nan"), values)
         if values.shape[2] > channels:
@@ -93,6 +103,12 @@ class Raster:
             counted = f"{bands} bands or pages" if bands > 1 else "1 band"
             raise ValueError(f"it has {counted}, and the model takes {channels} channels: see model.in_chans")
         return axis or 0
+
+
+def _positive(values: np.ndarray, bits: int) -> np.ndarray:
+    if values.dtype.kind == "u":
+        return 2**bits - 1 - values
+    return 1 - values if values.dtype.kind == "f" else ~values
 
 
 def raster_in(stream: IO[bytes]) -> Raster | None:
@@ -163,6 +179,7 @@ def _tiff(stream: IO[bytes]) -> Raster:
         int(orientation) if orientation in range(1, 9) else 1,
         None if no_data is None else float(no_data),
         is_one_picture and first.dtype in (np.bool_, np.uint8, np.uint16),
+        page.bitspersample if page.tags.valueof("PhotometricInterpretation") == 0 else 0,
     )
 
 

@@ -19,7 +19,7 @@ from .splits import Samples
 
 _FILES, _OF_A_DATASET = 128, 8  # a Dataset's sample costs a decoding, even if it turns out to have 8 bits
 _VALUES_A_FILE = 2**15
-_LEAST_DEVIATION = 1e-6
+_LEAST_DEVIATION = 1e-6  # as a share of the mean: less is lost in float32
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Survey:
         low, high = value_range
         scaled = (np.ma.masked_invalid(self.values).clip(low, high) - low) / (high - low)
         mean, std = scaled.mean(0).filled(0.5), scaled.std(0).filled(0)
-        return tuple(mean.tolist()), tuple(np.where(std > _LEAST_DEVIATION, std, 1).tolist())
+        return tuple(mean.tolist()), tuple(np.where(std > _LEAST_DEVIATION * mean, std, 1).tolist())
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ class _Chunks(Dataset[list[str]]):
             try:
                 self.read(index)
             except InputError as error:
-                problems.append(str(error))
+                problems.append(f"sample {index}: {error}")
         return problems
 
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
@@ -15,10 +16,11 @@ from ...config import DataConfig
 from ...text_files import decode
 from ..splits import Files, class_list
 from .index import CachedArrays, Index, as_array
-from .split_names import TRAINING_NAMES, VALIDATION_NAMES, folder_named, splits_among
+from .split_names import TRAINING_NAMES, VALIDATION_NAMES, folder_named, split_in, splits_among
 from .walking import Walk, files_under, is_litter, subfolders, suffixes_for
 
 _WORTH_CACHING = 10_000
+_NAMED_AS_A_MASK = re.compile(rb"/masks?/|_mask(_\d+)?\.", re.IGNORECASE)
 
 
 def index_folders(data: DataConfig, suffixes: tuple[str, ...], as_first_released: bool) -> Index:
@@ -31,6 +33,18 @@ def index_folders(data: DataConfig, suffixes: tuple[str, ...], as_first_released
     found = subfolders(first)
     if not found:
         raise InputError(f"{first} has no class folders: expected one subfolder of files a class")
+    named = {split_in(name) for name in found}
+    if (
+        not data.classes
+        and not as_first_released
+        and None not in named
+        and named & {*TRAINING_NAMES}
+        and named & {*VALIDATION_NAMES}
+    ):
+        raise InputError(
+            f"{first} holds {some_of(sorted(found))}, which look like splits. Name them in data.train and data.val, "
+            "or list them in data.classes."
+        )
     classes = class_list(map(_class_name, found), data.classes)
     train_files = val_files = None
     if train is not None:
@@ -40,6 +54,8 @@ def index_folders(data: DataConfig, suffixes: tuple[str, ...], as_first_released
             others = f" Passed over: {walk.listing()}." if walk.passed_over else ""
             raise InputError(f"in {train}, no usable file is in the class {some_of(empty)}. Fill or remove it.{others}")
         notes += walk.notes(train)
+        if masks := len(_NAMED_AS_A_MASK.findall(train_files.names)):
+            notes.append(f"{masks:,} files in {train} are named like masks, and are trained on as images")
     if val is not None:
         val_files, walk = _index(val, classes, suffixes)
         if not len(val_files):

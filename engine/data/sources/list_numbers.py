@@ -44,6 +44,7 @@ def _find_columns(table: Table, data: DataConfig) -> list[int]:
         return [called]
     if len(candidates) > 1:
         candidates = [c for c in candidates if _holds_numbers(table, c) and not _NO_TARGET.fullmatch(table.name_of(c))]
+        candidates = [column for column in candidates if not _is_bookkeeping(table, column)] or candidates
     if not candidates:
         raise InputError(f"{table.path} has no column of numbers to learn. Name one in data.columns.label.")
     return candidates
@@ -55,6 +56,14 @@ def _holds_numbers(table: Table, column: int) -> bool:
     return 2 * sum(
         bool(re.match(r"[-+\u2212$€£]?[.,]?\d[\d.,]*([eE][-+]?\d+)?( ?[%a-zA-Z]*)$", cell)) for cell in cells
     ) > len(cells)
+
+
+def _is_bookkeeping(table: Table, column: int) -> bool:
+    """R's row numbers, or the images' common size."""
+    title, cells = table.name_of(column).lower(), [row.cell(column) for row in islice(table.rows, ROWS_THAT_TELL)]
+    if title in ("x", "...1"):
+        return cells == [str(number) for number in range(1, len(cells) + 1)]
+    return title.endswith(("width", "height")) and len(set(cells)) == 1
 
 
 def _refuse_long_rows(table: Table) -> None:

@@ -11,11 +11,13 @@ import numpy as np
 from ....models.errors import InputError, some_of
 from ...config import DataConfig
 from .list_classes import FLAGS, LABEL_HEADERS, ListLabels, Vocabulary, columns_note
+from .split_names import SPLIT_FLAGS
 from .tables import Row, Table, tidy_label
 
 _TAG_HEADERS = ("tags", "tag", "classes", "categories", *LABEL_HEADERS)
 _SEPARATORS = ";|,"
 _MISSING = ("nan", "na", "n/a", "null")
+_QUOTED_LIST = re.compile(r"""(\[|\{|c?\()\s*['"]""")
 _MOST_CELLS = 2**31
 
 
@@ -58,7 +60,9 @@ def _refuse_contradictions(table: Table, tags: list[list[str]]) -> None:
 
 def _find_columns(table: Table, named: list[str]) -> tuple[list[int], int | None]:
     """The columns of flags, or else the column of tags."""
-    candidates = [table.column(name) for name in named] or table.other_columns
+    candidates = [table.column(name) for name in named] or [
+        column for column in table.other_columns if table.name_of(column).lower() not in SPLIT_FLAGS
+    ]
     if not candidates:
         raise InputError(f"{table.path} holds no tags")
     flags = [column for column in candidates if _holds_flags(table, column)]
@@ -104,7 +108,12 @@ def _listed(table: Table, column: int, separator: str | None) -> list[list[str]]
             raise table.error(row, "this row has more cells than the header. Put its tags in quotes.")
         own = row.cells[column:] if runs_on and column > table.path_column else [row.cell(column)]
         cells.append([sys.intern(part) for cell in own for part in _unbracketed(cell)])
-    separator = separator or _separator(table, cells)
+    if separator is None:
+        are_quoted = all(
+            not own or _QUOTED_LIST.match(row.cell(column)) or own == [""]
+            for row, own in zip(table.rows, cells, strict=True)
+        )
+        separator = "\n" if are_quoted else _separator(table, cells)
     tidied = cache(tidy_label)  # so that all rows with a tag share one string
     rows = [[tidied(tag.strip()) for cell in row for tag in cell.split(separator) if tag.strip()] for row in cells]
     for row, tags in zip(table.rows, rows, strict=True):

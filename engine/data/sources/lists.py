@@ -16,12 +16,13 @@ from .list_classes import ListLabels, read_classes
 from .list_files import ListedFiles
 from .list_numbers import read_numbers
 from .list_tags import read_tags
-from .split_names import TRAINING_NAMES, VALIDATION_NAMES
+from .split_names import SPLIT_FLAGS, TRAINING_NAMES, VALIDATION_NAMES
 from .table_finding import read_table
 from .tables import Table
 
 _READERS = {"class": read_classes, "tags": read_tags, "numbers": read_numbers}
 _SPLIT_HEADERS = ("split", "set", "subset", "partition", "dataset", "phase", "usage")
+_MOST_SPLITS = 10
 
 
 def index_lists(data: DataConfig, kind: LabelKind, trained_on: list[str], as_first_released: bool) -> Index:
@@ -63,6 +64,7 @@ def _by_split_column(tables: list[Table], named: str | None, notes: list[str]) -
     table, origins = tables[0], [str(table.path) for table in tables]
     column = table.column(named) if named else table.column_called(_SPLIT_HEADERS)
     if column is None or column == table.path_column:
+        notes += [_not_divided_by(title) for title in table.header if title.lower() in SPLIT_FLAGS]
         return tables, origins
     counts, title = Counter(row.cell(column).lower() for row in table.rows), table.name_of(column)
     if strangers := counts.keys() - {*TRAINING_NAMES, *VALIDATION_NAMES}:
@@ -70,6 +72,8 @@ def _by_split_column(tables: list[Table], named: str | None, notes: list[str]) -
             row = next(row for row in table.rows if row.cell(column).lower() in strangers)
             problem = f"{title} is '{row.cell(column)}', and should be train, val or test"
             raise table.error(row, f"{problem}. To ignore this column, set data.columns.split=none.")
+        if 1 < len(counts) <= _MOST_SPLITS:
+            notes.append(_not_divided_by(title))
         return tables, origins
     tables = [replace(one, split_column=one.column(title)) if title in one.header else one for one in tables]
     table = replace(table, split_column=column)
@@ -89,6 +93,10 @@ def _by_split_column(tables: list[Table], named: str | None, notes: list[str]) -
     if counts:
         notes.append(f"not used: {some_of([f'{count:,} rows whose {title} is {n}' for n, count in counts.items()])}")
     return [part for part, _ in parts], [origin for _, origin in parts]
+
+
+def _not_divided_by(title: str) -> str:
+    return f"{title} does not divide the list, and all rows are used. A column called split, of train and val, would"
 
 
 def _names(table: Table, disk: ListedFiles, allow_missing: bool) -> Iterator[tuple[str, int]]:

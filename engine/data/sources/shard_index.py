@@ -116,7 +116,12 @@ def _members(file: IO[bytes], path: Path) -> Iterator[tarfile.TarInfo]:
         raise InputError(cut.format(last)) from None
     # tarfile takes a missing or broken header for the end. A whole file has only zeros from there on.
     file.seek(archive.offset)
-    if len(end := file.read(2**16)) < tarfile.BLOCKSIZE or any(end):
+    end = file.read(2**16)
+    if not any(end[: 2 * tarfile.BLOCKSIZE]) and b"ustar" in end:
+        raise InputError(f"{path} has another archive after its end, as `cat` leaves it. Join them with tar -A.")
+    # Writers pad to whole records: of 10 KiB, or of a power of two.
+    longest_padding = 2 * tarfile.BLOCKSIZE + max(tarfile.RECORDSIZE, min(size & -size, 2**20))
+    if len(end) < tarfile.BLOCKSIZE or any(end) or size - archive.offset > longest_padding:
         raise InputError(cut.format(last))
 
 
@@ -144,7 +149,8 @@ def _media(members: dict[str, tarfile.TarInfo], wanted: Wanted, sample: str) -> 
         if len(found) != 1 or found[0] not in members:
             raise InputError(
                 f"{sample} has the fields {some_of(list(members), 8)}, and it is unclear which is its {what}. Name "
-                f"one in data.columns.{key}. A sample's files must follow each other, as with tar --sort=name."
+                f"one in data.columns.{key}. A sample's files must follow each other, as with tar --sort=name, "
+                "and its key ends at the first dot of their names."
             )
     return [inputs[0], masks[0]] if wanted.needs_mask else inputs
 

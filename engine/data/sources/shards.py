@@ -128,7 +128,10 @@ def _labels(
     inputs: list[Members], indices: list[list[ShardIndex]], data: DataConfig, kind: LabelKind, trained_on: list[str]
 ) -> ListLabels:
     """The fields make a table, which is read as a list is."""
-    fields = list(next(indices[0][0].cells()))
+    fields = list(
+        dict.fromkeys(field for own in indices for index in own for cells in index.cells() for field in cells)
+    )
+    _refuse_split_field(inputs[0], indices[0], data.columns.split, fields)
     if kind != "none" and not fields:
         raise InputError(
             f"{inputs[0][0][0]} has no label next to it, in a .cls, .json or .txt file. A sample's files must follow "
@@ -146,6 +149,19 @@ def _labels(
         return Table(members.shards[0], ",", [f"the field {_field_of(members.name(0))}", *fields], 0, Rows(rows))
 
     return read_labels_in([table(*pair) for pair in zip(inputs, indices, strict=True)], data, kind, trained_on)
+
+
+def _refuse_split_field(members: Members, indices: list[ShardIndex], named: str | None, fields: list[str]) -> None:
+    field = named or "split"
+    if field not in fields:
+        return
+    values = {cells.get(field, "") for index in indices for cells in index.cells()}
+    if len(values) > 1:
+        raise InputError(
+            f"the samples in {members.shards[0]} and the other training shards have the {field} "
+            f"{some_of(sorted(values))}. Shards are not divided by a field: pack each split into shards of its own. "
+            "To ignore this field, set data.columns.split=none."
+        )
 
 
 def _field_of(name: str) -> str:

@@ -9,6 +9,7 @@ from .walking import subfolders
 TRAINING_NAMES = ("train", "training")
 VALIDATION_NAMES = ("val", "valid", "validation", "dev", "test", "testing")  # the earliest that is there validates
 TEST_NAMES = ("test", "testing")
+SPLIT_FLAGS = ("is_valid", "is_val", "is_train", "is_test")  # columns of true and false
 _IN_A_NAME = re.compile(f"(?<![a-z])({'|'.join(TRAINING_NAMES + VALIDATION_NAMES)})(?![a-z])")
 
 

@@ -162,3 +162,18 @@ def test_a_mask_turns_with_its_bands(tmp_path):
         assert torch.equal(batch.inputs[:, 4] > 0, batch.targets["mask"] == 1)
     train(tmp_path / "run", settings)
     assert metrics(tmp_path / "run")[-1]["val_samples"] == 1
+
+
+def test_a_tiff_whose_zero_is_white_is_the_same_picture_at_any_depth(tmp_path):
+    shades = (VALUES[..., 0] // 16).astype(np.uint8)
+    tifffile.imwrite(tmp_path / "8.tif", shades, photometric="miniswhite")
+    tifffile.imwrite(tmp_path / "16.tif", shades * np.uint16(257), photometric="miniswhite")
+    deep = decoded(tmp_path / "16.tif", 1, (0, 65535))[..., 0] / 257
+    assert deep == pytest.approx(np.asarray(Image.open(tmp_path / "8.tif")), abs=1e-3)
+
+
+@pytest.mark.parametrize("values", [VALUES + 5000.0, VALUES / 4095, VALUES * np.nan])
+def test_an_image_on_another_scale_gets_a_warning(tmp_path, values):
+    tifffile.imwrite(tmp_path / "a.tif", values[..., 0])
+    with pytest.warns(UserWarning, match="another scale than 0 to 4095"):
+        decoded(tmp_path / "a.tif", 1)

@@ -118,3 +118,32 @@ def test_a_bad_shard_is_named(tmp_path, spoil, message):
     spoil(write_shards(tmp_path) / "train-001.tar")
     with pytest.raises(InputError, match=message):
         opened(tmp_path)
+
+
+def with_facts(path, facts):
+    pairs = ([(f"{n}.png", encoded(noise(n))), (f"{n}.json", json.dumps(facts(n)).encode())] for n in range(30))
+    return write_tar(path, [member for pair in pairs for member in pair])
+
+
+@pytest.mark.parametrize(
+    ("kind", "facts", "message"),
+    [
+        ("tags", lambda n: {"cat": n % 2} | ({"fox": 1} if n else {}), "fox is '', and should be 0 or 1"),
+        ("class", lambda n: {"label": n % 2, "split": "val" if n > 20 else "train"}, "not divided by a field"),
+    ],
+)
+def test_no_field_is_dropped_without_a_word(tmp_path, kind, facts, message):
+    with_facts(tmp_path / "a.tar", facts)
+    with pytest.raises(InputError, match=message):
+        opened(tmp_path, kind, train="a.tar")
+
+
+def test_a_tail_of_zeros_and_a_second_archive_are_named(tmp_path):
+    whole = with_facts(tmp_path / "a.tar", lambda n: {"label": n % 2}).read_bytes()
+    for content, message in (
+        (whole[: 10 * 2048].ljust(len(whole), b"\0"), "cut short"),
+        (whole * 2, "another archive"),
+    ):
+        (tmp_path / "a.tar").write_bytes(content)
+        with pytest.raises(InputError, match=message):
+            opened(tmp_path, train="a.tar")

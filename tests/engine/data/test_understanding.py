@@ -177,3 +177,22 @@ def test_the_data_command_says_what_was_understood_names_damage_and_draws(tmp_pa
         (root / name).write_bytes((root / name).read_bytes()[:100])
     status, output, _ = cli(capsys, *options)
     assert status == 1 and "19.png cannot be read" in output and "2 of 40 samples" in output
+
+
+@pytest.mark.parametrize(
+    ("kind", "text", "names"),
+    [
+        ("tags", "file,tags\na.jpg,\"['Paris, France', 'cat']\"\nb.jpg,[]\n", ["Paris, France", "cat"]),
+        ("tags", "file,cat,dog,is_valid\na.jpg,0,1,True\nb.jpg,1,1,False\n", ["cat", "dog"]),
+        ("numbers", "X,file,age,width\n1,a.jpg,30,640\n2,b.jpg,41,640\n", ["age"]),
+    ],
+)
+def test_only_labels_become_labels(listed, tmp_path, kind, text, names):
+    (tmp_path / "train.csv").write_text(text)
+    assert sorted(open_data(DataConfig(source="list", root=tmp_path, val_fraction=0), World(), kind).classes) == names
+
+
+def test_splits_with_unlike_names_do_not_become_classes(tmp_path):
+    write_images(tmp_path, {f"{split}/{name}": 2 for split in ("TRAIN_SET", "TEST_SIMPLE") for name in "ab"})
+    with pytest.raises(InputError, match="look like splits"):
+        opened(source="folder", root=tmp_path)
