@@ -140,7 +140,7 @@ def _label_columns(table: Table, named: list[str]) -> list[int]:
 def _refuse_near_twins(names: list[str], table: Table) -> None:
     seen: dict[str, str] = {}
     for name in names:
-        if (twin := seen.setdefault(name.casefold(), name)) != name:
+        if (twin := seen.setdefault(" ".join(name.casefold().split()), name)) != name:
             raise InputError(
                 f"{table.path} has the labels '{twin}' and '{name}'. Make them alike, or list both in data.classes."
             )
