@@ -104,6 +104,16 @@ def test_a_run_on_deep_pixels_keeps_the_scale_and_splits_that_it_began_with(tmp_
     assert list(load_model("run/model.safetensors")[1].preprocessing.value_range or []) == expected["value_range"]
 
 
+def test_stored_checksums_still_match_and_still_find_damage(tmp_path):
+    run = shutil.copytree(SAMPLES / "format-4/run", tmp_path / "run")
+    load_model(run)
+    assert json.loads((run / "status.json").read_text())["version"] == 1
+    path = run / "checkpoints/step-00000002/__0_0.distcp"
+    path.write_bytes(path.read_bytes()[:-1] + b"!")
+    with pytest.raises(InputError, match="does not match its checksum"):
+        load_model(run)
+
+
 def test_format_1_still_opens_and_resumes(tmp_path):
     """The sample is a 2x2 run, stopped at step 3 of 10. expected.safetensors is from the same run, not stopped."""
     run = shutil.copytree(SAMPLES / "format-1/run", tmp_path / "run")
