@@ -25,7 +25,7 @@ def replacing(path: Path) -> Iterator[Path]:
             os.fsync(file.fileno())
         partial.replace(target)
     except OSError as error:
-        if error.filename is not None and Path(error.filename) == partial:
+        if error.filename is None or Path(error.filename) == partial:
             error.filename = str(path)
         raise
     finally:

@@ -19,6 +19,7 @@ from ..signals import STOP_SIGNALS
 
 _RENDEZVOUS_OPTIONS = ("--nnodes", "--standalone", "--rdzv", "--master", "--node")
 _SECONDS_TO_SAVE = 600
+_SECONDS_OF_ONE_CAUSE = 20  # 30 s after a failure, torchrun itself kills the ranks that are left
 
 
 def torchrun_arguments(arguments: Sequence[str]) -> list[str]:
@@ -72,8 +73,12 @@ def launch(arguments: Sequence[str]) -> int:
     try:
         torchrun.run(parsed)
     except ChildFailedError as error:
+        first = min(failure.timestamp for failure in error.failures.values())
         for rank, failure in error.failures.items():
-            if failure.exitcode < 0 and -failure.exitcode != signal.SIGTERM:
+            is_torchruns_doing = (
+                -failure.exitcode == signal.SIGTERM or failure.timestamp > first + _SECONDS_OF_ONE_CAUSE
+            )
+            if failure.exitcode < 0 and not is_torchruns_doing:
                 hint = ". If memory ran out, see `vit2d plan`." if -failure.exitcode == signal.SIGKILL else ""
                 print(f"error: rank {rank} was ended by {failure.signal_name()}{hint}", file=sys.stderr)
                 break

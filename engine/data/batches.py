@@ -5,7 +5,7 @@ Rows that split the same samples' tokens each decode them, which is cheaper than
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -89,11 +89,11 @@ class Batches(Dataset[_Part | str]):
     @contextmanager
     def workers_kept(self) -> Iterator[None]:
         """From one epoch to the next. They start when they are first needed."""
-        self._kept = self._new_workers(self.order.steps_per_epoch)
-        try:
-            yield
-        finally:
-            self._kept = None
+        with closing(self._new_workers(self.order.steps_per_epoch)) as self._kept:
+            try:
+                yield
+            finally:
+                self._kept = None
 
     def watch_for_loss(self) -> None:
         """From now on, `data.skip_damaged` does not cover data that has gone away."""
@@ -108,7 +108,8 @@ class Batches(Dataset[_Part | str]):
         steps, world = range(first_step, last_step + 1), self.grid.world
         if not steps:
             return
-        with closing((self._kept or self._new_workers(len(steps))).fetch(steps, self.hurried)) as parts:
+        owned = nullcontext(self._kept) if self._kept else closing(self._new_workers(len(steps)))
+        with owned as workers, closing(workers.fetch(steps, self.hurried)) as parts:
 
             def fetched() -> tuple[_Part | Exception, float, Callable[[], bool]]:
                 asked = time.perf_counter()

@@ -14,6 +14,9 @@ class DamagedSample(InputError):
     """A file that `data.skip_damaged` may pass over."""
 
     def refusal(self) -> InputError:
+        missing = self.__context__
+        if isinstance(missing, FileNotFoundError) and missing.filename and not Path(missing.filename).parent.exists():
+            return InputError(f"{self}. Its folder has gone away too.")
         return InputError(f"{self}. To pass over such files, set data.skip_damaged=true.")
 
 

@@ -2,12 +2,11 @@
 
 import math
 import os
-import re
 import signal
 import threading
 import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from multiprocessing.process import BaseProcess
 from typing import Any
 
@@ -19,9 +18,8 @@ from ...models.parallel.torch_internals import loader_timeout, loader_workers
 from ..signals import STOP_SIGNALS, when_parent_dies
 
 _MOST_BY_DEFAULT = 32  # each holds two batches in shared memory
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 0.2
 _HURRIED_SECONDS = 10  # of the 30 that torchrun and SLURM allow after SIGTERM
-_GAVE_NOTHING = re.compile(r"DataLoader (timed out|worker \(pid)|Pin memory thread exited")
 
 
 def cores_of_the_job() -> int:
@@ -37,19 +35,19 @@ def default_workers() -> int:
 
 
 class Workers:
-    """They give `dataset[index]` in order, and last as long as this object. With none, this process does the work."""
+    """They give `dataset[index]` in order, and last until they are closed. With none, this process does the work."""
 
     def __init__(self, dataset: Dataset[Any], count: int, pins: bool = False, patience: float = math.inf) -> None:
         """`patience` is how many seconds they may take for one item."""
         self._indices, self._patience = _Indices(), patience
-        self._loader = DataLoader(
+        self._processes: list[BaseProcess] = []
+        self._loader: DataLoader[Any] | None = DataLoader(
             dataset,
             batch_size=None,
             sampler=self._indices,
             num_workers=count,
             collate_fn=_as_it_is,
             pin_memory=pins,
-            timeout=patience if count and math.isfinite(patience) else 0,
             worker_init_fn=_leave_signals_to_the_trainer,
             multiprocessing_context="fork" if count else None,  # a user's Dataset need not be picklable
             persistent_workers=count > 0,
@@ -57,32 +55,78 @@ class Workers:
 
     def fetch(self, indices: range, hurried: Callable[[], bool] = lambda: False) -> Generator[Any, None, None]:
         """Raises an `InputError` if a worker dies or is stuck. Once `hurried`, it waits only a little."""
+        assert self._loader is not None
         self._indices.wanted = indices
         if not self._loader.num_workers:
             yield from self._loader
             return
-        with _plain_complaints():
-            items = _started(self._loader)
-        try:
-            for _ in indices:
-                yield self._next(items, hurried)
-        finally:
-            del items  # a traceback would keep the workers alive
-
-    def _next(self, items: Iterator[Any], hurried: Callable[[], bool]) -> Any:
-        asked, workers = time.monotonic(), loader_workers(items)
-        while True:
+        with closing(_Guard(self._processes, self._patience, hurried)) as guard:
+            with guard.waiting():
+                items = _started(self._loader)
+            self._processes[:] = loader_workers(items)
             try:
-                with loader_timeout(items, _POLL_SECONDS):
-                    return next(items)
-            except RuntimeError as error:
-                if not _GAVE_NOTHING.match(str(error)):
-                    raise
-            waited, dead = time.monotonic() - asked, [worker for worker in workers if not worker.is_alive()]
-            if dead or waited > self._patience or (hurried() and waited > _HURRIED_SECONDS):
-                for worker in workers:
-                    worker.kill()  # they ignore gentler means
-                raise InputError(_death_of(dead[0]) if dead else _stuck_for(waited))
+                for _ in indices:
+                    with guard.waiting():
+                        item = _next(items)
+                    yield item
+            finally:
+                del items  # a traceback would keep the workers alive
+
+    def close(self) -> None:
+        """torch ends the workers that listen. One that is stuck would keep this process from exiting."""
+        self._loader = None
+        for process in self._processes:
+            process.kill()
+
+
+class _Guard:
+    """A thread that kills stuck workers. A loader's own timeout does not cover the hand-over of a tensor."""
+
+    def __init__(self, processes: list[BaseProcess], patience: float, hurried: Callable[[], bool]) -> None:
+        self._processes, self._patience, self._hurried = processes, patience, hurried
+        self._asked: float | None = None
+        self._stuck_for: float | None = None
+        self._closed = threading.Event()
+        threading.Thread(target=self._watch, name="loader guard", daemon=True).start()
+
+    def close(self) -> None:
+        self._closed.set()
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        self._asked = time.monotonic()
+        try:
+            yield
+        except Exception:
+            if self._stuck_for is not None:
+                advice = "Check the data's storage, or raise parallel.timeout."
+                raise InputError(f"the loader gave no batch for {self._stuck_for:.0f} s. {advice}") from None
+            time.sleep(_POLL_SECONDS)  # a dying worker closes its sockets before it is gone
+            if dead := [process for process in self._processes if not process.is_alive()]:
+                raise InputError(_death_of(dead[0])) from None
+            raise
+        finally:
+            self._asked = None
+
+    def _watch(self) -> None:
+        while not self._closed.wait(_POLL_SECONDS):
+            waited = 0 if (asked := self._asked) is None else time.monotonic() - asked
+            if waited > self._patience or (self._hurried() and waited > _HURRIED_SECONDS):
+                self._stuck_for = waited
+                for process in self._processes:
+                    process.kill()  # they ignore gentler means
+                return
+
+
+def _next(items: Iterator[Any]) -> Any:
+    """torch looks for dead workers only when its timeout passes."""
+    while True:
+        try:
+            with loader_timeout(items, _POLL_SECONDS):
+                return next(items)
+        except RuntimeError as error:
+            if not str(error).startswith("DataLoader timed out"):
+                raise
 
 
 def _started(loader: DataLoader[Any]) -> Iterator[Any]:
@@ -96,24 +140,10 @@ def _started(loader: DataLoader[Any]) -> Iterator[Any]:
         signal.signal(signal.SIGCHLD, before or signal.SIG_DFL)
 
 
-@contextmanager
-def _plain_complaints() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if _GAVE_NOTHING.match(str(error)):
-            raise InputError(f"a worker of the loader died or is stuck: {error}") from None
-        raise
-
-
 def _death_of(worker: BaseProcess) -> str:
     status = worker.exitcode or 0
     how = f"was ended by {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"
     return f"a worker of the loader (process {worker.pid}) {how}. If memory ran out, lower data.workers."
-
-
-def _stuck_for(seconds: float) -> str:
-    return f"the loader gave no batch for {seconds:.0f} s. Check the data's storage, or raise parallel.timeout."
 
 
 class _Indices:

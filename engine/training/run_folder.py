@@ -109,12 +109,12 @@ class RunFolder:
             if later > step:  # damaged, or the run would have resumed from it
                 shutil.rmtree(folder.with_suffix(".damaged"), ignore_errors=True)
                 folder.rename(folder.with_suffix(".damaged"))
-        for weights in (self.path / FINAL_WEIGHTS, self.path / AVERAGED_WEIGHTS):
-            if step < last_step and weights.exists():  # they would pass for those of the longer run
-                weights.replace(as_previous(weights))
         text = yaml.safe_dump(self._config.plain() | {"notice": None}, sort_keys=False, allow_unicode=True)
         with replacing(self.path / "config.yaml") as partial:
             partial.write_text(f"{RUN_HEADER}, format {VERSION}\n{text}", encoding="utf-8")
+        for weights in (self.path / FINAL_WEIGHTS, self.path / AVERAGED_WEIGHTS):
+            if step < last_step and weights.exists():  # they would pass for those of the longer run
+                weights.replace(as_previous(weights))
         return text
 
     def close(self) -> None:

@@ -85,16 +85,22 @@ def opened_run(experiment: Experiment, run_log: RunLog, on_log: OnLog | None = N
     world, order = network.grid.world, experiment.batches.order
     with closing(RunFolder(config, experiment.facts)) as folder:
         candidates = world.on_first_rank(folder.claim)
-        frozen = FrozenBase.load(network, candidates[0] if candidates else None)
-        optimization = Optimization(
-            network.model, config, order.steps_per_epoch, cadence.schedule_steps, network.backbone_prefix
-        )
-        checkpoints = Checkpoints(
-            folder.path / "checkpoints", network.model, optimization, config.checkpoint.keep, frozen.left_out
-        )
-        progress, notices = _resume(checkpoints, candidates, experiment.goal, warns=world.rank == 0)
-        settings = world.on_first_rank(partial(folder.start, progress.step, cadence.last_step))
         status = Status(folder.path, world.rank)
+        try:
+            frozen = FrozenBase.load(network, candidates[0] if candidates else None)
+            optimization = Optimization(
+                network.model, config, order.steps_per_epoch, cadence.schedule_steps, network.backbone_prefix
+            )
+            checkpoints = Checkpoints(
+                folder.path / "checkpoints", network.model, optimization, config.checkpoint.keep, frozen.left_out
+            )
+            progress, notices = _resume(checkpoints, candidates, experiment.goal, warns=world.rank == 0)
+            settings = world.on_first_rank(partial(folder.start, progress.step, cadence.last_step))
+        except InputError as error:
+            if candidates:  # or the folder would still say that the run has only stopped
+                run_log.write_to(folder.path / "train.log")
+                status.note("failed", candidates[0].step, str(error))
+            raise
         restart, attempt = world.on_first_rank(lambda: (status.begin(progress.step), f"{datetime.now():%F-%H%M%S.%f}"))
         run_log.write_to(folder.path / "train.log")
         log.info(start_up_summary(network, experiment.batches, cadence, experiment.goal, experiment.data_lines, config))

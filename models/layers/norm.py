@@ -28,7 +28,9 @@ class Norm(PartitionedLayer):
         copies = 1 if not has_columns else 3 if self.centred else 2
         size = tokens * cut.of_width(self.dim, self.groups) * (4 if has_columns else cut.element)
         passes = 2 if flows else 1
-        return Cost(touched=5 * copies * size, kept=copies * size if flows else 0, column_calls=passes if has_columns else 0)
+        return Cost(
+            touched=5 * copies * size, kept=copies * size if flows else 0, column_calls=passes if has_columns else 0
+        )
 
     def _of_slice(self, x: Tensor, vectors: list[Tensor]) -> Tensor:
         """`vectors` are this column's weight, and its bias if there is one."""

@@ -11,7 +11,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -109,22 +109,16 @@ class Checkpoint:
 
     def load_into(self, tensors: dict[str, Tensor]) -> None:
         """Fills plain tensors, or this rank's shards of DTensors. It involves no other rank."""
-
-        def load() -> None:
-            try:
-                with warnings.catch_warnings():
-                    warnings.filterwarnings("ignore", "torch.distributed is disabled")
-                    dcp.load(tensors, storage_reader=_Reader(self), no_dist=True)
-            except CheckpointException as error:
-                cause = next(iter(error.failures.values()))[0]
-                if isinstance(cause, OSError | DamagedCheckpoint | MemoryError | torch.OutOfMemoryError):
-                    raise cause from None
-                first_line = str(cause).partition("\n")[0]
-                if "file_checksums" in self.manifest and isinstance(cause, RuntimeError):
-                    raise OSError(first_line) from None  # the bytes are sound, and torch wraps a failed read so
-                raise DamagedCheckpoint(f"{self.folder} cannot be read: {first_line}") from None
-
-        _patiently(self.folder, load)
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "torch.distributed is disabled")
+                dcp.load(tensors, storage_reader=_Reader(self), no_dist=True)
+        except CheckpointException as error:
+            cause = next(iter(error.failures.values()))[0]
+            if isinstance(cause, InputError | MemoryError | torch.OutOfMemoryError):
+                raise cause from None
+            first_line = str(cause).partition("\n")[0]
+            raise DamagedCheckpoint(f"{self.folder} cannot be read: {first_line}") from None
 
     def as_source(self, ema: bool) -> Source:
         entries: dict[str, Any] = self.metadata.state_dict_metadata
@@ -212,13 +206,23 @@ class _Reader(dcp.FileSystemReader):
         return self._metadata
 
     def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Any:
-        needed: dict[str, set[int]] = {}
+        by_file: dict[str, list[dcp.ReadItem]] = {}
         for item in plan.items:
-            stored = self.storage_data[item.storage_index]
-            needed.setdefault(stored.relative_path, set()).update(checksums.blocks_of(stored.offset, stored.length))
-        for name, blocks in needed.items():
-            self._checkpoint.check_blocks(name, blocks)
-        return super().read_data(plan, planner)
+            by_file.setdefault(self.storage_data[item.storage_index].relative_path, []).append(item)
+        for name, items in by_file.items():
+            _patiently(self._checkpoint.folder, partial(self._read_file, name, replace(plan, items=items), planner))
+        return super().read_data(replace(plan, items=[]), planner)  # which gives the finished future
+
+    def _read_file(self, name: str, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> None:
+        places = [self.storage_data[item.storage_index] for item in plan.items]
+        blocks = {block for place in places for block in checksums.blocks_of(place.offset, place.length)}
+        self._checkpoint.check_blocks(name, blocks)
+        try:
+            super().read_data(plan, planner)
+        except RuntimeError as error:
+            if "file_checksums" not in self._checkpoint.manifest or isinstance(error, torch.OutOfMemoryError):
+                raise
+            raise OSError(str(error).partition("\n")[0]) from None  # the bytes are sound, and torch wraps a failed read
 
 
 class _MetadataUnpickler(pickle.Unpickler):

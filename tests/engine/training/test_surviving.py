@@ -1,6 +1,7 @@
 """Failures that must cost no work: of storage, data, workers, logs and the user's own code."""
 
 import errno
+import multiprocessing
 import os
 import random
 import re
@@ -13,7 +14,7 @@ import pytest
 import torch.distributed as dist
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.support.processes import on_ranks
+from tests.support.processes import is_alive, on_ranks, wait_until
 from tests.support.reference import assert_equal
 from tests.support.runs import (
     config,
@@ -180,6 +181,33 @@ def test_a_dead_or_stuck_worker_is_one_message_after_a_save(tmp_path, trouble, m
     with pytest.raises(InputError, match=message):
         run_to_end(experiment)
     assert saved_step(tmp_path) == 3
+
+
+@pytest.mark.parametrize("step", [2, 7])
+def test_frozen_workers_neither_cost_the_work_nor_stay(tmp_path, step):
+    """At step 2 the frozen one has tensors to hand over. At step 7 the validation's is frozen too."""
+    others, frozen = set(multiprocessing.active_children()), []
+
+    def freeze_all():
+        time.sleep(0.3)
+        frozen.extend(worker.pid for worker in set(multiprocessing.active_children()) - others)
+        for pid in frozen:
+            os.kill(pid, signal.SIGSTOP)
+
+    with before_update(step, freeze_all), pytest.raises(InputError, match="gave no batch"):
+        train(tmp_path, "data.workers=1 parallel.timeout=6 train.epochs=3")
+    assert saved_step(tmp_path) >= step
+    wait_until(lambda: not any(map(is_alive, frozen)), 5)
+
+
+def test_a_resume_that_fails_says_so_in_the_folder(tmp_path):
+    train(tmp_path, "train.max_steps=2")
+    path = tmp_path / "checkpoints/step-00000002/.metadata"
+    path.write_bytes(path.read_bytes()[::-1])
+    with pytest.raises(InputError, match="no earlier checkpoint"):
+        train(tmp_path)
+    assert status_of(tmp_path)["status"] == "failed" and "checksum" in (tmp_path / "train.log").read_text()
+    assert (tmp_path / "model.safetensors").exists()
 
 
 def test_logs_and_pictures_never_end_a_run(tmp_path):
