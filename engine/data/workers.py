@@ -1,6 +1,7 @@
 """The loader's processes."""
 
 import math
+import multiprocessing
 import os
 import signal
 import threading
@@ -162,3 +163,6 @@ def _leave_signals_to_the_trainer(worker: int) -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     when_parent_dies(signal.SIGKILL)
+    parent = multiprocessing.parent_process()
+    if parent is not None and parent.pid != os.getppid():  # it died too early for that, and for torch's own watch
+        os._exit(1)

@@ -2,10 +2,8 @@
 
 import faulthandler
 import re
-import sys
 import threading
 import time
-import traceback
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,7 +15,7 @@ from ..messages import log
 # Shares of the timeout without progress. On GPUs, NCCL ends the process as soon as the whole has passed.
 _WRITES_AFTER, _JUDGES_AFTER = 0.8, 0.9
 _WAITING_CODE = re.compile(r"torch/distributed/|torch/cuda/|models/parallel/")
-_HEADER = re.compile(r"Rank \d+ is (?P<state>waiting|not waiting) for others after (?P<batches>\d+) batches")
+_REPORT = re.compile(r"Rank \d+ is (?P<state>waiting|not waiting) for others after (?P<batches>\d+) batches")
 
 
 class HangWatch:
@@ -38,12 +36,12 @@ class HangWatch:
 
     def verdict(self) -> str | None:
         """None unless this rank has stood still."""
-        headers = {rank: self._header(rank) for rank in range(self._world.size)}
-        if headers[self._world.rank] is None:
+        reports = {rank: self._report(rank) for rank in range(self._world.size)}
+        if reports[self._world.rank] is None:
             return None
-        if silent := [str(rank) for rank, header in headers.items() if header is None]:
+        if silent := [str(rank) for rank, report in reports.items() if report is None]:
             return f"the others wait for rank {some_of(silent)}, which is frozen or cut off. Stacks: {self._folder}"
-        busy = {rank: int(found["batches"]) for rank, found in headers.items() if found and found["state"] != "waiting"}
+        busy = {rank: int(found["batches"]) for rank, found in reports.items() if found and found["state"] != "waiting"}
         behind = [rank for rank, batches in busy.items() if batches == min(busy.values())]
         if not behind or len(behind) == self._world.size:
             return f"no rank gets on. Stacks: {self._folder}"
@@ -71,21 +69,20 @@ class HangWatch:
         return not any(self._file(rank).exists() for rank in range(self._world.rank))
 
     def _write_stacks(self) -> None:
-        stack = traceback.extract_stack(sys._current_frames().get(self._watched))
-        innermost = next(frame.filename for frame in reversed(stack) if not frame.filename.endswith("torch/_ops.py"))
-        state = "waiting" if _WAITING_CODE.search(innermost) else "not waiting"
         self._folder.mkdir(parents=True, exist_ok=True)
-        with self._file(self._world.rank).open("w") as file:
-            print(
-                f"Rank {self._world.rank} is {state} for others after {self._batches} batches\n", file=file, flush=True
-            )
+        with self._file(self._world.rank).open("a+") as file:
             faulthandler.dump_traceback(file, all_threads=True)
+            file.seek(0)
+            from_watched = file.read().partition(f"{self._watched:x}")[2]
+            callers = [name for name in re.findall(r'File "(.*)"', from_watched) if not name.endswith("torch/_ops.py")]
+            state = "waiting" if callers and _WAITING_CODE.search(callers[0]) else "not waiting"
+            file.write(f"\nRank {self._world.rank} is {state} for others after {self._batches} batches\n")
         if self._world.device.type == "cuda" and self._world.size > 1:
             (self._folder / f"nccl-{self._world.rank}.json").write_bytes(nccl_flight_record())
 
-    def _header(self, rank: int) -> re.Match[str] | None:
+    def _report(self, rank: int) -> re.Match[str] | None:
         try:
-            return _HEADER.match(self._file(rank).read_text())
+            return _REPORT.search(self._file(rank).read_text())
         except OSError:
             return None
 

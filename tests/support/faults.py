@@ -22,8 +22,8 @@ from vit2d.engine.training.setup import opened_run, prepare
 from vit2d.models import InputError
 from vit2d.models.weights.sources.checkpoint_format import checkpoint_folders
 
-from .processes import children_of, is_alive, on_ranks, wait_until
-from .runs import as_options, finish, metrics, start, status_of, write_images
+from .processes import on_ranks, wait_until
+from .runs import ROOT, as_options, finish, metrics, start, status_of, write_images
 
 LAYOUTS = [
     (4, "parallel.grid=2x2"),
@@ -53,11 +53,12 @@ class Fault:
 
 def attempt(output: Path, settings: list[str], fault: Fault) -> str | None:
     """Trains until the fault ends the attempt, or a signal after it. Returns the message of a failure."""
+    os.chdir(output.parent)  # by which orphans are found
     experiment = prepare(load_config("quickstart.yaml", [*settings, f"output={output}"]))
     load_sample, samples = experiment.batches._sample, AppendedFile(output / "samples.log")
 
     def recording(step, index, repeat):
-        samples.write(f"{os.environ['MASTER_PORT']} {step} {index} {os.getpid()}\n".encode())
+        samples.write(f"{os.environ['MASTER_PORT']} {step} {index}\n".encode())
         return load_sample(step, index, repeat)
 
     experiment.batches._sample = recording
@@ -71,6 +72,8 @@ def attempt(output: Path, settings: list[str], fault: Fault) -> str | None:
             if fault.kind not in ("worker", "data"):
                 raise
             return str(error)
+        finally:
+            samples.flush()
     return None
 
 
@@ -126,26 +129,30 @@ def _flip_a_bit(output: Path, chance: random.Random) -> None:
     path.write_bytes(content)
 
 
-def _kill_the_launcher(output: Path, settings: list[str], processes: int, steps: int) -> list[int]:
-    """Returns the processes that it had started."""
+def _kill_the_launcher(output: Path, settings: list[str], processes: int, steps: int) -> None:
     options = as_options(" ".join([*settings, f"output={output}"]))
-    before, launcher = status_of(output), start("./launch.sh", "--nproc", processes, *options)
+    before, launcher = status_of(output), start(ROOT / "launch.sh", "--nproc", processes, *options, cwd=output.parent)
     wait_until(lambda: status_of(output)["pid"] != before["pid"])
     first = status_of(output)["step"]
     wait_until(lambda: status_of(output)["step"] >= first + steps, pause=0.005)
-    ranks = children_of(launcher.pid)
-    started = ranks + [worker for rank in ranks for worker in children_of(rank)]
     launcher.kill()
     finish(launcher, 60)
     assert status_of(output)["status"] == "stopped"
-    return started
+
+
+def _processes_in(folder: Path) -> int:
+    count = 0
+    for link in Path("/proc").glob("[0-9]*/cwd"):
+        with suppress(OSError):
+            count += link.readlink() == folder.resolve()
+    return count
 
 
 def samples_by_step(output: Path) -> dict[int, set[int]]:
     """What the last attempt to reach each step loaded for it."""
     attempts: dict[int, str] = {}
     samples: dict[int, set[int]] = {}
-    for port, step, index, _ in map(str.split, (output / "samples.log").read_text().splitlines()):
+    for port, step, index in map(str.split, (output / "samples.log").read_text().splitlines()):
         if attempts.get(int(step)) != port:
             attempts[int(step)], samples[int(step)] = port, set()
         samples[int(step)].add(int(index))
@@ -157,7 +164,7 @@ def survive(folder: Path, faults: int, seed: int) -> dict:
     write_images(data, {f"{split}/{name}": count for split, count in (("train", 50), ("val", 7)) for name in "abc"})
     recipe = [*RECIPE.split(), f"data.root={data}", f"train.epochs={faults + 2}"]  # of 10 steps each
     on_ranks(1, attempt, folder / "whole", recipe, Fault())
-    processes_seen, unrecorded = set(), set()
+    unrecorded = set()  # the steps of the real launcher's ranks
     for number in range(faults):
         kind, (processes, layout) = KINDS[number % len(KINDS)], LAYOUTS[number % len(LAYOUTS)]
         transport, workers = chance.choice(["direct", "native"]), int(kind in ("worker", "launcher", "rank"))
@@ -168,7 +175,7 @@ def survive(folder: Path, faults: int, seed: int) -> dict:
             _flip_a_bit(output, chance)
         if kind == "launcher":
             first = next(iter(checkpoint_folders(output / "checkpoints")))
-            processes_seen |= set(_kill_the_launcher(output, settings, processes, fault.steps))
+            _kill_the_launcher(output, settings, processes, fault.steps)
             unrecorded |= set(range(first + 1, status_of(output)["step"] + 1))
         elif kind.startswith("rank"):
             with suppress(RuntimeError):
@@ -184,13 +191,12 @@ def survive(folder: Path, faults: int, seed: int) -> dict:
         print(f"{kind} on {layout}, {transport}: {status_of(output)['status']} at step {status_of(output)['step']}")
     on_ranks(4, attempt, output, recipe, Fault())
 
-    processes_seen |= {int(line.split()[3]) for line in (output / "samples.log").read_text().splitlines()}
     whole, faulty = metrics(folder / "whole"), metrics(output)
     expected, loaded = samples_by_step(folder / "whole"), samples_by_step(output)
     return {
         "steps": len(whole),
         "faults": faults,
-        "orphans": sum(map(is_alive, processes_seen)),
+        "orphans": _processes_in(folder),
         "each step logged once": [record["step"] for record in faulty] == list(range(1, len(whole) + 1)),
         "same samples in every step": all(loaded[step] == expected[step] for step in expected.keys() - unrecorded),
         "largest loss difference": max(abs(a["loss"] - b["loss"]) for a, b in zip(whole, faulty, strict=True)),
