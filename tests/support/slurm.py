@@ -6,6 +6,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import time
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -53,6 +54,11 @@ class Slurm:
 
     def submit(self, *arguments):
         return self.run("sbatch", "--parsable", *arguments).strip()
+
+    def start_again(self, number):
+        """Without SLURM's usual two minutes. A job that starts within the second in which it ended fails to launch."""
+        time.sleep(2)
+        self.run("scontrol", "update", f"JobId={number}", "StartTime=now")
 
     def job(self, number):
         return dict(re.findall(r"(\w+)=(\S*)", self.run("scontrol", "show", "job", number)))

@@ -45,7 +45,7 @@ def test_two_nodes_are_signalled_in_both_ways_requeued_and_finish(slurm, tmp_pat
         wait_until(lambda: slurm.job(job)["JobState"] == "PENDING", 60)
         assert status_of(run)["status"] == "stopped" and status_of(run)["step"] > stopped_at
         stopped_at = status_of(run)["step"]
-        slurm.run("scontrol", "update", f"JobId={job}", "StartTime=now")
+        slurm.start_again(job)
     wait_until(lambda: slurm.job(job)["JobState"] not in ("PENDING", "RUNNING", "COMPLETING"))
     assert (slurm.job(job)["JobState"], status_of(run)["status"]) == ("COMPLETED", "finished"), output.read_text()
     assert output.read_text().count("Restarting: the last attempt") == 2 and "2x1 on cpu" in output.read_text()
@@ -60,7 +60,7 @@ def test_one_node_saves_on_the_warning_and_a_cancelled_job_stays_cancelled(slurm
     wait_until(lambda: slurm.job(job)["JobState"] == "PENDING", 60)
     first = status_of(run)
     assert (first["status"], first["cause"]) == ("stopped", "SIGUSR1")
-    slurm.run("scontrol", "update", f"JobId={job}", "StartTime=now")
+    slurm.start_again(job)
     wait_for_steps(slurm, job, run, first["step"] + 3, output)
     slurm.run("scancel", job)
     wait_until(lambda: not slurm.run("squeue", "--noheader"), 60)
