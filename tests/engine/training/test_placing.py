@@ -59,7 +59,7 @@ def test_auto_splits_only_where_rows_would_be_idle(ranks, tmp_path):
 
 def test_the_summary_tells_of_the_split_and_of_a_faster_layout(ranks, tmp_path):
     split = "train.batch_size=1 train.max_steps=1 data.max_val_samples=2"
-    slow = "parallel.grid=1x4 train.max_steps=1 train.batch_size=32 parallel.bandwidth_gbit=0.01"
+    slow = "parallel.grid=1x4 train.max_steps=1 train.batch_size=32 parallel.bandwidth_gbit=0.001"
     ranks(4, train_each, tmp_path, {"split": split, "slow": slow})
     assert "since rows would otherwise be idle" in (tmp_path / "split/train.log").read_text()
     assert "as fast: --set parallel.grid=" in (tmp_path / "slow/train.log").read_text()
