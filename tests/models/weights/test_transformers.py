@@ -105,7 +105,7 @@ def test_a_run_keeps_the_pooling_that_it_was_begun_with(tmp_path):
     train(tmp_path / "run", f"{settings} model.global_pool=token train.max_steps=2")
     manifest = tmp_path / "run/checkpoints/step-00000002/checkpoint.json"
     content = json.loads(manifest.read_text())
-    del content["config"]["model"]["global_pool"]
+    del content["config"]["model"]["global_pool"], content["checksum"], content["file_checksums"]
     manifest.write_text(json.dumps(content))
     assert train(tmp_path / "run", settings).experiment.network.input.global_pool == "token"
     assert prepared(tmp_path / "new", settings).network.input.global_pool == "token_avg"
