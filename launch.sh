@@ -36,7 +36,7 @@ case ${1:-} in
       cp "$requirements" "$peer/requirements.txt"
     fi
     cd "$root"
-    exec "$venv/bin/python" -m pytest "$@"
+    exec "$venv/bin/python" -m pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder "$@"
     ;;
 esac
 

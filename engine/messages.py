@@ -109,3 +109,7 @@ def _is_worth_saying(record: logging.LogRecord) -> bool:
 
 def _log_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     log.warning("%s", message)
+
+
+def lost_contact_message(how: str, verdict: str | None = None) -> str:
+    return f"lost contact with another rank ({how}): {verdict or 'a run continues from its last checkpoint.'}"

@@ -1,12 +1,11 @@
-"""What a SLURM step tells of its nodes and tasks."""
+"""What a SLURM step tells of its nodes and tasks. The launcher imports this, and should not wait for the models."""
 
+import errno
 import os
 import re
 import subprocess
 from contextlib import suppress
 from pathlib import Path
-
-from ..models.errors import InputError
 
 
 def join_tasks() -> None:
@@ -67,4 +66,4 @@ def _scontrol(*what: str) -> str:
     try:
         return subprocess.run(["scontrol", "show", *what], check=True, capture_output=True, text=True).stdout
     except (OSError, subprocess.CalledProcessError) as error:
-        raise InputError(f"scontrol did not tell where this job's nodes are: {error}") from None
+        raise OSError(errno.EHOSTUNREACH, f"scontrol did not tell where this job's nodes are: {error}") from None

@@ -7,6 +7,8 @@ from tests.support.pool import Pools
 # These tests start more ranks than most machines have GPUs. gpu/test_cuda.py gives its own processes the GPUs back.
 os.environ.setdefault("VIT2D_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
+# The tests run side by side on tiny tensors, where more threads only spin.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 @pytest.fixture(autouse=True)
@@ -17,7 +19,10 @@ def private_cache(tmp_path, monkeypatch):
 @pytest.fixture(scope="session", autouse=True)
 def private_kernel_cache(tmp_path_factory):
     """torch would reuse kernels that it cached for another processor's vector width, and they give wrong results."""
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(tmp_path_factory.mktemp("kernels"))
+    folder = tmp_path_factory.getbasetemp()
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        folder = folder.parent  # which the workers of one session share
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(folder / "kernels")
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from ...models.errors import InputError
 from ...models.parallel import lost_contact
-from ..messages import printable_lines
+from ..messages import lost_contact_message, printable_lines
 
 _OUT_OF_MEMORY = (
     "out of memory. `vit2d plan --config CONFIG --nproc N` shows what each grid needs. "
@@ -51,7 +51,7 @@ def _message(error: Exception) -> str:
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
         return f"error: {_OUT_OF_MEMORY}"
     if how := lost_contact(error):
-        return f"error: lost contact with another rank ({how}). A run continues from its last checkpoint."
+        return f"error: {lost_contact_message(how)}"
     if isinstance(error, OSError) and error.strerror:
         return f"error: {error.strerror}{f': {error.filename}' if error.filename else ''}"
     where = f" on rank {os.environ['RANK']}" if "RANK" in os.environ else ""

@@ -2,10 +2,10 @@
 
 import sys
 
-from .interrupts import quiet_interrupts
+from .importing import importing_torch
 
 if __name__ == "__main__":
-    with quiet_interrupts():
+    with importing_torch():
         from .launcher import launch
 
     sys.exit(launch(sys.argv[1:]))

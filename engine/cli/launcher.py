@@ -13,7 +13,6 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.elastic.rendezvous import RendezvousError
 
-from ...models.errors import InputError
 from .. import slurm
 from ..signals import STOP_SIGNALS
 
@@ -49,8 +48,8 @@ def torchrun_arguments(arguments: Sequence[str]) -> list[str]:
 def launch(arguments: Sequence[str]) -> int:
     try:
         arguments = torchrun_arguments(arguments)
-    except InputError as error:
-        print(f"error: {error}", file=sys.stderr)
+    except OSError as error:
+        print(f"error: {error.strerror}", file=sys.stderr)
         return 1
     # torchrun's parser would take the script's options, such as --nproc, for abbreviations of its own.
     script = next(i for i, word in enumerate(arguments) if word.endswith(".py") or arguments[i - 1] == "-m")

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from ..signals import stop_with_the_launcher
-from .interrupts import quiet_interrupts
+from .importing import importing_torch
 
 _WEIGHTS = "a file, a folder, a run, a Hugging Face id or a timm name"
 _CONFIG = "a YAML or Python file, or a shipped one's name"
@@ -19,12 +19,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     stop_with_the_launcher()
     if options.command != "plan" and getattr(options, "nproc", 1) > 1 and "WORLD_SIZE" not in os.environ:
-        with quiet_interrupts():
+        with importing_torch():
             from .launcher import launch
 
         restarts = ["--max-restarts", str(getattr(options, "max_restarts", 0))]
         return launch(["--nproc", str(options.nproc), *restarts, "-m", "vit2d.engine", *arguments])
-    with quiet_interrupts():
+    with importing_torch():
         from ..messages import on_terminal
         from ..slurm import join_tasks
         from . import commands

@@ -38,7 +38,7 @@ class Batch:
     first_sample: int  # its position in the global batch
     global_size: int
     damaged: list[str] = field(default_factory=list)  # what this rank found
-    waited: float = 0  # seconds, for the loader
+    waited: float = 0  # seconds for which the loader held up this step
 
     def parts(self, count: int) -> Iterator["Batch"]:
         start = 0
@@ -65,7 +65,7 @@ class _Part:
 
 
 @dataclass
-class Batches(Dataset[_Part | str]):
+class Batches(Dataset[_Part | InputError]):
     """`read` gives the input and targets of a sample by its index. `blank` stands in for a damaged one."""
 
     read: Callable[[int], tuple[Tensor, Targets]]
@@ -76,7 +76,6 @@ class Batches(Dataset[_Part | str]):
     finishing: Finishing
     training: bool = False
     seed: int = 0
-    hurried: Callable[[], bool] = lambda: False  # whether the job has been told to stop
     _kept: Workers | None = None
     _witnesses: Witnesses | None = None
 
@@ -87,9 +86,9 @@ class Batches(Dataset[_Part | str]):
         return default_workers() if self.grid.transport.runs_ahead else 0
 
     @contextmanager
-    def workers_kept(self) -> Iterator[None]:
-        """From one epoch to the next. They start when they are first needed."""
-        with closing(self._new_workers(self.order.steps_per_epoch)) as self._kept:
+    def workers_kept(self, steps: int, hurried: Callable[[], bool] = lambda: False) -> Iterator[None]:
+        """For fetches of up to `steps`. They start when first needed, and get little time once the job is `hurried`."""
+        with closing(self._new_workers(steps, hurried)) as self._kept:
             try:
                 yield
             finally:
@@ -109,41 +108,41 @@ class Batches(Dataset[_Part | str]):
         if not steps:
             return
         owned = nullcontext(self._kept) if self._kept else closing(self._new_workers(len(steps)))
-        with owned as workers, closing(workers.fetch(steps, self.hurried)) as parts:
+        with owned as workers, closing(workers.fetch(steps)) as parts:
 
-            def fetched() -> tuple[_Part | Exception, float, Callable[[], bool]]:
-                asked = time.perf_counter()
+            def fetched() -> tuple[_Part | Exception, Callable[[], bool]]:
                 try:
                     part = next(parts)
                 except Exception as error:
                     part = error
-                part = InputError(part) if isinstance(part, str) else part
-                return part, time.perf_counter() - asked, world.start_vote(isinstance(part, Exception))
+                return part, world.start_vote(isinstance(part, Exception))
 
+            asked = time.perf_counter()
             following = fetched()
             for step in steps:
-                part, waited, any_failed = following
+                part, any_failed = following
                 if any_failed():
                     world.raise_together(part if isinstance(part, Exception) else None)
                 assert isinstance(part, _Part)
                 if step < last_step:
                     following = fetched()
-                yield self._on_device(step, part, waited)
+                yield self._on_device(step, part, waited=time.perf_counter() - asked)
+                asked = time.perf_counter()
 
     def one_epoch(self) -> Iterator[Batch]:
         return self.between(1, self.order.steps_per_epoch)
 
-    def __getitem__(self, step: int) -> _Part | str:
+    def __getitem__(self, step: int) -> _Part | InputError:
         """A complaint is returned. Raised in a loader's worker, it would reach the user wrapped in a traceback."""
         try:
             with host_generators_restored():
                 return self._part(step)
         except InputError as error:
-            return str(error)
+            return InputError(str(error))
 
-    def _new_workers(self, steps: int) -> Workers:
+    def _new_workers(self, steps: int, hurried: Callable[[], bool] = lambda: False) -> Workers:
         patience = _SHARE_OF_THE_TIMEOUT * self.grid.world.timeout.total_seconds()
-        return Workers(self, min(self.workers, steps), self.grid.device.type == "cuda", patience)
+        return Workers(self, min(self.workers, steps), self.grid.device.type == "cuda", patience, hurried)
 
     def _spans(self, step: int) -> tuple[range, range]:
         """The row's positions in the global batch; and those that it decodes, with the partners at its edges."""
@@ -159,8 +158,6 @@ class Batches(Dataset[_Part | str]):
             self.grid.column_axis.gather(tensor.to(device, non_blocking=True), len(decoded), dim=0)
             for tensor in (part.inputs, part.packed)
         )
-        if len(decoded) % self.grid.cols:  # they are views, which would keep the padding through the whole step
-            inputs, packed = inputs.clone(), packed.clone()
         targets = unpack(packed, part.fields)
         valid = targets.pop(_VALID)
         drawn = {name: tensor.to(device, non_blocking=True) for name, tensor in part.drawn.items()}

@@ -5,22 +5,19 @@ import multiprocessing
 import os
 import signal
 import threading
-import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from multiprocessing.process import BaseProcess
 from typing import Any
 
 import joblib
 from torch.utils.data import DataLoader, Dataset
 
-from ...models.errors import InputError
 from ...models.parallel.torch_internals import loader_timeout, loader_workers
 from ..signals import STOP_SIGNALS, when_parent_dies
+from .worker_guard import POLL_SECONDS, WorkerGuard
 
 _MOST_BY_DEFAULT = 32  # each holds two batches in shared memory
-_POLL_SECONDS = 0.2
-_HURRIED_SECONDS = 10  # of the 30 that torchrun and SLURM allow after SIGTERM
 
 
 def cores_of_the_job() -> int:
@@ -38,9 +35,16 @@ def default_workers() -> int:
 class Workers:
     """They give `dataset[index]` in order, and last until they are closed. With none, this process does the work."""
 
-    def __init__(self, dataset: Dataset[Any], count: int, pins: bool = False, patience: float = math.inf) -> None:
-        """`patience` is how many seconds they may take for one item."""
-        self._indices, self._patience = _Indices(), patience
+    def __init__(
+        self,
+        dataset: Dataset[Any],
+        count: int,
+        pins: bool = False,
+        patience: float = math.inf,
+        hurried: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """`patience` is how many seconds they may take for one item. Once `hurried`, they get only a few."""
+        self._indices, self._patience, self._hurried = _Indices(), patience, hurried
         self._processes: list[BaseProcess] = []
         self._loader: DataLoader[Any] | None = DataLoader(
             dataset,
@@ -54,14 +58,14 @@ class Workers:
             persistent_workers=count > 0,
         )
 
-    def fetch(self, indices: range, hurried: Callable[[], bool] = lambda: False) -> Generator[Any, None, None]:
-        """Raises an `InputError` if a worker dies or is stuck. Once `hurried`, it waits only a little."""
+    def fetch(self, indices: range) -> Generator[Any, None, None]:
+        """Raises an `InputError` if a worker dies or is stuck."""
         assert self._loader is not None
         self._indices.wanted = indices
         if not self._loader.num_workers:
             yield from self._loader
             return
-        with closing(_Guard(self._processes, self._patience, hurried)) as guard:
+        with closing(WorkerGuard(self._processes, self._patience, self._hurried)) as guard:
             with guard.waiting():
                 items = _started(self._loader)
             self._processes[:] = loader_workers(items)
@@ -80,50 +84,11 @@ class Workers:
             process.kill()
 
 
-class _Guard:
-    """A thread that kills stuck workers. A loader's own timeout does not cover the hand-over of a tensor."""
-
-    def __init__(self, processes: list[BaseProcess], patience: float, hurried: Callable[[], bool]) -> None:
-        self._processes, self._patience, self._hurried = processes, patience, hurried
-        self._asked: float | None = None
-        self._stuck_for: float | None = None
-        self._closed = threading.Event()
-        threading.Thread(target=self._watch, name="loader guard", daemon=True).start()
-
-    def close(self) -> None:
-        self._closed.set()
-
-    @contextmanager
-    def waiting(self) -> Iterator[None]:
-        self._asked = time.monotonic()
-        try:
-            yield
-        except Exception:
-            if self._stuck_for is not None:
-                advice = "Check the data's storage, or raise parallel.timeout."
-                raise InputError(f"the loader gave no batch for {self._stuck_for:.0f} s. {advice}") from None
-            time.sleep(_POLL_SECONDS)  # a dying worker closes its sockets before it is gone
-            if dead := [process for process in self._processes if not process.is_alive()]:
-                raise InputError(_death_of(dead[0])) from None
-            raise
-        finally:
-            self._asked = None
-
-    def _watch(self) -> None:
-        while not self._closed.wait(_POLL_SECONDS):
-            waited = 0 if (asked := self._asked) is None else time.monotonic() - asked
-            if waited > self._patience or (self._hurried() and waited > _HURRIED_SECONDS):
-                self._stuck_for = waited
-                for process in self._processes:
-                    process.kill()  # they ignore gentler means
-                return
-
-
 def _next(items: Iterator[Any]) -> Any:
     """torch looks for dead workers only when its timeout passes."""
     while True:
         try:
-            with loader_timeout(items, _POLL_SECONDS):
+            with loader_timeout(items, POLL_SECONDS):
                 return next(items)
         except RuntimeError as error:
             if not str(error).startswith("DataLoader timed out"):
@@ -139,12 +104,6 @@ def _started(loader: DataLoader[Any]) -> Iterator[Any]:
         return iter(loader)
     finally:
         signal.signal(signal.SIGCHLD, before or signal.SIG_DFL)
-
-
-def _death_of(worker: BaseProcess) -> str:
-    status = worker.exitcode or 0
-    how = f"was ended by {signal.Signals(-status).name}" if status < 0 else f"exited with {status}"
-    return f"a worker of the loader (process {worker.pid}) {how}. If memory ran out, lower data.workers."
 
 
 class _Indices:

@@ -11,7 +11,7 @@ from ...models.parallel import adopt_first_ranks_buffers, global_norm, local, lo
 from ...models.weights import save_weights
 from ..data import Batch
 from ..inference import evaluate
-from ..messages import log
+from ..messages import log, lost_contact_message
 from ..monitoring import Record
 from ..slurm import ask_for_requeue
 from .cadence import Due
@@ -55,15 +55,15 @@ class Trainer:
         experiment, world = self._experiment, self._grid.world
         traced = self._train.profile if self._grid.rank == 0 else 0
         steps_left = experiment.cadence.last_step - self._progress.step
-        for batches in (experiment.batches, experiment.validation.batches):
-            batches.hurried = stop.is_signalled
+        validation = experiment.validation.batches
 
         def stop_requested() -> bool:
             self._run.hangs.advance()
             return stop()
 
         with (
-            experiment.validation.batches.workers_kept(),
+            experiment.batches.workers_kept(steps_left, stop.is_signalled),
+            validation.workers_kept(validation.order.steps_per_epoch, stop.is_signalled),
             tracing(traced, steps_left, self._run.folder / "trace.json") as after_step,
         ):
             finished = self._loop(stop_requested, after_step)
@@ -80,8 +80,7 @@ class Trainer:
     def _after_failure(self, error: Exception) -> Exception:
         """Saves if it can, and gives the error to raise."""
         if how := lost_contact(error):
-            advice = self._run.hangs.verdict() or "a run continues from its last checkpoint."
-            error = InputError(f"lost contact with another rank ({how}): {advice}")
+            error = InputError(lost_contact_message(how, self._run.hangs.verdict()))
         cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
         self._run.status.fail(self._progress.step, cause)
         self._run.hangs.close()

@@ -128,7 +128,8 @@ def _padded(x: Tensor, dim: int, length: int) -> Tensor:
 
 
 def _shortened(x: Tensor, dim: int, length: int) -> Tensor:
-    return x if x.shape[dim] == length else x.narrow(dim, 0, length).contiguous()
+    """A copy, since a view would keep the padding for as long as it lives."""
+    return x if x.shape[dim] == length else x.narrow(dim, 0, length).clone(memory_format=torch.contiguous_format)
 
 
 class _Collective(torch.autograd.Function):

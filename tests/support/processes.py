@@ -70,7 +70,8 @@ def join_job(rank: int, size: int, host: Host, address: str, port: int) -> None:
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
     meeting = {"MASTER_ADDR": address, "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": host.interface}
     os.environ.update({name: str(value) for name, value in (place | meeting).items()})
-    torch.set_num_threads(max(1, (os.cpu_count() or 1) // size))
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(max(1, (os.cpu_count() or 1) // size))
 
 
 def on_ranks(

@@ -39,8 +39,12 @@ def config(output, settings="", name="quickstart.yaml", **given):
     return load_config(name, [*TINY.split(), f"output={output}", *settings.split()], given)
 
 
-def prepared(output, settings="", **given):
-    return prepare(config(output, settings, **given))
+def prepared(output, settings="", pictures=False, **given):
+    """TensorBoard's pictures take longer than all the rest of a tiny run, so a test must ask for them."""
+    experiment = prepare(config(output, settings, **given))
+    if not pictures:
+        experiment.network.task.pictures = lambda *_: {}
+    return experiment
 
 
 def run_to_end(experiment):
@@ -54,9 +58,9 @@ def train(output, settings="", **given):
     return run_to_end(prepared(output, settings, **given))
 
 
-def train_each(folder, settings_by_name):
+def train_each(folder, settings_by_name, pictures=False):
     for name, settings in settings_by_name.items():
-        train(folder / name, settings)
+        train(folder / name, settings, pictures=pictures)
 
 
 def metrics(output):

@@ -2,6 +2,7 @@
 
 import json
 import os
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from torchvision.transforms.v2.functional import resized_crop
 from tests.support.reference import assert_equal
 from tests.support.runs import metrics, prepared, train
 from vit2d.engine.config import AugmentConfig, DataConfig
-from vit2d.engine.data import Transform, transforms, workers
+from vit2d.engine.data import Transform, batches, transforms, workers
 from vit2d.engine.data.images import open_image
 from vit2d.engine.training import loader_watch
 from vit2d.models import InputError
@@ -109,6 +110,20 @@ def test_the_wait_is_logged_and_a_few_steps_are_traced(tmp_path):
     assert all(0 < record["data_wait"] < 1 for record in metrics(tmp_path / "run"))
     events = json.loads((tmp_path / "run/trace.json").read_text())["traceEvents"]
     assert {e["name"] for e in events if e["name"].startswith("ProfilerStep")} == {"ProfilerStep#5", "ProfilerStep#6"}
+
+
+def test_a_wait_counts_in_the_step_that_it_held_up(tmp_path, monkeypatch):
+    """Step 3's samples are fetched before step 2 starts. On a made-up clock, only they take time."""
+    loader, now = prepared(tmp_path).batches, [0]
+    monkeypatch.setattr(batches, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    part = loader._part
+
+    def slow_at_step_3(step):
+        now[0] += 7 if step == 3 else 0
+        return part(step)
+
+    loader._part = slow_at_step_3
+    assert [batch.waited for batch in loader.between(1, 4)] == [0, 7, 0, 0]
 
 
 @pytest.mark.parametrize(("shares", "notices"), [([0.6] * 12, 1), ([0.9] + [0.01] * 11, 0)])

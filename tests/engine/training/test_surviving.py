@@ -222,7 +222,7 @@ def test_logs_and_pictures_never_end_a_run(tmp_path):
         before_update(2, lambda: is_full.append(True)),
         before_update(7, is_full.clear),
     ):
-        train(tmp_path)
+        train(tmp_path, pictures=True)
     log = (tmp_path / "train.log").read_text()
     assert "cannot be written for now: No space left" in log and "the pictures could not be drawn" in log
     charted = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("train/loss")

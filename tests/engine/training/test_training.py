@@ -46,7 +46,7 @@ RECIPES = {
 @pytest.fixture(scope="module")
 def one_process(tmp_path_factory):
     folder = tmp_path_factory.mktemp("one_process")
-    train_each(folder, RECIPES)
+    train_each(folder, RECIPES, pictures=True)
     return folder
 
 
