@@ -25,6 +25,7 @@ from .report import markdown
 
 ROOT = Path(__file__).parents[1]
 SECONDS, SECONDS_FOR_TESTS = 450, 180
+SECONDS_IF_TINY = 1200  # it shares its cores with the other tests
 _WARM_STEPS, _TIMED_STEPS = 3, 10
 _TINY = {"embed_dim": 16, "num_heads": 2, "depth": 2, "img_size": 32, "num_classes": 10}
 
@@ -75,6 +76,7 @@ def read(entry: Entry, device: str) -> Reading:
         simulate_peers(entry.simulated)
     world, on_gpu = World(device), device == "cuda"
     torch.backends.cuda.matmul.allow_tf32 = True
+    timed_steps = _TIMED_STEPS if on_gpu else 1
     wait = torch.cuda.synchronize if on_gpu else lambda: None
     step = contenders.training_step(entry.build(), *(tensor.to(world.device) for tensor in entry.workload.samples()))
     # The tiny form traces the graphs and generates no kernels.
@@ -86,10 +88,10 @@ def read(entry: Entry, device: str) -> Reading:
         host_seconds = time.perf_counter() - start  # from an empty queue, which cannot hold the host back
         wait()
         start = time.perf_counter()
-        for _ in range(_TIMED_STEPS):
+        for _ in range(timed_steps):
             step()
         wait()
-    seconds = (time.perf_counter() - start) / _TIMED_STEPS
+    seconds = (time.perf_counter() - start) / timed_steps
     return Reading(seconds, host_seconds, torch.cuda.max_memory_allocated() if on_gpu else 0, losses[-1].item())
 
 
@@ -132,11 +134,12 @@ def measure(found: list[Entry], device: str, rate: float, deadline: float) -> tu
 
 
 def main() -> int:
-    deadline = time.monotonic() + SECONDS
+    started = time.monotonic()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--peak-tflops", type=float, help="a GPU's rated bf16 peak (default: its measured best)")
     parser.add_argument("--tiny", action="store_true", help="tiny models on two CPU ranks, to check this program")
     options = parser.parse_args()
+    deadline = started + (SECONDS_IF_TINY if options.tiny else SECONDS)
     if options.tiny:
         device, devices, name, batch = "cpu", 2, "CPU rank", 4
     elif torch.cuda.is_available():

@@ -1,14 +1,22 @@
+import gc
 import os
 
 import pytest
 
-from tests.support.pool import Pools
+from tests.support.pool import Pools, pool_size
 
 # These tests start more ranks than most machines have GPUs. gpu/test_cuda.py gives its own processes the GPUs back.
 os.environ.setdefault("VIT2D_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # The tests run side by side on tiny tensors, where more threads only spin.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_collection_modifyitems(items):
+    """Within a file, tests that take as many ranks follow each other, and so share them."""
+    files = list(dict.fromkeys(test.path for test in items))
+    items.sort(key=lambda test: (files.index(test.path), pool_size(test)))
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

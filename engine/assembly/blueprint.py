@@ -10,10 +10,11 @@ import torch
 from ...models import Grid, InputError, VisionTransformer2D, create_model
 from ...models.architecture import Role, options
 from ...models.building import Options
+from ...models.layers import Lora
 from ...models.parallel import World, check_token_split, process_count, replica_count
 from ...models.preprocessing import Preprocessing
 from ...models.registry import outline
-from ...models.weights import Weights, arguments_for, find, open_weights, require_settled
+from ...models.weights import Weights, WeightsSource, arguments_for, find, open_weights, recorded_with, require_settled
 from ..config import Config
 from ..data import CLASS_COUNTS
 from ..messages import log
@@ -67,6 +68,9 @@ class Blueprint:
         weights = open_config_weights(config, world)
         if weights is None:
             raise InputError("name the weights: a file, a folder, a run, a Hugging Face id or a timm name")
+        trained, asked = weights.facts.get("lora"), config.model.overrides.get("lora")
+        if trained and asked and Lora.of(asked) != trained:
+            log.info(f"model.lora is not used: {weights.origin} keeps the adapters that it was trained with.")
         heads = {} if "num_heads" in weights.facts or not config.model.name else {"num_heads": _heads(config)}
         blueprint = cls(
             config, None, arguments_for(weights, heads | config.model.overrides, config.model.strict), weights
@@ -149,9 +153,25 @@ def open_config_weights(config: Config, world: World | None = None) -> Weights |
     model = config.model
     if model.weights is None:
         return None
-    look = partial(find, model.weights)
-    source = look() if world is None else world.on_first_rank_without_limit(look)
+    try:
+        source = _found(model.weights, world)
+    except InputError as error:
+        if model.base is None:
+            raise
+        raise InputError(f"{error}. If it has moved, change model.weights: model.base is for a run's base.") from None
     return open_weights(source, ema=model.ema, num_heads=_heads(config), prefix=model.prefix, base=model.base)
+
+
+def recorded_in_config_weights(config: Config) -> Weights:
+    """Joins the ranks, and opens the weights without their base."""
+    assert config.model.weights is not None
+    world = World(config.parallel.device, config.parallel.timeout)
+    return recorded_with(_found(config.model.weights, world), config.model.prefix)
+
+
+def _found(weights: str, world: World | None) -> WeightsSource:
+    look = partial(find, weights)
+    return look() if world is None else world.on_first_rank_without_limit(look)
 
 
 def _variant_of(weights: Weights, strict: bool) -> dict[str, Any]:

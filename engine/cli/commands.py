@@ -11,11 +11,11 @@ import torch
 from ...models import InputError, list_models
 from ...models.atomic import replacing
 from ...models.registry import outline
-from ...models.weights import Weights, best_checkpoint, describe, recorded_with
+from ...models.weights import Weights, best_checkpoint, describe
 from ...models.weights import export as export_weights
 from .. import inference, planning
-from ..assembly import Blueprint, open_config_weights, planned_model
-from ..config import Config, load_config
+from ..assembly import Blueprint, open_config_weights, planned_model, recorded_in_config_weights
+from ..config import Config, config_for_opening, load_config
 from ..messages import launched_rank, printable, printable_lines
 from ..previewing import Preview, unreadable_samples, write_sheet
 from ..tasks import TASKS, task_for
@@ -189,10 +189,8 @@ def _opened(options: Namespace) -> tuple[Weights, dict[str, Any]]:
 
 
 def _recorded(options: Namespace) -> Weights:
-    """The task must be known before the config can be checked, so only the choice of a ViT is read from it yet."""
-    chosen = [word for word in options.set if word.strip().startswith("model.prefix")]
-    settings = load_config(None, chosen, {"model": {"weights": _source(options)}}).model
-    return recorded_with(_source(options), settings.prefix)
+    """The weights, for their task and kind of input."""
+    return recorded_in_config_weights(config_for_opening(options.config, options.set, _source(options)))
 
 
 def _inference_config(options: Namespace, task: str | None, data: dict[str, Any]) -> Config:

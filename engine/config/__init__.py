@@ -1,6 +1,6 @@
 """Settings: their schema, and the readers of YAML and Python configs."""
 
-from .loading import load_config, shipped_configs
+from .loading import config_for_opening, load_config, shipped_configs
 from .schema import AugmentConfig, Config, DataConfig, OptimizerConfig, ParallelConfig, TrainConfig
 from .task_schema import TaskConfig, TaskObject
 from .yaml_reader import RUN_HEADER
@@ -15,6 +15,7 @@ __all__ = [
     "TaskConfig",
     "TaskObject",
     "TrainConfig",
+    "config_for_opening",
     "load_config",
     "shipped_configs",
 ]

@@ -33,25 +33,48 @@ def load_config(
     `given` has sections or dotted keys, from other options or a program. It ranks above `source` and below `--set`.
     The config is read for so many `processes`, if not for this job's.
     """
+    document, path = _merged(source, assignments, given or {}, processes)
+    config = _checked(document.values, document, path)
+    if config.output is None and path is not None:
+        # With the model and the data in the folder's name, swapping either starts a run of its own.
+        model = re.sub(r"[^\w.-]", "_", config.model.name or Path(config.model.weights or "own").name)
+        config = config.model_copy(update={"output": f"runs/{path.stem}-{model}-{config.data.source}"})
+    return config
+
+
+def config_for_opening(source: str | None, assignments: Sequence[str], weights: str) -> Config:
+    """What it takes to join the ranks and open `weights`. The rest cannot be checked before their task is known."""
+    document, path = _merged(source, assignments, {"model": {"weights": weights}}, None)
+    model = document.values["model"]
+    if isinstance(model, dict):
+        model = {"weights": model["weights"], "prefix": model.get("prefix")}
+    return _checked({"model": model, "parallel": document.values.get("parallel")}, document, path)
+
+
+def _merged(
+    source: str | os.PathLike[str] | Mapping[str, Any] | None,
+    assignments: Sequence[str],
+    given: Mapping[str, Any],
+    processes: int | None,
+) -> tuple[Document, Path | None]:
     path = None
     if source is None or isinstance(source, Mapping):
         document = _Inheritance(processes).with_bases(Document(dict(source or {})), Path())
     else:
         path = find_config(os.fspath(source), Path())
         document = _Inheritance(processes).read(path)
-    for layer in (Document.of_overrides(given or {}), *map(read_assignment, assignments)):
+    for layer in (Document.of_overrides(given), *map(read_assignment, assignments)):
         document = document.overlaid_with(layer)
+    return document, path
+
+
+def _checked(values: dict[str, Any], document: Document, path: Path | None) -> Config:
     # A section whose lines are all commented out reads as null.
-    values = {key: value for key, value in document.values.items() if value is not None or _section((key,)) is None}
+    values = {key: value for key, value in values.items() if value is not None or _section((key,)) is None}
     try:
-        config = Config.model_validate(values)
+        return Config.model_validate(values)
     except ValidationError as error:
         raise InputError(_explain(error.errors()[0], document, str(path or "the settings"))) from None
-    if config.output is None and path is not None:
-        # With the model and the data in the folder's name, swapping either starts a run of its own.
-        model = re.sub(r"[^\w.-]", "_", config.model.name or Path(config.model.weights or "own").name)
-        config = config.model_copy(update={"output": f"runs/{path.stem}-{model}-{config.data.source}"})
-    return config
 
 
 def shipped_configs() -> list[str]:

@@ -8,7 +8,6 @@ from typing import IO
 
 from PIL import ExifTags, Image, ImageFile, PngImagePlugin
 
-from ...models.preprocessing import upright
 from .files import DamagedSample, File, check_size
 
 Size = tuple[int, int]  # height and width
@@ -16,11 +15,6 @@ Box = tuple[int, int, int, int]  # top, left, height and width
 # Pillow can read many more, some by starting other programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, struct.error, Image.DecompressionBombError)
-
-
-def open_image(file: File, max_pixels: int) -> Image.Image:
-    with opened(file, max_pixels) as image:
-        return upright(image)
 
 
 @contextmanager

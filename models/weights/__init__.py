@@ -10,7 +10,7 @@ from .inspection import describe
 from .loading import LoadReport, full_state_dict, load_model, load_opened, load_weights
 from .opening import arguments_for, open_weights, recorded_with, require_settled
 from .quantizing import dequantize, quantize
-from .sources import best_checkpoint, find
+from .sources import WeightsSource, best_checkpoint, find
 from .text_head import DEFAULT_TEMPLATES, load_text_head
 from .units import gives_numbers, standardised
 
@@ -20,6 +20,7 @@ __all__ = [
     "Description",
     "LoadReport",
     "Weights",
+    "WeightsSource",
     "arguments_for",
     "best_checkpoint",
     "dequantize",

@@ -10,7 +10,7 @@ from tests.support.runs import finish, start
 
 @pytest.mark.slow
 def test_the_tiny_form_prints_a_whole_report():
-    status, output = finish(start(sys.executable, "-m", "benchmarks.gpu", "--tiny"), timeout=500)
+    status, output = finish(start(sys.executable, "-m", "benchmarks.gpu", "--tiny"), timeout=1300)
     assert status == 0 and "skipped" in output and "Problems" not in output, output
     for mode in ("eager", "compiled"):
         for name in (

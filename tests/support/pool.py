@@ -1,6 +1,7 @@
 """Ranks that stay alive from one test to the next, and tests that run on them."""
 
 import functools
+import gc
 import importlib
 import inspect
 import multiprocessing.connection
@@ -97,6 +98,12 @@ def on_grids(*names, slow=(), timeout=300):
     return decorate
 
 
+def pool_size(test):
+    """Of a test that is marked `on_grids`. Others mostly take four ranks, or none."""
+    name = getattr(test, "callspec", None) and test.callspec.params.get("grid")
+    return _parse(name)[0] if name and hasattr(test.function, "__wrapped__") else 4
+
+
 def _parse(name):
     rows, cols, split, size, native = re.fullmatch(r"(\d+)x(\d+)(?:/(\d+))?(?: on (\d+))?( native)?", name).groups()
     return int(size or int(rows) * int(cols)), int(rows), int(cols), "native" if native else "direct", int(split or 1)
@@ -117,6 +124,7 @@ def _call(module, name, grid, arguments):
 def _serve(rank, size, port, connection):
     import torch.distributed as dist
 
+    gc.freeze()  # a collection would copy every page that it shares with the fork server
     while True:
         environment, folder, job = connection.recv()
         os.environ.clear()

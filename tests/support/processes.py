@@ -1,6 +1,7 @@
 """Runs a function on the ranks of one machine, in processes of their own."""
 
 import ctypes
+import gc
 import multiprocessing
 import os
 import pickle
@@ -23,6 +24,7 @@ _PRELOADED = [
     "matplotlib.figure",
     "sklearn.metrics",
 ]
+_PRELOADED_FOR_TESTS = ["pytest", "peft", "networkx", "torch._inductor.compile_fx"]
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,8 @@ def is_alive(pid: int) -> bool:
 def rank_context(afresh: bool = False) -> Any:
     """Ranks fork from a server that has imported torch once, unless they may use CUDA, which does not survive that."""
     may_use_cuda = Path("/dev/nvidiactl").exists() and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
-    multiprocessing.set_forkserver_preload(_PRELOADED)
+    is_a_test = "PYTEST_CURRENT_TEST" in os.environ
+    multiprocessing.set_forkserver_preload(_PRELOADED + _PRELOADED_FOR_TESTS if is_a_test else _PRELOADED)
     return multiprocessing.get_context("spawn" if afresh or may_use_cuda else "forkserver")
 
 
@@ -124,6 +127,7 @@ def _rank_main(
     seat: tuple[int, int, Host, str, int], environment: dict[str, str], job: bytes, with_colossalai: bool, folder: Path
 ) -> None:
     rank, _, host, *_ = seat
+    gc.freeze()  # a collection would copy every page that it shares with the fork server
     try:
         os.environ.update(environment)
         if host.namespace:

@@ -41,6 +41,7 @@ class ShardIndex:
     names: np.ndarray  # bytes: each sample's input and mask, ended by zeros
     spans: np.ndarray  # [samples, input and mask, offset and size]
     texts: np.ndarray  # bytes: a line of JSON for each sample, with the text of its fields and of its JSON's keys
+    text_fields: np.ndarray  # bytes: JSON, with the names that occur in `texts`
     passed_over: np.ndarray  # bytes: JSON, with a count for each field
 
     def member_names(self, which: int) -> list[str]:
@@ -53,7 +54,9 @@ class ShardIndex:
 def index_shard(path: Path, wanted: Wanted) -> ShardIndex:
     try:
         status = path.stat()
-        cache = CachedArrays(str(path.resolve()), status.st_size, status.st_mtime_ns, repr(wanted))
+        cache = CachedArrays(
+            str(path.resolve()), status.st_size, status.st_mtime_ns, repr(wanted), *ShardIndex.__annotations__
+        )
         if (stored := cache.load()) is not None:
             return ShardIndex(**stored)
         with path.open("rb") as file:
@@ -67,6 +70,7 @@ def index_shard(path: Path, wanted: Wanted) -> ShardIndex:
 
 def _index(file: IO[bytes], path: Path, wanted: Wanted) -> ShardIndex:
     names, texts, spans, passed_over = bytearray(), bytearray(), array("q"), Counter[str]()
+    text_fields: dict[str, str] = {}
     for key, group in groupby(_members(file, path), key=lambda member: _key_and_field(member.name)[0]):
         members = {_key_and_field(member.name)[1]: member for member in group}
         chosen = _media(members, wanted, f"the sample {key} in {path}")
@@ -85,8 +89,9 @@ def _index(file: IO[bytes], path: Path, wanted: Wanted) -> ShardIndex:
             else:
                 passed_over[field] += 1
         texts += json.dumps(cells).encode() + b"\n"
-    counts = as_array(json.dumps(passed_over).encode())
-    return ShardIndex(as_array(bytes(names)), np.array(spans).reshape(-1, 2, 2), as_array(bytes(texts)), counts)
+        text_fields |= cells
+    summaries = (as_array(json.dumps(summary).encode()) for summary in (list(text_fields), passed_over))
+    return ShardIndex(as_array(bytes(names)), np.array(spans).reshape(-1, 2, 2), as_array(bytes(texts)), *summaries)
 
 
 def _members(file: IO[bytes], path: Path) -> Iterator[tarfile.TarInfo]:

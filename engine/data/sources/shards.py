@@ -128,9 +128,8 @@ def _labels(
     inputs: list[Members], indices: list[list[ShardIndex]], data: DataConfig, kind: LabelKind, trained_on: list[str]
 ) -> ListLabels:
     """The fields make a table, which is read as a list is."""
-    fields = list(
-        dict.fromkeys(field for own in indices for index in own for cells in index.cells() for field in cells)
-    )
+    of_each = (json.loads(index.text_fields.tobytes()) for own in indices for index in own)
+    fields = list(dict.fromkeys(field for names in of_each for field in names))
     _refuse_split_field(inputs[0], indices[0], data.columns.split, fields)
     if kind != "none" and not fields:
         raise InputError(

@@ -34,6 +34,10 @@ def find_vit(source: Source, chosen: str | None) -> tuple[list[str], list[str]]:
     tensors = {name: tensor for name, tensor in tensors.items() if not name.startswith(rivals)}
     source.tensors = {name.removeprefix(prefix): tensors.pop(name) for name in list(tensors) if name.startswith(prefix)}
 
+    if _is_of_transformers(source) and not any("attention" in name for name in source.tensors):
+        # transformers 5 saves the blocks of ViTMSN's classifier without the ViT's prefix.
+        source.tensors |= {name: tensors.pop(name) for name in list(tensors) if name.startswith("encoder.layer.")}
+
     holder = prefix
     while holder and not any(name.startswith(holder) for name in tensors):
         holder = re.sub(r"[^.]*\.$", "", holder)

@@ -11,9 +11,9 @@ import torch
 from PIL import Image
 from torchvision import datasets
 
+from tests.support.images import open_image
 from tests.support.runs import cli, losses, metrics, train, write_cifar, write_idx, write_images
 from vit2d.engine.config.schema import DataConfig
-from vit2d.engine.data.images import open_image
 from vit2d.engine.data.sources import folders, open_data
 from vit2d.models import InputError, load_model
 from vit2d.models.parallel import World

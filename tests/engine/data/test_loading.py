@@ -12,11 +12,11 @@ from sklearn.datasets import load_sample_image
 from timm.data import create_transform
 from torchvision.transforms.v2.functional import resized_crop
 
+from tests.support.images import open_image
 from tests.support.reference import assert_equal
 from tests.support.runs import metrics, prepared, train
 from vit2d.engine.config import AugmentConfig, DataConfig
 from vit2d.engine.data import Transform, batches, transforms, workers
-from vit2d.engine.data.images import open_image
 from vit2d.engine.training import loader_watch
 from vit2d.models import InputError
 from vit2d.models.architecture import Architecture

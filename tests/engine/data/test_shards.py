@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 import webdataset
 
+from tests.support.images import open_image
 from tests.support.runs import cli, losses, metrics, prepared, train
 from tests.support.shards import encoded, noise, write_tar
 from vit2d.engine.config import DataConfig
 from vit2d.engine.data import Order, open_data
-from vit2d.engine.data.images import open_image
 from vit2d.engine.data.masks import as_mask
 from vit2d.engine.data.sources import shard_index
 from vit2d.models import InputError

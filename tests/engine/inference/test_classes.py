@@ -1,6 +1,7 @@
 """Which row of a head belongs to which class."""
 
 import json
+from unittest.mock import patch
 
 import pytest
 import timm
@@ -12,7 +13,8 @@ from timm.data import ImageDataset
 from torchvision.datasets import ImageFolder
 
 from tests.support.reference import AWKWARD, assert_equal, randomised
-from tests.support.runs import cli, train, write_images
+from tests.support.runs import cli, command, train, write_images
+from vit2d.models.weights.sources import locating
 
 
 def always(folder, row, classes, names=None):
@@ -92,3 +94,16 @@ def test_one_logit_is_a_sigmoid(tmp_path, capsys):
     answer = json.loads(cli(capsys, "predict", tmp_path / "w", path, "--format", "jsonl")[1])
     assert answer["probability"] == pytest.approx(wanted, rel=1e-3)
     assert right_classes(capsys, tmp_path)[0] == ["well"]
+
+
+def hub_calls_of_eval(folder):
+    with patch.object(locating, "snapshot_download", return_value=folder / "w") as download:
+        command("eval", "someone/model", "--data", folder / "data", "--output", folder / "scores.json")
+    return download.call_count
+
+
+def test_only_the_first_rank_asks_the_hub(ranks, tmp_path):
+    always(tmp_path / "w", 1, 2, ["a", "b"])
+    write_images(tmp_path / "data", {"a": 1, "b": 3})
+    first, *others = ranks(4, hub_calls_of_eval, tmp_path)
+    assert first and not any(others) and json.loads((tmp_path / "scores.json").read_text())["top1"] == 75

@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.reference import assert_equal, randomised
-from tests.support.runs import cli, last_checkpoint, losses, metrics
+from tests.support.runs import as_options, cli, last_checkpoint, losses, metrics, write_images
 from tests.support.tasks import TASKS, as_inputs, overrides, samples
 from vit2d.engine import train
 from vit2d.models import InputError, load_model
@@ -114,6 +114,13 @@ def test_a_missing_moved_or_changed_base(tmp_path, capsys):
     with pytest.raises(InputError, match=r"holds only what was trained.*set model\.base.*base' does not exist"):
         load_model(tmp_path / "run")
     assert cli(capsys, "export", tmp_path / "run", tmp_path / "out", "--set", f"model.base={moved}")[0] == 0
+    with pytest.raises(InputError, match=r"If it has moved, change model\.weights"):
+        run(tmp_path, "run", **LORA, **{"model.base": str(moved)})
+    photos = write_images(tmp_path / "photos", {"a": 1})
+    for alpha, is_told in ((6, False), (7, True)):
+        settings = as_options(f"model.base={moved} model.lora.rank=2 model.lora.alpha={alpha}")
+        status, _, notes = cli(capsys, "predict", tmp_path / "run", photos, *settings)
+        assert status == 0 and ("model.lora is not used" in notes) == is_told, notes
 
     changed = shutil.copytree(moved, tmp_path / "base") / "model.safetensors"
     state = {name: tensor.clone() for name, tensor in load_file(changed).items()}

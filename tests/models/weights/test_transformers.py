@@ -58,6 +58,12 @@ def test_it_loads_from_disk_and_memory_and_goes_back(tmp_path, capsys, name):
     assert_equal(answer(exported), wanted, 1e-5)
 
 
+def test_msns_classifier(tmp_path):
+    reference = randomised(hf.ViTMSNForImageClassification(hf.ViTMSNConfig(**SIZES, **MLP, **LABELS)))
+    reference.save_pretrained(tmp_path)
+    assert_equal(load_model(tmp_path)[0](IMAGES), answer(reference), 1e-5)
+
+
 def test_clips_classifier():
     settings = hf.CLIPConfig(vision_config=SIZES | MLP, **LABELS)
     reference = randomised(hf.CLIPForImageClassification(settings))
