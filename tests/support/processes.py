@@ -127,7 +127,8 @@ def _rank_main(
     seat: tuple[int, int, Host, str, int], environment: dict[str, str], job: bytes, with_colossalai: bool, folder: Path
 ) -> None:
     rank, _, host, *_ = seat
-    gc.freeze()  # a collection would copy every page that it shares with the fork server
+    if "PYTEST_CURRENT_TEST" in environment:  # in a benchmark, it would favour the ranks that are forked
+        gc.freeze()  # a collection would copy every page that it shares with the fork server
     try:
         os.environ.update(environment)
         if host.namespace:
