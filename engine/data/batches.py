@@ -126,7 +126,7 @@ class Batches(Dataset[_Part | InputError]):
                 assert isinstance(part, _Part)
                 if step < last_step:
                     following = fetched()
-                yield self._on_device(step, part, waited=time.perf_counter() - asked)
+                yield self._on_device(step, part, time.perf_counter() - asked)
                 asked = time.perf_counter()
 
     def one_epoch(self) -> Iterator[Batch]:

@@ -4,6 +4,7 @@ This is DeepSpeed-Ulysses where every row can have a fair share of the heads. Ot
 has all heads between its rows, asks with its own tokens' queries, and gets every token's keys and values.
 """
 
+import math
 from collections.abc import Callable
 
 import torch
@@ -19,8 +20,10 @@ _MOST_IMBALANCE = 1.25  # of the busiest row's heads, over the mean
 
 def team_size(heads: int, rows: int) -> int:
     """Larger teams send less."""
-    sizes = [size for size in range(1, min(heads, rows) + 1) if rows % size == 0]
-    return max((size for size in sizes if -(-heads // size) * size <= _MOST_IMBALANCE * heads), default=1)
+    for size in range(min(heads, rows), 1, -1):
+        if rows % size == 0 and math.ceil(heads / size) * size <= _MOST_IMBALANCE * heads:
+            return size
+    return 1
 
 
 def swap_parts(layer: PartitionedLayer, key: Tensor, spread: Spread) -> int:

@@ -68,8 +68,8 @@ def test_generated_kernels_equal_timm_with_weights_that_are_gathered_again(grid)
 @needs_compiler
 @on_grids("1x2 native", timeout=900)
 def test_generated_code_overlaps_and_repeats_its_dropout_masks(grid):
-    block = grid.shard(models.ViTBlock2D(16, 4, grid=grid, compile=True, drop_rate=0.3), dtype=torch.float64, overlap=4)
-    x = torch.ones(4, 5, 8, dtype=torch.float64).cumsum(-1).requires_grad_()
+    block = grid.shard(models.ViTBlock2D(16, 4, grid=grid, compile=True, drop_rate=0.3), overlap=4)
+    x = torch.ones(4, 5, 8).cumsum(-1).requires_grad_()
     with graphs(1, kernels=True):
         first, other = block(x, Place(1, 0)), block(x, Place(2, 0))
         first.sum().backward()
@@ -94,6 +94,24 @@ def test_dropouts_gradient_belongs_to_the_masks_of_the_forward_pass(grid, option
         model(images, step=1).sum().backward()
         above, below = (model(images + shift * direction, step=1).sum() for shift in (1e-6, -1e-6))
     assert ((above - below) / 2e-6).item() == pytest.approx((images.grad * direction).sum().item(), rel=1e-5)
+
+
+class Untraceable(torch.nn.GELU):
+    def forward(self, x):
+        torch._dynamo.graph_break()
+        return super().forward(x)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, {"memory": "saving"}], ids=["fast", "saving"])
+@on_grids("1x2 native")
+def test_a_layer_that_breaks_the_graph_while_parts_travel(grid, options):
+    reference, model = pair(grid, {"compile": True, "overlap": 2} | options, global_pool="avg")
+    for block in model.blocks:
+        block.mlp.act = Untraceable()
+    torch.compiler.reset()
+    with torch.compiler.set_stance(force_backend="aot_eager"):
+        assert_matches(grid, reference, model, 4)
 
 
 @pytest.mark.slow
