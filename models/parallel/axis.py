@@ -78,10 +78,13 @@ class Arriving:
     def __init__(self, axis: Axis, kind: Kind, x: Tensor, total: int) -> None:
         self.axis, self.kind, self.total = axis, kind, total
         self.buffer = _start(axis, kind, x.detach(), total, x.ndim - 1)
-        self.link = _Link.apply(x, axis, kind, total)
+        self.link: Tensor | None = _Link.apply(x, axis, kind, total)
 
     def wait(self) -> Tensor:
-        return _Wait.apply(self.link, self.buffer, self.axis, self.kind, self.total)
+        # A link that outlived a graph break would get a second gradient, of zeros, and adding that would read the
+        # returning buffer before it has arrived.
+        link, self.link = self.link, None
+        return _Wait.apply(link, self.buffer, self.axis, self.kind, self.total)
 
 
 def _start(axis: Axis, kind: Kind, x: Tensor, total: int, dim: int) -> Tensor:

@@ -64,7 +64,7 @@ class Swap:
     def __init__(self, axis: Axis, flat: Tensor, sent: list[int], received: list[int]) -> None:
         self.axis, self.sent, self.received = axis, sent, received
         self.buffer = torch_internals.start_all_to_all(flat.detach(), sent, received, axis.group_name)
-        self.link = _Link.apply(flat)
+        self.link: Tensor | None = _Link.apply(flat)
 
     @classmethod
     def of(cls, axis: Axis, pieces: Sequence[Tensor], received: list[int]) -> "Swap":
@@ -78,7 +78,8 @@ class Swap:
         return Swap(self.axis, flat, self.received, self.sent)
 
     def wait(self) -> Tensor:
-        return _Wait.apply(self.link, self.buffer, self.axis, self.sent, self.received)
+        link, self.link = self.link, None  # for the reason in `Arriving.wait`
+        return _Wait.apply(link, self.buffer, self.axis, self.sent, self.received)
 
 
 class _Link(torch.autograd.Function):

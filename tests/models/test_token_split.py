@@ -1,5 +1,7 @@
 """Rows that share their samples and split their tokens, and inputs of any size, against timm."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -21,7 +23,7 @@ from tests.support.reference import (
 from tests.support.variants import VARIANTS, variant_pair
 from vit2d import models
 from vit2d.models import Grid, InputError, VisionTransformer2D, full_state_dict, load_weights
-from vit2d.models.layers import team_size
+from vit2d.models.layers import swapping, team_size
 
 SPLITS = ("4x1/4", "2x2/2")
 MORE_SPLITS = ("2x1/2", "3x1/3", "4x1/2 native", "3x2/3", "4x2/4", "2x1/2 on 4")
@@ -61,6 +63,19 @@ def test_the_memory_modes_with_drop_path(grid, options):
 def test_a_block_with_its_swaps_is_one_graph(grid, kernels, options):
     reference, model = pair(grid, {"compile": True, "overlap": 2} | options, embed_dim=16, num_heads=4, reg_tokens=1)
     with graphs(1, kernels):
+        assert_matches(grid, reference, model, 2)
+
+
+@pytest.mark.slow
+@on_grids("2x1/2")
+def test_a_graph_break_just_before_the_swaps(grid):
+    def breaking(heads, rows):
+        torch._dynamo.graph_break()
+        return 2
+
+    reference, model = pair(grid, {"compile": True}, embed_dim=16, num_heads=4, depth=1, global_pool="avg")
+    torch.compiler.reset()
+    with patch.object(swapping, "team_size", breaking), torch.compiler.set_stance(force_backend="aot_eager"):
         assert_matches(grid, reference, model, 2)
 
 
