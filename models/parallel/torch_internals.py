@@ -54,7 +54,10 @@ def start_all_to_all(flat: Tensor, sent: list[int], received: list[int], group_n
 
 
 def wait_for(arriving: Tensor) -> Tensor:
-    return _call(torch.ops._c10d_functional.wait_tensor.default, arriving)
+    arrived = _call(torch.ops._c10d_functional.wait_tensor.default, arriving)
+    # That is `arriving` itself. On torch 2.11, a traced autograd function that returns one of its earlier tensors
+    # under another name gets a gradient of zeros.
+    return arrived.view_as(arrived) if torch.compiler.is_compiling() else arrived
 
 
 def _call(operator: Callable[..., Tensor], *arguments: Any) -> Tensor:
