@@ -97,7 +97,7 @@ def line_up(workload: Workload, processes: int) -> dict[str, Loop]:
     if workload.batch == 1:
         return _for_one_image(processes, loop)
     entries = {ours: loop(contenders.vit2d, rows, cols), "DDP" if processes > 1 else "timm": loop(contenders.timm_ddp)}
-    if onednn_is_faster() and not torch.cuda.is_available():
+    if _has_own_kernel():
         entries[f"{ours}, peers' kernel"] = loop(contenders.vit2d, rows, cols, own_kernel=False)
     if cols > 1 and rows == cols and whole_heads:
         entries["ColossalAI 2D"] = loop(contenders.colossalai_2d, processes)
@@ -118,8 +118,15 @@ def line_up(workload: Workload, processes: int) -> dict[str, Loop]:
     return entries
 
 
+def _has_own_kernel() -> bool:
+    return onednn_is_faster() and not torch.cuda.is_available()
+
+
 def _for_one_image(processes: int, loop: Callable[..., Loop]) -> dict[str, Loop]:
-    entries = {f"vit2d {processes}x1, tokens split": loop(contenders.vit2d, processes, 1, token_split=processes)}
+    ours, split = f"vit2d {processes}x1, tokens split", partial(loop, contenders.vit2d, token_split=processes)
+    entries = {ours: split(processes, 1)}
+    if _has_own_kernel():
+        entries[f"{ours}, peers' kernel"] = split(processes, 1, own_kernel=False)
     entries[f"PyTorch's TP 1x{processes}"] = loop(contenders.timm_fsdp2, processes)
     if ulysses.FOLDER.exists():
         entries["DeepSpeed-Ulysses"] = loop(ulysses.deepspeed_ulysses)
@@ -235,7 +242,8 @@ def main() -> None:
             rates = on_ranks(options.nproc, matmul_rate, options.precision)[:1]
         with ExitStack() as stack:
             hosts = stack.enter_context(cluster(options.nproc, workload.megabits)) if workload.megabits else []
-            records = race(workload, _SHORT[key] if options.short else options.only, options, hosts)
+            only = [*_SHORT[key], "peers' kernel"] if options.short else options.only
+            records = race(workload, only, options, hosts)
         if not options.short:
             rates += on_ranks(options.nproc, matmul_rate, options.precision)[:1]
         results["workloads"][key] = {
