@@ -169,8 +169,10 @@ def test_plain_torchrun_on_two_nodes_restarts_after_a_kill(tmp_path, uninterrupt
     assert losses(tmp_path) == pytest.approx(uninterrupted, rel=1e-4)
 
 
-def test_ctrl_c_while_torch_is_imported_prints_no_traceback():
-    job = start(sys.executable, "train.py", "--config", "quickstart.yaml")
+def test_ctrl_c_while_torch_is_imported_prints_no_traceback(tmp_path):
+    # A suite that a script runs in the background inherits an ignored SIGINT.
+    python = ("env", "--default-signal=INT", sys.executable)
+    job = start(*python, "train.py", "--config", "quickstart.yaml", "--set", f"output={tmp_path}")
     wait_until(lambda: "libtorch" in Path(f"/proc/{job.pid}/maps").read_text(), pause=0.01)
     job.send_signal(signal.SIGINT)
     assert finish(job) == (130, "")
