@@ -71,7 +71,7 @@ def draw(results: dict[str, Any], path: Path) -> None:
         axes.margins(x=0.18)
         axes.spines[["top", "right"]].set_visible(False)
         axes.set_title(f"{key}: {workload['title']}", fontsize=9, loc="right")
-        axes.set_xlabel("step time against vit2d's (lower is faster)", fontsize=9)
+    figure.supxlabel("step time against vit2d's (lower is faster)", fontsize=9)
     figure.savefig(path)
 
 
