@@ -1,20 +1,20 @@
 """What each task's shipped config scores without looking at the picture: python -m benchmarks.baselines"""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from vit2d.engine.config import load_config
 from vit2d.engine.data import Batch
 from vit2d.engine.inference import evaluate
-from vit2d.engine.tasks import Task, score_text
+from vit2d.engine.tasks import score_text
 from vit2d.engine.training.setup import Experiment, prepare
 from vit2d.models.tokens import select_tokens
 
-Answer = Callable[[Batch], Tensor]
+Answer = Callable[..., Tensor]  # takes what the task gives its model
 
 
 def _mean(experiment: Experiment, values: Callable[[Batch], Tensor]) -> Tensor:
@@ -23,11 +23,11 @@ def _mean(experiment: Experiment, values: Callable[[Batch], Tensor]) -> Tensor:
 
 
 def _always(outputs: Tensor) -> Answer:
-    return lambda batch: outputs.expand(len(batch.inputs), *outputs.shape)
+    return lambda images: outputs.expand(len(images), *outputs.shape)
 
 
 def tag_frequencies(experiment: Experiment) -> Answer:
-    return _always(_mean(experiment, lambda batch: batch.targets["label"]).logit())
+    return _always(_mean(experiment, lambda batch: batch.targets["label"]).logit(eps=1e-6))
 
 
 def mean_numbers(experiment: Experiment) -> Answer:
@@ -44,7 +44,7 @@ def mean_image(experiment: Experiment) -> Answer:
     patches = _mean(experiment, lambda batch: batch.inputs).unfold(1, size, size).unfold(2, size, size)
     patches = patches.movedim(0, -1).flatten(2).flatten(0, 1)
     visible: Any = model.visible
-    return lambda batch: select_tokens(_always(patches)(batch), batch.targets["order"][:, visible:])
+    return lambda images, order: select_tokens(_always(patches)(images), order[:, visible:])
 
 
 def class_frequencies(experiment: Experiment) -> Answer:
@@ -61,15 +61,25 @@ BASELINES = {
 }
 
 
-def answering(task: Task, answer: Answer) -> Task:
-    vars(task)["forward"] = lambda model, batch: answer(batch)
-    return task
+class _Blind(nn.Module):
+    """Takes the model's place, so that the task treats its answers as it treats a model's."""
+
+    def __init__(self, answer: Answer) -> None:
+        super().__init__()
+        self._answer = answer
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return self._answer(*inputs)
+
+
+def scores(name: str, assignments: Sequence[str] = ()) -> dict[str, float]:
+    experiment = prepare(load_config(name, assignments))
+    network = replace(experiment.network, model=_Blind(BASELINES[name](experiment)))
+    evaluation = evaluate(network, experiment.validation)
+    assert evaluation is not None
+    return evaluation.scores
 
 
 if __name__ == "__main__":
     for name, baseline in BASELINES.items():
-        experiment = prepare(load_config(name))
-        network = replace(experiment.network, task=answering(experiment.network.task, baseline(experiment)))
-        evaluation = evaluate(network, experiment.validation)
-        assert evaluation is not None
-        print(f"{name}, {baseline.__name__}:", "  ".join(score_text(*score) for score in evaluation.scores.items()))
+        print(f"{name}, {baseline.__name__}:", "  ".join(score_text(*score) for score in scores(name).items()))
