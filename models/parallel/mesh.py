@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from ..errors import InputError
 from .axis import Axis
-from .cpu import DirectTransport, network_identity
+from .cpu import DirectTransport, NativeOnGloo, network_identity
 from .randomness import Place, torch_seeded
 from .transport import Transport
 from .world import World, process_count
@@ -78,7 +78,7 @@ class Mesh:
 
     def _choose_transport(self, name: str) -> Transport:
         if transport_name(name, self.device.type) == "native":
-            return Transport()
+            return NativeOnGloo() if self.device.type == "cpu" else Transport()
         return DirectTransport(self.world.collect(network_identity()), self.ranks_a_share)
 
     def _axis(self, name: str, size: int, index: int) -> Axis:

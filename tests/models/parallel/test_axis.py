@@ -41,6 +41,17 @@ def test_only_the_direct_transport_sends_messages_of_its_own(grid):
     assert ("c10d::send" in names) == (grid.transport.name == "direct")
 
 
+@on_grids("2x2", "2x2 native")
+def test_gloo_gets_no_coalesced_gather(grid):
+    """Two that finish together make gloo free a string twice, which ends the rank."""
+    model = VisionTransformer2D(grid=grid, **AWKWARD)
+    with traced() as trace:
+        model(torch.zeros(2, 3, 12, 12)).sum().backward()
+    names = {event.name for event in trace.events()}
+    assert "_c10d_functional::all_gather_into_tensor" in names
+    assert not [name for name in names if name.startswith("c10d::allgather") and "coalesced" in name]
+
+
 @pytest.mark.slow
 @on_grids("2x2")
 def test_collective_calls_a_block(grid):
