@@ -1,5 +1,9 @@
-"""What each task's shipped config scores without looking at the picture: python -m benchmarks.baselines"""
+"""What each task's shipped config scores without looking at the picture: python -m benchmarks.baselines
 
+Arguments such as data.root=PATH apply to every config.
+"""
+
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -82,4 +86,5 @@ def scores(name: str, assignments: Sequence[str] = ()) -> dict[str, float]:
 
 if __name__ == "__main__":
     for name, baseline in BASELINES.items():
-        print(f"{name}, {baseline.__name__}:", "  ".join(score_text(*score) for score in scores(name).items()))
+        found = scores(name, sys.argv[1:])
+        print(f"{name}, {baseline.__name__}:", "  ".join(score_text(*score) for score in found.items()))
