@@ -54,6 +54,7 @@ class Fault:
 def attempt(output: Path, settings: list[str], fault: Fault) -> str | None:
     """Trains until the fault ends the attempt, or a signal after it. Returns the message of a failure."""
     os.chdir(output.parent)  # by which orphans are found
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, a run ignores it
     experiment = prepare(load_config("quickstart.yaml", [*settings, f"output={output}"]))
     load_sample, samples = experiment.batches._sample, AppendedFile(output / "samples.log")
 
@@ -184,8 +185,8 @@ def survive(folder: Path, faults: int, seed: int) -> dict:
         else:
             on_ranks(processes, attempt, output, settings, fault, timeout=100)
             saved = next(iter(checkpoint_folders(output / "checkpoints")))
-            assert status_of(output)["status"] == ("failed" if kind in ("worker", "data") else "stopped")
-            assert saved == status_of(output)["step"], status_of(output)
+            ending, status = "failed" if kind in ("worker", "data") else "stopped", status_of(output)
+            assert (status["status"], status["step"]) == (ending, saved), f"{fault} on {layout}, {transport}: {status}"
         if kind == "data":
             data.with_name("away").rename(data)
         print(f"{kind} on {layout}, {transport}: {status_of(output)['status']} at step {status_of(output)['step']}")
