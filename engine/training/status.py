@@ -37,7 +37,9 @@ class Status:
 
     def note(self, status: str, step: int, cause: str | None = None) -> None:
         if self._rank == 0:
-            self._write(status, step, cause)
+            self._write(self._record(status, step, cause))
+            if status == "running":
+                self._restore_failure()
 
     def fail(self, step: int, cause: str) -> None:
         try:
@@ -45,7 +47,16 @@ class Status:
         except OSError as error:
             if isinstance(error, FileExistsError) or self._rank:
                 return
-        self._write("failed", step, cause)
+        record = self._record("failed", step, cause)
+        with suppress(OSError):
+            self._reported.write_text(record)
+        self._write(record)
+
+    def _restore_failure(self) -> None:
+        """Another rank may fail while rank 0 still saves. Looking after the write leaves no gap for that."""
+        with suppress(OSError):
+            if record := self._reported.read_text():
+                self._write(record)
 
     def _read(self) -> dict[str, Any]:
         try:
@@ -53,14 +64,17 @@ class Status:
         except (OSError, ValueError, TypeError):
             return {}
 
-    def _write(self, status: str, step: int, cause: str | None) -> None:
+    def _record(self, status: str, step: int, cause: str | None) -> str:
         content = {"version": VERSION, "status": status, "step": step, "cause": cause}
         content |= {"host": socket.gethostname(), "pid": os.getpid(), "rank": self._rank}
         text = json.dumps(content | {"time": datetime.now().astimezone().isoformat(timespec="seconds")}, indent=1)
+        return f"{text}\n"
+
+    def _write(self, record: str) -> None:
         try:
             with replacing(self._path) as partial:
-                partial.write_text(f"{text}\n")
+                partial.write_text(record)
         except OSError:  # a full disk still lets a file's own block be written over
             with suppress(OSError), self._path.open("r+") as file:
-                file.write(f"{text}\n")
+                file.write(record)
                 file.truncate()
