@@ -8,7 +8,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from .mesh import Mesh
 from .options import ShardOptions
 from .slot import Slot
-from .torch_internals import FsdpState, release_is_checked
+from .torch_internals import FsdpState
 
 # How many units' gradients may be under way, and how many units' weights may travel ahead of their use.
 _LAG = {"fast": 6, "saving": 1}
@@ -39,8 +39,7 @@ def shard_along_rows(grid: Mesh, options: ShardOptions, modules: Sequence[nn.Mod
     shards = [slot.parameter for slot in own if not slot.bypasses_fsdp]
     grid.transport.route_rows(modules[0], shards, grid.rows, grid.replicas, lag)
     state = FsdpState(modules[0])
-    if release_is_checked():
-        state.gather_as_plain_tensors()
+    state.gather_as_plain_tensors()
     return state
 
 

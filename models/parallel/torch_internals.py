@@ -13,13 +13,6 @@ from torch.autograd.variable import Variable
 from torch.distributed.tensor import DTensor
 from torch.torch_version import TorchVersion
 
-# The releases whose FSDP2 was read, and on which the tests have run. Other releases take slower paths that assume less.
-CHECKED_RELEASES = ("2.11", "2.14")
-
-
-def release_is_checked() -> bool:
-    return ".".join(torch.__version__.split(".")[:2]) in CHECKED_RELEASES
-
 
 def fsdp_holds_integers() -> bool:
     return TorchVersion(torch.__version__) >= "2.14"

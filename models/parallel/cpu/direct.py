@@ -49,7 +49,7 @@ class DirectTransport(Transport):
         if rows == 1:
             return
         # A late sum rests on FSDP2 only making views of it. With replicas it reads the sum at once.
-        if replicas > 1 or not torch_internals.release_is_checked():
+        if replicas > 1:
             lag = 0
         sharded.set_gradient_divide_factor(1.0)
         sharded.set_custom_all_gather(WeightGather())

@@ -109,13 +109,11 @@ def test_gradients_of_uneven_shards_are_laid_out_like_them(grid):
     assert internals.placed_like(parameter, 2 * local(parameter.grad)).full_tensor().eq(2).all()
 
 
-@pytest.mark.parametrize("checked", [True, False])
 @on_grids("2x2")
-def test_late_sums_and_plain_weights_are_for_checked_releases_only(grid, checked):
-    releases = (".".join(torch.__version__.split(".")[:2]),) if checked else ()
-    with patch.object(internals, "CHECKED_RELEASES", releases):
-        reference, model = pair(grid)
+def test_reductions_finish_late_and_gathered_weights_are_plain_tensors(grid):
+    reference, model = pair(grid)
     with patch.object(GradientsUnderWay, "add", autospec=True, side_effect=GradientsUnderWay.add) as left_under_way:
         assert_matches(grid, reference, model)
     gathered = model.blocks[0]._get_fsdp_state()._fsdp_param_group.fsdp_params[0].unsharded_param
-    assert left_under_way.called == checked and isinstance(gathered, DTensor) != checked
+    assert left_under_way.called
+    assert not isinstance(gathered, DTensor)
