@@ -45,7 +45,7 @@ class Checkpoints:
         self._folder, self._optimization, self._keep = folder, optimization, keep
         self._model, self._grid, self._world = model, grid_of(model), grid_of(model).world
         self._slots = [slot for slot in slots(model) if slot.name not in left_out]
-        self._group = self._world.new_host_group()  # the writing threads must not share a group with training
+        self._group = self._world.host_group("checkpoints")  # the writing threads must not share one with training
         self._writer = ThreadPoolExecutor(max_workers=1)
         self._under_way: Future[str | None] | None = None
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
@@ -58,7 +58,8 @@ class Checkpoints:
         layouts = {slot.name: asdict(slot.layout) for slot in self._slots}
         manifest = {"version": VERSION, **manifest, "optimization": self._optimization.numbers(), "layouts": layouts}
         manifest["buffers"] = list(saved_buffers(self._model))
-        self._under_way = self._writer.submit(self._write, snapshot, manifest)
+        if not self._world.is_simulated:  # one rank's shards are no checkpoint
+            self._under_way = self._writer.submit(self._write, snapshot, manifest)
 
     def wait(self) -> bool:
         """Whether the last save, if one is under way, succeeded."""

@@ -74,7 +74,8 @@ class Trainer:
             world.raise_together(self._monitor.callback_error)
         if finished:
             self._readings.warn_if_nothing_was_learnt()
-            self._save_weights()
+            if not world.is_simulated:  # one rank's shards are no model
+                self._save_weights()
         return finished
 
     def _after_failure(self, error: Exception) -> Exception:

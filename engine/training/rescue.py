@@ -16,7 +16,7 @@ class RollCall:
 
     def all_are_sound(self, step: int | None) -> bool:
         """Whether every rank comes in time, with weights that are sound after the same `step`. None if they are not."""
-        if self._world.size == 1:
+        if not self._world.has_peers:
             return step is not None
         store = dist.PrefixStore(f"rescue/{self._attempt}", default_store())
         keys = [str(rank) for rank in range(self._world.size)]

@@ -36,7 +36,8 @@ def choose_device(wanted: str) -> torch.device:
 def device_identity(device: torch.device) -> str:
     if device.type != "cuda":
         return f"the CPU of {socket.gethostname()}"
-    return f"GPU {torch.cuda.get_device_properties(device).uuid} of {socket.gethostname()}"
+    host = os.environ.get("NCCL_HOSTID", socket.gethostname())  # as NCCL tells hosts apart
+    return f"GPU {torch.cuda.get_device_properties(device).uuid} of {host}"
 
 
 def conflict_among(identities: Sequence[str]) -> str:

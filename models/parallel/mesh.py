@@ -8,11 +8,12 @@ from typing import Any, Self
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 
 from ..errors import InputError
 from .axis import Axis
 from .cpu import DirectTransport, NativeOnGloo, network_identity
+from .groups import subgroup
 from .randomness import Place, torch_seeded
 from .transport import Transport
 from .world import World, process_count
@@ -46,8 +47,8 @@ class Mesh:
 
     @property
     def speaks_for_share(self) -> bool:
-        """True on one of them."""
-        return self.rank % self.ranks_a_share == 0
+        """True on one of them, and on a rank whose peers are simulated."""
+        return self.rank % self.ranks_a_share == 0 or self.world.is_simulated
 
     @property
     def averages_gradients(self) -> bool:
@@ -68,13 +69,18 @@ class Mesh:
 
     @cached_property
     def mesh(self) -> DeviceMesh:
-        self.world.connect()
-        sizes = {"replicas": self.replicas} if self.replicas > 1 else {}
-        sizes |= {"rows": self.rows, "cols": self.cols}
-        mesh = init_device_mesh(self.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-        for group in mesh.get_all_groups():
-            self.world.limit_waiting(group)
-        return mesh
+        ranks = torch.arange(self.world.size).view(self.replicas, self.rows, self.cols)
+        names = ["replicas", "rows", "cols"]
+        if self.replicas == 1:
+            ranks = ranks[0]
+            names = names[1:]
+        groups = [self._group_along(name, ranks, dim) for dim, name in enumerate(names)]
+        return DeviceMesh.from_group(groups, self.device.type, ranks, mesh_dim_names=tuple(names))
+
+    def _group_along(self, name: str, ranks: torch.Tensor, dim: int) -> dist.ProcessGroup:
+        if ranks.shape[dim] == self.world.size:
+            return self.world.whole_group()
+        return subgroup(name, ranks.movedim(dim, -1).flatten(0, -2).tolist(), self.world.timeout)
 
     def _choose_transport(self, name: str) -> Transport:
         if transport_name(name, self.device.type) == "native":
@@ -91,8 +97,7 @@ class Mesh:
         if self.token_split == 1:
             return Axis()
         ranks = torch.arange(self.world.size).view(-1, self.token_split, self.cols).mT.flatten(0, 1)
-        group, _ = dist.new_subgroups_by_enumeration(ranks.tolist(), timeout=self.world.timeout)
-        assert isinstance(group, dist.ProcessGroup)
+        group = subgroup("tokens", ranks.tolist(), self.world.timeout)
         return Axis(self.token_split, self.rank // self.cols % self.token_split, self.transport.group_name(group))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:

@@ -76,6 +76,11 @@ def registered_group(name: str, make: Callable[[], dist.ProcessGroup]) -> dist.P
         return group
 
 
+def process_groups() -> list[dist.ProcessGroup]:
+    """Returns the live groups that this rank belongs to. torch has no public list of them."""
+    return list(dist.distributed_c10d._world.pg_map)
+
+
 def local(tensor: Tensor) -> Tensor:
     """This rank's shard, outside autograd. `to_local` takes thirty times as long, for every parameter and step."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor

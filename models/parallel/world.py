@@ -14,11 +14,13 @@ import torch.distributed as dist
 from ..errors import InputError
 from .cpu import tune_for_cpu
 from .devices import choose_device, device_identity
+from .groups import host_group
 from .meeting import meet
 
 S = TypeVar("S")
 T = TypeVar("T")
 DEFAULT_TIMEOUT = 600.0
+_GPU_BACKENDS = "cpu:gloo,cuda:nccl"
 _LOST_PEER = re.compile(
     r"Connection (closed|reset)|Broken pipe|Timed out|Application timeout|Socket (closed|Timeout)|Failed to recv"
     r"|remote process exit|ncclRemoteError|NCCL communicator was aborted|collective operation timeout"
@@ -26,7 +28,11 @@ _LOST_PEER = re.compile(
 
 
 class World:
-    """Joins the processes that torchrun started. A process without a launcher is a world of one."""
+    """Joins the processes that torchrun started. A process without a launcher is a world of one.
+
+    If the program has started torch.distributed with the `fake` backend for CPU tensors, the world `is_simulated`:
+    this process plays one rank of many. It does the hosts' shared work alone, and takes its peers to agree with it.
+    """
 
     def __init__(self, device: str = "auto", timeout: float = DEFAULT_TIMEOUT) -> None:
         self.timeout = timedelta(seconds=timeout)
@@ -37,11 +43,15 @@ class World:
             tune_for_cpu()
         self.size = 1 if self.device.type == "meta" else process_count()
         self.rank = 0
-        self._hosts: dist.ProcessGroup | None = None
+        self.is_simulated = False
         if self.size > 1:
             self.connect()
             self.rank = dist.get_rank()
-            self._hosts = self._idle_gloo_group() or self.new_host_group()
+            self.is_simulated = "cpu:fake" in dist.get_backend_config()
+        self.has_peers = self.size > 1 and not self.is_simulated
+        # Each gloo group costs a socket for every pair of ranks, and a GPU job's default group has one to spare.
+        has_idle_gloo = self.has_peers and dist.get_backend() == _GPU_BACKENDS
+        self._hosts = dist.group.WORLD if has_idle_gloo else self.host_group("hosts")
 
     def connect(self) -> None:
         """Starts torch.distributed, unless the user's program has."""
@@ -54,34 +64,26 @@ class World:
             patience = max(self.timeout, timedelta(seconds=DEFAULT_TIMEOUT))
             store, rank, _ = next(dist.rendezvous("env://", timeout=patience))
             store = meet(store, rank, self.size, device_identity(self.device), patience)
-        backend, bound_to = ("cpu:gloo,cuda:nccl", self.device) if self.device.type == "cuda" else ("gloo", None)
+        backend, bound_to = (_GPU_BACKENDS, self.device) if self.device.type == "cuda" else ("gloo", None)
         dist.init_process_group(
             backend, store=store, rank=rank, world_size=self.size, timeout=self.timeout, device_id=bound_to
         )
 
-    def new_host_group(self) -> dist.ProcessGroup | None:
-        """A group of all ranks whose collectives never wait for the device."""
-        if self.size == 1:
-            return None
-        backend = "fake" if self._is_simulated else "gloo"
-        return cast(dist.ProcessGroup, dist.new_group(backend=backend, timeout=self.timeout))
+    def host_group(self, purpose: str) -> dist.ProcessGroup | None:
+        """Returns a group of all ranks whose collectives never wait for the device, or None without peers."""
+        return host_group(purpose, self.timeout) if self.has_peers else None
 
-    def _idle_gloo_group(self) -> dist.ProcessGroup | None:
-        """Each gloo group costs a socket for every pair of ranks, and a GPU job's default group has one to spare."""
-        return dist.group.WORLD if dist.get_backend() == "cpu:gloo,cuda:nccl" else None
-
-    def limit_waiting(self, group: dist.ProcessGroup) -> None:
-        if not self._is_simulated:
+    def whole_group(self) -> dist.ProcessGroup:
+        """Returns the default group, with this world's timeout."""
+        self.connect()
+        group = cast(dist.ProcessGroup, dist.group.WORLD)
+        if not self.is_simulated:
             group.set_timeout(self.timeout)
-
-    @property
-    def _is_simulated(self) -> bool:
-        """On torch's `fake` backend one process plays one rank of many, to measure what that rank costs."""
-        return dist.get_backend() == "fake"
+        return group
 
     def on_first_rank(self, work: Callable[[], T]) -> T:
         """Runs `work` on rank 0 and gives every rank its result, or its complaint."""
-        if self.size == 1:
+        if not self.has_peers:
             return work()
         outcome: list[Any] = [None, None]
         if self.rank == 0:
@@ -96,7 +98,7 @@ class World:
 
     def on_first_rank_without_limit(self, work: Callable[[], T]) -> T:
         """For work that may outlast the timeout, such as a download."""
-        if self.size == 1:
+        if not self.has_peers:
             return work()
         outcome = ThreadPoolExecutor(max_workers=1).submit(work if self.rank == 0 else cast(Any, lambda: None))
         while self.any(bool(wait([outcome], self.timeout.total_seconds() / 10).not_done)):
@@ -105,6 +107,8 @@ class World:
 
     def share_out(self, work: Callable[[S], T], items: Sequence[S]) -> list[T]:
         """Each rank works on some of the items. All get every result in order, or the earliest item's complaint."""
+        if not self.has_peers:
+            return [work(item) for item in items]
         own: list[T] = []
         complaint = None
         try:
@@ -128,15 +132,16 @@ class World:
     def collect(self, value: T) -> list[T]:
         """Every rank's value, in rank order."""
         values = [value] * self.size
-        if self.size > 1 and not self._is_simulated:
+        if self.has_peers:
             dist.all_gather_object(values, value, group=self._hosts)
         return values
 
     def collect_on_first(self, value: T) -> list[T]:
         """On rank 0, every rank's value in rank order. Elsewhere, nothing."""
+        if not self.has_peers:
+            return [value]
         values = [value] * self.size if self.rank == 0 else []
-        if self.size > 1 and not self._is_simulated:
-            dist.gather_object(value, values or None, dst=0, group=self._hosts)
+        dist.gather_object(value, values or None, dst=0, group=self._hosts)
         return values
 
     def any(self, flag: bool) -> bool:
@@ -144,7 +149,7 @@ class World:
 
     def start_vote(self, flag: bool) -> Callable[[], bool]:
         """Returns at once, with a function that waits for the votes and tells whether any rank's flag was set."""
-        if self.size == 1:
+        if not self.has_peers:
             return lambda: flag
         votes = torch.tensor([int(flag)])
         counting = dist.all_reduce(votes, group=self._hosts, async_op=True)

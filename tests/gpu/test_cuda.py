@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 from contextlib import nullcontext
-from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -28,32 +27,49 @@ RECIPE = "model.drop_path_rate=0.2 train.ema_decay=0.9 augment.mixup=0.5"
 
 @pytest.fixture(scope="module")
 def gpus():
+    """The environment in which processes see the GPUs, and pools of such processes."""
     environment = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
     environment |= {} if VISIBLE == "all" else {"CUDA_VISIBLE_DEVICES": VISIBLE}
     probe = [sys.executable, "-c", "import torch; print(torch.cuda.device_count())"]
-    count = min(4, int(subprocess.run(probe, env=environment, capture_output=True, check=True).stdout))
+    count = int(subprocess.run(probe, env=environment, capture_output=True, check=True).stdout)
     if not count:
         pytest.skip("needs a GPU")
-    visible = ",".join(map(str, range(count))) if VISIBLE == "all" else VISIBLE
-    with patch.dict(os.environ, CUDA_VISIBLE_DEVICES=visible):
-        pools = Pools()
-        pools(count, os.getpid)  # the ranks must see the GPUs from their start
-    yield count, visible, pools
+    pools = Pools()
+    yield ",".join(map(str, range(count))) if VISIBLE == "all" else VISIBLE, pools
     pools.close()
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(
+    params=["cpu", pytest.param("one GPU", marks=pytest.mark.gpu), pytest.param("NCCL", marks=pytest.mark.gpu)]
+)
 def on_device(request, ranks):
     """Runs `function(device, *arguments)` on every rank."""
     if request.param == "cpu":
-        return partial(run_on, ranks, 4, "cpu", "")
-    count, visible, pools = request.getfixturevalue("gpus")
-    return partial(run_on, pools, count, "cuda", visible)
+        return lambda function, *arguments: ranks(4, function, "cpu", *arguments)
+    visible, pools = request.getfixturevalue("gpus")
+
+    def run(function, *arguments):
+        with patch.dict(os.environ, CUDA_VISIBLE_DEVICES=visible):
+            return pools(4 if request.param == "NCCL" else 1, on_gpus, function, *arguments, timeout=150)
+
+    return run
 
 
-def run_on(pools, count, device, visible, function, *arguments):
-    with patch.dict(os.environ, CUDA_VISIBLE_DEVICES=visible):
-        return pools(count, function, device, *arguments)
+def on_gpus(function, *arguments):
+    """Ranks that outnumber the GPUs each play a node, so NCCL lets them share one and talks over loopback."""
+    if torch.cuda.device_count() < process_count():
+        os.environ.update(LOCAL_RANK="0", LOCAL_WORLD_SIZE="1", NCCL_HOSTID=f"node-{os.environ['RANK']}")
+        os.environ.update(NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    return function("cuda", *arguments)
+
+
+def on_squarest_grid(device):
+    rows, cols = squarest(process_count())
+    return {"parallel.grid": f"{rows}x{cols}", "parallel.device": device, "parallel.transport": "native"}
+
+
+def as_settings(values):
+    return " ".join(f"{key}={value}" for key, value in values.items())
 
 
 def check_against_timm(device, options):
@@ -91,7 +107,7 @@ def test_later_vits_with_their_tokens_split(on_device):
 def train_on(device, output, settings):
     # Generating kernels for a CPU takes minutes, and tests/models/layers/test_compiling.py covers that.
     with torch.compiler.set_stance(force_backend="aot_eager" if device == "cpu" else None):
-        train_in_two_goes(output, f"{settings} parallel.device={device} parallel.transport=native")
+        train_in_two_goes(output, f"{settings} {as_settings(on_squarest_grid(device))}")
 
 
 @pytest.mark.parametrize(
@@ -126,12 +142,12 @@ def each_task_on(device, folder, more):
     for task in TASKS:
         given = overrides(task, folder / task) | {"data.train": samples(task, 16, 0), "data.val": samples(task, 8, 1)}
         with torch.compiler.set_stance(force_backend="aot_eager" if device == "cpu" else None):
-            engine.train("quickstart.yaml", given | {"parallel.device": device, "train.epochs": 1} | more)
+            engine.train("quickstart.yaml", given | on_squarest_grid(device) | {"train.epochs": 1} | more)
 
 
 @pytest.mark.slow
 def test_each_task_compiled_follows_one_cpu(on_device, tmp_path):
-    on_device(each_task_on, tmp_path / "found", {"parallel.transport": "native", "train.compile": True})
+    on_device(each_task_on, tmp_path / "found", {"train.compile": True})
     each_task_on("cpu", tmp_path / "expected", {})
     for task in TASKS:
         found, expected = (metrics(tmp_path / name / task)[-1] for name in ("found", "expected"))
@@ -141,7 +157,7 @@ def test_each_task_compiled_follows_one_cpu(on_device, tmp_path):
 def steps_without_waiting(device, output, settings, task=None):
     """Steps 2 to 4, with their readings and votes. The loader is left out: it works on the host."""
     given = {} if task is None else task_settings(task, train=40) | {"model": {"img_size": 12}}
-    experiment = prepared(output, f"{settings} parallel.device={device} parallel.transport=native", **given)
+    experiment = prepared(output, f"{settings} {as_settings(on_squarest_grid(device))}", **given)
     between, watched = experiment.batches.between, []
 
     def watching(first, last):
