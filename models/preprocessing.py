@@ -130,7 +130,7 @@ class Preprocessing:
     def normalise(self, image: Image.Image | Tensor) -> Tensor:
         pixels = vision.pil_to_tensor(image) if isinstance(image, Image.Image) else image
         pixels = pixels.float() if pixels.is_floating_point() else pixels / 255
-        return (pixels - torch.tensor(self.mean)[:, None, None]) / torch.tensor(self.std)[:, None, None]
+        return (pixels - pixels.new_tensor(self.mean)[:, None, None]) / pixels.new_tensor(self.std)[:, None, None]
 
     def as_picture(self, inputs: Tensor) -> np.ndarray:
         """One sample's input as bytes [height, width, 3]: of a clip its middle frame, and of odd channels the first."""

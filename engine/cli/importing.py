@@ -1,5 +1,6 @@
 """The seconds that a command spends on importing torch."""
 
+import atexit
 import gc
 import os
 import signal
@@ -21,6 +22,7 @@ def importing_torch() -> Iterator[None]:
             yield
     finally:
         gc.freeze()
+        atexit.register(gc.unfreeze)  # or Triton reports at the exit that its objects have leaked
         gc.enable()
 
 

@@ -36,7 +36,10 @@ def torchrun_arguments(arguments: Sequence[str]) -> list[str]:
     processes = max(1, torch.cuda.device_count())
     if not command or command[0].startswith("--"):
         if not any(word.startswith("--config") for word in command):
-            command, processes = ["--config", "quickstart.yaml", *command], 4
+            # The quickstart shows a 2x2 grid on any machine.
+            device = [] if processes >= 4 or options else ["--set", "parallel.device=cpu"]
+            command = ["--config", "quickstart.yaml", *device, *command]
+            processes = 4
         command = ["-m", "vit2d.engine", "train", *command]
     if not any(option.startswith("--nproc") for option in options):
         options += ["--nproc-per-node", str(processes)]

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..parallel import IN_GRAPH, PartitionedLayer, Place, torch_seeded
-from ..parallel.torch_internals import children_of, has_hooks, recompile_limit
+from ..parallel.torch_internals import children_of, has_hooks, recompile_limit, silence_compiler_notices
 from .dropout import Dropout2D, DropPath
 
 # Shapes are static, since that gives the best kernels. A run has up to six, each for the last block and for the others,
@@ -63,4 +63,5 @@ def run_compiled(
 
 @cache
 def _compiled(function: Callable[..., Tensor], in_parts: bool) -> Callable[..., Tensor]:
+    silence_compiler_notices()
     return torch.compile(function, dynamic=False, options=_OPTIONS | (_OPTIONS_FOR_PARTS if in_parts else {}))

@@ -10,7 +10,7 @@ from .torch_internals import process_groups
 def subgroup(purpose: str, ranks: list[list[int]], timeout: timedelta) -> dist.ProcessGroup:
     """Returns this rank's group among `ranks`, which lists all ranks of the job. Every rank calls this."""
     description = _description(f"{purpose} of {len(ranks[0])} from {ranks[0][:2]}", timeout)
-    group = _existing(description)
+    group: object = _existing(description)
     if group is None and getattr(dist.group.WORLD, "bound_device_id", None) is not None:
         # NCCL then makes all the groups in one call.
         group = dist.split_group(split_ranks=ranks, timeout=timeout, group_desc=description)

@@ -93,10 +93,7 @@ class Use(Enum):
     """What a column computes with. Its storage is the layout's matter."""
 
     STORED = auto()  # what it stores: its slice, or a copy that all columns use alike
-    IN_PART = auto()  # a copy that each column applies to its own values, so that the gradients are summed
-    WHOLE = (
-        auto()
-    )  # all columns' slices of [vectors, length], which are gathered and likewise applied to its own values
+    WHOLE = auto()  # all columns' slices of [vectors, length], all-gathered; the gradient is reduce-scattered
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,18 @@
 """Every private name of torch that vit2d uses, each with its reason. Nothing else in the source may use one."""
 
+import logging
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import Any, cast
 
 import torch
 import torch._dynamo
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._inductor.runtime.cache_dir_utils import cache_dir
 from torch.autograd.variable import Variable
 from torch.distributed.tensor import DTensor
 from torch.torch_version import TorchVersion
@@ -170,6 +174,25 @@ def recompile_limit(graphs: int) -> Iterator[None]:
         torch._dynamo.config.recompile_limit = before
 
 
+def silence_compiler_notices() -> None:
+    """Keeps out of a run's output two notices that its user can do nothing about."""
+    # Triton 3.9 says that this default will change.
+    os.environ.setdefault("TRITON_DEFAULT_FP_FUSION", "1")
+    # Inductor says that it could not prepare to time a product whose bias is a view, even when it times none.
+    log = logging.getLogger("torch._inductor.select_algorithm")
+    log.addFilter(lambda record: "tensor meta failed for Extern Choice" not in str(record.msg))
+
+
+def inductor_cache_folder() -> Path:
+    """Returns where `torch.compile` keeps its kernels. Only this function knows the default."""
+    return Path(cache_dir())
+
+
+def configure_allocator(settings: str) -> None:
+    """Takes what PYTORCH_ALLOC_CONF does. The variable itself may have been read already, and children inherit it."""
+    torch._C._accelerator_setAllocatorSettings(settings)
+
+
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The only entry to oneDNN's fp32 matrix product that takes ordinary tensors."""
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
@@ -185,8 +208,12 @@ def default_store() -> dist.Store:
 
 
 def nccl_flight_record() -> bytes:
-    """JSON of this rank's latest collectives. Only builds with NCCL have it."""
-    return cast(Any, torch._C._distributed_c10d)._dump_nccl_trace_json()
+    """Returns JSON of this rank's latest NCCL collectives. Only builds with NCCL have it."""
+    bindings: Any = torch._C._distributed_c10d
+    backend = cast(Any, dist.group.WORLD)._get_backend(torch.device("cuda"))
+    if backend.name() == "nccl2":  # what "nccl" means in torch 2.16
+        return bindings._dump_fr_trace_json(backend="nccl2")
+    return bindings._dump_nccl_trace_json()
 
 
 @contextmanager

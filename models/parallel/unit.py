@@ -192,8 +192,6 @@ class Unit:
                 continue
             if tensor is not registered:
                 slot.register(tensor)
-            if slot.declaration.use is Use.IN_PART:
-                tensor = self.grid.column_axis.share_input(tensor)
             self._give(slot, tensor)
         if self.grid.cols > 1:
             for (vectors, length), positions in self._whole.items():

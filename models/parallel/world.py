@@ -12,7 +12,8 @@ import torch
 import torch.distributed as dist
 
 from ..errors import InputError
-from .cpu import tune_for_cpu
+from .cpu import key_kernel_cache_by_processor, tune_for_cpu
+from .cuda_allocator import use_expandable_segments
 from .devices import choose_device, device_identity
 from .groups import host_group
 from .meeting import meet
@@ -39,8 +40,10 @@ class World:
         self.device = choose_device(device)
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
+            use_expandable_segments(self.device)
         elif self.device.type == "cpu":
             tune_for_cpu()
+            key_kernel_cache_by_processor()
         self.size = 1 if self.device.type == "meta" else process_count()
         self.rank = 0
         self.is_simulated = False

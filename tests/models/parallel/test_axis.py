@@ -28,7 +28,8 @@ def test_collectives_take_strided_tensors_and_leave_them_unchanged(grid, layout,
     assert torch.equal(axis.sum_part(term), axis.part(10 * expected))
     assert torch.equal(axis.start_sum_part(term).wait(), axis.part(10 * expected))
     assert torch.equal(axis.sum_output(term), 10 * expected)
-    assert torch.equal(part, before[0]) and torch.equal(term, before[1])
+    assert torch.equal(part, before[0])
+    assert torch.equal(term, before[1])
     assert torch.equal(axis.gather(axis.part(whole.T, 0), width, dim=0), whole.T)
 
 

@@ -25,8 +25,7 @@ from tests.support.reference import (
 )
 from vit2d import models
 from vit2d.models import Grid, InputError, VisionTransformer2D, full_state_dict, load_weights
-from vit2d.models.parallel import Declaration, Init, Layout, PartitionedLayer, Transport, Use, units_of
-from vit2d.models.registry import outline
+from vit2d.models.parallel import units_of
 
 
 class WithOwnHead(nn.Module):
@@ -53,7 +52,8 @@ def test_columns_draw_the_same_masks_for_ordinary_layers(grid):
     torch.manual_seed(grid.rank)
     noisy = grid.shard(WithOwnHead(pair(grid, num_classes=0)[1], dropout=0.5), dtype=torch.float64)
     logits = grid.world.collect(noisy(batch(4)[0]).detach())
-    assert torch.equal(logits[0], logits[1]) and not torch.equal(logits[0], logits[2])
+    assert torch.equal(logits[0], logits[1])
+    assert not torch.equal(logits[0], logits[2])
 
 
 def with_batch_norm(grid, **options):
@@ -69,13 +69,15 @@ def test_a_model_loads_its_own_state_dict_with_buffers(grid, precision, tmp_path
     model(grid.split(images)).sum().backward()
     state = full_state_dict(model)
     if grid.rank == 0:
-        assert state["head.0.num_batches_tracked"] == 1 and state["head.0.running_mean"].any()
+        assert state["head.0.num_batches_tracked"] == 1
+        assert state["head.0.running_mean"].any()
         save_file(state, tmp_path / "own.safetensors")
     expected = grid.world.collect(model.eval()(images).detach())[0]  # each row has statistics of its own
     for source in (state, tmp_path / "own.safetensors"):
         twin = with_batch_norm(grid, seed=1, precision=precision)
         report = load_weights(twin, source, quiet=True)
-        assert not report.missing and not report.unused
+        assert not report.missing
+        assert not report.unused
         assert_equal(twin.eval()(images), expected, 0)
 
 
@@ -149,24 +151,6 @@ def test_an_unsharded_module_that_does_not_train_is_no_error(grid):
     assert_equal(backward(grid, model, *batch(4)), torch.zeros(2, 7, dtype=torch.float64))
 
 
-class ScaledHeads(PartitionedLayer):
-    """Applies one factor to this column's values, as a norm of queries and keys does."""
-
-    def __init__(self, grid):
-        super().__init__(grid)
-        self.declare("factor", Declaration(Layout.repeated_in_columns(1), Init("constant", 3.0), Use.IN_PART))
-
-    def forward(self, x):
-        return x * self.local("factor")
-
-
-@on_grids("2x2")
-def test_a_parameter_that_columns_use_in_part_has_its_gradient_summed(grid):
-    layer, whole = grid.shard(ScaledHeads(grid)), torch.arange(5.0)
-    grid.column_axis.gather_output(layer(grid.column_axis.part(whole)), 5).sum().backward()
-    assert_equal(gradients(layer), {"factor": whole.sum()[None]})
-
-
 @pytest.mark.parametrize("options", [{}, {"recompute": True}, {"offload": True}], ids=str)
 @on_grids("2x2 native", slow=["1x2 on 4 native"])
 def test_blocks_share_units_under_the_native_transport(grid, options):
@@ -186,11 +170,6 @@ def test_blocks_that_share_a_unit_can_be_cut_off_or_called_alone(grid):
     reference.blocks, model.blocks = reference.blocks[:3], model.blocks[:3]
     for size in (7, 4):
         assert_matches(grid, reference, model, size)
-
-
-def test_vit_b_on_two_columns_gathers_four_blocks_at_once():
-    block = sum(parameter.numel() for parameter in outline("vit_base_2d_patch16_224").blocks[0].parameters())
-    assert Transport().blocks_a_unit(block // 2, 12) == 4
 
 
 def across_hosts(options):
@@ -216,7 +195,8 @@ def test_no_forward_is_replaced_and_no_attribute_is_hidden(grid):
 
     model.body.blocks[0].mlp.fc1.register_forward_hook(look)
     model(batch(2)[0])
-    assert shadows and not any(shadows)
+    assert shadows
+    assert not any(shadows)
 
 
 @on_grids("2x2")

@@ -17,11 +17,13 @@ from vit2d.models.parallel import local
 from vit2d.models.parallel import torch_internals as internals
 from vit2d.models.parallel.cpu.row_traffic import GradientsUnderWay
 
+pytestmark = pytest.mark.core
+
 
 def private_uses(path):
     """Private names that the file reaches in something other than vit2d's own objects."""
     tree = ast.parse(path.read_text())
-    own = {"_exit"}  # os._exit is documented
+    own = {"_exit", "_current_frames"}  # both are documented
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             own.add(node.name)
@@ -42,16 +44,6 @@ def test_one_file_holds_every_private_use():
     assert found.keys() == {"torch_internals.py"}, {name: uses for name, uses in found.items() if "torch" not in name}
 
 
-def test_operations_on_lists():
-    tensors = [torch.tensor([3.0, 4.0]), torch.zeros(0)]
-    assert list(internals.norm_of_each(tensors)) == [5, 0]
-    doubled = internals.multiply_each(tensors, 2)
-    internals.add_each_(tensors, doubled)
-    internals.multiply_each_(tensors, torch.tensor(2.0))
-    internals.lerp_each_(tensors, doubled, 0.5)
-    assert tensors[0].tolist() == [12, 16]
-
-
 @pytest.mark.parametrize(
     "register", ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"]
 )
@@ -67,14 +59,17 @@ def test_a_modules_tables():
     norm = nn.BatchNorm1d(2)
     norm.register_buffer("scratch", torch.zeros(1), persistent=False)
     assert {name for name, _ in norm.named_buffers() if internals.is_persistent(norm, name)} < norm.state_dict().keys()
-    assert not internals.is_persistent(norm, "scratch") and list(internals.children_of(nn.Sequential(norm))) == [norm]
+    assert not internals.is_persistent(norm, "scratch")
+    assert list(internals.children_of(nn.Sequential(norm))) == [norm]
     internals.registered_parameters(norm)["weight"] = derived = 2 * norm.weight
     assert norm.weight is derived
 
 
 def test_views_and_gradient_hooks_are_noticed():
     x = torch.ones(2, requires_grad=True)
-    assert internals.is_view(x[:1]) and not internals.is_view(2 * x) and not internals.has_gradient_hooks(x)
+    assert internals.is_view(x[:1])
+    assert not internals.is_view(2 * x)
+    assert not internals.has_gradient_hooks(x)
     x.register_post_accumulate_grad_hook(print)
     assert internals.has_gradient_hooks(x)
 
@@ -89,7 +84,8 @@ def test_the_backward_pass_and_its_end_are_noticed():
     doubled = 2 * x
     doubled.register_hook(during)
     doubled.backward()
-    assert seen == [True, 2] and not internals.in_backward_pass()
+    assert seen == [True, 2]
+    assert not internals.in_backward_pass()
 
 
 def test_the_recompile_limit_is_raised_and_put_back():
@@ -105,7 +101,8 @@ def test_gradients_of_uneven_shards_are_laid_out_like_them(grid):
     (shard,) = internals.differentiable_shards([parameter])
     assert shard.data_ptr() == parameter.to_local().data_ptr() == local(parameter).data_ptr()
     shard.T.sum().backward()
-    assert parameter.grad._spec == parameter._spec and parameter.grad.full_tensor().eq(1).all()
+    assert parameter.grad._spec == parameter._spec
+    assert parameter.grad.full_tensor().eq(1).all()
     assert internals.placed_like(parameter, 2 * local(parameter.grad)).full_tensor().eq(2).all()
 
 
