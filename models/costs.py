@@ -1,6 +1,9 @@
 """What a layer would cost on a grid. Layers report it themselves, and the planner adds it up."""
 
+import math
 from dataclasses import dataclass, fields, replace
+from itertools import pairwise
+from statistics import NormalDist
 from typing import Any
 
 
@@ -14,6 +17,7 @@ class Cut:
     saving: bool
     recompute: bool
     compiled: bool
+    samples: int = 1  # in a micro-batch. Only drop-path's share depends on it.
 
     def of_width(self, width: int, groups: int | None = None) -> int:
         """The busiest column's share, in whole `groups`."""
@@ -31,6 +35,7 @@ class Cost:
     backward: float = 0
     touched: float = 0  # bytes that other kernels read and write
     kept: float = 0  # bytes, for the backward pass
+    kept_variance: float = 0  # of a sample's `kept` from step to step, as the mean over a micro-batch
     across_columns: float = 0  # bytes sent
     across_tokens: float = 0
     working: float = 0  # bytes that are needed for a moment, beside all that is kept
@@ -46,7 +51,24 @@ class Cost:
         total |= {"working": max(self.working, other.working), "scratch": max(self.scratch, other.scratch)}
         return Cost(**total)
 
-    def for_share(self, share: float) -> "Cost":
-        """If only this share of the samples is computed."""
+    def for_share(self, share: float, variance: float = 0) -> "Cost":
+        """Returns the cost if only a share of the samples is computed, which has this mean and variance."""
         names = ("forward", "backward", "touched", "kept", "across_columns", "across_tokens")
-        return replace(self, **{name: share * getattr(self, name) for name in names})
+        scaled: dict[str, Any] = {name: share * getattr(self, name) for name in names}
+        return replace(self, **scaled, kept_variance=variance * self.kept**2)
+
+
+def computed_share(drop_rate: float, samples: int, multiple: int = 1) -> tuple[float, float]:
+    """Returns the mean and variance of the share of `samples` that a branch computes under drop-path.
+
+    The number that are kept is binomial, and is rounded up to a `multiple`.
+    """
+    variance = drop_rate * (1 - drop_rate) / samples
+    if multiple == 1 or not variance:
+        return 1 - drop_rate, variance
+    kept = NormalDist(samples * (1 - drop_rate), samples * math.sqrt(variance))
+    counts = [*range(0, samples, multiple), samples]
+    at_most = [0.0, *(kept.cdf(count + 0.5) for count in counts[:-1]), 1.0]
+    chances = {count / samples: high - low for count, (low, high) in zip(counts, pairwise(at_most), strict=True)}
+    mean = sum(share * chance for share, chance in chances.items())
+    return mean, sum((share - mean) ** 2 * chance for share, chance in chances.items())

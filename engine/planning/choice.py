@@ -16,7 +16,6 @@ from .traffic import Traffic
 from .work import Layout, Work, Workshop
 
 MOST_PROCESSES = 65_536
-_USABLE_MEMORY = 0.9  # the rest is the allocator's, the libraries' and the context's
 _AS_FAST = 1.02
 
 
@@ -36,7 +35,7 @@ class Estimate:
     @classmethod
     def of(cls, work: Work) -> "Estimate":
         memory, traffic = device_bytes(work), Traffic.of(work)
-        fits = memory <= _USABLE_MEMORY * work.hardware.memory
+        fits = memory <= work.hardware.usable_memory
         layout = work.layout
         wastes = layout.cols > min(work.spec.num_heads, work.hardware.neighbours(layout.cols, 1, layout.processes))
         return cls(layout, memory, host_bytes(work), traffic.total, *step_seconds(work, traffic), fits, wastes)

@@ -23,6 +23,8 @@ class _Kind:
 
 _GPU, _CPU_RANK = _Kind(80, 400, 400, 2400), _Kind(0, 0.04, 5, 5)
 _GPUS_A_NODE = 8
+_OUTSIDE_THE_ALLOCATOR = 2e9  # bytes left to CUDA's context, its libraries and NCCL
+_SAFE_SHARE = 0.92  # of the rest, as the estimate may be low
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,13 @@ class Hardware:
     @property
     def is_gpu(self) -> bool:
         return self.flops > 1e12
+
+    @property
+    def usable_memory(self) -> float:
+        """The most that an estimate may be, for its layout to fit."""
+        if not self.is_gpu:
+            return _SAFE_SHARE * self.memory
+        return _SAFE_SHARE * (self.memory - min(_OUTSIDE_THE_ALLOCATOR, self.memory / 4))
 
     def neighbours(self, size: int, stride: int, processes: int) -> int:
         """How many of a group of `size` ranks, each `stride` after the last, are sure to share a node."""

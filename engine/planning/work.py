@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -43,6 +43,9 @@ class Layout:
     def saving(self) -> bool:
         return self.mode == "saving"
 
+    def samples_per_pass(self, batch_size: int) -> int:
+        return math.ceil(math.ceil(batch_size / self.shares) / self.accumulation)
+
     def options(self, config: Config) -> str:
         """What makes `config` run like this."""
         keys = {"parallel.grid": f"{self.rows}x{self.cols}", "parallel.memory": self.mode}
@@ -63,6 +66,7 @@ class Shards:
     trainable: int  # elements
     stored: int  # bytes
     sent: int  # bytes, in the precision in which they are gathered
+    cast: int  # bytes of the copies that a half precision makes of the wider weights
     largest_layer: int  # bytes, likewise
     largest_gradient: int  # bytes, of one layer
     used_whole: int  # bytes that cross the columns in a pass, for each other column
@@ -85,7 +89,7 @@ class Work:
 
     @property
     def samples_a_pass(self) -> int:
-        return math.ceil(self.samples / self.layout.accumulation)
+        return self.layout.samples_per_pass(self.config.train.batch_size)
 
     @property
     def input_bytes(self) -> int:
@@ -141,6 +145,8 @@ class Workshop:
         config, hardware = self._config, self._hardware
         compiled = compiles(config.train.compile, "cuda" if hardware.is_gpu else "cpu")
         cut = Cut(layout.cols, layout.token_split, self._element, layout.saving, layout.recompute, compiled)
+        if self.spec.drop_path_rate and not compiled:
+            cut = replace(cut, samples=layout.samples_per_pass(config.train.batch_size))
         transport = Transport()
         if not hardware.is_gpu and config.parallel.transport != "native":
             hosts = [rank // hardware.per_node for rank in range(layout.processes)]
@@ -149,7 +155,7 @@ class Workshop:
         return Work(layout, config, hardware, self.spec, cut, self._cost(cut), shards, transport)
 
     def _count_shards(self, rows: int, cols: int) -> Shards:
-        stored = used_whole = 0
+        stored = cast = used_whole = 0
         sent, trainable = Counter[str](), Counter[str]()  # by layer
         for slot in self._slots:
             (first, *rest), parameter = slot.layout.stored_shape, slot.parameter
@@ -160,8 +166,9 @@ class Workshop:
             # Under mixed precision FSDP2 gathers every floating-point weight in that.
             is_cast = parameter.is_floating_point() and self._element == 2
             sent[layer] += count * (2 if is_cast else parameter.dtype.itemsize)
+            cast += 2 * count if is_cast and parameter.dtype.itemsize > 2 else 0
             trainable[layer] += count if parameter.requires_grad else 0
             if slot.declaration and slot.declaration.use is Use.WHOLE:
                 used_whole += first * math.prod(rest) * self._element * (2 if parameter.requires_grad else 1)
         largest = (max(sent.values()), 4 * max(trainable.values()))
-        return Shards(len(self._slots), trainable.total(), stored, sent.total(), *largest, used_whole)
+        return Shards(len(self._slots), trainable.total(), stored, sent.total(), cast, *largest, used_whole)

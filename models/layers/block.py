@@ -1,12 +1,13 @@
 """A pre-norm transformer block."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from ..costs import Cost, Cut
+from ..costs import Cost, Cut, computed_share
 from ..parallel import Grid, PartitionedLayer, Place
 from .attention import ViTSelfAttention2D, Whereabouts, first_tokens
 from .branch import parts_for
@@ -96,10 +97,15 @@ class ViTBlock2D(PartitionedLayer):
         flows, own, own_width = flows or self.trains, cut.of_tokens(tokens), cut.of_width(self.attn.dim)
         answers, rate = 1 if class_token_only else own, 0 if cut.compiled else self.drop_path1.drop_prob
         scaled = [scale for scale in (self.ls1, self.ls2) if isinstance(scale, LayerScale2D) and scale.trains]
-        rounded_up = min(rate, 1 / (2 * _ATTENTION_SIZES))
-        cost = self.attn.cost(cut, tokens, class_token_only, rotates, flows).for_share(1 - rate + rounded_up)
-        cost += self.mlp.cost(cut, answers, flows).for_share(1 - rate)
-        cost += Cost(kept=(1 - rate) * len(scaled) * answers * own_width * cut.element, blocks=1)
+        each_output = answers * own_width * cut.element
+        attention = self.attn.cost(cut, tokens, class_token_only, rotates, flows)
+        attention += Cost(kept=each_output if self.ls1 in scaled else 0)
+        mlp = self.mlp.cost(cut, answers, flows) + Cost(kept=each_output if self.ls2 in scaled else 0)
+        cost = attention.for_share(*computed_share(rate, cut.samples, math.ceil(cut.samples / _ATTENTION_SIZES)))
+        cost += mlp.for_share(*computed_share(rate, cut.samples)) + Cost(blocks=1)
+        if cut.compiled and flows and cut.cols == 1 and not cut.saving and not scaled:
+            # The compiler keeps the fp32 residual stream, and not the first norm's input in the working precision.
+            cost += Cost(kept=own * own_width * (4 - cut.element))
         if not cut.recompute or not flows:
             return cost
         # The second forward pass ends before the MLP's last product, unless LayerScale needs that.
@@ -108,7 +114,9 @@ class ViTBlock2D(PartitionedLayer):
             last_sum = (cut.cols - 1) * answers * own_width * cut.element
             again += Cost(-self.mlp.fc2.cost(cut, answers, False).forward, across_columns=-last_sum)
         cost += again.for_share(1 - rate) + Cost(blocks=1)
-        return replace(cost, kept=4 * own * own_width, working=cost.kept + cost.working)
+        return replace(
+            cost, kept=4 * own * own_width, kept_variance=0, working=attention.kept + mlp.kept + cost.working
+        )
 
     def _pass(self, x: Tensor, place: Place, class_token_only: bool, where: Whereabouts | None) -> Tensor:
         if not self.is_recomputed or not torch.is_grad_enabled():

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import Any
 
 import numpy as np
 import torch
@@ -56,7 +57,7 @@ class DropPath(PartitionedLayer):
         chosen = np.argsort(~kept, kind="stable")[:count]
         rows = _on_device(torch.from_numpy(chosen), x.device)
         added = branch(x.index_select(0, rows)) * _for_each_sample(self._factors(kept[chosen], x), x)
-        return residual.index_add(0, rows, added.to(residual.dtype))
+        return _IndexAdd.apply(residual, rows, added.to(residual.dtype))
 
     def _kept(self, x: Tensor, place: Place | None) -> np.ndarray:
         step, first = place or self.locate(x)
@@ -64,6 +65,19 @@ class DropPath(PartitionedLayer):
 
     def _factors(self, kept: np.ndarray, like: Tensor) -> Tensor:
         return _on_device(torch.from_numpy(kept / (1 - self.drop_prob)).to(like.dtype), like.device)
+
+
+class _IndexAdd(torch.autograd.Function):
+    """`index_add` along the samples. torch's own keeps its source for the backward pass, only to know its shape."""
+
+    @staticmethod
+    def forward(ctx: Any, residual: Tensor, rows: Tensor, added: Tensor) -> Tensor:
+        ctx.rows = rows
+        return residual.index_add(0, rows, added)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, Tensor]:
+        return gradient, None, gradient.index_select(0, ctx.rows)
 
 
 def _for_each_sample(factors: Tensor, x: Tensor) -> Tensor:
