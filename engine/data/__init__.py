@@ -3,6 +3,7 @@
 from .batches import Batch, Batches
 from .builtin import CLASS_COUNTS
 from .class_checks import are_grouped, refuse_unlikely_classes
+from .cores import cores_of_the_job
 from .files import DamagedSample
 from .finishing import Finishing, Targets
 from .labels import LABEL_KINDS, LabelKind, blank_label, checked_label, item_and_label, read_labels
@@ -13,7 +14,7 @@ from .sources import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Walk, files_under, open_dat
 from .splits import Files, Relabelled, Samples, Splits, at_most, known_labels
 from .survey import Survey, gives_finished_inputs, survey
 from .transforms import Transform, can_travel_as_bytes
-from .workers import Workers, cores_of_the_job
+from .workers import Workers
 
 __all__ = [
     "CLASS_COUNTS",

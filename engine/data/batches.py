@@ -3,10 +3,12 @@
 Rows that split the same samples' tokens each decode them, which is cheaper than sending images of that size.
 """
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from itertools import islice
 
 import torch
 from torch import Tensor
@@ -15,12 +17,13 @@ from torch.utils.data import Dataset
 from ...models.errors import InputError
 from ...models.parallel import Grid, host_generators_restored, reseed_host
 from ..config import DataConfig
+from .cores import cores_of_this_rank
 from .files import DamagedSample
 from .finishing import Finishing, Targets
 from .order import Order
 from .packing import Field, pack, unpack
 from .witnesses import Witnesses
-from .workers import Workers, default_workers
+from .workers import Workers, default_workers, samples_per_item
 
 _VALID = "is a valid sample"
 _SHARE_OF_THE_TIMEOUT = 0.7  # that workers get for a batch. After the whole, the waiting ranks could no longer save.
@@ -52,20 +55,22 @@ class Batch:
 
 
 @dataclass
-class _Part:
+class _Piece:
+    """What a worker delivers: a column's samples of one step, or some of them if they are many bytes."""
+
     inputs: Tensor
     packed: Tensor  # the targets and the validity, so that they take one copy and one collective
     fields: list[Field]
     drawn: dict[str, Tensor]
     damaged: list[str]
 
-    def pin_memory(self) -> "_Part":
+    def pin_memory(self) -> "_Piece":
         drawn = {name: tensor.pin_memory() for name, tensor in self.drawn.items()}
         return replace(self, inputs=self.inputs.pin_memory(), packed=self.packed.pin_memory(), drawn=drawn)
 
 
 @dataclass
-class Batches(Dataset[_Part | InputError]):
+class Batches(Dataset[_Piece | InputError]):
     """`read` gives the input and targets of a sample by its index. `blank` stands in for a damaged one."""
 
     read: Callable[[int], tuple[Tensor, Targets]]
@@ -79,11 +84,16 @@ class Batches(Dataset[_Part | InputError]):
     _kept: Workers | None = None
     _witnesses: Witnesses | None = None
 
-    @property
-    def workers(self) -> int:
+    def __post_init__(self) -> None:
+        sample_bytes = self.blank[0].nbytes + sum(target.nbytes for target in self.blank[1].values())
         if self.data.workers is not None:
-            return self.data.workers
-        return default_workers() if self.grid.transport.runs_ahead else 0
+            self.workers = self.data.workers
+        elif self.grid.transport.runs_ahead:
+            self.workers = default_workers(cores_of_this_rank(self.grid.world), sample_bytes)
+        else:
+            self.workers = 0
+        most_samples = self.grid.column_axis.longest(self.grid.batch_axis.longest(self.order.batch_size))
+        self._pieces_per_step = math.ceil(most_samples / samples_per_item(self.workers, sample_bytes))
 
     @contextmanager
     def workers_kept(self, steps: int, hurried: Callable[[], bool] = lambda: False) -> Iterator[None]:
@@ -108,41 +118,47 @@ class Batches(Dataset[_Part | InputError]):
         if not steps:
             return
         owned = nullcontext(self._kept) if self._kept else closing(self._new_workers(len(steps)))
-        with owned as workers, closing(workers.fetch(steps)) as parts:
+        items = range(first_step * self._pieces_per_step, (last_step + 1) * self._pieces_per_step)
+        with owned as workers, closing(workers.fetch(items)) as arriving:
 
-            def fetched() -> tuple[_Part | Exception, Callable[[], bool]]:
+            def fetched() -> tuple[list[_Piece], Exception | None, Callable[[], bool]]:
+                pieces = []
+                failure = None
                 try:
-                    part = next(parts)
+                    for piece in islice(arriving, self._pieces_per_step):
+                        if isinstance(piece, InputError):
+                            raise piece
+                        pieces.append(piece)
                 except Exception as error:
-                    part = error
-                return part, world.start_vote(isinstance(part, Exception))
+                    failure = error
+                return pieces, failure, world.start_vote(failure is not None)
 
             asked = time.perf_counter()
             following = fetched()
             for step in steps:
-                part, any_failed = following
+                pieces, failure, any_failed = following
                 if any_failed():
-                    world.raise_together(part if isinstance(part, Exception) else None)
-                assert isinstance(part, _Part)
+                    world.raise_together(failure)
                 if step < last_step:
                     following = fetched()
-                yield self._on_device(step, part, time.perf_counter() - asked)
+                yield self._on_device(step, pieces, time.perf_counter() - asked)
                 asked = time.perf_counter()
 
     def one_epoch(self) -> Iterator[Batch]:
         return self.between(1, self.order.steps_per_epoch)
 
-    def __getitem__(self, step: int) -> _Part | InputError:
+    def __getitem__(self, item: int) -> _Piece | InputError:
         """A complaint is returned. Raised in a loader's worker, it would reach the user wrapped in a traceback."""
         try:
             with host_generators_restored():
-                return self._part(step)
+                return self._piece(*divmod(item, self._pieces_per_step))
         except InputError as error:
             return InputError(str(error))
 
     def _new_workers(self, steps: int, hurried: Callable[[], bool] = lambda: False) -> Workers:
         patience = _SHARE_OF_THE_TIMEOUT * self.grid.world.timeout.total_seconds()
-        return Workers(self, min(self.workers, steps), self.grid.device.type == "cuda", patience, hurried)
+        count = min(self.workers, steps * self._pieces_per_step)
+        return Workers(self, count, self.grid.device.type == "cuda", patience, hurried)
 
     def _spans(self, step: int) -> tuple[range, range]:
         """The row's positions in the global batch; and those that it decodes, with the partners at its edges."""
@@ -152,25 +168,30 @@ class Batches(Dataset[_Part | InputError]):
             return share, share
         return share, range(share.start // 2 * 2, min(size, share.stop + share.stop % 2))
 
-    def _on_device(self, step: int, part: _Part, waited: float) -> Batch:
-        (share, decoded), device = self._spans(step), self.grid.device
-        inputs, packed = (
-            self.grid.column_axis.gather(tensor.to(device, non_blocking=True), len(decoded), dim=0)
-            for tensor in (part.inputs, part.packed)
-        )
-        targets = unpack(packed, part.fields)
+    def _on_device(self, step: int, pieces: list[_Piece], waited: float) -> Batch:
+        share, decoded = self._spans(step)
+        inputs = self._gathered([piece.inputs for piece in pieces], len(decoded))
+        targets = unpack(self._gathered([piece.packed for piece in pieces], len(decoded)), pieces[0].fields)
         valid = targets.pop(_VALID)
-        drawn = {name: tensor.to(device, non_blocking=True) for name, tensor in part.drawn.items()}
-        inputs, targets = self.finishing.finish(inputs, targets, valid, drawn)
+        drawn = {name: tensor.to(self.grid.device, non_blocking=True) for name, tensor in pieces[0].drawn.items()}
+        inputs, targets = self.finishing.finish(inputs, targets, valid, drawn, decoded.start)
         own = slice(share.start - decoded.start, share.stop - decoded.start)
         targets = {name: target[own] for name, target in targets.items()}
         size = self.order.batch_length(step)
-        return Batch(inputs[own], targets, valid[own], self.training, step, share.start, size, part.damaged, waited)
+        damaged = [damage for piece in pieces for damage in piece.damaged]
+        return Batch(inputs[own], targets, valid[own], self.training, step, share.start, size, damaged, waited)
 
-    def _part(self, step: int) -> _Part:
+    def _gathered(self, pieces: list[Tensor], samples: int) -> Tensor:
+        """Copies this column's pieces to the device, and all-gathers the row's samples."""
+        copies = [piece.to(self.grid.device, non_blocking=True) for piece in pieces]
+        return self.grid.column_axis.gather(copies[0] if len(copies) == 1 else torch.cat(copies), samples, dim=0)
+
+    def _piece(self, step: int, number: int) -> _Piece:
         batch, (share, decoded) = self.order.batch(step), self._spans(step)
         part = self.grid.column_axis.span(len(decoded))
-        positions, blank_input = decoded[part.start : part.stop], self.blank[0]
+        length = math.ceil(len(part) / self._pieces_per_step)
+        positions = decoded[part.start : part.stop][number * length : (number + 1) * length]
+        blank_input = self.blank[0]
         blank_targets = self.blank[1] | {
             name: torch.zeros_like(t) for name, t in self.finishing.draw_for_sample().items()
         }
@@ -188,7 +209,8 @@ class Batches(Dataset[_Part | InputError]):
                 each[row], is_read[row] = targets | self.finishing.draw_for_sample(), True
         targets = {name: _stacked([one[name] for one in each], blank) for name, blank in blank_targets.items()}
         packed, fields = pack(targets | {_VALID: torch.tensor(is_read, dtype=torch.bool)})
-        return _Part(inputs, packed, fields, self.finishing.draw_for_step(step), damaged)
+        drawn = self.finishing.draw_for_step(step, decoded) if number == 0 else {}
+        return _Piece(inputs, packed, fields, drawn, damaged)
 
     def _sample_tried_twice(self, step: int, index: int, repeat: int) -> tuple[Tensor, Targets]:
         """A read error may pass."""

@@ -10,26 +10,26 @@ from contextlib import closing
 from multiprocessing.process import BaseProcess
 from typing import Any
 
-import joblib
 from torch.utils.data import DataLoader, Dataset
 
 from ...models.parallel.torch_internals import loader_timeout, loader_workers
 from ..signals import STOP_SIGNALS, when_parent_dies
 from .worker_guard import POLL_SECONDS, WorkerGuard
 
-_MOST_BY_DEFAULT = 32  # each holds two batches in shared memory
+_MOST_BY_DEFAULT = 32
+_ITEMS_PER_WORKER = 2  # that a DataLoader keeps under way
+_BYTES_UNDER_WAY = 2**30  # for all of a loader's workers. They are held in shared memory, and then pinned.
 
 
-def cores_of_the_job() -> int:
-    """On this node: within its affinity, its container's quota and what SLURM gave it."""
-    given = os.environ.get("SLURM_CPUS_ON_NODE", "")
-    return min(joblib.cpu_count(), int(given)) if given.isdecimal() else joblib.cpu_count()
+def default_workers(cores: int, sample_bytes: int) -> int:
+    """Returns one for each of a rank's cores, less one for the rank itself from three up. Huge samples get fewer."""
+    affordable = max(1, _BYTES_UNDER_WAY // (_ITEMS_PER_WORKER * sample_bytes))
+    return min(_MOST_BY_DEFAULT, affordable, cores - 1 if cores > 2 else cores)
 
 
-def default_workers() -> int:
-    """A rank's share of the cores, of which it keeps one for itself if it has more than two."""
-    share = cores_of_the_job() // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    return min(_MOST_BY_DEFAULT, share - 1 if share > 2 else share)
+def samples_per_item(workers: int, sample_bytes: int) -> int:
+    """Returns how many samples a worker may deliver at once, so that the bytes under way stay within their limit."""
+    return max(1, _BYTES_UNDER_WAY // (_ITEMS_PER_WORKER * max(1, workers) * sample_bytes))
 
 
 class Workers:

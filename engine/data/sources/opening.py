@@ -101,7 +101,7 @@ def _within_limits(splits: Splits, data: DataConfig) -> Splits:
     origins, shards = list(splits.origins), splits.shards
     for place, (kept, whole, key) in enumerate([(train, splits.train, "train"), (val, splits.val, "val")]):
         if kept is not whole:
-            chosen = f"a fixed sample of {len(whole):,} (data.max_{key}_samples)"
+            chosen = f"a fixed sample out of {len(whole):,} (data.max_{key}_samples)"
             origins[place] = f"{chosen}, from {origins[place]}" if origins[place] else chosen
     if shards is not None and train is not splits.train and isinstance(train, Chosen):
         shards = shards[train.indices]

@@ -33,7 +33,8 @@ def test_all_splits_share_one_class_list_which_the_weights_keep(tmp_path):
         tmp_path / "data", {"Train/1": 2, "Train/2/deep/er": 2, "Train/10": 2, "valid/1": 1, "valid/10": 1}
     )
     splits = opened(source="folder", root=root)
-    assert splits.classes == ["1", "2", "10"] and len(splits.train) == 6
+    assert splits.classes == ["1", "2", "10"]
+    assert len(splits.train) == 6
     assert listing(splits.val) == [("0.png", 0), ("0.png", 2)]
     train(tmp_path / "run", f"data.source=folder data.root={root}")
     assert load_model(tmp_path / "run/model.safetensors")[1].class_names == ["1", "2", "10"]
@@ -51,7 +52,8 @@ def test_litter_is_ignored_and_an_empty_class_is_named(tmp_path):
         (tmp_path / name).write_bytes(b"litter")
     (tmp_path / "a/loop").symlink_to(tmp_path / "a")
     splits = opened(source="folder", root=tmp_path)
-    assert splits.classes == ["a", "b"] and [label for _, label in listing(splits.val)] == [0, 1, 1]
+    assert splits.classes == ["a", "b"]
+    assert [label for _, label in listing(splits.val)] == [0, 1, 1]
     assert len(set(listing(splits.train)) | set(listing(splits.val))) == len(splits.train) + 3 == 30
     (tmp_path / "c").mkdir()
     with pytest.raises(InputError, match="no usable file is in the class c"):
@@ -190,7 +192,8 @@ def test_a_users_dataset_is_seeded_for_each_sample(tmp_path):
     (tmp_path / "own.py").write_text(OWN_DATASET)
     for name, settings in (("a", ""), ("b", "data.workers=2")):
         train(tmp_path / name, settings, name=str(tmp_path / "own.py"))
-    assert losses(tmp_path / "a") == losses(tmp_path / "b") and metrics(tmp_path / "a")[-1]["val_samples"] == 2
+    assert losses(tmp_path / "a") == losses(tmp_path / "b")
+    assert metrics(tmp_path / "a")[-1]["val_samples"] == 2
     bad = {"source": "custom", "train": [(torch.zeros(3, 8, 8), 5)], "classes": ["a", "b"]}
     with pytest.raises(InputError, match="has the label 5"):
         train(tmp_path / "c", data=bad)
@@ -202,23 +205,24 @@ def test_eval_and_predict_on_a_run(tmp_path, capsys):
     last = metrics(tmp_path / "run")[-1]
     for flags, key in (([], "val_loss"), (["--ema"], "val_ema_loss")):
         status, output, _ = cli(capsys, "eval", tmp_path / "run", *flags)
-        assert status == 0 and f"loss {last[key]:.4f}  (6 samples)" in output and "b,c" in output
+        assert status == 0
+        assert f"loss {last[key]:.4f}  (6 samples)" in output
+        assert "b,c" in output
     assert "(20 samples)" in cli(capsys, "eval", tmp_path / "run", "--best", "--data", root)[1]
 
     assert cli(capsys, "predict", tmp_path / "run", root, "--output", tmp_path / "labels.csv")[0] == 0
     header, *rows = (tmp_path / "labels.csv").read_text().splitlines()
-    assert header == "path,label,probability,label_2,probability_2" and len(rows) == 20
+    assert header == "path,label,probability,label_2,probability_2"
+    assert len(rows) == 20
     assert all(",'=cmd()," in row and ',"b,c",' in row for row in rows)
     with redirect_stdout(io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True)) as terminal:
         cli(capsys, "predict", tmp_path / "run", (root / "b,c/1.png").rename(root / "b,c/café.png"))
     assert b"caf\\xe9.png" in terminal.buffer.getvalue()
     (root / "b,c/0.png").write_bytes(b"text")
     status, _, errors = cli(capsys, "predict", tmp_path / "run", root, "--output", tmp_path / "labels.csv")
-    assert (
-        status == 1
-        and "0.png is not an image" in errors
-        and len((tmp_path / "labels.csv").read_text().splitlines()) == 21
-    )
+    assert status == 1
+    assert "0.png is not an image" in errors
+    assert len((tmp_path / "labels.csv").read_text().splitlines()) == 21
 
 
 def test_a_class_called_train_and_an_unlabelled_test_folder(tmp_path):

@@ -40,7 +40,8 @@ def test_bytes_paths_and_dicts_train_as_their_files_do(tmp_path, capsys, folder,
     train(tmp_path / "own", data=EVERYTHING | {"train": samples, "classes": ["owl", "tit"]})
     assert losses(tmp_path / "own") == losses(tmp_path / "files")
     status, _, errors = cli(capsys, "eval", tmp_path / "own")
-    assert status == 1 and "from the Python config that --config names" in errors
+    assert status == 1
+    assert "from the Python config that --config names" in errors
 
 
 def test_arrays_of_many_channels_get_one_range(tmp_path):

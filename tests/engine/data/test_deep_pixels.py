@@ -112,7 +112,8 @@ def test_the_same_pictures_train_alike_in_any_depth_and_the_weights_keep_the_ran
 def test_bands_are_standardised_and_statistics_may_be_in_the_files_units(tmp_path):
     settings = write_scans(tmp_path / "data", lambda values: (values * np.arange(1, 6) + 100).astype(np.uint16), 5)
     inputs = torch.cat([batch.inputs for batch in prepared(tmp_path / "run", settings).batches.one_epoch()])
-    assert inputs.mean((0, 2, 3)).abs().max() < 0.05 and (inputs.std((0, 2, 3)) - 1).abs().max() < 0.05
+    assert inputs.mean((0, 2, 3)).abs().max() < 0.05
+    assert (inputs.std((0, 2, 3)) - 1).abs().max() < 0.05
     experiment = prepared(
         tmp_path / "run", f"{settings} data.mean=500 data.std=200 train.shuffle=false data.val_fraction=0"
     )

@@ -2,6 +2,7 @@
 
 import json
 import os
+import socket
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,7 +17,7 @@ from tests.support.images import open_image
 from tests.support.reference import assert_equal
 from tests.support.runs import metrics, prepared, train
 from vit2d.engine.config import AugmentConfig, DataConfig
-from vit2d.engine.data import Transform, batches, transforms, workers
+from vit2d.engine.data import Transform, batches, cores, transforms, workers
 from vit2d.engine.training import loader_watch
 from vit2d.models import InputError
 from vit2d.models.architecture import Architecture
@@ -95,12 +96,51 @@ def test_workers_last_for_the_whole_run(tmp_path):
         assert len(set((tmp_path / split).read_text().split()) - {str(os.getpid())}) == 2
 
 
-@pytest.mark.parametrize(("cores", "slurm", "ranks", "expected"), [(128, "", 8, 15), (128, "24", 2, 11), (2, "", 4, 0)])
-def test_the_number_of_workers_follows_the_jobs_cores(monkeypatch, cores, slurm, ranks, expected):
-    monkeypatch.setattr(workers.joblib, "cpu_count", lambda: cores)
+@pytest.mark.parametrize(
+    ("cores_of_ranks", "quota", "slurm", "expected"),
+    [
+        ([range(128)] * 8, 128, "", 15),
+        ([range(128)] * 2, 128, "24", 11),
+        ([range(128)] * 2, 10, "", 4),
+        ([range(12 * rank, 12 * rank + 12) for rank in range(8)], 96, "96", 11),
+        ([range(48)] * 4 + [range(48, 96)] * 4, 96, "", 11),
+        ([range(2)] * 4, 2, "", 0),
+    ],
+    ids=["unbound", "SLURM", "a container", "bound to cores", "bound to sockets", "too few"],
+)
+def test_the_number_of_workers_follows_the_ranks_own_cores(monkeypatch, cores_of_ranks, quota, slurm, expected):
+    own = set(cores_of_ranks[0])
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: own)
+    monkeypatch.setattr(cores.joblib, "cpu_count", lambda: min(quota, len(own)))
     monkeypatch.setenv("SLURM_CPUS_ON_NODE", slurm)
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
-    assert workers.default_workers() == expected
+    answers = [(socket.gethostname(), set(some)) for some in cores_of_ranks] + [("another node", own)]
+    assert workers.default_workers(cores.cores_of_this_rank(SimpleNamespace(collect=lambda _: answers)), 1) == expected
+
+
+def test_a_large_batch_travels_in_pieces_and_arrives_the_same(tmp_path, monkeypatch):
+    settings = "data.workers=2 augment.crop=resized augment.mixup=0.5 augment.random_erasing=0.5"
+    whole = prepared(tmp_path, settings).batches
+    monkeypatch.setattr(workers, "_BYTES_UNDER_WAY", 2500)  # for two items of each of two workers
+    in_pieces = prepared(tmp_path, settings).batches
+    assert max(in_pieces[item].inputs.nbytes for item in range(3, 9)) <= 2500 / 4 < whole[1].inputs.nbytes
+    for found, expected in zip(in_pieces.between(3, 6), whole.between(3, 6), strict=True):
+        assert_equal((found.inputs, found.targets), (expected.inputs, expected.targets), 0)
+
+
+def mixed_share(output):
+    (batch,) = prepared(output, "data.max_train_samples=200 train.batch_size=150 augment.mixup=8").batches.between(1, 1)
+    return batch.inputs, batch.targets["own_weight"]
+
+
+def test_every_64_positions_have_a_mix_of_their_own_on_any_grid(ranks, tmp_path):
+    inputs, weights = mixed_share(tmp_path)
+    assert weights.unique_consecutive(return_counts=True)[1].tolist() == [64, 64, 22]
+    (plain,) = prepared(tmp_path, "data.max_train_samples=200 train.batch_size=150").batches.between(1, 1)
+    partners = plain.inputs[torch.arange(150) ^ 1]
+    assert_equal(inputs, partners.lerp(plain.inputs, weights.float().view(-1, 1, 1, 1)), 1e-5)
+    assert_equal(
+        [torch.cat(parts) for parts in zip(*ranks(2, mixed_share, tmp_path), strict=True)], [inputs, weights], 0
+    )
 
 
 def test_the_wait_is_logged_and_a_few_steps_are_traced(tmp_path):
@@ -116,13 +156,13 @@ def test_a_wait_counts_in_the_step_that_it_held_up(tmp_path, monkeypatch):
     """Step 3's samples are fetched before step 2 starts. On a made-up clock, only they take time."""
     loader, now = prepared(tmp_path).batches, [0]
     monkeypatch.setattr(batches, "time", SimpleNamespace(perf_counter=lambda: now[0]))
-    part = loader._part
+    piece = loader._piece
 
-    def slow_at_step_3(step):
+    def slow_at_step_3(step, number):
         now[0] += 7 if step == 3 else 0
-        return part(step)
+        return piece(step, number)
 
-    loader._part = slow_at_step_3
+    loader._piece = slow_at_step_3
     assert [batch.waited for batch in loader.between(1, 4)] == [0, 7, 0, 0]
 
 

@@ -7,6 +7,7 @@ import pytest
 import torch
 from PIL import Image, ImageOps
 
+from tests.support.images import open_image
 from tests.support.tasks import write_masks
 from vit2d.engine.config import AugmentConfig, DataConfig
 from vit2d.engine.data import IGNORED, MaskTransform, Windows, open_data
@@ -114,12 +115,19 @@ def test_other_layouts_of_folders(tmp_path):
 
 def test_a_turned_photograph_matches_a_mask_drawn_on_it_upright(tmp_path):
     write_masks(tmp_path, 1, (8, 12))
+    upright = np.zeros((8, 12), np.uint8)
+    upright[:4, :4] = 1
+    stored = Image.fromarray(255 * np.rot90(upright)).convert("RGB")  # a viewer turns it back, clockwise
     exif = Image.Exif()
     exif[0x0112] = 6
     for split, ending in (("train", "jpg"), ("val", "tif")):
         (tmp_path / split / "images/0.png").unlink()
-        Image.new("RGB", (8, 12)).save(tmp_path / split / f"images/0.{ending}", exif=exif)
-    assert decoded(opened(tmp_path)).shape == (8, 12)
+        stored.save(tmp_path / split / f"images/0.{ending}", exif=exif)
+        Image.fromarray(upright).save(tmp_path / split / "masks/0.png")
+    splits = opened(tmp_path)
+    for file, mask in (splits.train[0], splits.val[0]):
+        is_white = np.asarray(open_image(file, 1000).convert("L")) > 127
+        assert np.array_equal(is_white, as_mask(mask, 2, 0))
 
 
 def overwrite(name, pixels):
@@ -166,7 +174,8 @@ def test_missing_and_damaged_masks_can_be_skipped(tmp_path):
     (tmp_path / "train/masks/0.png").unlink()
     (tmp_path / "train/masks/1.png").write_bytes(b"")
     splits = opened(tmp_path, skip_damaged=True)
-    assert len(splits.train) == 4 and sum(note.startswith("skipped: ") for note in splits.notes) == 2
+    assert len(splits.train) == 4
+    assert sum(note.startswith("skipped: ") for note in splits.notes) == 2
 
 
 def transform(resizes=False, augment=None):
@@ -194,7 +203,8 @@ def test_an_image_and_its_mask_are_augmented_alike(resizes, crop):
         seen |= set(moved.unique().tolist())
     # Pillow and torch break ties differently when they resize.
     assert np.mean(agreeing) > (0.9 if resizes or crop == "resized" else 0.9999)
-    assert 0 not in seen and (IGNORED in seen) == (crop == "padded" or not resizes)
+    assert 0 not in seen
+    assert (IGNORED in seen) == (crop == "padded" or not resizes)
 
 
 def test_windows_cover_each_pixel_once():

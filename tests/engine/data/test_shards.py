@@ -9,7 +9,7 @@ import pytest
 import webdataset
 
 from tests.support.images import open_image
-from tests.support.runs import cli, losses, metrics, prepared, train
+from tests.support.runs import cli, losses, prepared, train
 from tests.support.shards import encoded, noise, write_tar
 from vit2d.engine.config import DataConfig
 from vit2d.engine.data import Order, open_data
@@ -42,7 +42,8 @@ def test_every_kind_of_label_is_what_webdataset_reads(tmp_path):
     assert {len(splits.train) for splits in ours.values()} == {len(theirs)} == {37}
     for index, sample in enumerate(theirs):
         file, label = ours["class"].train[index]
-        assert np.array_equal(open_image(file, 100), sample["png"]) and label == sample["cls"]
+        assert np.array_equal(open_image(file, 100), sample["png"])
+        assert label == sample["cls"]
         assert ours["tags"].train[index][1].tolist() == [tag in sample["json"]["tags"] for tag in ("even", "late")]
         assert np.array_equal(as_mask(ours["mask"].train[index][1], 2, index), sample["mask.png"][..., 0])
         assert ages[index][1].tolist() == [sample["json"]["age"]]
@@ -58,9 +59,13 @@ def test_a_run_resumes_mid_epoch_on_another_grid_and_sees_each_sample_once(ranks
     first, second = (
         [index for step in steps for index, _ in order.batch(step)] for steps in (range(1, 6), range(6, 11))
     )
-    assert sorted(first) == sorted(second) == list(range(33)) and first != second and order.shards is not None
+    assert sorted(first) == sorted(second) == list(range(33))
+    assert first != second
+    assert order.shards is not None
     status, output, said = cli(capsys, "eval", tmp_path / "whole", "--data", f"{tmp_path}/train-{{002..003}}.tar")
-    assert status == 0 and "(17 samples)" in output and "Scoring 17 samples: all of 2 shards" in said
+    assert status == 0
+    assert "(17 samples)" in output
+    assert "Scoring 17 samples: all of 2 shards" in said
 
 
 def resume(output, settings):
@@ -71,7 +76,8 @@ def test_a_batch_comes_from_few_shards_and_an_epoch_takes_them_in_a_new_order():
     shards = np.arange(200_000) // 500
     order = Order(len(shards), 256, seed=1, shuffle=True, shards=shards)
     touched = [{shards[index] for index, _ in order.batch(step)} for step in (100, 100 + order.steps_per_epoch)]
-    assert all(3 <= len(some) <= 6 for some in touched) and touched[0] != touched[1]
+    assert all(3 <= len(some) <= 6 for some in touched)
+    assert touched[0] != touched[1]
 
 
 def test_shards_that_are_sorted_by_class_are_shuffled_as_a_whole(tmp_path):
@@ -81,11 +87,24 @@ def test_shards_that_are_sorted_by_class_are_shuffled_as_a_whole(tmp_path):
     assert "sorted by class" in (tmp_path / "run/train.log").read_text()
 
 
-@pytest.mark.parametrize("task", ["multilabel", "regression data.columns.label=age", "segmentation", "mae"])
-def test_every_task_trains_on_shards(tmp_path, task):
-    settings = f"data.source=shards data.root={write_shards(tmp_path)} train.label_smoothing=0 task.name={task}"
-    train(tmp_path / "run", f"{settings} train.epochs=1")
-    assert metrics(tmp_path / "run")[-1]["val_samples"] == 4
+@pytest.mark.parametrize(
+    ("task", "kind"), [("multilabel", "tags"), ("regression", "numbers"), ("segmentation", "mask"), ("mae", "none")]
+)
+def test_every_task_learns_from_shards_what_it_does_from_the_same_samples_in_memory(tmp_path, task, kind):
+    pictures = [noise(n) for n in range(37)]
+    labels = {
+        "tags": [np.array([n % 2 == 0, n > 20]) for n in range(37)],
+        "numbers": [np.array([n / 2]) for n in range(37)],
+        "mask": [(picture[..., 0] > 99).astype(np.uint8) for picture in pictures],
+    }
+    names = {"tags": ["even", "late"], "numbers": ["age"], "mask": ["0", "1"], "none": []}[kind]
+    samples = pictures if kind == "none" else list(zip(pictures, labels[kind], strict=True))
+    settings = f"task.name={task} train.label_smoothing=0 train.epochs=1 train.shuffle=false data.val_fraction=0"
+    settings += " data.max_train_samples=null data.mean=0.5 data.std=0.25"
+    column = "data.columns.label=age" if kind == "numbers" else ""
+    train(tmp_path / "shards", f"{settings} data.source=shards data.root={write_shards(tmp_path)} {column}")
+    train(tmp_path / "memory", settings, data={"source": "custom", "train": samples, "classes": names})
+    assert losses(tmp_path / "shards") == pytest.approx(losses(tmp_path / "memory"), rel=1e-6)
 
 
 def test_the_index_is_kept_until_a_shard_changes(tmp_path, monkeypatch):

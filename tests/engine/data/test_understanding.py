@@ -95,7 +95,8 @@ def test_no_file_is_in_two_splits(listed, tmp_path):
         "".join(f"{name}.jpg,owl\n" for name in ["a", "b", "c", "d", "./a", "b", "c", "d"]), val_fraction=0.5
     )
     train, val = (set(table_of(splits, samples)) for samples in (splits.train, splits.val))
-    assert len(train) == len(val) == 2 and not train & val
+    assert len(train) == len(val) == 2
+    assert not train & val
 
     text = "file,label,split\na.jpg,owl,train\nb.jpg,tit,Train\nc.jpg,owl,test\nd.jpg,tit,val\na.jpg,owl,val\n"
     splits = listed(text)
@@ -126,11 +127,10 @@ LABELS = ["owl", "blue tit", "crane, bird", 'the "big" one', "caf\u00e9", "a;b c
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_a_list_in_any_ordinary_dialect_gives_its_table_or_a_message(tmp_path, seed):
+def test_a_list_in_any_ordinary_dialect_gives_its_table(tmp_path, seed):
     draw, names = random.Random(seed), ["a.jpg", "b c.jpg", "d,e.png", "\u00e9.JPG", "0.png", "f;g.jpg", "h.jpeg"]
     for name in names:
         (tmp_path / name).touch()
-    understood = 0
     for _ in range(25):
         table = [(name, draw.choice(LABELS)) for name in draw.sample(names, draw.randint(2, len(names)))]
         header = [(draw.choice(["path", "File Name", "image"]), draw.choice(["label", "Class", "species"]))]
@@ -145,15 +145,11 @@ def test_a_list_in_any_ordinary_dialect_gives_its_table_or_a_message(tmp_path, s
                 file, delimiter=draw.choice(",;\t| "), lineterminator=draw.choice(["\n", "\r\n", "\r"]), quoting=quoting
             ).writerows(rows)
             file.write(draw.choice(["", "\n", "\n\n"]))
-        try:
-            splits = opened(source="list", root=tmp_path, val_fraction=0)
-        except InputError:
-            continue
-        if "passed over as comments: line" in "".join(splits.notes):
+        splits = opened(source="list", root=tmp_path, val_fraction=0)
+        if quoting == csv.QUOTE_MINIMAL and any(row[0] == "#1" for row in rows):  # those lines are comments
             table = [row for row in table if row[1] != "#1"]
+            assert "passed over as comments: line" in "".join(splits.notes)
         assert table_of(splits, splits.train) == table, (tmp_path / "train.csv").read_bytes()
-        understood += 1
-    assert understood >= 20
 
 
 def test_the_data_command_says_what_was_understood_names_damage_and_draws(tmp_path, capsys):
@@ -170,13 +166,18 @@ def test_the_data_command_says_what_was_understood_names_damage_and_draws(tmp_pa
         "--check",
     ]
     status, output, _ = cli(capsys, *options, "--sheet", tmp_path / "sheet.png")
-    assert status == 0 and "$t_i^t$ (18), owl (20)" in output and "1 .txt" in output
-    assert f"validation: {root}/val" in output and "0 of 40 samples" in output
+    assert status == 0
+    assert "$t_i^t$ (18), owl (20)" in output
+    assert "1 .txt" in output
+    assert f"validation: {root}/val" in output
+    assert "0 of 40 samples" in output
     assert (tmp_path / "sheet.png").read_bytes().startswith(b"\x89PNG")
     for name in ("train/owl/19.png", "val/owl/0.png"):
         (root / name).write_bytes((root / name).read_bytes()[:100])
     status, output, _ = cli(capsys, *options)
-    assert status == 1 and "19.png cannot be read" in output and "2 of 40 samples" in output
+    assert status == 1
+    assert "19.png cannot be read" in output
+    assert "2 of 40 samples" in output
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,8 @@ def test_clips_are_the_frames_asked_for(tmp_path, name):
             .tolist()
         )
 
-    assert numbers(4, 3, False) == [10, 13, 16, 19] and numbers(3, 20, False) == [0, 20, 29]
+    assert numbers(4, 3, False) == [10, 13, 16, 19]
+    assert numbers(3, 20, False) == [0, 20, 29]
     for seed in range(8):
         random.seed(seed)
         start = random.Random(seed).randint(0, 27)
