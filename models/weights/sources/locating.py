@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 import timm
-from huggingface_hub import snapshot_download
 
 from ...errors import InputError, some_of
 from ..contents import Source
 from .checkpoint_format import MANIFEST, METADATA, Checkpoint, best_of, whole_checkpoints
 from .files import SUFFIXES, open_file, open_index, read_json, unwrap
+from .hub import download
 from .rank_files import RANK_FILE, open_rank_files
 
 
@@ -55,7 +55,7 @@ def find(source: str | os.PathLike[str]) -> Found:
     name, path = str(source), Path(source).expanduser()
     if not path.exists():
         repository, revision = _hub_id(name)
-        folder = _download(name, repository, revision)
+        folder = download(name, repository, revision)
         # A snapshot's folder is named after its commit.
         return Found(name, folder, f"hf-hub:{repository}@{folder.name}", is_from_hub=True)
     last = next(whole_checkpoints(path / "checkpoints" if (path / "checkpoints").is_dir() else path), None)
@@ -102,19 +102,6 @@ def _weights_file(folder: Path) -> Path:
     if len(files) > 1:
         raise InputError(f"{folder} holds several weight files. Name one: {some_of([path.name for path in files])}")
     return files[0]
-
-
-def _download(name: str, repository: str, revision: str | None) -> Path:
-    try:
-        for weights in ("model*.safetensors", "pytorch_model*.bin"):
-            patterns = ["*.json", "*.txt", "*.model", weights]
-            folder = Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
-            if any(folder.glob(weights)):
-                return folder
-    except Exception as error:  # the client raises its own, its HTTP library's and the system's errors
-        cause = str(error).strip().splitlines()[0]
-        raise InputError(f"'{name}' is not a local path, and Hugging Face did not give it: {cause}") from None
-    raise InputError(f"the Hugging Face repository {repository} has no model.safetensors or pytorch_model.bin")
 
 
 def _hub_id(name: str) -> tuple[str, str | None]:

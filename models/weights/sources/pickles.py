@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from ...errors import InputError
+from .legacy_pickles import load_legacy
 
 _PATHS = ("Path", "PosixPath", "WindowsPath", "PurePath", "PurePosixPath", "PureWindowsPath")
 # What training scripts save beside their weights. None of these is imported or called.
@@ -24,7 +25,7 @@ _PASSED_OVER = (
     "types.SimpleNamespace",
 )
 _OTHER_ARCHIVES = {
-    "constants.pkl": "a TorchScript program. Load it with torch.jit.load if you trust it, and save its state dict",
+    "constants.pkl": "a TorchScript program. If you trust it, load it in an older torch, and save its state dict",
     ".npy": "a NumPy archive. timm loads JAX's ViTs from those, and can save them as a state dict",
 }
 
@@ -38,13 +39,14 @@ class _PassedOver:
 
 
 def unpickle_tensors(path: Path) -> Any:
+    allowed = {"argparse.Namespace": argparse.Namespace} | dict.fromkeys(_PASSED_OVER, _PassedOver)
     try:
-        is_archive = zipfile.is_zipfile(path)
-        if is_archive:
-            _refuse_other_archives(path)
-        allowed: list[Any] = [argparse.Namespace, *((_PassedOver, name) for name in _PASSED_OVER)]
-        with torch.serialization.safe_globals(allowed), warnings.catch_warnings(action="ignore"):
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=is_archive)
+        if not zipfile.is_zipfile(path):
+            return load_legacy(path, allowed)
+        _refuse_other_archives(path)
+        by_name: list[Any] = [(kind, name) for name, kind in allowed.items()]
+        with torch.serialization.safe_globals(by_name), warnings.catch_warnings(action="ignore"):
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except InputError:
         raise
     except (
@@ -55,6 +57,10 @@ def unpickle_tensors(path: Path) -> Any:
         OSError,
         LookupError,
         ValueError,
+        TypeError,
+        AttributeError,
+        OverflowError,
+        MemoryError,
     ) as error:
         raise InputError(f"{path} {_cause(str(error))}") from None
 

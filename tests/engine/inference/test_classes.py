@@ -36,7 +36,8 @@ def test_an_assumed_order_is_stated_and_can_be_chosen(tmp_path, capsys):
     root = write_images(tmp_path / "data", dict.fromkeys(["B10", "B2", "B3", "a", "c"], 1))
     always(tmp_path / "w", 1, 5)
     found, notes = right_classes(capsys, tmp_path)
-    assert found == ["B3"] and "matched by order: B2, B3, B10, a, c" in notes
+    assert found == ["B3"]
+    assert "matched by order: B2, B3, B10, a, c" in notes
     in_timm = {index: name for name, index in ImageDataset(str(root)).reader.class_to_idx.items()}
     assert right_classes(capsys, tmp_path, "--set", "model.class_order=timm")[0] == [in_timm[1]]
     always(tmp_path / "w", 0, 5)
@@ -48,7 +49,8 @@ def test_some_of_imagenets_ids(tmp_path, capsys):
     write_images(tmp_path / "data", {"n01443537": 1, "n02102040": 1})
     always(tmp_path / "w", 217, 1000)
     found, notes = right_classes(capsys, tmp_path)
-    assert found == ["n02102040"] and "imagenet-1k" in notes
+    assert found == ["n02102040"]
+    assert "imagenet-1k" in notes
 
 
 def test_two_classes_of_one_name_are_not_guessed(tmp_path, capsys):
@@ -97,7 +99,7 @@ def test_one_logit_is_a_sigmoid(tmp_path, capsys):
 
 
 def hub_calls_of_eval(folder):
-    with patch.object(locating, "snapshot_download", return_value=folder / "w") as download:
+    with patch.object(locating, "download", return_value=folder / "w") as download:
         command("eval", "someone/model", "--data", folder / "data", "--output", folder / "scores.json")
     return download.call_count
 
@@ -106,4 +108,6 @@ def test_only_the_first_rank_asks_the_hub(ranks, tmp_path):
     always(tmp_path / "w", 1, 2, ["a", "b"])
     write_images(tmp_path / "data", {"a": 1, "b": 3})
     first, *others = ranks(4, hub_calls_of_eval, tmp_path)
-    assert first and not any(others) and json.loads((tmp_path / "scores.json").read_text())["top1"] == 75
+    assert first
+    assert not any(others)
+    assert json.loads((tmp_path / "scores.json").read_text())["top1"] == 75

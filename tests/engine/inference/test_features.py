@@ -51,7 +51,9 @@ def test_a_failed_embed_leaves_the_earlier_file(tmp_path, capsys, reference):
     (root / "a/broken.png").write_text("no picture")
     (tmp_path / "x.npz").write_text("earlier")
     status, _, errors = cli(capsys, "embed", tmp_path / "weights", root, "--output", tmp_path / "x.npz")
-    assert status and "broken.png" in errors and (tmp_path / "x.npz").read_text() == "earlier"
+    assert status
+    assert "broken.png" in errors
+    assert (tmp_path / "x.npz").read_text() == "earlier"
     assert "ends in .npz" in cli(capsys, "embed", tmp_path / "weights", root, "--output", tmp_path / "x.csv")[2]
 
 
@@ -80,4 +82,5 @@ def test_nearest_neighbours_equal_scikit_learns(ranks, tmp_path, reference, proc
     right = classifier.predict(asked) == true
     assert [line["top1"] for line in scores["classes"]] == pytest.approx([100 * right[true == c].mean() for c in "abc"])
     auc = roc_auc_score(true, classifier.predict_proba(asked), multi_class="ovr")
-    assert scores["samples"] == 27 and scores["auc"] == pytest.approx(100 * auc, abs=0.3)
+    assert scores["samples"] == 27
+    assert scores["auc"] == pytest.approx(100 * auc, abs=0.3)

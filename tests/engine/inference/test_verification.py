@@ -16,8 +16,11 @@ def verify_on_2x2(settings):
 @pytest.mark.parametrize(("precision", "least", "most"), [("fp32", 1e-8, 1e-5), ("bf16", 1e-3, 5e-2)])
 def test_it_checks_float64_and_the_configs_precision(ranks, precision, least, most):
     verdict = ranks(4, verify_on_2x2, f"train.precision={precision}")[3]
-    assert verdict.passed and verdict.grid == "2x2" and 0 < verdict.exact.gradients < 1e-12
-    assert verdict.configured.title == precision and least < verdict.configured.gradients < most
+    assert verdict.passed
+    assert verdict.grid == "2x2"
+    assert 0 < verdict.exact.gradients < 1e-12
+    assert verdict.configured.title == precision
+    assert least < verdict.configured.gradients < most
 
 
 @pytest.mark.parametrize(
@@ -35,4 +38,5 @@ def test_it_fails_for_a_broken_layer(capsys, monkeypatch, is_broken, settings, f
     with torch.compiler.set_stance(force_backend="eager"):
         status, output, _ = cli(capsys, "verify", "--config", "quickstart.yaml", *settings)
     torch.compiler.reset()
-    assert status == 1 and output.count("FAILED") == failing, output
+    assert status == 1, output
+    assert output.count("FAILED") == failing, output

@@ -26,7 +26,8 @@ REFUSED = {
 def test_all_but_the_refused_give_timms_output():
     names = architectures(["vision_transformer", "eva", "deit"])  # the others' stems are large, and all refused
     refusals = [refusal for refusal in map(outcome, names) if refusal]
-    assert len(names) - len(refusals) >= 206 and all("which vit2d's models do not" in text for text in refusals)
+    assert len(names) - len(refusals) >= 206
+    assert all("which vit2d's models do not" in text for text in refusals)
 
 
 @pytest.mark.parametrize("name", REFUSED)
@@ -36,7 +37,8 @@ def test_what_is_left_is_refused_by_name_also_from_bare_keys(tmp_path, capsys, n
     with pytest.raises(InputError, match=f"has {REFUSED[name]}"):
         load_model(tmp_path / "bare.pth")
     status, text, _ = cli(capsys, "inspect", tmp_path / "bare.pth")
-    assert status == 0 and f"loads         no: {tmp_path}/bare.pth has {REFUSED[name]}" in text
+    assert status == 0
+    assert f"loads         no: {tmp_path}/bare.pth has {REFUSED[name]}" in text
     assert "unused keys   none" not in text
 
 

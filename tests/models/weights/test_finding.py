@@ -2,6 +2,7 @@
 
 import argparse
 import datetime
+import os
 import pickle
 import zipfile
 from pathlib import Path
@@ -19,6 +20,7 @@ from tests.support.reference import AWKWARD, assert_equal, batch, randomised, ti
 from tests.support.runs import cli, write_images
 from vit2d.models import InputError, load_model
 from vit2d.models.weights.sources import locating
+from vit2d.models.weights.sources.pickles import unpickle_tensors
 
 IMAGES = batch(3)[0].float()
 
@@ -89,16 +91,39 @@ def test_a_head_of_several_layers_is_said_to_be_left_out(tmp_path, capsys):
     )
     assert "fc.0.bias, fc.1.weight, fc.1.bias and 1 more left out" in str(load_model(tmp_path / "w.pt")[1])
     status, _, errors = cli(capsys, "predict", tmp_path / "w.pt", write_images(tmp_path, {"a": 1}) / "a")
-    assert status and "one linear layer for a head, and it has fc." in errors
+    assert status
+    assert "one linear layer for a head, and it has fc." in errors
 
 
 @pytest.mark.parametrize("zipped", [True, False])
+@pytest.mark.core
 def test_harmless_objects_are_passed_over(tmp_path, zipped):
     reference = timm_model().float()
     others = {"best": np.mean([0.5, 1.0]), "curve": np.arange(3), "args": argparse.Namespace(out=Path("runs"))}
     others |= {"when": datetime.datetime(2020, 1, 2), "objects": np.array([1, "a"], dtype=object)}
     torch.save({"model": reference.state_dict(), **others}, tmp_path / "w.pth", _use_new_zipfile_serialization=zipped)
     assert_equal(output(tmp_path / "w.pth"), reference(IMAGES), 1e-5)
+
+
+class Harmful:
+    def __reduce__(self):
+        return os.mkdir, ("ran",)
+
+
+@pytest.mark.core
+def test_the_format_before_torch_1_6_is_read_without_running_code(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    whole = torch.arange(24.0).view(4, 6)
+    saved = {"view": whole[1:, ::2].T, "whole": nn.Parameter(whole), "half": whole.bfloat16(), "none": whole[:0].long()}
+    torch.save(saved, "old.pth", _use_new_zipfile_serialization=False)
+    assert_equal(unpickle_tensors(Path("old.pth")), saved, 0)
+    os.truncate("old.pth", Path("old.pth").stat().st_size - 1)
+    with pytest.raises(InputError, match="cut short"):
+        unpickle_tensors(Path("old.pth"))
+    torch.save({"x": Harmful()}, "bad.pth", _use_new_zipfile_serialization=False)
+    with pytest.raises(InputError, match=r"posix\.mkdir.*could run code"):
+        unpickle_tensors(Path("bad.pth"))
+    assert not Path("ran").exists()
 
 
 def test_sound_files_of_other_formats_are_not_called_damaged(tmp_path):
@@ -150,9 +175,7 @@ def test_apply_reads_a_picture_as_the_commands_do(tmp_path):
 def test_a_revision_goes_to_the_hub(tmp_path, monkeypatch):
     hub_folder(tmp_path)
     asked = []
-    monkeypatch.setattr(
-        locating, "snapshot_download", lambda name, revision, **_: asked.append((name, revision)) or tmp_path
-    )
+    monkeypatch.setattr(locating, "download", lambda _, name, revision: asked.append((name, revision)) or tmp_path)
     for name in ("org/name@refs/pr/2", "hf-hub:org/name@v1.0", "org/name"):
         load_model(name)
     assert asked == [("org/name", "refs/pr/2"), ("org/name", "v1.0"), ("org/name", None)]

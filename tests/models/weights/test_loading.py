@@ -132,18 +132,20 @@ def test_transformers_on_disk_and_in_memory(tmp_path):
     for source in (reference.state_dict(), tmp_path / "dinov2"):
         model, report = load_model(source, img_size=12, num_heads=3)
         assert_equal(model.forward_features(IMAGES), reference(IMAGES).last_hidden_state, 1e-5)
-    assert report.unused == ["embeddings.mask_token"] and "7x7 to 3x3" in report.adapted["pos_embed"]
+    assert report.unused == ["embeddings.mask_token"]
+    assert "7x7 to 3x3" in report.adapted["pos_embed"]
 
 
 def test_a_timm_name_leads_to_its_hub_repository(tmp_path, monkeypatch):
     name = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
     reference, asked = timm.create_model(name).eval(), []
     timm.models.save_for_hf(reference, str(tmp_path), safe_serialization=True)
-    monkeypatch.setattr(locating, "snapshot_download", lambda repository, **_: asked.append(repository) or tmp_path)
+    monkeypatch.setattr(locating, "download", lambda _, repository, __: asked.append(repository) or tmp_path)
     model, report = load_model(name)
     images = torch.randn(1, 3, 224, 224)
     assert_equal(model(images), reference(images), 1e-5)
-    assert asked == [f"timm/{name}"] and (report.preprocessing.mean, report.preprocessing.crop_pct) == ((0.5,) * 3, 0.9)
+    assert asked == [f"timm/{name}"]
+    assert (report.preprocessing.mean, report.preprocessing.crop_pct) == ((0.5,) * 3, 0.9)
 
 
 def test_new_size_and_classes(capsys):
@@ -155,7 +157,8 @@ def test_new_size_and_classes(capsys):
     assert_equal(found, expected | {"pos_embed": resample_abs_pos_embed(state["pos_embed"], [24, 24])}, 0)
     assert set(report.adapted) == {"pos_embed", "head.weight", "head.bias"}
     printed = capsys.readouterr().out
-    assert "14x14 to 24x24" in printed and "reset for 3 classes" in printed
+    assert "14x14 to 24x24" in printed
+    assert "reset for 3 classes" in printed
 
 
 def test_new_patch_size_and_channels():
@@ -203,7 +206,8 @@ def test_exports_load_in_timm_and_transformers(tmp_path, capsys, family):
     model, info = transformers.AutoModelForImageClassification.from_pretrained(
         tmp_path / "hf", output_loading_info=True
     )
-    assert not any(info.values()) and model.config.id2label[3] == "3"
+    assert not any(info.values())
+    assert model.config.id2label[3] == "3"
     assert_equal(model(pixels).logits.softmax(1)[0], expected, 1e-6)
     theirs = transformers.AutoImageProcessor.from_pretrained(tmp_path / "hf")(image, return_tensors="pt")[
         "pixel_values"

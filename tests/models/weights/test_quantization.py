@@ -62,7 +62,8 @@ def check_schemes(rows, cols):
             gradients(model), {k: p.grad for k, p in reference.named_parameters() if not is_quantized(k)}, 1e-5
         )
         codes = local(model.blocks[0].mlp.fc1.weight)
-        assert codes.element_size() == 1 and codes.numel() <= local(plain.blocks[0].mlp.fc1.weight).numel()
+        assert codes.element_size() == 1
+        assert codes.numel() <= local(plain.blocks[0].mlp.fc1.weight).numel()
         again = dequantize(model)
         assert all(parameter.requires_grad for parameter in again.parameters())
         assert_equal({slot.name: slot.read() for slot in slots(again)}, state, 1e-6)
@@ -97,6 +98,7 @@ def check_schemes(rows, cols):
 @pytest.mark.parametrize(
     ("rows", "cols"), [(1, 1), pytest.param(2, 2, marks=pytest.mark.slow), pytest.param(1, 4, marks=pytest.mark.slow)]
 )
+@pytest.mark.core
 def test_quantized_and_bf16_models_equal_timm_with_rounded_weights(ranks, rows, cols):
     ranks(rows * cols, check_schemes, rows, cols)
 

@@ -54,7 +54,8 @@ def test_it_loads_from_disk_and_memory_and_goes_back(tmp_path, capsys, name):
     assert status == 0, errors
     kind = hf.AutoModelForImageClassification if "classifier" in name else hf.AutoModel
     exported, info = kind.from_pretrained(tmp_path / "back", output_loading_info=True)
-    assert type(exported) is type(reference) and not any(info.values())
+    assert type(exported) is type(reference)
+    assert not any(info.values())
     assert_equal(answer(exported), wanted, 1e-5)
 
 

@@ -9,7 +9,8 @@ import torch
 from timm.layers import GluMlp, RotaryEmbeddingCat, RotaryEmbeddingDinoV3
 from timm.models.eva import Eva
 from timm.models.vision_transformer import VisionTransformer
-from torch import nn
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from ....errors import InputError
 
@@ -35,6 +36,15 @@ _REFUSED_LAYERS = {
 _DEEPEST = 128  # the keys tell the depth, so a file's own claim need not be built in full
 
 
+class _WithoutInitialValues(TorchFunctionMode):
+    """Skips the operators of timm's truncated normal. On the meta device they run in Python, and change nothing."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function in (Tensor.uniform_, Tensor.erfinv_, Tensor.mul_, Tensor.add_, Tensor.clamp_) and args[0].is_meta:
+            return args[0]
+        return function(*args, **kwargs or {})
+
+
 def outline_in_timm(name: str, arguments: Mapping[str, Any]) -> nn.Module:
     # Only the models' own arguments: others, such as checkpoint_path, would let a file direct create_model.
     known = {key for kind in (VisionTransformer, Eva) for key in inspect.signature(kind.__init__).parameters}
@@ -42,7 +52,7 @@ def outline_in_timm(name: str, arguments: Mapping[str, Any]) -> nn.Module:
         raise InputError(f"timm's {name} is built with '{unknown[0]}' here, which vit2d does not know")
     depth = {"depth": min(arguments["depth"], _DEEPEST)} if "depth" in arguments else {}
     try:
-        with torch.device("meta"):
+        with torch.device("meta"), _WithoutInitialValues():
             return timm.create_model(name, **{**arguments, **depth})
     except (AssertionError, RuntimeError, TypeError, KeyError, ZeroDivisionError) as error:
         raise InputError(f"timm cannot build {name} with the arguments in its config.json: {error!r}") from None
