@@ -9,6 +9,9 @@ from ...models.architecture import Architecture
 from ...models.preprocessing import Preprocessing
 from ...models.weights.sources.checkpoint_format import Checkpoint, checkpoint_folders
 from ..config import Config
+from ..messages import log
+
+_GAINED_BY_VIT_LARGE = ("drop_path_uniform", "no_embed_class")
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,7 @@ class EarlierRun:
     architecture: dict[str, Any]  # the fields that it took from its weights
     preprocessing: Preprocessing | None
     has_first_split_rules: bool
+    model_keys: dict[str, Any]  # that its config set
 
     @classmethod
     def find(cls, config: Config) -> "EarlierRun | None":
@@ -31,7 +35,17 @@ class EarlierRun:
             {name: described["architecture"].get(name, getattr(Architecture, name)) for name in taken},
             stored and Preprocessing(stored["mean"], stored["std"], value_range=stored.get("value_range")),
             "split_rules" not in manifest["facts"],
+            earlier,
         )
+
+    def with_own_recipe(self, config: Config) -> Config:
+        """Returns `config` without the keys that vit_large.yaml gained after this run began."""
+        if config.model.name != "vit_large_2d_patch16_224":
+            return config
+        gained = [key for key in _GAINED_BY_VIT_LARGE if getattr(config.model, key) and key not in self.model_keys]
+        for key in gained:
+            log.info(f"This run began without model.{key}, and goes on without it.")
+        return config.model_copy(update={"model": config.model.model_copy(update=dict.fromkeys(gained))})
 
 
 def _manifest(config: Config) -> dict[str, Any] | None:

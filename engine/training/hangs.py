@@ -2,10 +2,12 @@
 
 import faulthandler
 import re
+import sys
 import threading
 import time
 from contextlib import suppress
 from pathlib import Path
+from types import FrameType
 
 from ...models.errors import some_of
 from ...models.parallel import World
@@ -15,6 +17,7 @@ from ..messages import log
 # Shares of the timeout without progress. On GPUs, NCCL ends the process as soon as the whole has passed.
 _WRITES_AFTER, _JUDGES_AFTER = 0.8, 0.9
 _WAITING_CODE = re.compile(r"torch/distributed/|torch/cuda/|models/parallel/")
+_BACKWARD_CALL = "torch/autograd/graph.py"
 _REPORT = re.compile(r"Rank \d+ is (?P<state>waiting|not waiting) for others after (?P<batches>\d+) batches")
 
 
@@ -70,15 +73,22 @@ class HangWatch:
 
     def _write_stacks(self) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
-        with self._file(self._world.rank).open("a+") as file:
+        with self._file(self._world.rank).open("a") as file:
             faulthandler.dump_traceback(file, all_threads=True)
-            file.seek(0)
-            from_watched = file.read().partition(f"{self._watched:x}")[2]
-            callers = [name for name in re.findall(r'File "(.*)"', from_watched) if not name.endswith("torch/_ops.py")]
-            state = "waiting" if callers and _WAITING_CODE.search(callers[0]) else "not waiting"
+            state = "waiting" if self._is_waiting() else "not waiting"
             file.write(f"\nRank {self._world.rank} is {state} for others after {self._batches} batches\n")
         if self._world.device.type == "cuda" and self._world.size > 1:
             (self._folder / f"nccl-{self._world.rank}.json").write_bytes(nccl_flight_record())
+
+    def _is_waiting(self) -> bool:
+        """Tells by the innermost Python frame whether this rank waits for its peers or its device."""
+        frames = sys._current_frames()
+        innermost = [_innermost_file(frames[self._watched])]
+        if self._world.device.type == "cuda" and _BACKWARD_CALL in innermost[0]:
+            # On a GPU the backward pass runs in a thread that Python did not start. It has frames only in Python code.
+            started = {thread.ident for thread in threading.enumerate() if not thread.name.startswith("Dummy-")}
+            innermost = [_innermost_file(frame) for ident, frame in frames.items() if ident not in started]
+        return all(_WAITING_CODE.search(name) for name in innermost)
 
     def _report(self, rank: int) -> re.Match[str] | None:
         try:
@@ -88,3 +98,9 @@ class HangWatch:
 
     def _file(self, rank: int) -> Path:
         return self._folder / f"rank-{rank}.txt"
+
+
+def _innermost_file(frame: FrameType) -> str:
+    while frame.f_code.co_filename.endswith("torch/_ops.py") and frame.f_back is not None:
+        frame = frame.f_back
+    return frame.f_code.co_filename

@@ -8,8 +8,8 @@ from ..planning import Hardware, estimate_for, plan, recommend, size_text
 _CLEARLY_FASTER = 1.3
 
 
-def layout_lines(network: Network, as_configured: Config) -> list[tuple[str, str]]:
-    """Every rank calls this. Only rank 0's lines are complete."""
+def layout_lines(network: Network, as_configured: Config, batch_size: int) -> list[tuple[str, str]]:
+    """Every rank calls this. Only rank 0's lines are complete. Small data has a smaller batch than the config."""
     grid, config, per_node = network.grid, network.blueprint.config, network.grid.world.ranks_a_node()
     lines = [("tokens", _split(network, as_configured))] if grid.token_split > 1 else []
     if config.train != as_configured.train:
@@ -19,15 +19,14 @@ def layout_lines(network: Network, as_configured: Config) -> list[tuple[str, str
         lines.append(("planner", f"no grid fits as configured, so this runs with {how}"))
     if network.backbone is None or grid.rank != 0:
         return lines
+    config = config.model_copy(update={"train": config.train.model_copy(update={"batch_size": batch_size})})
     is_known = config.task.own is None or network.model is network.backbone
     model, hardware = (
         network.model if is_known else network.backbone,
         Hardware.of(config.parallel, grid.device, per_node),
     )
     own = estimate_for(model, config, hardware)
-    lines.append(
-        ("memory", f"about {size_text(own.memory)} of tensors a rank{'' if is_known else ' for the ViT alone'}")
-    )
+    lines.append(("memory", f"about {size_text(own.memory)} a rank{'' if is_known else ' for the ViT alone'}"))
     if config.parallel.grid == "auto" or grid.world.size == 1:
         return lines
     free = config.model_copy(update={"parallel": config.parallel.model_copy(update={"token_split": "auto"})})

@@ -48,7 +48,10 @@ class Trainer:
         if not finished and progress.step > first_step:  # a job that gets nowhere would be requeued for ever
             ask_for_requeue()
         self._monitor.close()
-        log.info(closing_lines(progress, self._experiment.goal, self._train.patience, self._run.folder, finished))
+        if world.is_simulated:
+            log.info(f"Ended at step {progress.step}. The other ranks are simulated, so nothing was saved.")
+        else:
+            log.info(closing_lines(progress, self._experiment.goal, self._train.patience, self._run.folder, finished))
         return finished
 
     def _train_and_save(self, stop: StopRequests) -> bool:
@@ -189,9 +192,10 @@ class Trainer:
         if goal.name in scores:
             self._progress.compete(goal, scores[goal.name])
         elif self._grid.rank == 0:
+            others = [name for name in scores if not name.endswith(("_samples", "_skipped"))]
+            advice = f"Set task.best to one of {', '.join(others)}." if others else "It gave no other score either."
             warnings.warn(
-                f"validation gave no finite {goal.name}, so it cannot choose the best checkpoint. "
-                f"Set task.best to one of {', '.join(name for name in scores if not name.endswith('_samples'))}.",
+                f"validation gave no finite {goal.name}, so it cannot choose the best checkpoint. {advice}",
                 stacklevel=1,
             )
         return scores.get(goal.name)

@@ -22,6 +22,7 @@ class Optimization:
         self, model: nn.Module, config: Config, steps_per_epoch: int, total_steps: int, backbone_prefix: str | None = ""
     ) -> None:
         self._grid, self._train = grid_of(model), config.train
+        self._offloads = config.parallel.offload
         every = slots(model)
         for slot in matching(every, config.train.freeze, backbone_prefix or ""):
             slot.parameter.requires_grad_(False)
@@ -138,6 +139,8 @@ class Optimization:
 
     @torch.no_grad()
     def _swap(self) -> None:
+        if self._offloads and self._grid.device.type == "cuda":
+            torch.cuda.synchronize()  # the GPU may not have fetched the weights that the host is about to overwrite
         for average, weight in zip(*self._averages_and_weights(), strict=True):
             held = weight.clone()
             weight.copy_(average)

@@ -1,13 +1,8 @@
 """Deciding whether a run may use its output folder, and where it resumes. Only rank 0 runs this."""
 
-import errno
-import fcntl
-import os
 import shutil
-import socket
-from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import yaml
 
@@ -15,6 +10,7 @@ from ...models import InputError
 from ...models.atomic import replacing
 from ...models.weights.sources.checkpoint_format import MANIFEST, Checkpoint, checkpoint_folders, whole_checkpoints
 from ..config import RUN_HEADER, Config
+from .run_lock import RunLock
 
 VERSION = 1
 # These change how fast or where a run goes, and what it writes, but not what it computes.
@@ -52,25 +48,16 @@ class RunFolder:
         """`facts` are what the run found out, such as the class names, which a resumed run must find again."""
         self.path = Path(config.output or "runs/run").expanduser()
         self._config, self._facts = config, facts
-        self._lock: IO[str] | None = None
+        self._lock: RunLock | None = None
 
     def claim(self) -> list[Checkpoint]:
         """The checkpoints to resume from, best choice first. Nothing in the folder changes before all checks pass."""
         named = self._named_checkpoints()
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            self._lock = (self.path / ".lock").open("a+")
+            self._lock = RunLock(self.path)
         except OSError as error:
             raise InputError(f"the output folder {self.path} cannot be written: {error.strerror}") from None
-        try:
-            fcntl.lockf(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno in (errno.EACCES, errno.EAGAIN):  # other errors mean storage without locks
-                self._lock.seek(0)
-                owner = self._lock.read() or "it is just starting"
-                raise InputError(
-                    f"another job is writing to {self.path}: {owner}. Stop it, or set another output."
-                ) from None
 
         own, earlier = list(whole_checkpoints(self.path / "checkpoints")), self._earlier_settings()
         has_results = any(_holds_something(self.path / name) for name in _CONTENTS)
@@ -94,9 +81,7 @@ class RunFolder:
             self._refuse_changes(earlier, candidates[0].folder)
         elif has_results and earlier is not None:
             self._refuse_changes(earlier | {"facts": self._facts}, self.path)
-        with suppress(OSError):
-            os.ftruncate(self._lock.fileno(), 0)
-            os.write(self._lock.fileno(), f"process {os.getpid()} on {socket.gethostname()}".encode())
+        self._lock.sign()
         return candidates
 
     def start(self, step: int, last_step: int) -> str:

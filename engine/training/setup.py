@@ -66,6 +66,7 @@ class Run:
 def prepare(config: Config) -> Experiment:
     world, task = join_world(config), task_for(config.task)
     data = open_training_data(config, world, task.labels)
+    config = data.blueprint.config
     splits = data.splits
     network = assemble(data.blueprint, world, task, splits.classes, splits.preprocessing, splits.coding, data.labels)
     feeder = Feeder(network)
@@ -84,7 +85,7 @@ def opened_run(experiment: Experiment, run_log: RunLog, on_log: OnLog | None = N
     config, network, cadence = experiment.config, experiment.network, experiment.cadence
     world, order = network.grid.world, experiment.batches.order
     with closing(RunFolder(config, experiment.facts)) as folder:
-        candidates = world.on_first_rank(folder.claim)
+        candidates = world.on_first_rank_without_limit(folder.claim)  # it may wait for a dead node's lock
         status = Status(folder.path, world.rank)
         try:
             frozen = FrozenBase.load(network, candidates[0] if candidates else None)

@@ -38,13 +38,15 @@ def start_up_summary(
         lines.append(("adapters", str(network.input.lora)))
     if config.model.weights is None and (network.input.lora is not None or config.train.freeze_backbone):
         lines.append(("warning", "the frozen body is random: set model.weights"))
-    lines += layout_lines(network, as_configured)
+    batch_size = train.order.batch_length(1)
+    all_there_is = ", which is all the data" if batch_size < config.train.batch_size else ""
+    lines += layout_lines(network, as_configured, batch_size)
     lines += [
         *of_data,
         ("loader", f"{train.workers or 'no'} worker{'' if train.workers == 1 else 's'} a rank (data.workers)"),
         (
             "steps",
-            f"{cadence.last_step:,} of batch {config.train.batch_size}, {train.order.steps_per_epoch:,} an epoch",
+            f"{cadence.last_step:,} of batch {batch_size}{all_there_is}, {train.order.steps_per_epoch:,} an epoch",
         ),
         ("output", config.output or "runs/run"),
     ]

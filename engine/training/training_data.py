@@ -32,6 +32,7 @@ def open_training_data(config: Config, world: World, kind: LabelKind) -> Trainin
     if config.task.balanced_sampling and kind != "class":
         raise InputError("task.balanced_sampling needs one class for each image. See task.class_weights.")
     earlier = world.on_first_rank(partial(EarlierRun.find, config))
+    config = config if earlier is None else earlier.with_own_recipe(config)
     has_first_rules = earlier is not None and earlier.has_first_split_rules
     splits = open_data(config.data, world, kind, as_first_released=has_first_rules)
     if not len(splits.train):

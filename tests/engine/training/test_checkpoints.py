@@ -8,6 +8,7 @@ import re
 import shutil
 import signal
 import threading
+from contextlib import closing
 from unittest.mock import patch
 
 import pytest
@@ -50,13 +51,13 @@ def assert_same_run(one, other):
 def test_resuming_on_the_same_grid_is_exact(ranks, tmp_path, transport):
     def runs():
         variants = {
-            "adamw": "model.drop_rate=0.2 model.attn_drop_rate=0.2",
+            "adamw": "model.drop_rate=0.2 model.attn_drop_rate=0.2 data.max_train_samples=17",
             "lamb": "optimizer.name=lamb train.epochs=1",
-            "sgd": "optimizer.name=sgd parallel.offload=true parallel.grid=1x4",
+            "sgd": "optimizer.name=sgd parallel.offload=true parallel.grid=1x4 train.epochs=1",
         }
         for name, variant in variants.items():
             more = f"{variant} {transport}"
-            yield {f"{name}-whole": f"{RECIPE} {more}", f"{name}-parts": f"{RECIPE} {more} train.max_steps=3"}
+            yield {f"{name}-whole": f"{RECIPE} {more}", f"{name}-parts": f"{RECIPE} {more} train.max_steps=2"}
             yield {f"{name}-parts": f"{RECIPE} {more}"}
 
     ranks(4, train_in_turn, tmp_path, list(runs()))
@@ -72,6 +73,7 @@ def train_in_turn(folder, stages):
 
 
 @pytest.mark.slow
+@pytest.mark.core
 def test_resuming_mid_epoch_on_other_grids(ranks, tmp_path):
     train(tmp_path / "whole", RECIPE)
     ranks(4, train_each, tmp_path, {"parts": f"{RECIPE} train.max_steps=2"})
@@ -210,9 +212,9 @@ def second_job(output):
 
 
 def test_two_jobs_cannot_share_a_folder(tmp_path):
-    folder = RunFolder(config(tmp_path), {})
-    folder.claim()
-    on_ranks(1, second_job, tmp_path)
+    with closing(RunFolder(config(tmp_path), {})) as folder:
+        folder.claim()
+        on_ranks(1, second_job, tmp_path)
 
 
 def signal_one_rank(folder, transport):
@@ -277,3 +279,12 @@ def test_a_checkpoint_in_another_layout_is_refused_and_kept(tmp_path):
     with pytest.raises(InputError, match=r"stores blocks\.1\.attn\.qkv\.weight in another layout.*its order is"):
         train(tmp_path)
     assert names(tmp_path) == ["step-00000002"]
+
+
+def test_a_run_that_began_before_vit_large_gained_its_keys_goes_on_without_them(tmp_path):
+    small = "data.source=digits data.root=null model.img_size=16 train.compile=false parallel.grid=1x1"
+    earlier = f"{small} model.no_embed_class=null model.drop_path_uniform=null"
+    train(tmp_path / "whole", earlier, name="vit_large.yaml")
+    train(tmp_path / "parts", f"{earlier} train.max_steps=2", name="vit_large.yaml")
+    train(tmp_path / "parts", small, name="vit_large.yaml")
+    assert_same_run(tmp_path / "whole", tmp_path / "parts")

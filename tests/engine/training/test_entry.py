@@ -38,7 +38,8 @@ def logged_on_each_rank(output):
 
 def test_every_rank_gets_the_result_and_rank_0_the_records(ranks, tmp_path):
     results, records = zip(*ranks(4, logged_on_each_rank, tmp_path), strict=True)
-    assert records == (metrics(tmp_path), [], [], []) and all(result == results[0] for result in results)
+    assert records == (metrics(tmp_path), [], [], [])
+    assert all(result == results[0] for result in results)
     result, last = results[0], metrics(tmp_path)[-1]
     assert (result.folder, result.step, result.finished) == (tmp_path, 6, True)
     assert result.scores == {name: value for name, value in last.items() if name.startswith("val_")}
@@ -72,7 +73,8 @@ def test_early_stopping_counts_across_a_resume_and_names_the_best_step(tmp_path,
     result = run(tmp_path, "regression", **more)
     assert (result.step, result.finished, result.best_step, result.best_score) == (5, True, 2, 2.0)
     assert capsys.readouterr().out.splitlines()[-1].startswith("Best step: 2, with val_rmse 2.0")
-    assert best_checkpoint(tmp_path).name == "step-00000002" and run(tmp_path, "regression", **more) == result
+    assert best_checkpoint(tmp_path).name == "step-00000002"
+    assert run(tmp_path, "regression", **more) == result
 
     scores += [1.0, 3.0, 2.0, 2.0]
     change = {"task.best": "val_r2", "checkpoint.allow_changes": "task.best"}
@@ -103,7 +105,8 @@ def test_balanced_sampling_shows_classes_equally_and_their_samples_in_turn():
         assert len(set(epoch)) == 256  # copies are augmented differently
         assert set(Counter(labels[index] for index, _ in epoch).values()) == {64}
         assert {count for index, count in Counter(index for index, _ in epoch).items() if labels[index] == 3} == {5, 6}
-    assert set(epochs[0]) != set(epochs[1]) and len({labels[index] for index, _ in epochs[0][:20]}) > 2
+    assert set(epochs[0]) != set(epochs[1])
+    assert len({labels[index] for index, _ in epochs[0][:20]}) > 2
 
 
 def test_what_is_due_at_each_step(tmp_path):
@@ -127,7 +130,9 @@ def test_messages_reach_the_log_and_a_programs_own_handler(tmp_path, capsys):
             run(tmp_path, on_log=lambda record: 1 / (2 - record["step"]), notice="100% before the folder")
     finally:
         logging.getLogger("vit2d").removeHandler(handler)
-    assert seen[0] == "100% before the folder" and seen[-1].startswith("step 2/6") and not capsys.readouterr().out
+    assert seen[0] == "100% before the folder"
+    assert seen[-1].startswith("step 2/6")
+    assert not capsys.readouterr().out
     assert re.search("INFO 100% before.*step 1/6.*ERROR ZeroDivisionError", (tmp_path / "train.log").read_text(), re.S)
 
 
@@ -184,12 +189,14 @@ def own_in_one_and_two_goes(folder):
 def test_a_model_with_buffers_and_ordinary_dropout_resumes_exactly(ranks, tmp_path):
     ranks(4, own_in_one_and_two_goes, tmp_path)
     whole, parts = (load_file(tmp_path / name / "model.safetensors") for name in ("whole", "parts"))
-    assert losses(tmp_path / "parts") == losses(tmp_path / "whole") and whole["head.0.num_batches_tracked"] == 4
+    assert losses(tmp_path / "parts") == losses(tmp_path / "whole")
+    assert whole["head.0.num_batches_tracked"] == 4
     assert_equal(parts, whole, 0)
     # Its run gives the weights of a new one, buffers included, on another grid.
     run_own(tmp_path / "next", **{"model.weights": tmp_path / "whole", "train.max_steps": 1, "optimizer.lr": 0})
     state = load_file(tmp_path / "next/model.safetensors")
-    assert state["head.0.num_batches_tracked"] == 5 and torch.equal(state["head.2.weight"], whole["head.2.weight"])
+    assert state["head.0.num_batches_tracked"] == 5
+    assert torch.equal(state["head.2.weight"], whole["head.2.weight"])
 
 
 class Averaging(Task):
@@ -221,4 +228,5 @@ def test_mistakes_in_a_task(tmp_path, task, message):
 def test_a_tasks_run_asks_for_its_config(tmp_path, capsys):
     run_own(tmp_path, **{"train.max_steps": 1})
     status, _, errors = cli(capsys, "predict", tmp_path, write_images(tmp_path / "x", {".": 1}))
-    assert status == 1 and "trained with the Task Own: name its Python config" in errors
+    assert status == 1
+    assert "trained with the Task Own: name its Python config" in errors

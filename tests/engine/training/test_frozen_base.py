@@ -11,7 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from tests.support.reference import assert_equal, randomised
-from tests.support.runs import as_options, cli, last_checkpoint, losses, metrics, write_images
+from tests.support.runs import as_options, cli, last_checkpoint, losses, metrics, without_pictures, write_images
 from tests.support.tasks import TASKS, as_inputs, overrides, samples
 from vit2d.engine import train
 from vit2d.models import InputError, load_model
@@ -32,6 +32,7 @@ def run(folder, name, task="classification", **more):
     return train("quickstart.yaml", overrides(task, folder / name) | {"model": model, "optimizer.lr": 0.03} | more)
 
 
+@without_pictures()
 def run_each(folder, name, more):
     for task in TASKS:
         run(folder, f"{name}/{task}", task, **LORA, **more)
@@ -59,7 +60,8 @@ def test_a_run_holds_what_was_trained_and_exports_its_function(tmp_path, capsys,
     write_base(tmp_path / "base")
     run(tmp_path, "run", **body)
     tensors, manifest = last_checkpoint(tmp_path / "run")
-    assert all(".lora." in name or ".head." in name for name in tensors) and len(manifest["layouts"]) == 2 * 4 * 2 + 2
+    assert all(".lora." in name or ".head." in name for name in tensors)
+    assert len(manifest["layouts"]) == 2 * 4 * 2 + 2
     pairs = samples("classification", 11, 1)
     labels = torch.tensor([label for _, label in pairs])
 
@@ -83,7 +85,8 @@ def test_peft_loads_the_adapters_alone(tmp_path, capsys, name):
     status, text, _ = cli(capsys, "export", tmp_path / "run", tmp_path / "adapters", "--format", "peft")
     base = timm.create_model(f"local-dir:{tmp_path}/base", pretrained=True, num_classes=5)
     adapted = peft.PeftModel.from_pretrained(base, tmp_path / "adapters").eval()
-    assert status == 0 and ("merge_and_unload" in text) == ("eva02_tiny" in name)
+    assert status == 0
+    assert ("merge_and_unload" in text) == ("eva02_tiny" in name)
     if "merge_and_unload" in text:
         adapted = adapted.merge_and_unload()
     assert_equal(adapted(IMAGES), load_model(tmp_path / "run")[0].eval()(IMAGES), 1e-5)
@@ -120,7 +123,8 @@ def test_a_missing_moved_or_changed_base(tmp_path, capsys):
     for alpha, is_told in ((6, False), (7, True)):
         settings = as_options(f"model.base={moved} model.lora.rank=2 model.lora.alpha={alpha}")
         status, _, notes = cli(capsys, "predict", tmp_path / "run", photos, *settings)
-        assert status == 0 and ("model.lora is not used" in notes) == is_told, notes
+        assert status == 0, notes
+        assert ("model.lora is not used" in notes) == is_told, notes
 
     changed = shutil.copytree(moved, tmp_path / "base") / "model.safetensors"
     state = {name: tensor.clone() for name, tensor in load_file(changed).items()}
@@ -160,5 +164,6 @@ def test_freezing_and_thawing_within_a_run_loses_nothing(tmp_path):
 def test_without_weights_the_whole_model_is_saved(tmp_path):
     train("quickstart.yaml", overrides("classification", tmp_path) | LORA)
     description = json.loads(next(tmp_path.glob("checkpoints/*/checkpoint.json")).read_text())["description"]
-    assert description["base"] is None and "blocks.0.attn.qkv.weight" in load_file(tmp_path / "model.safetensors")
+    assert description["base"] is None
+    assert "blocks.0.attn.qkv.weight" in load_file(tmp_path / "model.safetensors")
     assert_equal(*(load_model(source)[0].eval()(IMAGES) for source in (tmp_path, tmp_path / "model.safetensors")), 1e-5)

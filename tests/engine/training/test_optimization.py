@@ -60,7 +60,8 @@ def test_more_rows_bring_fp16_no_nearer_to_overflow(ranks, tmp_path):
     train(tmp_path / "one", settings)
     ranks(4, train_each, tmp_path, {"four": f"{settings} parallel.grid=4x1"})
     one, four = (metrics(tmp_path / name)[-1]["skipped_steps"] for name in ("one", "four"))
-    assert 0 < one < 9 and four <= one
+    assert 0 < one < 9
+    assert four <= one
 
 
 @pytest.mark.parametrize(("steps", "message"), [(3, "overflowed in all 3 steps"), (21, "every one of the 20 steps")])
@@ -89,10 +90,12 @@ def test_another_optimizer_starts_afresh_with_a_notice(tmp_path, capsys):
 def test_lamb_takes_over_adams_moments(tmp_path, capsys):
     train(tmp_path, "train.max_steps=2 optimizer.name=adamw")
     trainer = train(tmp_path, "train.max_steps=5 optimizer.name=lamb checkpoint.allow_changes=optimizer.name")
-    assert "afresh" not in capsys.readouterr().out and trainer.optimization.tensors()["optimizer.head.weight.step"] == 5
+    assert "afresh" not in capsys.readouterr().out
+    assert trainer.optimization.tensors()["optimizer.head.weight.step"] == 5
 
 
 def test_a_change_to_fp16_starts_at_the_initial_scale(tmp_path, capsys):
     train(tmp_path, "train.max_steps=2 train.initial_scale=1024")
     train(tmp_path, f"train.max_steps=3 {FP16} checkpoint.allow_changes=train.precision")
-    assert metrics(tmp_path)[-1]["loss_scale"] == 1024 and "the loss scale starts at 1024" in capsys.readouterr().out
+    assert metrics(tmp_path)[-1]["loss_scale"] == 1024
+    assert "the loss scale starts at 1024" in capsys.readouterr().out

@@ -10,7 +10,17 @@ import timm
 import torch
 from PIL import Image
 
-from tests.support.runs import cli, command, losses, metrics, prepared, train, train_each, write_images
+from tests.support.runs import (
+    cli,
+    command,
+    losses,
+    metrics,
+    prepared,
+    train,
+    train_each,
+    without_pictures,
+    write_images,
+)
 from tests.support.tasks import TASKS, overrides, write_masks
 from vit2d import engine
 from vit2d.engine.config import load_config
@@ -20,8 +30,10 @@ from vit2d.models.parallel import squarest
 
 def test_the_default_grid_keeps_its_columns_within_a_node_and_the_heads():
     assert [squarest(count) for count in (4, 6, 8, 64)] == [(2, 2), (3, 2), (4, 2), (8, 8)]
-    assert squarest(64, heads=3) == (32, 2) and squarest(256, per_node=8) == (32, 8)
-    assert squarest(36, per_node=4) == (9, 4) and squarest(4, token_split=4) == (4, 1)
+    assert squarest(64, heads=3) == (32, 2)
+    assert squarest(256, per_node=8) == (32, 8)
+    assert squarest(36, per_node=4) == (9, 4)
+    assert squarest(4, token_split=4) == (4, 1)
     assert load_config("vit_large").parallel.grid == load_config("vit_base").parallel.grid == "auto"
     with patch.dict(os.environ, DATA="somewhere"):
         assert load_config("vit_base_2d.py").parallel.grid is None
@@ -74,6 +86,7 @@ def test_grid_auto_adds_passes_if_nothing_fits(tmp_path):
     assert load_config(tmp_path / "tight/config.yaml").train.accumulation == 1
 
 
+@without_pictures()
 def run_each(folder, more):
     for task in TASKS:
         engine.train("quickstart.yaml", overrides(task, folder / task) | more)

@@ -74,7 +74,8 @@ def test_replicas_share_the_writing_and_any_rank_can_meet_the_damage(ranks, tmp_
     ranks(4, train_each, tmp_path, {"whole": settings, "hurt": f"{settings} train.max_steps=4"})
     files = sorted((tmp_path / "hurt/checkpoints/step-00000004").glob("*.distcp"))
     sizes = [path.stat().st_size for path in files]
-    assert len(files) == 4 and min(sizes) > max(sizes) / 3
+    assert len(files) == 4
+    assert min(sizes) > max(sizes) / 3
     files[3].write_bytes(files[3].read_bytes()[:-900] + b"\1" + files[3].read_bytes()[-899:])
     ranks(4, train_each, tmp_path, {"hurt": settings})
     assert "Resumed after step 2" in (tmp_path / "hurt/train.log").read_text()
@@ -98,7 +99,8 @@ def test_a_read_error_is_tried_again_and_never_counts_as_damage(tmp_path, monkey
         train(tmp_path)
     failures[0] = 2
     train(tmp_path)
-    assert "Resumed after step 4" in (tmp_path / "train.log").read_text() and not list(tmp_path.glob("*/*.damaged"))
+    assert "Resumed after step 4" in (tmp_path / "train.log").read_text()
+    assert not list(tmp_path.glob("*/*.damaged"))
 
 
 def test_a_checkpoint_that_is_being_read_is_not_pruned(tmp_path):
@@ -131,7 +133,8 @@ def test_data_that_goes_away_is_not_skipped(ranks, tmp_path, more):
     settings = images(tmp_path / "data", f"data.skip_damaged=true {more}")
     ranks(4, lose_the_data, tmp_path, settings)
     status = status_of(tmp_path / "run")
-    assert status["status"] == "failed" and "gone away" in status["cause"]
+    assert status["status"] == "failed"
+    assert "gone away" in status["cause"]
     assert saved_step(tmp_path / "run") == status["step"] >= 2
     (tmp_path / "away").rename(tmp_path / "data")
     train_each(tmp_path, {"run": settings, "whole": settings})
@@ -145,7 +148,8 @@ def test_a_bad_validation_file_does_not_cost_the_epoch(tmp_path):
         train(run, settings)
     assert saved_step(run) == 5
     train(run, f"{settings} data.skip_damaged=true")
-    assert [record["step"] for record in metrics(run) if "val_top1" in record] == [5, 10] and len(metrics(run)) == 10
+    assert [record["step"] for record in metrics(run) if "val_top1" in record] == [5, 10]
+    assert len(metrics(run)) == 10
 
 
 def fail_in_the_loss(output):
@@ -165,7 +169,8 @@ def fail_in_the_callback(output):
 @pytest.mark.slow
 def test_an_error_in_the_users_code_is_raised_after_a_save(tmp_path, failing):
     on_ranks(2, failing, tmp_path / "run")
-    assert saved_step(tmp_path / "run") == 3 and "division by zero" in status_of(tmp_path / "run")["cause"]
+    assert saved_step(tmp_path / "run") == 3
+    assert "division by zero" in status_of(tmp_path / "run")["cause"]
     train_each(tmp_path, {"run": "", "whole": ""})
     assert losses(tmp_path / "run") == pytest.approx(losses(tmp_path / "whole"), rel=1e-4)
 
@@ -206,7 +211,8 @@ def test_a_resume_that_fails_says_so_in_the_folder(tmp_path):
     path.write_bytes(path.read_bytes()[::-1])
     with pytest.raises(InputError, match="no earlier checkpoint"):
         train(tmp_path)
-    assert status_of(tmp_path)["status"] == "failed" and "checksum" in (tmp_path / "train.log").read_text()
+    assert status_of(tmp_path)["status"] == "failed"
+    assert "checksum" in (tmp_path / "train.log").read_text()
     assert (tmp_path / "model.safetensors").exists()
 
 
@@ -224,7 +230,8 @@ def test_logs_and_pictures_never_end_a_run(tmp_path):
     ):
         train(tmp_path, pictures=True)
     log = (tmp_path / "train.log").read_text()
-    assert "cannot be written for now: No space left" in log and "the pictures could not be drawn" in log
+    assert "cannot be written for now: No space left" in log
+    assert "the pictures could not be drawn" in log
     charted = EventAccumulator(str(tmp_path / "tensorboard")).Reload().Scalars("train/loss")
     assert [event.step for event in charted] == [record["step"] for record in metrics(tmp_path)] == list(range(1, 11))
 

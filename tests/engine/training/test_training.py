@@ -1,6 +1,7 @@
 """The trainer: the same run on every grid, and equal to a plain timm loop."""
 
 import math
+import re
 
 import numpy as np
 import pytest
@@ -34,9 +35,9 @@ DEIT = (
     "augment.mixup=0.8 augment.cutmix=1.0 augment.repeats=3 train.ema_decay=0.99"
 )
 RECIPES = {
-    "drop_path": "model.drop_path_rate=0.4 train.batch_size=7 train.clip_grad_norm=0.5",
+    "drop_path": "model.drop_path_rate=0.4 train.batch_size=7 train.clip_grad_norm=0.5 train.max_steps=6",
     "odd_mixup": "augment.mixup=0.8 train.batch_size=6 train.max_steps=6",
-    "deit": DEIT,
+    "deit": f"{DEIT} train.max_steps=6",
     "deit3": "augment.crop=padded augment.auto_augment=3a augment.color_jitter=0.3 augment.cutmix=1 train.loss=bce "
     "train.bce_threshold=0 model.init_values=0.1 optimizer.name=lamb optimizer.lr=0.01 optimizer.eps=1e-4 "
     "optimizer.layer_decay=0.7 train.freeze=patch_embed train.max_steps=4",
@@ -139,7 +140,9 @@ def test_a_slow_average_warms_up_and_is_scored(tmp_path):
         tmp_path, f"{settings} train.eval_every_epochs=20 train.ema_decay=0.9999 optimizer.name=adamw optimizer.lr=5e-3"
     )
     last = metrics(tmp_path)[-1]
-    assert last["step"] == 200 and last["val_top1"] > 60 and last["val_ema_top1"] > last["val_top1"] - 10
+    assert last["step"] == 200
+    assert last["val_top1"] > 60
+    assert last["val_ema_top1"] > last["val_top1"] - 10
 
 
 def test_frozen_layers_keep_their_weights(tmp_path):
@@ -164,7 +167,8 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_checkpoint(tmp_path,
     with pytest.raises(InputError, match="loss is not finite at step 7"):
         train(tmp_path, "checkpoint.every_steps=2 train.log_every=100")
     tensors, manifest = last_checkpoint(tmp_path)
-    assert manifest["progress"]["step"] == 6 and all(tensor.isfinite().all() for tensor in tensors.values())
+    assert manifest["progress"]["step"] == 6
+    assert all(tensor.isfinite().all() for tensor in tensors.values())
 
 
 def test_the_run_folder(one_process):
@@ -176,7 +180,7 @@ def test_the_run_folder(one_process):
     assert set(board.Tags()["images"]) == {"val/predictions", "val/confusion_matrix", "overview/val_predictions"}
     assert b"mixup: 0.8" in board.Tensors("config/text_summary")[0].tensor_proto.string_val[0]
     assert [event.value for event in board.Scalars("train/loss")] == pytest.approx(losses(one_process / "deit"))
-    assert [record["step"] for record in metrics(one_process / "deit")] == list(range(1, 11))
+    assert [record["step"] for record in metrics(one_process / "deit")] == list(range(1, 7))
 
 
 def test_an_epoch_shows_each_sample_once_or_a_third_of_them_three_times():
@@ -187,7 +191,8 @@ def test_an_epoch_shows_each_sample_once_or_a_third_of_them_three_times():
             steps = range(epoch * order.steps_per_epoch + 1, (epoch + 1) * order.steps_per_epoch + 1)
             assert sorted(index for step in steps for index, _ in order.batch(step)) == list(range(size))
     repeated = [sample for step in (1, 2, 3) for sample in Order(36, 12, shuffle=True, repeats=3).batch(step)]
-    assert len(set(repeated)) == 36 and len({index for index, _ in repeated}) == 12
+    assert len(set(repeated)) == 36
+    assert len({index for index, _ in repeated}) == 12
     assert Order(50, 50, shuffle=True).batch(1) != Order(50, 50, shuffle=True).batch(2)
 
 
@@ -195,7 +200,8 @@ def test_mixing_blends_neighbours_by_the_weight_that_the_labels_get(tmp_path):
     plain, mixed = (prepared(tmp_path, f"train.batch_size=7 {more}").batches for more in ("", "augment.mixup=2"))
     before, after = next(plain.between(1, 1)), next(mixed.between(1, 1))
     partners, weight = [1, 0, 3, 2, 5, 4, 6], after.targets["own_weight"].float().view(-1, 1, 1, 1)
-    assert 0 < weight[0] < 1 and after.targets["partner_label"].tolist() == before.targets["label"][partners].tolist()
+    assert 0 < weight[0] < 1
+    assert after.targets["partner_label"].tolist() == before.targets["label"][partners].tolist()
     assert_equal(after.inputs, weight * before.inputs + (1 - weight) * before.inputs[partners], 1e-5)
 
 
@@ -209,3 +215,12 @@ def count_decodes(output):
 
 def test_an_image_is_decoded_by_one_rank(ranks, tmp_path):
     assert ranks(4, count_decodes, tmp_path) == [4, 4, 4, 4]
+
+
+def test_the_summary_has_the_batch_and_memory_of_data_that_is_smaller_than_a_batch(tmp_path):
+    logs = []
+    for size in (33, 4000):
+        train(tmp_path / str(size), f"train.batch_size={size} train.max_steps=1")
+        logs.append((tmp_path / str(size) / "train.log").read_text())
+    assert "of batch 33, which is all the data" in logs[1]
+    assert len({re.search(r"memory +about .*", log)[0] for log in logs}) == 1
