@@ -24,14 +24,16 @@ ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 JobAcctGatherType=jobacct_gather/none
 MpiDefault=none
+SelectType=select/cons_tres
+GresTypes=gpu
 StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/spool-%n
 SlurmctldPidFile={folder}/controller.pid
 SlurmdPidFile={folder}/%n.pid
 SlurmdParameters=config_overrides
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
-NodeName=n1 NodeHostname=localhost NodeAddr={first} Port=26818 CPUs=2
-NodeName=n2 NodeHostname=localhost NodeAddr={second} Port=26819 CPUs=2
+NodeName=n1 NodeHostname=localhost NodeAddr={first} Port=26818 CPUs=2 Gres=gpu:2
+NodeName=n2 NodeHostname=localhost NodeAddr={second} Port=26819 CPUs=2 Gres=gpu:2
 PartitionName=p Nodes=n1,n2 Default=YES State=UP
 """
 
@@ -77,6 +79,7 @@ def two_nodes():
 
         places = {"host": socket.gethostname().split(".")[0], "first": hosts[0].address, "second": hosts[1].address}
         Path(folder, "slurm.conf").write_text(_CONFIGURATION.format(folder=folder, **places))
+        Path(folder, "gres.conf").write_text("Name=gpu File=/dev/zero\nName=gpu File=/dev/full\n")  # stand-ins
         slurm.run("mungekey", "--create", "--keyfile", f"{folder}/munge.key")
         files = {"socket": "munge.sock", "key-file": "munge.key", "pid-file": "munge.pid", "seed-file": "seed"}
         daemon(

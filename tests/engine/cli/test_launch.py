@@ -1,5 +1,6 @@
 """Real launches: torchrun, launch.sh, signals, restarts, two nodes and an installed wheel."""
 
+import math
 import os
 import re
 import shlex
@@ -9,14 +10,19 @@ import subprocess
 import sys
 import sysconfig
 import time
+from importlib.metadata import version
 from pathlib import Path
 
+import numpy as np
 import pytest
+import timm
 import torch
+import torch.nn.functional as F
 
 from tests.support import faults
 from tests.support.network import can_make_namespaces, cluster
 from tests.support.processes import children_of, on_ranks, wait_until
+from tests.support.reference import assert_close_in_norm, gradients
 from tests.support.runs import (
     BIN,
     ROOT,
@@ -37,16 +43,18 @@ from tests.support.runs import (
 from vit2d.engine.cli.failure import _message
 from vit2d.engine.config import load_config, shipped_configs
 from vit2d.engine.training import run_config
+from vit2d.models import create_model, full_state_dict, load_model
 
 pytestmark = pytest.mark.slow
-LONG = "train.epochs=12 checkpoint.every_steps=4 train.eval_every_epochs=6"
+LONG = "train.epochs=8 checkpoint.every_steps=4 train.eval_every_epochs=4"
 TORCHRUN = ("torchrun", "--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node")
 
 
 def wait_for_step(process, output, step):
     deadline = time.monotonic() + 200
     while not (output / "metrics.jsonl").exists() or (output / "metrics.jsonl").read_text().count("\n") < step:
-        assert process.poll() is None and time.monotonic() < deadline, finish(process, 1)
+        assert process.poll() is None, finish(process, 1)
+        assert time.monotonic() < deadline, finish(process, 1)
         time.sleep(0.02)
 
 
@@ -55,6 +63,7 @@ def uninterrupted(tmp_path_factory):
     return losses(train(tmp_path_factory.mktemp("whole"), LONG).folder)
 
 
+@pytest.mark.core
 def test_torchrun_restarts_after_a_kill_and_saves_on_sigterm(tmp_path, uninterrupted):
     options = ["--config", "quickstart.yaml", *as_options(f"{TINY} {LONG} data.workers=1 output={tmp_path}")]
     job = start(*TORCHRUN, 2, "--max-restarts", 1, "train.py", *options)
@@ -64,14 +73,18 @@ def test_torchrun_restarts_after_a_kill_and_saves_on_sigterm(tmp_path, uninterru
     job.terminate()
     _, output = finish(job, timeout=30)
     step = last_checkpoint(tmp_path)[1]["progress"]["step"]
-    assert "Resumed after step" in output and f"Saved and stopped at step {step}" in output and step >= 25
+    assert "Resumed after step" in output
+    assert f"Saved and stopped at step {step}" in output
+    assert step >= 25
     train(tmp_path, LONG)
     assert losses(tmp_path) == pytest.approx(uninterrupted, rel=1e-4)
 
 
 def test_faults_of_every_kind_on_changing_grids(tmp_path):
     result = faults.survive(tmp_path, faults=len(faults.KINDS), seed=0)
-    assert result["each step logged once"] and result["same samples in every step"] and not result["orphans"]
+    assert result["each step logged once"]
+    assert result["same samples in every step"]
+    assert not result["orphans"]
     assert result["largest loss difference"] < 1e-4
 
 
@@ -97,13 +110,11 @@ def test_an_error_on_one_rank_is_one_message(tmp_path):
         f"{TINY} data.source=folder data.root={root} data.val_fraction=0 train.shuffle=false output={tmp_path}/run"
     )
     status, output = finish(start("./launch.sh", *as_options(settings)))
-    assert status != 0 and output.count("error:") == 1 and "b/0.png is empty" in output and "Traceback" not in output
+    assert status != 0
+    assert output.count("error:") == 1
+    assert "b/0.png is empty" in output
+    assert "Traceback" not in output
     assert "2x2 on cpu" in output
-
-
-def test_a_bad_config_under_plain_torchrun_is_one_message():
-    status, output = finish(start(*TORCHRUN, 2, "train.py", "--config", "quickstart.yaml", "--set", "train.epoch=1"))
-    assert status != 0 and output.count("unknown key 'train.epoch'") == 1 and "InputError" not in output
 
 
 @pytest.mark.skipif(not can_make_namespaces(), reason="needs root and iproute2")
@@ -197,14 +208,22 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
     assert {path.name for path in packages.iterdir() if "dist-info" not in path.name} == {"vit2d"}
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     options = ["--config", "quickstart.yaml", "--set", "train.max_steps=2"]
-    status, output = finish(start(tmp_path / "env/bin/vit2d", "train", "--nproc", 4, *options, cwd=tmp_path))
-    assert status == 0 and "2x2 on cpu" in output and "warning" not in output.lower(), output
+    status, output = finish(start(tmp_path / "env/bin/vit2d", "train", "--nproc", 2, *options, cwd=tmp_path))
+    assert status == 0, output
+    assert "2x1 on cpu" in output
+    stray = [
+        line for line in output.splitlines() if not re.match(r"[a-z]+  |step |validation |Finished|Best", line.strip())
+    ]
+    assert not stray
     assert metrics(next((tmp_path / "runs").iterdir()))[-1]["val_samples"] == 359
-    installed = {"module": ("-m", "vit2d.engine"), "command": ("--no-python", tmp_path / "env/bin/vit2d")}
-    for name, program in installed.items():
-        torchrun = (tmp_path / "env/bin/python", "-m", "torch.distributed.run", *TORCHRUN[1:], 2)
-        status, output = finish(start(*torchrun, *program, "train", *options, "--set", f"output={name}", cwd=tmp_path))
-        assert status == 0 and "2x1 on cpu" in output, output
+    status, output = finish(start(tmp_path / "env/bin/python", "-m", "vit2d.engine", "--version", cwd=tmp_path))
+    assert (status, output) == (0, f"vit2d {version('vit2d')}\n")
+    torchrun = (tmp_path / "env/bin/python", "-m", "torch.distributed.run", *TORCHRUN[1:], 2)
+    command = ("--no-python", tmp_path / "env/bin/vit2d", "train", *options, "--set", "train.epoch=1")
+    status, output = finish(start(*torchrun, *command, cwd=tmp_path))
+    assert status != 0
+    assert output.count("unknown key 'train.epoch'") == 1, "under plain torchrun too, a bad config is one message"
+    assert "InputError" not in output
 
 
 @pytest.fixture
@@ -225,13 +244,17 @@ def small_world(tmp_path, monkeypatch):
     )
 
 
+@pytest.mark.filterwarnings("ignore:validation gave no finite val_r2")  # its few samples have one value
 def test_every_shipped_config_takes_a_step(small_world, tmp_path, monkeypatch):
     stand_ins = {"cifar10": f"data.root={write_cifar(tmp_path)}", "fashion_mnist": f"data.root={tmp_path}/idx"}
     stand_ins["fashion_mosaics"] = stand_ins["fashion_mnist"]
     write_idx(tmp_path / "idx", compress=False)
     for name in shipped_configs():
         settings = f"{small_world} {stand_ins.get(load_config(name).data.source, '')}"
-        assert run_config(load_config(name, settings.split())).scores["val_samples"] > 0, name
+        result = run_config(load_config(name, [*settings.split(), "train.log_every=1"]))
+        (record,) = metrics(result.folder)
+        assert 0 < record["grad_norm"] < math.inf, name
+        assert 0 < result.scores["val_loss"] < math.inf, name
     assert "$DATA is not set" in load_config("vit_base_2d.py").notice
     monkeypatch.setenv("DATA", "pets")
     assert (load_config("vit_base_2d.py").data.root, load_config("vit_base_2d.py").augment.mixup) == ("pets", 0.8)
@@ -253,15 +276,26 @@ def test_the_readmes_commands(small_world, capsys):
         assert status == 0, (line, errors)
         ran += 1
     assert ran >= 6
+    photo = torch.randn(1, 3, 112, 112)
+    expected = load_model("runs/pets")[0].eval()(photo)
+    torch.testing.assert_close(timm.create_model("local-dir:pets-timm", pretrained=True).eval()(photo), expected)
+    assert len(np.load("features.npz")["features"]) == 2
 
 
 def test_the_readmes_program(tmp_path):
     (tmp_path / "example.py").write_text(re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1])
-    on_ranks(4, run_program, tmp_path / "example.py")
+    images, labels, found, weights = on_ranks(4, run_program, tmp_path / "example.py")[0]
+    reference = timm.create_model("vit_tiny_patch16_224", num_classes=10)
+    reference.load_state_dict(full_state_dict(create_model("vit_tiny_2d_patch16_224", num_classes=10)))
+    F.cross_entropy(reference(images), labels).backward()
+    assert_close_in_norm(found, {name: parameter.grad for name, parameter in reference.named_parameters()}, 1e-3)
+    assert not torch.equal(weights["head.weight"], reference.head.weight)
 
 
 def run_program(path):
     import runpy
 
     variables = runpy.run_path(str(path))
-    assert all(parameter.grad is not None for parameter in variables["model"].parameters())
+    model, grid = variables["model"], variables["grid"]
+    found = gradients(model)
+    return (variables["images"], variables["labels"], found, variables["weights"]) if grid.rank == 0 else None

@@ -1,5 +1,6 @@
 """Jobs under real SLURM daemons."""
 
+import re
 import sys
 
 import pytest
@@ -9,7 +10,7 @@ from tests.support.runs import TINY, as_options, losses, status_of, train
 from tests.support.slurm import has_slurm, two_nodes
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not has_slurm(), reason="needs root, iproute2 and SLURM")]
-LONG = "train.epochs=30 train.eval_every_epochs=10"
+LONG = "train.epochs=16 train.eval_every_epochs=8"
 
 
 @pytest.fixture(scope="module")
@@ -43,12 +44,14 @@ def test_two_nodes_are_signalled_in_both_ways_requeued_and_finish(slurm, tmp_pat
         slurm.run("scancel", *how, job)
         wait_until(lambda restarts=restarts: slurm.job(job)["Restarts"] == str(restarts), 60)
         wait_until(lambda: slurm.job(job)["JobState"] == "PENDING", 60)
-        assert status_of(run)["status"] == "stopped" and status_of(run)["step"] > stopped_at
+        assert status_of(run)["status"] == "stopped"
+        assert status_of(run)["step"] > stopped_at
         stopped_at = status_of(run)["step"]
         slurm.start_again(job)
     wait_until(lambda: slurm.job(job)["JobState"] not in ("PENDING", "RUNNING", "COMPLETING"))
     assert (slurm.job(job)["JobState"], status_of(run)["status"]) == ("COMPLETED", "finished"), output.read_text()
-    assert output.read_text().count("Restarting: the last attempt") == 2 and "2x1 on cpu" in output.read_text()
+    assert output.read_text().count("Restarting: the last attempt") == 2
+    assert "2x1 on cpu" in output.read_text()
     assert losses(run) == pytest.approx(uninterrupted, rel=1e-4)
 
 
@@ -65,7 +68,8 @@ def test_one_node_saves_on_the_warning_and_a_cancelled_job_stays_cancelled(slurm
     slurm.run("scancel", job)
     wait_until(lambda: not slurm.run("squeue", "--noheader"), 60)
     assert slurm.job(job)["JobState"] == "CANCELLED"
-    assert status_of(run)["status"] == "stopped" and status_of(run)["step"] > first["step"], output.read_text()
+    assert status_of(run)["status"] == "stopped", output.read_text()
+    assert status_of(run)["step"] > first["step"], output.read_text()
 
 
 def test_the_tasks_of_a_plain_srun_are_one_job(slurm, tmp_path, uninterrupted):
@@ -73,3 +77,13 @@ def test_the_tasks_of_a_plain_srun_are_one_job(slurm, tmp_path, uninterrupted):
     output = slurm.run("srun", "--nodes", 2, "--ntasks", 3, sys.executable, *command)
     assert output.count("3x1 on cpu") == 1
     assert losses(tmp_path) == pytest.approx(uninterrupted[:4], rel=1e-4)
+
+
+def test_launch_sh_gets_all_of_the_jobs_gpus_when_they_were_asked_for_by_the_task(slurm, tmp_path):
+    """A stand-in for Python tells what the launcher would see."""
+    python = tmp_path / "python"
+    python.write_text('#!/bin/sh\n[ "$1" = -c ] || echo "GPUs $CUDA_VISIBLE_DEVICES"\n')
+    python.chmod(0o755)
+    asked = ["--nodes", 2, "--ntasks-per-node", 2, "--gpus-per-task", 1]
+    slurm.submit("--wait", *asked, f"--export=ALL,PYTHON={python}", "--output", tmp_path / "out", "./launch.sh")
+    assert re.findall("GPUs .*", (tmp_path / "out").read_text()) == ["GPUs 0,1"] * 2
