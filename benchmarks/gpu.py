@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
@@ -25,9 +26,14 @@ from .report import markdown
 
 ROOT = Path(__file__).parents[1]
 SECONDS, SECONDS_FOR_TESTS = 450, 180
-SECONDS_IF_TINY = 1200  # it shares its cores with the other tests
-_WARM_STEPS, _TIMED_STEPS = 3, 10
-_TINY = {"embed_dim": 16, "num_heads": 2, "depth": 2, "img_size": 32, "num_classes": 10}
+_WARM_STEPS, _TIMED_STEPS = 3, 20
+_TESTS = {
+    "One GPU": "not NCCL and not compiled",
+    "One GPU, compiled": "not NCCL and compiled",
+    "Four ranks with NCCL": "NCCL and not compiled",
+    "Four ranks with NCCL, compiled": "NCCL and compiled",
+}
+TINY = {"embed_dim": 16, "num_heads": 2, "depth": 2, "img_size": 32, "num_classes": 10}
 
 
 @dataclass(frozen=True)
@@ -96,12 +102,20 @@ def read(entry: Entry, device: str) -> Reading:
 
 
 def run_tests() -> tuple[bool, str]:
-    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "gpu", "tests/gpu"]
+    """Runs the CUDA tests in four processes side by side, since they mostly wait for the compiler or for each other."""
+    with ThreadPoolExecutor(len(_TESTS)) as pool:
+        results = list(pool.map(_run_pytest, _TESTS.values()))
+    lines = [f"- {title}: {text}" for title, (_, text) in zip(_TESTS, results, strict=True)]
+    return all(passed for passed, _ in results), "\n".join(lines)
+
+
+def _run_pytest(selection: str) -> tuple[bool, str]:
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-m", "gpu", "-k", selection, "tests/gpu"]
     try:
         done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=SECONDS_FOR_TESTS)
     except subprocess.TimeoutExpired:
         return False, f"not finished within {SECONDS_FOR_TESTS} s"
-    lines = (done.stdout + done.stderr).strip().splitlines()
+    lines = done.stdout.strip().splitlines() or done.stderr.strip().splitlines()
     return done.returncode == 0, "\n".join(lines[-1:] if done.returncode == 0 else lines[-60:])
 
 
@@ -139,7 +153,7 @@ def main() -> int:
     parser.add_argument("--peak-tflops", type=float, help="a GPU's rated bf16 peak (default: its measured best)")
     parser.add_argument("--tiny", action="store_true", help="tiny models on two CPU ranks, to check this program")
     options = parser.parse_args()
-    deadline = started + (SECONDS_IF_TINY if options.tiny else SECONDS)
+    deadline = started + SECONDS
     if options.tiny:
         device, devices, name, batch = "cpu", 2, "CPU rank", 4
     elif torch.cuda.is_available():
@@ -147,7 +161,7 @@ def main() -> int:
         batch = min(128, 16 * max(1, torch.cuda.get_device_properties(0).total_memory // 2**30 // 8))
     else:
         raise SystemExit("error: there is no GPU. --tiny checks this program without one.")
-    sizes = _TINY if options.tiny else {}
+    sizes = TINY if options.tiny else {}
     base = Workload("ViT-B/16", "vit_base_2d_patch16_224", batch, sizes, precision="bf16")
     large = Workload("ViT-L/16", "vit_large_2d_patch16_224", batch // 2, sizes, precision="bf16")
 

@@ -39,7 +39,8 @@ def _step_each_model() -> None:
         loss = F.cross_entropy(model(grid.split(images)), grid.split(torch.tensor([1, 2])))
         loss.backward()
         optimizer.step()
-        assert loss.isfinite() and not torch.equal(before, local(model.blocks[0].get_parameter("attn.qkv.weight")))
+        assert loss.isfinite()
+        assert not torch.equal(before, local(model.blocks[0].get_parameter("attn.qkv.weight")))
         if grid.rank == 0:
             print(f"{name}: took a step on 2x2, loss {loss.item():.2f}", flush=True)
         del model, optimizer, loss

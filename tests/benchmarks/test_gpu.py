@@ -1,25 +1,23 @@
 """The GPU benchmark's tiny form, so that the real one works when it is needed."""
 
-import re
-import sys
+import time
+from dataclasses import replace
 
 import pytest
 
-from tests.support.runs import finish, start
+from benchmarks import gpu
+from benchmarks.contenders import Workload
+
+TINY = Workload("tiny", "vit_base_2d_patch16_224", 4, gpu.TINY, precision="bf16")
 
 
 @pytest.mark.slow
-def test_the_tiny_form_prints_a_whole_report():
-    status, output = finish(start(sys.executable, "-m", "benchmarks.gpu", "--tiny"), timeout=1300)
-    assert status == 0 and "skipped" in output and "Problems" not in output, output
-    for mode in ("eager", "compiled"):
-        for name in (
-            "B/16, timm",
-            "B/16, vit2d",
-            "L/16, timm",
-            "L/16, vit2d",
-            "one rank of 2x2",
-            "vit2d 1x2",
-            "vit2d 2x1",
-        ):
-            assert re.search(rf"{name}, {mode} \| \d+ \| [\d,]+ \|", output), (name, mode)
+def test_each_kind_of_entry_gives_a_row_and_another_loss_than_timms_is_a_problem():
+    entries = {entry.name: entry for entry in gpu.entries("cpu", 2, TINY, replace(TINY, title="large"))}
+    kinds = ["timm, eager", "vit2d, eager", "one rank of 2x2, eager", "vit2d 1x2, eager", "vit2d, compiled"]
+    chosen = [entries[f"tiny, {kind}"] for kind in kinds]
+    other = replace(TINY, overrides=gpu.TINY | {"num_classes": 20})
+    chosen.append(replace(gpu.entries("cpu", 1, other, other)[1], name="wrong"))
+    table, problems = gpu.measure(chosen, "cpu", 1e9, deadline=time.monotonic() + 600)
+    assert [line.split(" | ")[0] for line in table.splitlines()[2:]] == [f"| {entry.name}" for entry in chosen]
+    assert [problem.partition(" is ")[0] for problem in problems] == ["wrong: its loss"]

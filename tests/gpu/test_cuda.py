@@ -1,19 +1,27 @@
-"""NCCL and the GPU's kernels, on up to four GPUs. CPU ranks take the same tests under the native transport."""
+"""The GPU's kernels, on one GPU, and NCCL, on four ranks. CPU ranks and the simulated GPU take what tests they can."""
 
 import os
 import subprocess
 import sys
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from unittest.mock import patch
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.support.counting import waiting_refused
 from tests.support.pool import Pools
 from tests.support.reference import assert_equal, assert_matches, backward, batch, gradients, pair
-from tests.support.runs import assert_same_progress, losses, metrics, prepared, run_to_end, train, train_in_two_goes
+from tests.support.runs import (
+    assert_same_progress,
+    losses,
+    metrics,
+    prepared,
+    run_to_end,
+    train,
+    train_in_two_goes,
+    without_pictures,
+)
 from tests.support.tasks import TASKS, overrides, samples
 from tests.support.tasks import settings as task_settings
 from tests.support.variants import variant_pair
@@ -39,13 +47,14 @@ def gpus():
     pools.close()
 
 
-@pytest.fixture(
-    params=["cpu", pytest.param("one GPU", marks=pytest.mark.gpu), pytest.param("NCCL", marks=pytest.mark.gpu)]
-)
+@pytest.fixture
 def on_device(request, ranks):
     """Runs `function(device, *arguments)` on every rank."""
-    if request.param == "cpu":
-        return lambda function, *arguments: ranks(4, function, "cpu", *arguments)
+    if request.param == "simulated":
+        simulator = request.getfixturevalue("simulator")
+        return lambda function, *arguments: [simulator(function, "cuda", *arguments)]
+    if request.param.endswith("CPUs"):
+        return lambda function, *arguments: ranks(int(request.param[0]), function, "cpu", *arguments)
     visible, pools = request.getfixturevalue("gpus")
 
     def run(function, *arguments):
@@ -53,6 +62,11 @@ def on_device(request, ranks):
             return pools(4 if request.param == "NCCL" else 1, on_gpus, function, *arguments, timeout=150)
 
     return run
+
+
+def on_gpus_and(*others):
+    real = [pytest.param(name, marks=pytest.mark.gpu) for name in ("one GPU", "NCCL")]
+    return pytest.mark.parametrize("on_device", [*others, *real], indirect=True)
 
 
 def on_gpus(function, *arguments):
@@ -63,8 +77,13 @@ def on_gpus(function, *arguments):
     return function("cuda", *arguments)
 
 
-def on_squarest_grid(device):
-    rows, cols = squarest(process_count())
+def widest_grid():
+    """Two ranks are two columns, since those have the collectives that are compiled."""
+    return tuple(sorted(squarest(process_count())))
+
+
+def on_widest_grid(device):
+    rows, cols = widest_grid()
     return {"parallel.grid": f"{rows}x{cols}", "parallel.device": device, "parallel.transport": "native"}
 
 
@@ -88,6 +107,7 @@ def check_against_timm(device, options):
     "options", [{"overlap": 2}, {"memory": "saving", "recompute": True}, {"offload": True}], ids=str
 )
 @pytest.mark.slow
+@on_gpus_and("4 CPUs", "simulated")
 def test_logits_and_gradients(on_device, options):
     on_device(check_against_timm, options)
 
@@ -100,6 +120,7 @@ def check_a_later_vit_with_its_tokens_split(device):
 
 
 @pytest.mark.slow
+@on_gpus_and("4 CPUs", "simulated")
 def test_later_vits_with_their_tokens_split(on_device):
     on_device(check_a_later_vit_with_its_tokens_split)
 
@@ -107,7 +128,7 @@ def test_later_vits_with_their_tokens_split(on_device):
 def train_on(device, output, settings):
     # Generating kernels for a CPU takes minutes, and tests/models/layers/test_compiling.py covers that.
     with torch.compiler.set_stance(force_backend="aot_eager" if device == "cpu" else None):
-        train_in_two_goes(output, f"{settings} {as_settings(on_squarest_grid(device))}")
+        train_in_two_goes(output, f"{settings} {as_settings(on_widest_grid(device))}")
 
 
 @pytest.mark.parametrize(
@@ -122,30 +143,39 @@ def train_on(device, output, settings):
             "train.precision=bf16",
             0.1,
         ),
-        (
-            f"{RECIPE} data.max_train_samples=32 data.max_val_samples=16",
-            "train.precision=bf16 train.compile=true",
-            0.05,
-        ),
     ],
-    ids=["fp32", "fp16 and LAMB", "offload", "LoRA on one image", "bf16 and compiled"],
+    ids=["fp32", "fp16 and LAMB", "offload", "LoRA on one image"],
 )
 @pytest.mark.slow
+@on_gpus_and("4 CPUs", "simulated")
 def test_training_and_resuming_follow_one_cpu(on_device, tmp_path, recipe, settings, share):
+    assert_follows_one_cpu(on_device, tmp_path, recipe, settings, share)
+
+
+@pytest.mark.slow
+@on_gpus_and("2 CPUs")
+def test_compiled_training_in_bf16_follows_one_cpu(on_device, tmp_path):
+    recipe = f"{RECIPE} data.max_train_samples=32 data.max_val_samples=16"
+    assert_follows_one_cpu(on_device, tmp_path, recipe, "train.precision=bf16 train.compile=true", 0.05)
+
+
+def assert_follows_one_cpu(on_device, tmp_path, recipe, settings, share):
     on_device(train_on, tmp_path / "found", f"{recipe} {settings}")
     train(tmp_path / "expected", f"{recipe} parallel.device=cpu")
     assert losses(tmp_path / "found") == pytest.approx(losses(tmp_path / "expected"), abs=0.03)
     assert_same_progress(tmp_path / "found", tmp_path / "expected", f"{recipe} parallel.device=cpu", share)
 
 
+@without_pictures()
 def each_task_on(device, folder, more):
     for task in TASKS:
         given = overrides(task, folder / task) | {"data.train": samples(task, 16, 0), "data.val": samples(task, 8, 1)}
         with torch.compiler.set_stance(force_backend="aot_eager" if device == "cpu" else None):
-            engine.train("quickstart.yaml", given | on_squarest_grid(device) | {"train.epochs": 1} | more)
+            engine.train("quickstart.yaml", given | on_widest_grid(device) | {"train.epochs": 1} | more)
 
 
 @pytest.mark.slow
+@on_gpus_and("2 CPUs")
 def test_each_task_compiled_follows_one_cpu(on_device, tmp_path):
     on_device(each_task_on, tmp_path / "found", {"train.compile": True})
     each_task_on("cpu", tmp_path / "expected", {})
@@ -154,17 +184,26 @@ def test_each_task_compiled_follows_one_cpu(on_device, tmp_path):
         assert (found["loss"], found["val_loss"]) == pytest.approx((expected["loss"], expected["val_loss"]), rel=2e-3)
 
 
+@contextmanager
+def waiting_refused():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
 def steps_without_waiting(device, output, settings, task=None):
     """Steps 2 to 4, with their readings and votes. The loader is left out: it works on the host."""
     given = {} if task is None else task_settings(task, train=40) | {"model": {"img_size": 12}}
-    experiment = prepared(output, f"{settings} {as_settings(on_squarest_grid(device))}", **given)
+    experiment = prepared(output, f"{settings} {as_settings(on_widest_grid(device))}", **given)
     between, watched = experiment.batches.between, []
 
     def watching(first, last):
         for one in between(first, last):
             if one.step in (2, 3, 4):
                 watched.append(one.step)
-            with waiting_refused(experiment.network.grid.device) if one.step in watched else nullcontext():
+            with waiting_refused() if one.step in watched else nullcontext():
                 yield one
 
     experiment.batches.between = watching
@@ -176,12 +215,14 @@ def steps_without_waiting(device, output, settings, task=None):
     "settings",
     ["optimizer.name=adamw train.precision=fp16", "optimizer.name=lamb", "train.batch_size=1 model.rope_type=cat"],
 )
+@on_gpus_and("simulated")
 def test_no_step_waits_for_the_device(on_device, tmp_path, settings):
     assert on_device(steps_without_waiting, tmp_path, f"{RECIPE} {settings} train.max_steps=5")[0] == [2, 3, 4]
 
 
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.slow
+@on_gpus_and("simulated")
 def test_no_task_waits_for_the_device(on_device, tmp_path, task):
     weighted = "" if task in ("regression", "mae") else "task.class_weights=balanced"
     assert on_device(steps_without_waiting, tmp_path, f"{weighted} train.max_steps=5", task)[0] == [2, 3, 4]

@@ -40,6 +40,7 @@ def _parser():
     )
     add = parser.add_argument
     add("--no-values", dest="values", action="store_false", help="host code alone: for compiling and full sizes")
+    add("--no-triton", dest="triton", action="store_false", help="skip the compiling of Triton's kernels")
     add("--world", type=int, help="the number of ranks in the job")
     add("--rank", type=int, help="the one that this process plays")
     add("--sm", type=int, help="compute capability: 80 is an A100 (the default), 90 an H100, 75 a T4")

@@ -6,9 +6,11 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 _SOURCES = Path(__file__).with_name("cpp")
+_NVML = "libnvidia-ml.so.1"
 _BUILDS = Path(__file__).parents[3] / "build/fake-cuda"
 
 
@@ -27,7 +29,7 @@ def preload_environment():
     """Builds the library if need be, and returns the variables with which a new process uses it."""
     library = _built_library()
     return {
-        "LD_PRELOAD": str(library),
+        "LD_PRELOAD": f"{library} {library.with_name(_NVML)}",
         "TRITON_LIBCUDA_PATH": str(library.parent),
         # Kernels that were tuned on this device must never reach a real one.
         "TORCHINDUCTOR_CACHE_DIR": str(library.parent / "inductor"),
@@ -51,12 +53,18 @@ def _built_library():
     if library.exists():
         return library
     folder.mkdir(parents=True, exist_ok=True)
-    partial = folder / f"partial-{os.getpid()}"
-    # As one unit, so that the standard library's headers are parsed once.
-    source = "".join(f'#include "{path}"\n' for path in sorted(_SOURCES.glob("*.cpp")))
+    _compile([_SOURCES / "nvml.cpp"], folder / _NVML)
+    _compile([path for path in sorted(_SOURCES.glob("*.cpp")) if path.stem != "nvml"], library)
+    with suppress(FileExistsError):
+        (folder / "libcuda.so").symlink_to(library.name)  # the name that Triton links against
+    return library
+
+
+def _compile(sources, library):
+    """As one unit, so that the standard library's headers are parsed once."""
+    partial = library.with_name(f"partial-{os.getpid()}")
+    unit = "".join(f'#include "{path}"\n' for path in sources)
     command = ["g++", "-std=c++17", "-O1", "-w", "-shared", "-fPIC", f"-Wl,-soname,{library.name}"]
     command += [f"-I{headers}" for headers in _header_folders()]
-    subprocess.run([*command, "-xc++", "-", "-o", partial], input=source, text=True, check=True)
-    shutil.copy(partial, folder / "libcuda.so")  # the name that Triton links against
+    subprocess.run([*command, "-xc++", "-", "-o", partial], input=unit, text=True, check=True)
     partial.rename(library)
-    return library

@@ -35,8 +35,9 @@ class _EchoStore(dist.Store):
 
 
 @contextmanager
-def one_rank_of(world, rank, device):
-    """Starts torch.distributed, as a user's program may. `World` takes the fake backend to mean that it is alone."""
+def one_rank_of(settings, device):
+    """Without real hosts it starts torch.distributed, as a user's program may, and `World` then knows it is alone."""
+    rank = settings.rank
     split_group = dist.split_group
     destroy_process_group = dist.destroy_process_group
     numbers = count(1)
@@ -44,17 +45,20 @@ def one_rank_of(world, rank, device):
     def announcing(*args, split_ranks, **options):
         own = next(ranks for ranks in split_ranks if rank in ranks)
         device.announce_communicator(next(numbers), own, rank)
+        if not settings.real_hosts:
+            return dist.new_subgroups_by_enumeration(split_ranks, **options)[0]  # older fake backends cannot split
         return split_group(*args, split_ranks=split_ranks, **options)
 
     def after_waiting(*args):
         torch.cuda.synchronize()  # torch polls for the collectives to finish, which on this device they never would
         destroy_process_group(*args)
 
-    gpu = torch.device("cuda", rank % torch.cuda.device_count())
-    torch.cuda.set_device(gpu)
+    device.announce_communicator(0, list(range(settings.world)), rank)
     store = _EchoStore()
-    device.announce_communicator(0, list(range(world)), rank)
-    dist.init_process_group("cpu:fake,cuda:nccl", store=store, rank=rank, world_size=world, device_id=gpu)
+    if not settings.real_hosts:
+        gpu = torch.device("cuda", rank % torch.cuda.device_count())
+        torch.cuda.set_device(gpu)
+        dist.init_process_group("cpu:fake,cuda:nccl", store=store, rank=rank, world_size=settings.world, device_id=gpu)
     with patch.multiple(dist, split_group=announcing, destroy_process_group=after_waiting):
         try:
             yield

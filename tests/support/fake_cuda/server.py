@@ -3,6 +3,7 @@
 import os
 import pickle
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import replace
 from multiprocessing import get_context
 from unittest.mock import patch
 
@@ -37,13 +38,16 @@ def _fork(job, settings, environment, folder, timeout):
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(folder)
-    return on_ranks(1, _run, job, settings, timeout=timeout)[0]
+    os.environ.pop("PYTEST_CURRENT_TEST", None)  # the tests' own imports would use CUDA before the fork
+    return on_ranks(settings.world if settings.real_hosts else 1, _run, job, settings, timeout=timeout)[0]
 
 
 def _run(job, settings):
     from .simulation import simulated_gpu
 
     function, arguments = pickle.loads(job)
+    if settings.real_hosts:
+        settings = replace(settings, rank=int(os.environ["RANK"]))
     with simulated_gpu(settings) as device:
         result = function(*arguments)
     assert not device.races, "\n".join(["streams raced:", *device.races])

@@ -9,8 +9,10 @@ GPUS_PER_NODE = 8
 @dataclass(frozen=True)
 class Settings:
     values: bool = True  # without them only the host's code runs, and no races are looked for
+    triton: bool = True  # without it, Inductor's code allocates as usual and its kernels are not compiled
     world: int = 1
     rank: int = 0
+    real_hosts: bool = False  # whether all ranks run, and talk over gloo. NCCL's peers are echoes all the same.
     sm: int = 80  # compute capability
     memory_gb: float = 80
     driver: int = 13000  # the newest CUDA that it supports, as 1000 x major + 10 x minor

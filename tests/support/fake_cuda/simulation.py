@@ -2,9 +2,12 @@
 
 import os
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 
+from .cpu_kernels import on_host
 from .device import Device
 from .peers import one_rank_of
 from .values import Values
@@ -21,8 +24,31 @@ def simulated_gpu(settings):
         device.log_nccl_to(settings.log / f"nccl-{settings.rank}.log")
     with ExitStack() as stack:
         if settings.world > 1:
-            stack.enter_context(one_rank_of(settings.world, settings.rank, device))
+            stack.enter_context(one_rank_of(settings, device))
+        stack.enter_context(_printing_from_the_host())
+        if not settings.triton:
+            stack.enter_context(_without_triton())
         if settings.values:
             stack.enter_context(Values(device, settings.check_finite))
         yield device
     device.collect_races()
+
+
+@contextmanager
+def _without_triton():
+    """Compiling and tuning kernels that will not be run takes most of a compiled job's time."""
+    from torch._inductor.async_compile import AsyncCompile
+
+    kernel = SimpleNamespace(run=lambda *_, **__: None)
+    with patch.object(AsyncCompile, "triton", lambda *_, **__: kernel):
+        yield
+
+
+def _printing_from_the_host():
+    """torch turns dispatch modes off to format a tensor, and would then read what no kernel has written."""
+    format_values = torch._tensor_str._tensor_str
+
+    def from_the_host(tensor, indent):
+        return format_values(on_host(tensor), indent)
+
+    return patch.object(torch._tensor_str, "_tensor_str", from_the_host)
