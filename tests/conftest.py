@@ -1,9 +1,10 @@
-import gc
 import os
+from importlib.metadata import version
 
 import pytest
 
 from tests.support.pool import Pools, pool_size
+from tests.support.processes import collect_garbage_seldom
 
 # These tests start more ranks than most machines have GPUs. gpu/test_cuda.py gives its own processes the GPUs back.
 os.environ.setdefault("VIT2D_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", "all"))
@@ -16,7 +17,7 @@ def pytest_collection_modifyitems(items):
     """Within a file, tests that take as many ranks follow each other, and so share them."""
     files = list(dict.fromkeys(test.path for test in items))
     items.sort(key=lambda test: (files.index(test.path), pool_size(test)))
-    gc.freeze()
+    collect_garbage_seldom()
 
 
 @pytest.fixture(autouse=True)
@@ -26,7 +27,7 @@ def private_cache(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_kernel_cache(tmp_path_factory):
-    """torch would reuse kernels that it cached for another processor's vector width, and they give wrong results."""
+    """Every session compiles afresh, so that no cached graph hides a change in the compiler's input."""
     folder = tmp_path_factory.getbasetemp()
     if "PYTEST_XDIST_WORKER" in os.environ:
         folder = folder.parent  # which the workers of one session share
@@ -38,3 +39,7 @@ def ranks():
     pools = Pools()
     yield pools
     pools.close()
+
+
+def pytest_report_header():
+    return f"torch {version('torch')}"

@@ -29,7 +29,8 @@ def now():
 def test_a_released_call_means_what_it_meant(now, name):
     old, new = THEN["signatures"][name], now["signatures"][name]
     positional = [parameter for parameter in old if parameter["kind"].startswith("POSITIONAL")]
-    assert new[: len(positional)] == positional and all(parameter in new for parameter in old)
+    assert new[: len(positional)] == positional
+    assert all(parameter in new for parameter in old)
     assert all(parameter["default"] or parameter["kind"].startswith("VAR") for parameter in new if parameter not in old)
 
 
@@ -38,7 +39,8 @@ def test_released_keys_and_flags_keep_their_defaults_and_choices(now, kind):
     for name, old in THEN[kind].items():
         new = now[kind][name]
         widened = {"choices": old["choices"]} | ({"required": True} if old.get("required") else {})
-        assert set(old["choices"]) <= set(new["choices"]) and new | widened == old, name
+        assert set(old["choices"]) <= set(new["choices"]), name
+        assert new | widened == old, name
     commands = {name.split()[0] for name in THEN["flags"]}
     assert not [
         n for n, new in now["flags"].items() if new["required"] and n.split()[0] in commands and n not in THEN["flags"]
@@ -50,7 +52,8 @@ def test_released_models_configs_and_imports_remain(now):
         assert fields.items() <= now["models"][name].items(), name
     assert THEN["defaults"].items() <= now["defaults"].items()  # files leave defaults out
     assert set(THEN["configs"]) <= set(now["configs"])
-    assert issubclass(InputError, ValueError) and len(all_digits().images) == 1797
+    assert issubclass(InputError, ValueError)
+    assert len(all_digits().images) == 1797
 
 
 def resume(run, settings):
@@ -63,6 +66,7 @@ def resume(run, settings):
     "settings",
     [pytest.param("parallel.grid=4x1", marks=pytest.mark.slow), "parallel.transport=native parallel.overlap=2"],
 )
+@pytest.mark.core
 def test_a_run_that_the_release_stopped_gets_the_releases_losses(ranks, tmp_path, optimizer, settings):
     run = shutil.copytree(RELEASE / optimizer, tmp_path / "run")
     ranks(4, resume, run, settings)
@@ -121,7 +125,8 @@ def test_format_1_still_opens_and_resumes(tmp_path):
     for source in (run, run / "model.safetensors"):
         model, report = load_model(source)
         assert_equal(model.eval()(expected["images"]), expected["logits"], 1e-5)
-        assert report.class_names == list("0123456789") and report.preprocessing.mean == (0.305,) * 3
+        assert report.class_names == list("0123456789")
+        assert report.preprocessing.mean == (0.305,) * 3
     for scheme in ("int8", "fp8", "int4"):
         model, _ = load_model(SAMPLES / f"format-1/{scheme}")
         assert_equal(model.eval()(expected["images"]), expected[f"logits_{scheme}"], 1e-5)

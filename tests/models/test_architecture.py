@@ -4,19 +4,21 @@ import inspect
 import json
 
 import pytest
+import timm
+import torch
 from timm.models import VisionTransformer
 
 from vit2d.engine.config import load_config
-from vit2d.engine.config.schema import ModelConfig
 from vit2d.models import InputError
-from vit2d.models.architecture import Architecture, options
+from vit2d.models.architecture import Architecture
+from vit2d.models.parallel import slots
 from vit2d.models.preprocessing import Preprocessing
+from vit2d.models.registry import outline
 from vit2d.models.weights import Description
 from vit2d.models.weights.formats import WRITERS
 
 
-def test_every_option_is_a_config_key_and_timms_names_are_timms():
-    assert options().keys() <= ModelConfig.model_fields.keys()
+def test_timms_names_are_timms():
     assert Architecture().timm_arguments().keys() <= inspect.signature(VisionTransformer).parameters.keys()
 
 
@@ -46,5 +48,12 @@ def test_an_exporter_refuses_what_it_does_not_list(target, arguments, message):
 
 
 @pytest.mark.parametrize("name", ["vit_large", "vit_large_finetune"])
-def test_deit_iii_drops_paths_alike_in_every_block(name):
-    assert Architecture(depth=24, **load_config(name).model.overrides).drop_path_rates() == [0.45] * 24
+def test_deit_iii_is_timms_model_and_drops_paths_alike_in_every_block(name):
+    config = load_config(name)
+    ours = outline(config.model.name, **config.model.overrides)
+    with torch.device("meta"):
+        theirs = timm.create_model("deit3_large_patch16_224", img_size=config.model.img_size)
+    assert {slot.name: slot.layout.shape for slot in slots(ours)} == {
+        k: v.shape for k, v in theirs.state_dict().items()
+    }
+    assert len({path.drop_prob for block in ours.blocks for path in (block.drop_path1, block.drop_path2)}) == 1

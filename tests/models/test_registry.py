@@ -1,5 +1,3 @@
-import os
-
 import pytest
 import timm
 import torch
@@ -9,7 +7,7 @@ from tests.support.processes import on_ranks, simulate_peers
 from tests.support.reference import AWKWARD
 from vit2d import models
 from vit2d.models import Grid, InputError, VisionTransformer2D, create_model, list_models, register_model
-from vit2d.models.parallel import local, slots
+from vit2d.models.parallel import divisors, local, slots
 from vit2d.models.registry import outline
 from vit2d.models.weights import timm_names
 
@@ -60,19 +58,30 @@ def test_registering_and_misspelling(monkeypatch):
         create_model("vit_base_patch16_224")
 
 
-def build_as_last_rank():
-    """The last rank has the shortest and the empty shards. Its peers are simulated, since building sends nothing."""
-    one_of_each_width = ["vit_tiny_2d_patch4_32", *(f"vit_{size}_2d_patch16_224" for size in SIZES)]
-    for size in range(2 + int(os.environ["RANK"]), 17, 2):  # two processes share the sizes
-        simulate_peers(size, rank=size - 1)
-        for rows in [rows for rows in range(1, size + 1) if size % rows == 0]:
-            grid = Grid(rows, size // rows)
-            for name in one_of_each_width:
-                parameters = list(create_model(name, grid=grid, depth=1, num_classes=10).parameters())
-                assert sum(local(p).numel() for p in parameters) <= sum(p.numel() for p in parameters) / size
-        dist.destroy_process_group()
+def build_as_first_and_last_rank(width):
+    """They have the longest and the shortest shards. Their peers are simulated, since building sends nothing."""
+    sizes = {"embed_dim": width, "num_heads": width // 64, "depth": 1, "mlp_ratio": 0.5, "patch_size": 4, "img_size": 8}
+    for size in range(2, 17):
+        for rank in (0, size - 1):
+            simulate_peers(size, rank)
+            for rows in divisors(size):
+                grid = Grid(rows, size // rows)
+                model = VisionTransformer2D(grid=grid, num_classes=10, **sizes)
+                for slot in slots(model):
+                    assert local(slot.parameter).shape == chunk_of(slot, grid).shape, (slot.name, str(grid), rank)
+            dist.destroy_process_group()
+
+
+def chunk_of(slot, grid):
+    """This rank's piece, as `torch.chunk` cuts it."""
+    piece = torch.empty(slot.layout.stored_shape)
+    for dim, axis in enumerate([grid.row_axis, grid.column_axis][: 1 + slot.layout.by_columns]):
+        chunks = piece.chunk(axis.size, dim)
+        piece = chunks[axis.index] if axis.index < len(chunks) else piece.narrow(dim, 0, 0)
+    return piece
 
 
 @pytest.mark.slow
-def test_every_width_builds_on_every_grid_of_up_to_16_ranks():
-    on_ranks(2, build_as_last_rank)
+def test_every_grid_of_up_to_16_ranks_gives_a_rank_its_chunk():
+    """With vit_tiny's three heads, most of these grids leave some columns none."""
+    on_ranks(1, build_as_first_and_last_rank, 192)

@@ -68,6 +68,7 @@ def test_a_block_with_its_swaps_is_one_graph(grid, kernels, options):
 
 @pytest.mark.slow
 @on_grids("2x1/2")
+@pytest.mark.core
 def test_a_graph_break_just_before_the_swaps(grid):
     def breaking(heads, rows):
         torch._dynamo.graph_break()
@@ -127,10 +128,13 @@ def test_a_model_of_the_users_own_is_right_without_a_split(grid):
             return self.drop(self.block(self.body.forward_features(images))[:, 0])
 
     outputs = grid.world.collect(grid.shard(Mine(), dtype=torch.float64)(batch(2)[0]).detach())
-    assert torch.equal(*outputs) and outputs[0].any() and not outputs[0].all()
+    assert torch.equal(*outputs)
+    assert outputs[0].any()
+    assert not outputs[0].all()
 
 
 @on_grids("2x1/2 native")
+@pytest.mark.core
 def test_heads_travel_while_others_attend(grid):
     _, model = pair(grid, {"overlap": 2}, embed_dim=16, num_heads=4, global_pool="avg", depth=1)
     with traced() as trace:

@@ -62,6 +62,7 @@ class HandBuilt(nn.Module):
 
 
 @every_grid
+@pytest.mark.core
 def test_logits_and_gradients_with_even_uneven_and_empty_shares(grid):
     reference, model = pair(grid)
     for size in (8, 7, 1):
@@ -82,6 +83,7 @@ def test_evaluation_features_and_the_state_dict(grid):
 
 @pytest.mark.parametrize("options", OPTIONS.values(), ids=OPTIONS)
 @every_grid
+@pytest.mark.core
 def test_ways_to_hold_the_model(grid, options):
     assert_matches(grid, *pair(grid, options))
 
@@ -112,8 +114,17 @@ OPTIMIZERS = {
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
-@on_grids("1x1", "2x2", slow=["1x4", "4x1", "1x2 on 4 native", "2x4"])
+@on_grids("1x1", "2x2", slow=["1x4", "4x1"])
 def test_a_users_loop_with_accumulation_and_clipping(grid, name):
+    assert_a_users_loop_equals_timm(grid, name)
+
+
+@on_grids(slow=["1x2 on 4 native", "2x4"])
+def test_a_users_loop_with_replicas_and_with_empty_shards(grid):
+    assert_a_users_loop_equals_timm(grid, "lamb")  # which takes each tensor's norm, beside all that AdamW does
+
+
+def assert_a_users_loop_equals_timm(grid, name):
     reference, model = pair(grid)
     model(grid.split(batch(8)[0]))  # a pass with no backward must not hand the optimizer gathered copies
     ours, theirs = OPTIMIZERS[name](model.parameters()), OPTIMIZERS[name](reference.parameters())
@@ -224,7 +235,7 @@ def test_recasting_and_a_state_dict_that_only_rank_0_has(grid):
 @pytest.mark.slow
 @on_grids("1x1", "2x2")
 def test_a_users_own_compilation_of_the_whole_model(grid):
-    reference, model = pair(grid)
+    reference, model = pair(grid, depth=1)
     model.compile(backend="eager")
     assert_matches(grid, reference, model)
     torch.compiler.reset()

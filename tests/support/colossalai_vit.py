@@ -4,16 +4,19 @@ from collections import OrderedDict
 from functools import partial
 from unittest.mock import patch
 
-import colossalai.legacy
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from colossalai.legacy import nn as layers
-from colossalai.legacy.context import ParallelMode
-from colossalai.legacy.context import random as seeds
 from torch import Tensor, nn
 
 from vit2d.models.architecture import Architecture
+
+# torch 2.16 has no `jit.script`. ColossalAI decorates helpers with it, of which its 2D layers call none.
+with patch.object(torch.jit, "script", lambda function: function, create=True):
+    import colossalai.legacy
+    from colossalai.legacy import nn as layers
+    from colossalai.legacy.context import ParallelMode
+    from colossalai.legacy.context import random as seeds
 
 
 def launch(processes: int) -> None:

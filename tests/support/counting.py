@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 
 import torch
+import torch._inductor.config
 from torch._dynamo.utils import counters
 from torch.profiler import ProfilerActivity, profile
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -76,9 +77,12 @@ def graphs(expected, kernels=False):
     """Without `kernels` the graphs are traced and partitioned as usual, and then interpreted."""
     torch.compiler.reset()
     counters.clear()
-    with torch.compiler.set_stance(force_backend=None if kernels else "aot_eager"):
+    # Scalar kernels compile far sooner, and how torch vectorises a loop is nothing that vit2d decides.
+    scalar = torch._inductor.config.patch({"cpp.simdlen": 1, "cpp.vec_isa_ok": True})
+    with scalar, torch.compiler.set_stance(force_backend=None if kernels else "aot_eager"):
         yield
-    assert not counters["graph_break"] and not counters["unimplemented"], dict(counters)
+    assert not counters["graph_break"], dict(counters)
+    assert not counters["unimplemented"], dict(counters)
     assert counters["stats"]["unique_graphs"] == expected, dict(counters["stats"])
     torch.compiler.reset()
 
@@ -91,24 +95,3 @@ class ProductCounter(TorchDispatchMode):
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         self.products += operator.overloadpacket in (torch.ops.aten.mm, torch.ops.aten.addmm)
         return operator(*args, **kwargs or {})
-
-
-class _RefuseReading(TorchDispatchMode):
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        reading = (torch.ops.aten._local_scalar_dense, torch.ops.aten.nonzero, torch.ops.aten.equal)
-        assert operator.overloadpacket not in reading, f"{operator} would wait for a GPU"
-        return operator(*args, **kwargs or {})
-
-
-@contextmanager
-def waiting_refused(device):
-    """Raises where the host needs a value from the device."""
-    if device.type != "cuda":
-        with _RefuseReading():
-            yield
-        return
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")

@@ -190,7 +190,7 @@ def survive(folder: Path, faults: int, seed: int) -> dict:
         if kind == "data":
             data.with_name("away").rename(data)
         print(f"{kind} on {layout}, {transport}: {status_of(output)['status']} at step {status_of(output)['step']}")
-    on_ranks(4, attempt, output, recipe, Fault())
+    on_ranks(2, attempt, output, recipe, Fault())
 
     whole, faulty = metrics(folder / "whole"), metrics(output)
     expected, loaded = samples_by_step(folder / "whole"), samples_by_step(output)

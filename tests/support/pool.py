@@ -1,26 +1,28 @@
 """Ranks that stay alive from one test to the next, and tests that run on them."""
 
 import functools
-import gc
 import importlib
 import inspect
 import multiprocessing.connection
 import os
 import pickle
 import re
+import signal
 import time
 import traceback
 
 import pytest
 
-from .processes import Host, free_port, join_job, rank_context
+from .processes import Host, collect_garbage_seldom, free_port, join_job, rank_context
 
-# Each gloo group keeps a thread that wakes a hundred times a second, and a run leaves several behind.
-_MOST_GROUPS = 40
+_LARGEST_KEPT = 4  # most tests take up to four ranks
 
 
 class Pool:
-    """The ranks of one job. They are ended after an error, since some may be inside a collective."""
+    """The ranks of one job. They are ended after an error, since some may be inside a collective.
+
+    Between tests they are paused: each gloo group has a thread that would wake a hundred times a second.
+    """
 
     def __init__(self, size):
         context, port = rank_context(), free_port()
@@ -35,6 +37,7 @@ class Pool:
         self.alive = True
 
     def run(self, function, arguments, timeout):
+        self._signal(signal.SIGCONT)
         for connection in self._connections:
             connection.send((dict(os.environ), os.getcwd(), pickle.dumps((function, arguments))))
         results, deadline = {}, time.monotonic() + timeout
@@ -44,15 +47,18 @@ class Pool:
                 if not ready:
                     raise TimeoutError(f"{len(waiting)} ranks hung")
                 for connection in ready:
-                    error, results[connection], groups = pickle.loads(connection.recv_bytes())
+                    error, results[connection] = pickle.loads(connection.recv_bytes())
                     if error:
                         raise RuntimeError(error)
         except BaseException:
             self.close()
             raise
-        if groups > _MOST_GROUPS:
-            self.close()
+        self._signal(signal.SIGSTOP)
         return [results[connection] for connection in self._connections]
+
+    def _signal(self, number):
+        for process in self._processes:
+            os.kill(process.pid, number)
 
     def close(self):
         self.alive = False
@@ -69,12 +75,12 @@ class Pools:
 
     def __call__(self, size, function, *arguments, timeout=300):
         if size not in self._by_size or not self._by_size[size].alive:
-            self.close(but=4)  # most tests take four ranks
+            self.close(above=_LARGEST_KEPT)
             self._by_size[size] = Pool(size)
         return self._by_size[size].run(function, arguments, timeout)
 
-    def close(self, but=None):
-        for size in self._by_size.keys() - {but}:
+    def close(self, above=0):
+        for size in [size for size in self._by_size if size > above]:
             self._by_size.pop(size).close()
 
 
@@ -122,9 +128,7 @@ def _call(module, name, grid, arguments):
 
 
 def _serve(rank, size, port, connection):
-    import torch.distributed as dist
-
-    gc.freeze()  # a collection would copy every page that it shares with the fork server
+    collect_garbage_seldom()
     while True:
         environment, folder, job = connection.recv()
         os.environ.clear()
@@ -137,4 +141,4 @@ def _serve(rank, size, port, connection):
             result = function(*arguments)
         except BaseException:
             error = f"rank {rank}: {traceback.format_exc()}"
-        connection.send_bytes(pickle.dumps((error, result, dist.get_pg_count())))
+        connection.send_bytes(pickle.dumps((error, result)))

@@ -1,5 +1,6 @@
 """Runs a function on the ranks of one machine, in processes of their own."""
 
+import atexit
 import ctypes
 import gc
 import multiprocessing
@@ -58,18 +59,30 @@ def is_alive(pid: int) -> bool:
         return False
 
 
+def collect_garbage_seldom() -> None:
+    """Collections take a tenth of the tests' time. In a fork they also copy every page that it shares."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+    atexit.register(gc.unfreeze)  # or Triton reports at the exit that its objects have leaked
+
+
 def rank_context(afresh: bool = False) -> Any:
-    """Ranks fork from a server that has imported torch once, unless they may use CUDA, which does not survive that."""
+    """Ranks fork from a server that has imported torch once.
+
+    The tests' further imports may start CUDA, which does not survive a fork. So tests on a GPU start afresh.
+    """
     may_use_cuda = Path("/dev/nvidiactl").exists() and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
     is_a_test = "PYTEST_CURRENT_TEST" in os.environ
     multiprocessing.set_forkserver_preload(_PRELOADED + _PRELOADED_FOR_TESTS if is_a_test else _PRELOADED)
-    return multiprocessing.get_context("spawn" if afresh or may_use_cuda else "forkserver")
+    return multiprocessing.get_context("spawn" if afresh or (is_a_test and may_use_cuda) else "forkserver")
 
 
 def join_job(rank: int, size: int, host: Host, address: str, port: int) -> None:
     """Sets up this process as torchrun would."""
     import torch
 
+    # The fork server's children inherit its method, under which each progress bar's lock is reported as leaked.
+    multiprocessing.set_start_method("fork", force=True)
     place = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
     meeting = {"MASTER_ADDR": address, "MASTER_PORT": port, "GLOO_SOCKET_IFNAME": host.interface}
     os.environ.update({name: str(value) for name, value in (place | meeting).items()})
@@ -128,7 +141,7 @@ def _rank_main(
 ) -> None:
     rank, _, host, *_ = seat
     if "PYTEST_CURRENT_TEST" in environment:  # in a benchmark, it would favour the ranks that are forked
-        gc.freeze()  # a collection would copy every page that it shares with the fork server
+        collect_garbage_seldom()
     try:
         os.environ.update(environment)
         if host.namespace:

@@ -8,6 +8,7 @@ import struct
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from vit2d.engine.cli import commands, main
 from vit2d.engine.cli.options import _parser
 from vit2d.engine.config import load_config
 from vit2d.engine.messages import RunLog, on_terminal
+from vit2d.engine.monitoring import Monitor
 from vit2d.engine.training.loop import Trainer
 from vit2d.engine.training.setup import opened_run, prepare
 from vit2d.models import full_state_dict
@@ -45,6 +47,11 @@ def prepared(output, settings="", pictures=False, **given):
     if not pictures:
         experiment.network.task.pictures = lambda *_: {}
     return experiment
+
+
+def without_pictures():
+    """A context or decorator for runs through `vit2d.engine.train`, for the reason in `prepared`."""
+    return patch.object(Monitor, "show", lambda *_: None)
 
 
 def run_to_end(experiment):

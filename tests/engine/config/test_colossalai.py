@@ -97,7 +97,8 @@ def test_translation(tmp_path, monkeypatch):
     dropouts = (model.token_fuser.pos_drop, model.blocks[0].attn.proj_drop, model.blocks[0].mlp.drop1)
     assert [dropout.rate for dropout in dropouts] == [0, 0.1, 0.3]
     config = translated(tmp_path, monkeypatch, "parallel['pipeline'] = 2\nschedule = dict(num_microbatches=4)", 8)
-    assert "2 pipeline stages" in config.notice and (config.parallel.grid, config.train.batch_size) == (None, 8)
+    assert "2 pipeline stages" in config.notice
+    assert (config.parallel.grid, config.train.batch_size) == (None, 8)
     config = translated(tmp_path, monkeypatch, "engine = dict(gradient_accumulation=3, gradient_clipping=2.0)", 8)
     assert (config.train.batch_size, config.train.accumulation, config.train.clip_grad_norm) == (48, 3, 2.0)
     addition = """

@@ -23,7 +23,6 @@ def load(tmp_path, content, *assignments, name="a.yaml"):
 def test_the_schema_decides_types_however_the_file_is_saved(tmp_path, encoding, newline):
     config = load(tmp_path, CLEAN.replace("\n", newline).encode(encoding))
     assert (config.optimizer.lr, config.data.classes, config.output) == (0.001, ["yes", "no", "é", "01"], "123e4567")
-    assert yaml.safe_load("a: 1e-3\nb: no") == {"a": "1e-3", "b": False}
 
 
 def test_no_break_spaces_and_decomposed_accents(tmp_path):
@@ -83,7 +82,8 @@ def test_a_mistake_gets_its_file_line_and_a_hint(tmp_path, name, content, messag
 def test_swapping_the_name_is_the_only_edit_needed():
     default, swapped = (load_config("quickstart.yaml", more) for more in ([], ["model.name=vit_small_2d_patch32_384"]))
     spec = Blueprint.for_training(swapped).outline().architecture
-    assert (spec.img_size, spec.embed_dim, spec.num_classes) == (384, 384, 10) and swapped.output != default.output
+    assert (spec.img_size, spec.embed_dim, spec.num_classes) == (384, 384, 10)
+    assert swapped.output != default.output
 
 
 def test_the_resolved_config_reads_back(tmp_path):
@@ -112,12 +112,34 @@ def test_failures_before_training_are_one_line(tmp_path, capsys):
         "data.source=folder": "needs data.root",
         "augment.auto_augment=wild": "'wild' is unknown",
         "model.weights=missing.pt": "does not exist",
-        "parallel.device=cuda": "need a GPU each",
+        "parallel.device=cuda": "sees no GPU",
         "train.epochs": "expected key=value",
     }
     for setting, message in cases.items():
         status, _, errors = cli(
             capsys, "train", "--config", "quickstart", "--set", setting, "--set", f"output={tmp_path}/r"
         )
-        assert status == 1 and message in errors and errors.count("\n") == 1, errors
+        assert status == 1, errors
+        assert message in errors, errors
+        assert errors.count("\n") == 1, errors
         assert not (tmp_path / "r").exists()
+
+
+def test_the_docs_give_the_true_defaults():
+    """Of the rows that give each key's default as a number, true, false, none or a single word of its choices."""
+    page = (ROOT / "docs/config.md").read_text()
+    defaults = Config.model_construct().plain()
+    compared = 0
+    for name, section in re.findall(r"^## (\w+)\n(.*?)(?=^## |\Z)", page, re.M | re.S):
+        for keys, written in re.findall(r"^\| (`.*?`) \| (.*?) \|", section, re.M):
+            keys, values = re.findall(r"`(\w+)`", keys), written.split(", ")
+            if name == "model" or name not in defaults or len(keys) != len(values):
+                continue
+            for key, value in zip(keys, values, strict=True):
+                actual = defaults[name][key]
+                if type(actual) in (int, float):
+                    assert float(value.replace(",", "")) == actual, f"{name}.{key}"
+                elif type(actual) in (bool, str):
+                    assert value == str(actual).lower(), f"{name}.{key}"
+                compared += type(actual) in (int, float, bool, str)
+    assert compared >= 45

@@ -81,12 +81,14 @@ def test_a_base_that_is_named_again_is_read_once(tmp_path, monkeypatch):
         (tmp_path / f"{number}.yaml").write_text(f"base: [{number - 1}.yaml, {number - 1}.yaml]\n")
     read, read_yaml = [], loading.read_yaml
     monkeypatch.setattr(loading, "read_yaml", lambda *arguments: read.append(1) or read_yaml(*arguments))
-    assert load_config(str(tmp_path / "8.yaml")).seed == 5 and len(read) == 9
+    assert load_config(str(tmp_path / "8.yaml")).seed == 5
+    assert len(read) == 9
 
 
 def test_a_claimed_depth_is_refused_before_anything_is_built(capsys):
     status, _, errors = cli(capsys, "plan", "vit_tiny_2d_patch16_224", "--set", "model.depth=1000000")
-    assert status == 1 and "past the limit of 1,024 blocks" in errors
+    assert status == 1
+    assert "past the limit of 1,024 blocks" in errors
 
 
 def test_class_names_stay_text(tmp_path, capsys):

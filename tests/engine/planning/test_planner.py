@@ -60,9 +60,11 @@ def test_the_choice_follows_the_workload():
     assert choice("train.batch_size=8192 train.accumulation=4").layout.name == "8 replicas of 1x1"
     assert choice("train.batch_size=1 model.img_size=4096", 32).layout.token_split > 1
     tight = choice("train.batch_size=8 parallel.device_memory_gb=2")
-    assert tight.layout.rows * tight.layout.cols > 1 and tight.memory < 2e9
+    assert tight.layout.rows * tight.layout.cols > 1
+    assert tight.memory < 2e9
     kept, offloaded = (choice(f"train.batch_size=2 parallel.offload={flag}", 1) for flag in (False, True))
-    assert offloaded.memory < kept.memory / 2 and offloaded.host_memory == pytest.approx(16 * 305e6, rel=0.01)
+    assert offloaded.memory < kept.memory / 2
+    assert offloaded.host_memory == pytest.approx(16 * 305e6, rel=0.01)
 
 
 def test_columns_that_leave_a_node_are_slower():
@@ -82,7 +84,9 @@ def test_a_small_pass_waits_for_the_host():
 
 def test_the_hosts_time_does_not_buy_wasted_columns(capsys):
     output = cli(capsys, "plan", "vit_tiny_2d_patch16_224", "--nproc", 8, "--set", "parallel.grid=3x3")[1]
-    assert "Recommended: 1x8" not in output and "wait for the host" in output and "3x3, cannot run" in output
+    assert "Recommended: 1x8" not in output
+    assert "wait for the host" in output
+    assert "3x3, cannot run" in output
 
 
 def test_accumulation_and_recomputation_are_tried_only_when_nothing_fits():
@@ -95,12 +99,16 @@ def test_accumulation_and_recomputation_are_tried_only_when_nothing_fits():
 
 def test_the_command_needs_no_data_devices_or_config(capsys):
     status, output, _ = cli(capsys, "plan", "--config", "vit_base.yaml", "--nproc", 6)
-    assert status == 0 and "Recommended" in output and "more, with --all" in output and "1x6" not in output
+    assert status == 0
+    assert "Recommended" in output
+    assert "more, with --all" in output
+    assert "1x6" not in output
     output = cli(capsys, "plan", "vit_7b_2d_patch16_224", "--nproc", 6, "--all", "--gpus-per-node", 2)[1]
     assert all(text in output for text in ("2x3", "3x2, tokens split 3", "1x6", "6 replicas of 1x1", "2 a node"))
     assert "--set train.accumulation=" in output or "--set train.recompute=true" in output
     status, _, errors = cli(capsys, "plan", "--config", "vit_base.yaml", "--nproc", 2, "--memory-gb", 0.5)
-    assert status == 1 and "no grid fits" in errors
+    assert status == 1
+    assert "no grid fits" in errors
     assert "name a model" in cli(capsys, "plan")[2]
 
 
@@ -110,7 +118,8 @@ def test_a_colossalai_config_is_read_for_the_planned_processes(tmp_path, capsys,
     config.write_text((SAMPLES / "colossalai_config.py").read_text() + "\nparallel['pipeline'] = 2\n")
     batch = load_config(config).train.batch_size
     output = cli(capsys, "plan", "--config", config, "--nproc", 32)[1]
-    assert "2 pipeline stages" in output and f"batch {4 * batch}," in output
+    assert "2 pipeline stages" in output
+    assert f"batch {4 * batch}," in output
 
 
 def automatic_grid(output):
@@ -126,4 +135,5 @@ def test_grid_auto_takes_the_planners_choice(ranks, tmp_path):
 def test_running_out_of_memory_points_to_the_planner(monkeypatch, capsys):
     monkeypatch.setattr(commands, "run_config", lambda _: torch.empty(2**60, dtype=torch.uint8))
     status, _, errors = cli(capsys, "train", "--config", "quickstart.yaml")
-    assert status == 1 and errors.startswith("error: out of memory. `vit2d plan")
+    assert status == 1
+    assert errors.startswith("error: out of memory. `vit2d plan")

@@ -29,8 +29,16 @@ GRIDS = [
     pytest.param(3, {"grid": "1x3"}, marks=slow),
     pytest.param(1, {}, marks=slow),
 ]
-pytestmark = pytest.mark.parametrize(("processes", "parallel"), GRIDS, ids=str, scope="module")
 SMOOTHING = 0.1
+
+
+def on_every_grid(name="", plain=None, fuller=None):
+    """The `fuller` value of the named argument does all that the `plain` one does, which runs on the first grid."""
+    if not name:
+        return pytest.mark.parametrize(("processes", "parallel"), GRIDS, ids=str)
+    others = [pytest.param(*grid.values, fuller, marks=grid.marks) for grid in GRIDS[1:]]
+    cases = [(*GRIDS[0], plain), (*GRIDS[0], fuller), *others]
+    return pytest.mark.parametrize(("processes", "parallel", name), cases, ids=str)
 
 
 def step_and_validation(given):
@@ -93,7 +101,7 @@ def assert_scores(found, loss, percent=None, **plain):
     assert found["scores"] == pytest.approx(expected | {"loss": float(loss), "samples": 11}, rel=1e-9)
 
 
-@pytest.mark.parametrize("mixup", [0, 0.8])
+@on_every_grid("mixup", 0, 0.8)
 def test_classification(on_grid, mixup):
     found = on_grid(settings("classification", class_weights="balanced"), augment={"mixup": mixup})
     model, labels = in_timm(found["state"]), labels_of("classification", 21, 0)
@@ -124,6 +132,7 @@ def test_classification(on_grid, mixup):
     assert_scores(found, metrics.log_loss(true, logits.softmax(1)), percent)
 
 
+@on_every_grid()
 def test_multilabel(on_grid):
     found = on_grid(settings("multilabel", class_weights="balanced", threshold=0.45))
     model, tags = in_timm(found["state"]), torch.tensor(labels_of("multilabel", 21, 0)).double()
@@ -142,6 +151,7 @@ def test_multilabel(on_grid):
     assert_scores(found, F.binary_cross_entropy_with_logits(logits, torch.tensor(true).double()), percent)
 
 
+@on_every_grid()
 def test_regression(on_grid):
     found = on_grid(settings("regression"))
     model, numbers = in_timm(found["state"]), labels_of("regression", 21, 0)
@@ -161,7 +171,7 @@ def test_regression(on_grid):
     )
 
 
-@pytest.mark.parametrize("weights", [None, [0.5, 1, 2, 3, 0]], ids=["plain", "weighted"])
+@on_every_grid("weights", None, [0.5, 1, 2, 3, 0])
 def test_segmentation(on_grid, weights):
     found = on_grid(settings("segmentation", detail=2, class_weights=weights))
     state = {name: tensor.requires_grad_() for name, tensor in found["state"].items()}
@@ -192,7 +202,7 @@ def test_segmentation(on_grid, weights):
     assert_scores(found, F.cross_entropy(logits, torch.tensor(masks).long(), ignore_index=255), percent)
 
 
-@pytest.mark.parametrize("normalised", [False, True])
+@on_every_grid("normalised", False, True)
 def test_mae(on_grid, tmp_path, normalised):
     reference = transformers_mae(norm_pix_loss=normalised)
     reference.save_pretrained(tmp_path)

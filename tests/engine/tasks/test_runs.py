@@ -2,6 +2,7 @@
 
 import csv
 import json
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from sklearn import metrics as sklearn_metrics
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.support.reference import assert_equal
-from tests.support.runs import cli, losses, metrics, write_images
+from tests.support.runs import cli, losses, metrics, without_pictures, write_images
 from tests.support.tasks import MODEL, SMALL_DECODER, TASKS, overrides, transformers_mae, write_masks
 from vit2d.engine import train
 from vit2d.engine.cli import commands
@@ -39,9 +40,10 @@ def run(task, output, **more):
     )
 
 
-def run_each(folder, more):
-    for task in TASKS:
-        run(task, folder / task, **more)
+def run_each(folder, more, draws=False):
+    with nullcontext() if draws else without_pictures():
+        for task in TASKS:
+            run(task, folder / task, **more)
 
 
 @pytest.mark.slow
@@ -49,10 +51,11 @@ def test_each_task_resumes_mid_epoch_on_other_grids(ranks, tmp_path):
     run_each(tmp_path / "whole", {})
     ranks(4, run_each, tmp_path / "parts", {"train.max_steps": 2, "parallel.transport": "native"})
     ranks(3, run_each, tmp_path / "parts", {"train.max_steps": 4, "parallel.grid": "1x3", "train.accumulation": 2})
-    ranks(4, run_each, tmp_path / "parts", {"parallel.grid": "4x1", "data.workers": 1, "train.recompute": True})
+    ranks(4, run_each, tmp_path / "parts", {"parallel.grid": "4x1", "data.workers": 1, "train.recompute": True}, True)
     for task in TASKS:
         whole, parts = (tmp_path / name / task for name in ("whole", "parts"))
-        assert len(losses(whole)) == 6 and losses(parts) == pytest.approx(losses(whole), rel=1e-5), task
+        assert len(losses(whole)) == 6, task
+        assert losses(parts) == pytest.approx(losses(whole), rel=1e-5), task
         assert metrics(parts)[-1]["val_ema_loss"] == pytest.approx(metrics(whole)[-1]["val_ema_loss"], rel=1e-5)
         assert_equal(load_file(parts / "model.safetensors"), load_file(whole / "model.safetensors"), 1e-4)
         images = EventAccumulator(str(parts / "tensorboard")).Reload().Tags()["images"]
@@ -68,7 +71,8 @@ def test_each_task_in_half_precision(ranks, tmp_path, precision):
     ranks(4, run_each, tmp_path / "half", short | half)
     for task in TASKS:
         full, found = (losses(tmp_path / name / task) for name in ("full", "half"))
-        assert found != full and found == pytest.approx(full, abs=0.02), task
+        assert found != full, task
+        assert found == pytest.approx(full, abs=0.02), task
 
 
 def on_files(output, task, data, **more):
@@ -153,7 +157,8 @@ def test_written_masks_have_the_scores_that_eval_gives(ranks, tmp_path, processe
     predicted = np.concatenate([(picture[..., None, :] == colours).all(-1).argmax(-1).ravel() for picture in written])
     true = np.concatenate([masks["val", n].ravel() for n in range(5)])
     scores = json.loads((tmp_path / "out.json").read_text())
-    assert len(set(predicted)) == 3 and (scores["samples"], result.scores["val_samples"]) == (5, 5)
+    assert len(set(predicted)) == 3
+    assert (scores["samples"], result.scores["val_samples"]) == (5, 5)
     ious = 100 * sklearn_metrics.jaccard_score(true, predicted, average=None)
     assert [line["iou"] for line in scores["classes"]] == pytest.approx(ious.tolist())
     assert [line["name"] for line in scores["classes"]] == ["#000000", "#00c800", "#ff0009"]
@@ -173,7 +178,8 @@ def test_masks_are_resized_back_and_never_written_over_other_files(tmp_path, cap
     refusals = {(): "name a folder", ("--output", root / "val/masks"): "predict into a new or empty folder"}
     for flags, message in refusals.items():
         status, _, errors = cli(capsys, "predict", run, root / "val/images", *flags)
-        assert status == 1 and message in errors
+        assert status == 1
+        assert message in errors
     assert "gets the ViT alone" in cli(capsys, "export", run, tmp_path / "timm")[1]
     assert timm.create_model(f"local-dir:{tmp_path / 'timm'}", pretrained=True).num_classes == 0
 

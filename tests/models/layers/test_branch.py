@@ -66,7 +66,8 @@ def test_recomputation_leaves_no_collective_under_way(grid):
     model = VisionTransformer2D(grid=grid, overlap=2, recompute=True, **AWKWARD)
     with traced() as trace:
         model(torch.zeros(4, 3, 12, 12)).sum().backward()
-    assert torch._C._distributed_c10d._get_work_registry_size() == 0 and "S" in order_of_work(trace)
+    assert torch._C._distributed_c10d._get_work_registry_size() == 0
+    assert "S" in order_of_work(trace)
 
 
 def test_the_number_of_parts_goes_by_size_and_links():

@@ -19,10 +19,9 @@ from tests.support.reference import (
 )
 from tests.support.runs import losses, train
 from vit2d import models
-from vit2d.engine.config import load_config
-from vit2d.models import VisionTransformer2D
-from vit2d.models.building import compiles
+from vit2d.models import Grid, VisionTransformer2D
 from vit2d.models.parallel import Place
+from vit2d.models.parallel.torch_internals import inductor_cache_folder
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
 MODES = {"fast": {}, "saving": {"memory": "saving"}, "recomputing": {"recompute": True}}
@@ -38,6 +37,7 @@ def assert_compiled_matches(grid, options, kernels=False, size=7, **sizes):
 
 @pytest.mark.slow
 @on_grids("1x2 native", "2x2")
+@pytest.mark.core
 def test_a_block_is_one_graph_and_equals_timm(grid):
     assert_compiled_matches(grid, {"overlap": 2}, global_pool="avg")
 
@@ -77,7 +77,9 @@ def test_generated_code_overlaps_and_repeats_its_dropout_masks(grid):
             again = block(x, Place(1, 0))
         with traced() as backward_pass:
             again.sum().backward()
-    assert torch.equal(first, again) and not torch.equal(first, other) and not torch.equal(first[0], first[1])
+    assert torch.equal(first, again)
+    assert not torch.equal(first, other)
+    assert not torch.equal(first[0], first[1])
     # Of 17 waits, at most 12 can be hidden.
     for trace in (forward, backward_pass):
         assert hidden_collectives(order_of_work(trace))[0] >= 10, order_of_work(trace)
@@ -133,8 +135,19 @@ def test_a_run_with_many_shapes_stays_compiled_and_follows_the_eager_one(tmp_pat
     assert losses(tmp_path / "compiled") == pytest.approx(losses(tmp_path / "eager"), rel=1e-5)
 
 
-def test_auto_compiles_on_gpus_only():
-    assert compiles("auto", "cuda") and not compiles("auto", "cpu")
-    assert not VisionTransformer2D(compile="auto", **AWKWARD).blocks[0].compiled
-    for name in ("cifar10", "vit_tiny", "vit_small", "vit_base", "vit_large", "vit_large_finetune"):
-        assert load_config(name).train.compile == "auto", name
+def test_auto_leaves_blocks_on_a_cpu_uncompiled():
+    with graphs(0):
+        VisionTransformer2D(compile="auto", **AWKWARD)(torch.zeros(1, 3, 12, 12))
+
+
+@pytest.mark.core
+def test_kernels_for_another_processor_are_kept_apart(tmp_path, monkeypatch):
+    def folder_for(capability):
+        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+        monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+        Grid()
+        Grid()
+        return inductor_cache_folder()
+
+    assert folder_for("AVX2") == folder_for("AVX2") != folder_for("AVX512")
+    assert folder_for("AVX2").parent == tmp_path

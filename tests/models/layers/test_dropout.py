@@ -58,7 +58,8 @@ def test_the_parts_of_a_branch_get_masks_of_their_own(grid):
     mlp, masks = grid.shard(models.ViTMLP2D(16, grid=grid, drop_rate=0.5), overlap=2), []
     mlp.drop1.register_forward_hook(lambda layer, args, output: masks.append(output == 0))
     mlp(torch.randn(4, 5, 4), (1, 0))
-    assert len(masks) == 2 and not torch.equal(*masks)
+    assert len(masks) == 2
+    assert not torch.equal(*masks)
 
 
 @pytest.mark.parametrize("size", [7, 24])
@@ -70,7 +71,8 @@ def test_skipping_dropped_samples_equals_timm_with_the_same_masks(grid, size):
 
 def test_drop_path_keeps_the_mean():
     masks = models.DropPath(0.6, grid=Grid())(torch.ones(20000, 1))
-    assert masks.mean() == pytest.approx(1, abs=0.03) and (masks == 0).float().mean() == pytest.approx(0.6, abs=0.02)
+    assert masks.mean() == pytest.approx(1, abs=0.03)
+    assert (masks == 0).float().mean() == pytest.approx(0.6, abs=0.02)
 
 
 @pytest.mark.parametrize(("uniform", "rates"), [(False, [0, 0.3, 0.6]), (True, [0.6] * 3)])
@@ -89,4 +91,5 @@ def test_attention_sees_a_handful_of_shapes_and_skips_most_dropped_samples(grid,
         for _ in range(6):
             model(torch.zeros(50, 3, 12, 12))
     sizes = [len(call.args[0]) for call in attention.call_args_list]
-    assert 2 < len(set(sizes)) <= 5 and sum(sizes) < 0.85 * 6 * 7 * 50
+    assert 2 < len(set(sizes)) <= 5
+    assert sum(sizes) < 0.85 * 6 * 7 * 50
