@@ -25,6 +25,7 @@ from vit2d.engine.planning import Hardware, estimate_for
 from vit2d.engine.training.checkpoints import Checkpoints
 from vit2d.engine.training.loop import Trainer
 from vit2d.engine.training.setup import opened_run, prepare
+from vit2d.models.checkpoint import Manifest
 
 from .report import markdown
 
@@ -66,7 +67,7 @@ def train(settings: dict[str, Any]) -> tuple[list[float], list[float]]:
     """The table's bytes, and the losses."""
     peaks, losses, save = [_peak_resident()], list[float](), Checkpoints.save
 
-    def noting(checkpoints: Checkpoints, manifest: dict[str, Any]) -> None:
+    def noting(checkpoints: Checkpoints, manifest: Manifest) -> None:
         peaks.append(_peak_resident())
         save(checkpoints, manifest)
 

@@ -1,5 +1,6 @@
 # CIFAR-10 from scratch, for GPUs. It is downloaded unless data.root holds it.
 # Expected: not measured. This recipe has not been trained to its end.
+recipe: none
 model: {name: vit_tiny_2d_patch4_32, drop_path_rate: 0.1}
 data: {source: cifar10}
 augment: {crop: padded, padding: 4, hflip: 0.5, auto_augment: rand-m9-mstd0.5-inc1, mixup: 0.8, cutmix: 1.0}

@@ -1,5 +1,6 @@
 # DeiT's ImageNet-1k recipe (Touvron et al., 2021), shared by vit_tiny.yaml, vit_small.yaml and vit_base.yaml.
 # data.root needs train/ and val/, each with one folder a class.
+recipe: none
 model: {name: vit_base_2d_patch16_224, drop_path_rate: 0.1}
 data: {source: folder, root: data/imagenet}
 augment:

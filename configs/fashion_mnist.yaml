@@ -1,5 +1,6 @@
 # Fashion-MNIST, from Debian's dataset-fashion-mnist package if it is installed, or else downloaded.
 # Expected: above 86% top-1 on the 10,000 test images; docs/results.md has the measurement.
+recipe: none
 model: {name: vit_mini_2d_patch4_28, in_chans: 1}
 data: {source: fashion_mnist}
 train: {batch_size: 256, epochs: 5, label_smoothing: 0.1, clip_grad_norm: 1.0}

@@ -1,5 +1,6 @@
 # Fashion-MNIST with 1,000 labels: from scratch, or with --set model.weights=RUN from a run of mae.yaml.
 # docs/tasks.md has both scores.
+recipe: none
 model: {name: vit_mini_2d_patch4_28, in_chans: 1}
 data: {source: fashion_mnist, max_train_samples: 1000}
 augment: {hflip: 0.5}

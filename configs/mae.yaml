@@ -1,5 +1,6 @@
 # Masked autoencoding on Fashion-MNIST, without its labels. docs/tasks.md has the loss beside a trivial baseline, and
 # what it is worth to few_labels.yaml. For your own images: --set data.source=folder --set data.root=PATH
+recipe: none
 task: {name: mae, decoder_dim: 64, decoder_depth: 1, decoder_heads: 4}
 model: {name: vit_mini_2d_patch4_28, in_chans: 1}
 data: {source: fashion_mnist, max_val_samples: 2000}

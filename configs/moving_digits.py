@@ -32,6 +32,7 @@ class MovingDigits:
 
 DIGITS = all_digits().images
 
+recipe = "none"
 model = {"name": "vit_micro_2d_patch4_8", "in_chans": 1, "img_size": SIDE}
 model |= {"num_frames": FRAMES, "tubelet_size": 2}
 data = {"source": "custom", "train": MovingDigits(DIGITS[:1500]), "val": MovingDigits(DIGITS[1500:])}

@@ -15,6 +15,7 @@ if os.environ.get("DATA"):
     data = {"source": "folder", "root": os.environ["DATA"]}
 else:
     notice = "$DATA is not set, so this is a short run on the bundled digits. It shows that the grid works, no more."
+    recipe = "none"
     data = {"source": "digits", "max_val_samples": 32}
     train = {"batch_size": 8, "epochs": 1, "max_steps": 10, "log_every": 1, "clip_grad_norm": 1.0}
     optimizer = {"name": "adamw", "lr": 1e-4}

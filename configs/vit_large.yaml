@@ -1,5 +1,6 @@
 # ViT-Large on ImageNet-1k with DeiT III's recipe (Touvron et al., 2022): 800 epochs at 192 pixels. Set data.root.
 # Published: 84.9% top-1, after vit_large_finetune.yaml. Not reproduced here.
+recipe: none
 model:
   name: vit_large_2d_patch16_224
   img_size: 192

@@ -11,7 +11,7 @@ from tests.support.interface import interface
 from tests.support.reference import (
     assert_equal,
 )
-from tests.support.runs import SAMPLES, cli, losses
+from tests.support.runs import SAMPLES, cli, losses, without_pictures
 from vit2d.engine import train
 from vit2d.engine.data.builtin import all_digits
 from vit2d.models import InputError, load_model
@@ -132,3 +132,36 @@ def test_format_1_still_opens_and_resumes(tmp_path):
         assert_equal(model.eval()(expected["images"]), expected[f"logits_{scheme}"], 1e-5)
     assert resume(run, "").best_step in (5, 10)
     assert losses(run) == pytest.approx(expected["losses"].tolist(), rel=1e-4)
+
+
+LAST = SAMPLES / "release-b39e2e8"
+
+
+@pytest.fixture
+def last_release(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(LAST, tmp_path / "sample"))
+    return json.loads(Path("expected.json").read_text())
+
+
+@pytest.mark.parametrize("run", ["classifier", "finetune", "lora", "segmentation", "deep"])
+@without_pictures()
+def test_a_run_that_the_last_release_stopped_evaluates_resumes_and_exports(last_release, capsys, run):
+    """Its config leaves most keys unset, so today's recipe would give other losses."""
+    expected = last_release[run]
+    assert cli(capsys, "eval", run, "--output", "scores.json")[0] == 0
+    scores = json.loads(Path("scores.json").read_text())
+    assert (scores["loss"], scores["samples"]) == pytest.approx((expected["loss"], expected["samples"]), rel=1e-5)
+    train(f"{run}.yaml", {"train.max_steps": 3})
+    train(f"{run}.yaml")  # from a checkpoint of today's format
+    assert losses(run) == pytest.approx(expected["losses"], rel=1e-4)
+    assert cli(capsys, "export", run, "exported")[0] == 0
+    images = load_file("expected.safetensors")["images"][:, : 1 if run == "deep" else 3]
+    assert_equal(load_model("exported")[0].eval()(images), load_model(run)[0].eval()(images), 1e-5)
+
+
+def test_the_last_releases_weights_give_its_outputs(last_release):
+    expected = load_file("expected.safetensors")
+    images = expected.pop("images")
+    for source, logits in expected.items():
+        assert_equal(load_model(source)[0].eval()(images), logits, 1e-5)
+    assert load_model("early")[1].source.endswith(f"step-{last_release['early']['best_step']:08d}")

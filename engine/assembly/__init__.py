@@ -4,7 +4,7 @@ from .blueprint import Blueprint, join_world, open_config_weights, recorded_in_c
 from .class_matching import as_two_classes, match_classes, rows_named
 from .feeding import Feed, Feeder
 from .network import Network, assemble, saved_masks
-from .pixel_scale import with_measured_scale, with_stored_scale
+from .pixel_scale import with_measured_scale
 from .placing import place, planned_model
 from .reading import Read, Reading
 
@@ -26,5 +26,4 @@ __all__ = [
     "rows_named",
     "saved_masks",
     "with_measured_scale",
-    "with_stored_scale",
 ]

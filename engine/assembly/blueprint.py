@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ import torch
 from ...models import Grid, InputError, VisionTransformer2D, create_model
 from ...models.architecture import Role, options
 from ...models.building import Options
+from ...models.checkpoint import PINNED_BASE, Description, Manifest
 from ...models.layers import Lora
 from ...models.parallel import World, check_token_split, process_count, replica_count
 from ...models.preprocessing import Preprocessing
@@ -30,21 +32,14 @@ class Blueprint:
     weights: Weights | None
     makes_head_from_text: bool = False
     measured: Mapping[str, Any] = field(default_factory=dict)  # fields of the preprocessing, from deep pixels
+    record: Description | None = None  # of the run that is resumed
 
     @classmethod
-    def for_training(
-        cls,
-        config: Config,
-        classes: int | None = None,
-        begun_with: Mapping[str, Any] | None = None,
-        world: World | None = None,
-    ) -> "Blueprint":
-        """Without `classes`, the data is not opened: their number comes from the config, if it tells.
-
-        A run that is resumed keeps the fields that it was `begun_with`, however its weights would be read today.
-        """
-        model, weights = config.model, open_config_weights(config, world)
-        arguments = {**(begun_with or {}), **model.overrides}
+    def for_training(cls, config: Config, classes: int | None = None, world: World | None = None) -> "Blueprint":
+        """Without `classes`, the data is not opened: their number comes from the config, if it tells."""
+        model = config.model
+        weights = open_config_weights(config, world)
+        arguments = model.overrides
         if count := classes or len(config.data.classes) or CLASS_COUNTS.get(config.data.source):
             arguments = {"num_classes": count} | arguments
         if classes and arguments["num_classes"] < classes:
@@ -61,6 +56,18 @@ class Blueprint:
             arguments = {"patch_size": 1} | arguments
         # SigLIP gets a plain head unless it is asked, since timm and transformers can take only that.
         return cls(config, model.name, arguments, weights).with_text_head(bool(model.templates) or _is_clip(weights))
+
+    @classmethod
+    def resuming(cls, config: Config, manifest: Manifest, world: World | None = None) -> "Blueprint":
+        """The model that a run recorded. Its first weights are opened only if they hold its frozen body."""
+        record = manifest.description
+        roles = (Role.VARIANT, Role.SIZE, Role.INPUT)
+        recorded = {name: getattr(record.architecture, name) for role in roles for name in options(role)}
+        if config.model.name is not None:  # the name gives the rest, and its factory may not take every field
+            outlined = outline(config.model.name, **config.model.arguments).architecture
+            recorded = {name: value for name, value in recorded.items() if value != getattr(outlined, name)}
+        weights = None if record.base is None else _open_base(config, manifest, world)
+        return cls(config, config.model.name, recorded | config.model.overrides, weights, record=record)
 
     @classmethod
     def for_inference(cls, config: Config, world: World | None = None) -> "Blueprint":
@@ -86,7 +93,29 @@ class Blueprint:
 
     @property
     def has_vit(self) -> bool:
-        return self.name is not None or (self.weights is not None and self.weights.backbone_prefix is not None)
+        saved = self.record or self.weights
+        return self.name is not None or (saved is not None and saved.backbone_prefix is not None)
+
+    @property
+    def has_new_head(self) -> bool:
+        """Returns whether the weights lack a head or decoder for this job."""
+        if self.weights is None or self.makes_head_from_text:
+            return self.weights is None
+        task = self.config.task.name if self.config.task.own is None else type(self.config.task.own).__name__
+        if task != (self.weights.task["name"] if self.weights.task else "classification"):
+            return True
+        return not self.weights.beside and self.weights.facts["num_classes"] != self.arguments.get("num_classes")
+
+    def saved_task(self, name: str) -> dict[str, Any]:
+        """Returns what the resumed run, or else the weights, record of their task, if it is the one of this name."""
+        saved = self.record or self.weights
+        return saved.task if saved is not None and saved.task is not None and saved.task["name"] == name else {}
+
+    def with_values(self, values: Mapping[str, Any]) -> "Blueprint":
+        """Returns the blueprint with these values for the dotted keys that its config leaves unset."""
+        config = self.config.with_values(values)
+        gained = {name: value for name, value in config.model.overrides.items() if f"model.{name}" in values}
+        return replace(self, config=config, arguments=self.arguments | gained)
 
     def of_a_vit(self) -> "Blueprint":
         """Itself, unless the config leaves the whole model to a Task."""
@@ -122,9 +151,10 @@ class Blueprint:
         return self.create(Grid(device="meta"))
 
     def preprocessing(self, of_data: Preprocessing | None, channels: int) -> Preprocessing:
-        """It follows the config, then what was measured, then the weights, then the data set."""
+        """It follows the config, then what was measured, then the resumed run or the weights, then the data set."""
         data = self.config.data
-        of_weights = None if self.weights is None else self.weights.preprocessing
+        saved = self.record or self.weights
+        of_weights = None if saved is None else saved.preprocessing
         usual = replace(of_weights or of_data or Preprocessing(), **self.measured)
         given = {name: getattr(data, name) for name in ("mean", "std", "crop_pct", "interpolation", "value_range")}
         if (span := data.value_range or usual.value_range) and not all(0 <= mean <= 1 for mean in data.mean):
@@ -160,6 +190,29 @@ def open_config_weights(config: Config, world: World | None = None) -> Weights |
             raise
         raise InputError(f"{error}. If it has moved, change model.weights: model.base is for a run's base.") from None
     return open_weights(source, ema=model.ema, num_heads=_heads(config), prefix=model.prefix, base=model.base)
+
+
+def _open_base(config: Config, manifest: Manifest, world: World | None) -> Weights:
+    """Opens the weights that hold a run's frozen body: those that it recorded, unless they have moved."""
+    base = manifest.description.base
+    assert base is not None
+    if config.model.weights is None:
+        raise InputError("this run holds only what was trained: set model.weights to its base")
+    places = [base.location, config.model.weights]
+    if Path(base.location).name == PINNED_BASE:
+        places.insert(0, str(Path(config.output or "runs/run").expanduser() / PINNED_BASE))
+    if config.model.weights != manifest.config["model"].get("weights") and Path(base.location).name != PINNED_BASE:
+        places = [config.model.weights]
+    place = next((place for place in places if place.startswith("hf-hub:") or Path(place).exists()), places[-1])
+    moved = config.model.model_copy(update={"weights": place})
+    architecture = manifest.description.architecture
+    if moved.num_heads is None:
+        moved = moved.model_copy(update={"num_heads": architecture.num_heads})
+    weights = open_config_weights(config.model_copy(update={"model": moved}), world)
+    assert weights is not None
+    # The fingerprint covers the tensors. Settings files beside them may have been edited since.
+    settled = {name: getattr(architecture, name) for name in ("act_layer", "norm_eps", "num_heads")}
+    return replace(weights, facts=weights.facts | settled)
 
 
 def recorded_in_config_weights(config: Config) -> Weights:

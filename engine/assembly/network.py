@@ -1,5 +1,6 @@
 """A task's model on its grid."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -12,7 +13,7 @@ from ...models import Grid, InputError, VisionTransformer2D, load_text_head
 from ...models.architecture import Architecture
 from ...models.building import Options, build
 from ...models.errors import some_of
-from ...models.parallel import World, slots, torch_seeded, units_of
+from ...models.parallel import World, local, slots, torch_seeded, units_of
 from ...models.preprocessing import Preprocessing
 from ...models.weights import (
     DEFAULT_TEMPLATES,
@@ -31,6 +32,7 @@ from .class_matching import with_rows_for
 from .placing import place
 
 M = TypeVar("M", bound=nn.Module)
+_LAST_LAYER = re.compile(r"((.*\.)?head|decoder\.linears\.\d+|decoder\.pred)\.weight")
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,7 @@ class Network:
 
     @property
     def resizes_masks(self) -> bool:
-        saved = _saved(self.blueprint.weights, self.task).get("fit")
+        saved = self.blueprint.saved_task(_name(self.task)).get("fit")
         return (self.blueprint.config.data.fit or saved) == "resize"
 
     @property
@@ -83,6 +85,7 @@ class Network:
         if weights is None:
             if settings.templates or settings.quantization or settings.bf16_weights:
                 raise InputError("model.templates, quantization and bf16_weights need model.weights to start from")
+            self._scale_new_head([slot.name for slot in slots(self.model)])
             return
         is_continued = bool(_saved(weights, self.task))
         beside = weights.beside if is_continued else {}
@@ -96,6 +99,7 @@ class Network:
             raise InputError(
                 f"{weights.origin} was not trained with this task and model: it has no {some_of(lacking, 3)}"
             )
+        self._scale_new_head(lacking)
         log.info("\n".join([*lines, *([f"  starting afresh: {some_of(lacking, 3)}"] if lacking else [])]))
 
     def _load_backbone(self, backbone: VisionTransformer2D, weights: Weights, whole: bool) -> list[str]:
@@ -113,7 +117,11 @@ class Network:
             and "head.bias" in weights.tensors
         ):
             weights, notes = with_rows_for(weights, self.names, backbone.num_classes, settings.class_order)
-        lines = [str(load_opened(backbone, weights, strict=settings.strict, quiet=True))]
+        report = load_opened(backbone, weights, strict=settings.strict, quiet=True)
+        # The summary's `pixels` line has the preprocessing that the run uses, which the config may have changed.
+        lines = [line for line in str(report).splitlines() if whole or not line.startswith("  preprocessing:")]
+        if "head.weight" not in report.loaded:
+            self._scale_new_head([f"{self.backbone_prefix}head.weight"])
         if self.blueprint.makes_head_from_text and backbone.num_classes and self.task.labels == "class":
             assert settings.weights is not None
             load_text_head(backbone, settings.weights, self.names, settings.templates or DEFAULT_TEMPLATES)
@@ -121,6 +129,13 @@ class Network:
         else:
             lines += [f"  {note}" for note in notes]
         return lines
+
+    def _scale_new_head(self, new: list[str]) -> None:
+        """Multiplies the last layer's weights, if they are among the `new` ones, by model.head_init_scale."""
+        scale = self.blueprint.config.model.head_init_scale
+        for slot in slots(self.model) if scale != 1 else []:
+            if slot.name in new and _LAST_LAYER.fullmatch(slot.name):
+                local(slot.parameter).detach().mul_(scale)
 
     def _can_keep_head(self, weights: Weights) -> bool:
         """Classes' logits are no start for numbers, nor are numbers for classes or for other numbers."""
@@ -157,7 +172,7 @@ def assemble(
     def shard(model: M) -> M:
         return _on_grid(model, grid, options)
 
-    saved = _saved(blueprint.weights, task).get("state", {})
+    saved = blueprint.saved_task(_name(task)).get("state", {})
     setup = Setup(grid, blueprint.config, names, backbone, shard, saved, training_labels, preprocessing, masks)
     with torch_seeded(torch.device("cpu"), options.seed, "ordinary modules"):
         model = task.build(setup)

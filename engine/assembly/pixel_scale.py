@@ -5,19 +5,11 @@ from typing import Any
 
 from ...models import InputError
 from ...models.parallel import World
-from ...models.preprocessing import Preprocessing
 from ..data import Splits, survey
 from .blueprint import Blueprint
 
 _SOURCES_OF_FILES = ("folder", "list", "masks", "video", "shards", "custom")
 _LEAST_OVERLAP = 0.5  # of two ranges, as a share of their union
-
-
-def with_stored_scale(blueprint: Blueprint, stored: Preprocessing | None) -> Blueprint:
-    """For a run that is resumed. One that was begun without a range goes on without."""
-    if stored is None or stored.value_range is None:
-        return replace(blueprint, measured={"value_range": None})
-    return replace(blueprint, measured={"value_range": stored.value_range, "mean": stored.mean, "std": stored.std})
 
 
 def with_measured_scale(blueprint: Blueprint, splits: Splits, world: World) -> tuple[Blueprint, list[str]]:

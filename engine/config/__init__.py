@@ -1,9 +1,10 @@
 """Settings: their schema, and the readers of YAML and Python configs."""
 
 from .loading import config_for_opening, load_config, shipped_configs
+from .provenance import with_names
 from .schema import AugmentConfig, Config, DataConfig, OptimizerConfig, ParallelConfig, TrainConfig
 from .task_schema import TaskConfig, TaskObject
-from .yaml_reader import RUN_HEADER
+from .yaml_reader import RUN_HEADER, run_config_text
 
 __all__ = [
     "RUN_HEADER",
@@ -17,5 +18,7 @@ __all__ = [
     "TrainConfig",
     "config_for_opening",
     "load_config",
+    "run_config_text",
     "shipped_configs",
+    "with_names",
 ]

@@ -62,7 +62,7 @@ def translate(variables: dict[str, Any], path: Path, processes: int) -> Document
         raise InputError(f"{path}: {error}") from None
     except (TypeError, KeyError, AttributeError) as error:
         raise InputError(f"{path}: this ColossalAI config is malformed: {error!r}") from None
-    return Document({**settings, **run, "notice": "\n".join(notices)})
+    return Document({**settings, **run, "recipe": "none", "notice": "\n".join(notices)})
 
 
 def _parallel(top: Entry, settings: Settings, notices: list[str], processes: int) -> int:

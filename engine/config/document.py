@@ -13,6 +13,7 @@ KeyPath = tuple[str, ...]
 class Document:
     values: dict[str, Any] = field(default_factory=dict)
     origins: dict[KeyPath, str] = field(default_factory=dict)  # where each key was written, such as "a.yaml:3"
+    expansions: dict[str, dict[str, str]] = field(default_factory=dict)  # of ${NAME}, by dotted key
 
     def __post_init__(self) -> None:
         if "task" in self.values:  # as a section, so that a later layer can change one of its keys
@@ -34,7 +35,9 @@ class Document:
         return cls(value, {path[:length]: origin for length in range(1, len(path) + 1)})
 
     def overlaid_with(self, other: "Document") -> "Document":
-        return Document(_merged(self.values, other.values), self.origins | other.origins)
+        return Document(
+            _merged(self.values, other.values), self.origins | other.origins, self.expansions | other.expansions
+        )
 
     def origin(self, path: KeyPath) -> str | None:
         return next((self.origins[path[:n]] for n in range(len(path), 0, -1) if path[:n] in self.origins), None)

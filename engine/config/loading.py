@@ -12,9 +12,10 @@ from ... import configs
 from ...models.errors import InputError, did_you_mean
 from ..text_files import read_text
 from .document import Document
+from .provenance import Provenance
 from .python_reader import read_python
 from .schema import ColumnsConfig, Config, LoraConfig
-from .yaml_reader import read_assignment, read_yaml
+from .yaml_reader import is_run_config, read_assignment, read_yaml
 
 _SHIPPED = Path(configs.__file__).parent
 _SUFFIXES = (".yaml", ".yml", ".py")
@@ -35,6 +36,8 @@ def load_config(
     """
     document, path = _merged(source, assignments, given or {}, processes)
     config = _checked(document.values, document, path)
+    shipped = (".".join(key) for key, origin in document.origins.items() if origin.startswith(str(_SHIPPED)))
+    config._provenance = Provenance(frozenset(shipped), document.expansions)
     if config.output is None and path is not None:
         # With the model and the data in the folder's name, swapping either starts a run of its own.
         model = re.sub(r"[^\w.-]", "_", config.model.name or Path(config.model.weights or "own").name)
@@ -108,6 +111,8 @@ class _Inheritance:
                 raise InputError(f"{children[0]} has a chain of more than {_MOST_BASES} bases")
             text, is_python = read_text(path, limit_mb=4), path.suffix.lower() == ".py"
             document = read_python(text, path, self._processes) if is_python else read_yaml(text, str(path))
+            if is_run_config(text, str(path)) and (path.parent / "checkpoints").is_dir():
+                document.values["output"] = str(path.parent)  # the folder may be a copy, or may have moved
             self._read[place] = self.with_bases(document, path.parent, (*children, place))
         return self._read[place]
 

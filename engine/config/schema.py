@@ -1,8 +1,10 @@
 """Every config key, with its type and default. docs/config.md explains them."""
 
 import re
+from collections.abc import Collection, Mapping
 from dataclasses import fields
-from typing import Annotated, Any, Literal, get_args
+from functools import reduce
+from typing import Annotated, Any, Literal, TypeVar, get_args
 
 from pydantic import (
     AfterValidator,
@@ -16,6 +18,7 @@ from pydantic import (
 from ...models.architecture import Architecture
 from ...models.layers import Target
 from ...models.parallel import MOST_OVERLAP
+from .provenance import Provenance
 from .task_schema import TaskConfig
 from .values import (
     Amount,
@@ -57,6 +60,7 @@ class ModelConfig(_ArchitectureKeys):
     class_order: Annotated[Literal["data", "timm", "torchvision"], AnyCase] = "data"
     bf16_weights: Texts = []
     templates: Texts = []
+    head_init_scale: Amount = 1.0
     arguments: dict[str, Any] = {}
 
     @property
@@ -220,6 +224,7 @@ class TrainConfig(Section):
 class OptimizerConfig(Section):
     name: Annotated[Literal["adamw", "adam", "sgd", "lamb"], AnyCase] = "adamw"
     lr: Amount = 1e-3
+    head_lr: Amount | None = None
     weight_decay: Amount = 0.05
     decay_everything: bool = False
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
@@ -244,6 +249,10 @@ class CheckpointConfig(Section):
     allow_changes: Texts = []
 
 
+def _none_as_word(value: Any) -> Any:
+    return "none" if value is None else value
+
+
 class Config(Section):
     task: TaskConfig = TaskConfig()
     model: ModelConfig = ModelConfig()
@@ -254,10 +263,12 @@ class Config(Section):
     optimizer: OptimizerConfig = OptimizerConfig()
     schedule: ScheduleConfig = ScheduleConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
+    recipe: Annotated[Literal["auto", "none"], BeforeValidator(_none_as_word), AnyCase] = "auto"
     seed: Whole = 0
     output: Text | None = None
     resume: Text = "auto"
     notice: str | None = None
+    _provenance: Provenance = Provenance()
 
     @field_validator("resume", mode="before")
     @classmethod
@@ -275,7 +286,31 @@ class Config(Section):
             raise ValueError("augment.scale should be [smallest, largest]")
         if self.optimizer.nesterov and not self.optimizer.momentum:
             raise ValueError("optimizer.nesterov needs a momentum")
+        if self.optimizer.head_lr is not None and not self.optimizer.lr:
+            raise ValueError("optimizer.head_lr needs an optimizer.lr above 0. See train.freeze_backbone.")
         return self
+
+    @property
+    def provenance(self) -> Provenance:
+        return self._provenance
+
+    def is_set(self, key: str) -> bool:
+        """Returns whether the settings name this dotted key, even if they give it its default."""
+        *sections, name = key.split(".")
+        section: Section = reduce(getattr, sections, self)
+        return name in section.model_fields_set
+
+    def with_values(self, values: Mapping[str, Any], pinned: Collection[str] = ()) -> "Config":
+        """Returns the config with these values for the dotted keys that it leaves unset, and for `pinned` ones."""
+        config = self
+        for key, value in values.items():
+            if key in pinned or not self.is_set(key):
+                config = _with_value(config, key.split("."), value)
+        return config
+
+    def for_records(self) -> dict[str, Any]:
+        """Returns `plain` settings in which paths that came from the environment are still ${NAME}."""
+        return self._provenance.unexpanded(self.plain())
 
     def plain(self) -> dict[str, Any]:
         """For YAML and JSON. A user's Dataset or Task is replaced by its class's name."""
@@ -290,3 +325,13 @@ class Config(Section):
             settings["data"][split] = value if value is None or isinstance(value, str) else type(value).__name__
         settings["model"] = {name: value for name, value in settings["model"].items() if value is not None}
         return settings
+
+
+S = TypeVar("S", bound=Section)
+
+
+def _with_value(section: S, path: list[str], value: Any) -> S:
+    name, *rest = path
+    if rest:
+        return section.model_copy(update={name: _with_value(getattr(section, name), rest, value)})
+    return section.model_copy(update={name: getattr(type(section).model_validate({name: value}), name)})

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Collection
 from typing import Any
 
 import yaml
@@ -12,16 +13,32 @@ from .document import Document, KeyPath
 _MOST_VALUES = 200_000  # a few aliases can expand without end
 _LETTERS_A_VALUE = 100  # a long text counts for several
 RUN_HEADER = "# vit2d run folder"
+_RUN_FORMAT = 2
+
+
+def run_config_text(settings: dict[str, Any], variables: Collection[str]) -> str:
+    """Returns a run's config.yaml. Its first line lists the variables, so that any other `${X}` in it stays text."""
+    listing = f"; variables: {' '.join(variables)}" if variables else ""
+    text = yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
+    return f"{RUN_HEADER}, format {_RUN_FORMAT}{listing}\n{text}"
+
+
+def is_run_config(text: str, name: str) -> bool:
+    return text.startswith(RUN_HEADER) and os.path.basename(name) == "config.yaml"
 
 
 def read_yaml(text: str, name: str) -> Document:
-    """A run's own config is already resolved, so `${X}` in it is text."""
-    reader = _Reader(name, expands=not (text.startswith(RUN_HEADER) and os.path.basename(name) == "config.yaml"))
-    # Text copied from a web page has no-break spaces where YAML needs plain ones.
-    values = reader.read(re.sub(r"(?m)^[ \xa0]+|[:,-]\xa0", lambda found: found[0].replace("\xa0", " "), text))
+    if is_run_config(text, name):
+        listed = text.partition("\n")[0].partition("; variables:")[2].split()
+        reader = _Reader(name, only=set(listed) & set(os.environ))  # one that is unset may not be needed any more
+    else:
+        reader = _Reader(name)
+        # Text copied from a web page has no-break spaces where YAML needs plain ones.
+        text = re.sub(r"(?m)^[ \xa0]+|[:,-]\xa0", lambda found: found[0].replace("\xa0", " "), text)
+    values = reader.read(text)
     if not isinstance(values, dict):
         raise InputError(f"{name} should hold settings such as `model: {{name: ...}}`")
-    return Document(values, reader.origins)
+    return Document(values, reader.origins, reader.expansions)
 
 
 def read_assignment(assignment: str) -> Document:
@@ -51,9 +68,12 @@ class _CountingLoader(yaml.SafeLoader):
 
 
 class _Reader:
-    def __init__(self, name: str, expands: bool = True) -> None:
+    def __init__(self, name: str, only: Collection[str] | None = None) -> None:
+        """Expands `only` these variables, or else all."""
         self.origins: dict[KeyPath, str] = {}
-        self._name, self._expands = name, expands
+        self.expansions: dict[str, dict[str, str]] = {}
+        self._name = name
+        self._only = only
         self._values = 0
 
     def read(self, text: str) -> Any:
@@ -84,9 +104,7 @@ class _Reader:
             return self._mapping(node, path)
         if node.tag.endswith(":null"):
             return None
-        if not self._expands:
-            return node.value
-        return re.sub(r"\$\{(\w+)\}", lambda found: self._variable(found[1], node), node.value)
+        return re.sub(r"\$\{(\w+)\}", lambda found: self._variable(found[1], node, path), node.value)
 
     def _mapping(self, node: yaml.MappingNode, path: KeyPath) -> dict[str, Any]:
         merged: dict[str, Any] = {}
@@ -109,9 +127,12 @@ class _Reader:
             own[key] = self._value(value_node, (*path, key))
         return merged | own
 
-    def _variable(self, name: str, node: yaml.Node) -> str:
+    def _variable(self, name: str, node: yaml.Node, path: KeyPath) -> str:
+        if self._only is not None and name not in self._only:
+            return f"${{{name}}}"
         if name not in os.environ:
             raise InputError(f"{self._where(node)}: the environment variable {name} is not set")
+        self.expansions.setdefault(".".join(path[:2]), {})[name] = os.environ[name]
         return os.environ[name]
 
     def _where(self, node: yaml.Node) -> str:

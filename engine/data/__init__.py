@@ -9,6 +9,7 @@ from .finishing import Finishing, Targets
 from .labels import LABEL_KINDS, LabelKind, blank_label, checked_label, item_and_label, read_labels
 from .masks import IGNORED, MaskCoding
 from .order import Order
+from .probes import are_other_samples, take_probes
 from .segmenting import MaskTransform, Window, Windows
 from .sources import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Walk, files_under, open_data, suffixes_for
 from .splits import Files, Relabelled, Samples, Splits, at_most, known_labels
@@ -42,6 +43,7 @@ __all__ = [
     "Windows",
     "Workers",
     "are_grouped",
+    "are_other_samples",
     "at_most",
     "blank_label",
     "can_travel_as_bytes",
@@ -56,4 +58,5 @@ __all__ = [
     "refuse_unlikely_classes",
     "suffixes_for",
     "survey",
+    "take_probes",
 ]

@@ -33,6 +33,11 @@ class Splits:
     coding: MaskCoding | None = None
     origins: tuple[str, str] = ("", "")  # where the training and validation samples are from
     shards: np.ndarray | None = None  # the one that holds each training sample
+    is_held_out: bool = False  # whether `val` was split off from the training data
+    # As in `SplitRecord`.
+    folders: list[str] | None = None
+    groups_rows: bool = True
+    held_out: str | None = None
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,14 @@ class Labelled:
     labels: np.ndarray
 
 
+class Named:
+    """Samples that are files."""
+
+    def name(self, index: int) -> str:
+        """Returns the file's path below the data's root."""
+        raise NotImplementedError
+
+
 def places_of(samples: Samples) -> np.ndarray:
     """Each one's index in the whole, of which it may have been chosen."""
     return places_of(samples.samples)[samples.indices] if isinstance(samples, Chosen) else np.arange(len(samples))
@@ -81,7 +94,7 @@ def known_labels(samples: Samples) -> np.ndarray | None:
 
 
 @dataclass(frozen=True)
-class Files(Labelled):
+class Files(Labelled, Named):
     """Paths as one block of bytes. A million Python strings would be copied into every loader worker."""
 
     root: Path

@@ -2,13 +2,17 @@
 
 import warnings
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ...models import InputError
+from ...models.checkpoint import MANIFEST, Checkpoint, Manifest, whole_checkpoints
 from ...models.errors import some_of
 from ...models.parallel import World
+from ...models.weights import Weights
 from ..assembly import (
     Blueprint,
     Feeder,
@@ -20,7 +24,7 @@ from ..assembly import (
     rows_named,
     saved_masks,
 )
-from ..config import Config
+from ..config import Config, DataConfig
 from ..data import LabelKind, Relabelled, Samples, Splits, at_most, checked_label, open_data
 from ..messages import log
 from ..tasks import NearestNeighbours, Task, task_for
@@ -53,7 +57,7 @@ def _with_own_head(blueprint: Blueprint, world: World, task: Task) -> tuple[Netw
     data, known = config.data, weights.class_names
     if task.labels == "mask" and known:
         data = data.model_copy(update={"classes": known})  # masks have values, which the weights tell the meaning of
-    splits = open_data(data, world, task.labels, saved_masks(weights), known)
+    splits = _open_as_trained(data, world, weights, task.labels, known)
     if not len(splits.val):  # nothing is held out, so all of it is scored
         val = at_most(splits.train, config.data.max_val_samples)
         part = "all" if val is splits.train else "a fixed sample (data.max_val_samples)"
@@ -80,7 +84,8 @@ def _with_own_head(blueprint: Blueprint, world: World, task: Task) -> tuple[Netw
 
 
 def _with_neighbours(blueprint: Blueprint, world: World, task: NearestNeighbours) -> tuple[Network, Samples]:
-    splits = open_data(blueprint.config.data, world)
+    assert blueprint.weights is not None
+    splits = _open_as_trained(blueprint.config.data, world, blueprint.weights, "class", None)
     if not len(splits.train) or not len(splits.val):
         raise InputError("nearest neighbours need both training and validation samples: see data.val_fraction")
     network = assemble(blueprint.of_a_vit(), world, task, splits.classes, splits.preprocessing)
@@ -94,6 +99,43 @@ def _with_neighbours(blueprint: Blueprint, world: World, task: NearestNeighbours
             for damage in batch.damaged:
                 warnings.warn(f"skipped: {damage}", stacklevel=1)
     return network, splits.val
+
+
+def _open_as_trained(
+    data: DataConfig, world: World, weights: Weights, kind: LabelKind, names: list[str] | None
+) -> Splits:
+    """Opens the data. If the weights are from a run on it, the splits are those that the run recorded."""
+    manifest = world.on_first_rank(partial(_manifest_of, Path(weights.origin)))
+    if manifest is None or not _is_same_data(manifest, data):
+        return open_data(data, world, kind, saved_masks(weights), names)
+    if data.source == "list" and data.columns.split is None:
+        columns = data.columns.model_copy(update={"split": manifest.config["data"].get("columns", {}).get("split")})
+        data = data.model_copy(update={"columns": columns})
+    splits = open_data(data, world, kind, saved_masks(weights), names, manifest.splits)
+    is_derived = splits.is_held_out and manifest.splits.held_out is None
+    if is_derived and splits.fingerprint != manifest.splits.fingerprint:
+        raise InputError(
+            "the data has changed since the run, which did not record the samples that it held out, so the scores "
+            "would include training samples. Restore the data, or name other data with --data."
+        )
+    return splits
+
+
+def _manifest_of(origin: Path) -> Manifest | None:
+    """Returns the manifest of a checkpoint, or of the run whose final weights these are."""
+    if (origin / MANIFEST).exists():
+        return Checkpoint.open(origin).manifest
+    last = next(whole_checkpoints(origin.parent / "checkpoints"), None) if origin.is_file() else None
+    return None if last is None else last.manifest
+
+
+def _is_same_data(manifest: Manifest, data: DataConfig) -> bool:
+    """The root may have moved, but then its last part must be the same."""
+    recorded = manifest.config["data"]
+    if (recorded["source"], recorded["val_fraction"]) != (data.source, data.val_fraction) or data.source == "custom":
+        return False
+    places = [(recorded[key], getattr(data, key)) for key in ("root", "train", "val")]
+    return all("${" in str(old) or Path(str(old)).name == Path(str(new)).name for old, new in places)
 
 
 def _what_is_scored(splits: Splits, source: str) -> str:

@@ -6,7 +6,7 @@ from ..assembly import Reading, join_world
 from ..config import Config
 from ..data import gives_finished_inputs
 from ..tasks import task_for
-from ..training import TrainingData, as_text, data_lines, open_training_data
+from ..training import TrainingData, as_text, changed_since, data_lines, open_training_data, run_to_continue
 
 _MOST_NAMES = 1000
 
@@ -21,7 +21,12 @@ class Preview:
         """In this one process and on the CPU, whatever grid the config is for."""
         alone = config.parallel.model_copy(update={"grid": None, "token_split": "auto", "device": "cpu"})
         config = config.model_copy(update={"parallel": alone})
-        data = open_training_data(config, join_world(config), task_for(config.task).labels)
+        world = join_world(config)
+        continued, resumed = run_to_continue(config, world)
+        if resumed is None or changed_since(resumed.manifest, continued):  # then it is shown as a new run
+            continued, resumed = config, None
+        data = open_training_data(continued, world, task_for(config.task).labels, resumed)
+        config = data.blueprint.config
         splits, spec = data.splits, data.blueprint.outline().architecture
         preprocessing = data.blueprint.preprocessing(splits.preprocessing, spec.in_chans)
         is_finished = config.data.source == "custom" and gives_finished_inputs(splits.train)

@@ -11,8 +11,7 @@ _DEFAULT_EPOCHS = 100
 class Due:
     logs: bool
     validates: bool
-    # Whether its score can be the best. One taken only because of max_steps would make a continued run differ.
-    competes: bool
+    is_regular: bool  # whether the run would validate here without max_steps
     saves: bool
 
 
@@ -43,11 +42,11 @@ class Cadence:
 
     def at(self, step: int) -> Due:
         is_last, period = step == self.last_step, self.validation_period
-        competes = period is not None and (step % period == 0 or step == self.schedule_steps)
-        validates = competes or (period is not None and is_last)
+        is_regular = period is not None and (step % period == 0 or step == self.schedule_steps)
+        validates = is_regular or (period is not None and is_last)
         return Due(
             logs=validates or is_last or step == 1 or step % self.log_period == 0,
             validates=validates,
-            competes=competes,
+            is_regular=is_regular,
             saves=is_last or any(step % period == 0 for period in self.save_periods),
         )

@@ -7,7 +7,7 @@ import shutil
 import warnings
 from collections.abc import Collection
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import asdict
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -20,18 +20,9 @@ from torch.distributed.tensor import DTensor
 
 from ...models import InputError
 from ...models.atomic import replacing
+from ...models.checkpoint import MANIFEST, METADATA, Checkpoint, Manifest, checksums, folder_name, whole_checkpoints
 from ...models.parallel import grid_of, saved_buffers, slots
 from ...models.weights import is_adapter
-from ...models.weights.sources import checksums
-from ...models.weights.sources.checkpoint_format import (
-    MANIFEST,
-    METADATA,
-    VERSION,
-    Checkpoint,
-    best_of,
-    folder_name,
-    whole_checkpoints,
-)
 from .optimization import Optimization
 
 
@@ -50,16 +41,19 @@ class Checkpoints:
         self._under_way: Future[str | None] | None = None
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
 
-    def save(self, manifest: dict[str, Any]) -> None:
+    def save(self, manifest: Manifest) -> None:
         """Returns once the tensors are copied to host memory. `manifest` holds the run's progress and settings."""
         self.wait()
         with torch.no_grad():
             snapshot = {key: tensor.detach().to("cpu", copy=True) for key, tensor in self._own_to_save().items()}
-        layouts = {slot.name: asdict(slot.layout) for slot in self._slots}
-        manifest = {"version": VERSION, **manifest, "optimization": self._optimization.numbers(), "layouts": layouts}
-        manifest["buffers"] = list(saved_buffers(self._model))
+        stored = replace(
+            manifest,
+            loss_scale=self._optimization.loss_scale_state(),
+            layouts={slot.name: slot.layout for slot in self._slots},
+            buffers=list(saved_buffers(self._model)),
+        ).to_json()
         if not self._world.is_simulated:  # one rank's shards are no checkpoint
-            self._under_way = self._writer.submit(self._write, snapshot, manifest)
+            self._under_way = self._writer.submit(self._write, snapshot, stored)
 
     def wait(self) -> bool:
         """Whether the last save, if one is under way, succeeded."""
@@ -87,10 +81,10 @@ class Checkpoints:
         """Tensors of the same stored shape and another order would load without complaint, and scrambled."""
         in_base = self._in_base(checkpoint)
         ours = {slot.name: slot.layout for slot in self._slots if slot.name not in in_base}
-        if absent := saved_buffers(self._model).keys() - checkpoint.manifest.get("buffers", []):
+        if absent := saved_buffers(self._model).keys() - checkpoint.manifest.buffers:
             raise InputError(f"{checkpoint.folder} has no {min(absent)}, which this model needs")
         for name, layout in ours.items():
-            stored = checkpoint.layouts.get(name)
+            stored = checkpoint.manifest.layouts.get(name)
             if stored is None:
                 raise InputError(f"{checkpoint.folder} has no {name}, which this model needs")
             for aspect in ("shape", "view", "order", "packed"):
@@ -102,10 +96,14 @@ class Checkpoints:
                     )
 
     def _in_base(self, checkpoint: Checkpoint) -> set[str]:
-        """Those that were frozen when it was saved, and are trained from now on. They are loaded already."""
-        if not checkpoint.manifest["description"].get("base"):
+        """Returns the parameters that the checkpoint left to its base, and that train from now on."""
+        if checkpoint.manifest.description.base is None:
             return set()
-        return {slot.name for slot in self._slots if slot.name not in checkpoint.layouts and not is_adapter(slot.name)}
+        return {
+            slot.name
+            for slot in self._slots
+            if slot.name not in checkpoint.manifest.layouts and not is_adapter(slot.name)
+        }
 
     def _tensors(self) -> dict[str, Tensor]:
         of_model = {slot.name: slot.parameter for slot in self._slots} | saved_buffers(self._model)
@@ -175,12 +173,17 @@ class Checkpoints:
     def _prune(self) -> None:
         try:
             whole = list(whole_checkpoints(self._folder))
-            best = best_of(whole)
+            best = _best_saved(whole)
             for checkpoint in whole[self._keep :]:
                 if checkpoint is not best and not _is_being_read(checkpoint.folder):
                     _remove(checkpoint.folder)
         except (InputError, OSError) as error:
             warnings.warn(f"old checkpoints were not removed this time: {error}", stacklevel=1)
+
+
+def _best_saved(checkpoints: list[Checkpoint]) -> Checkpoint | None:
+    """Returns the newest that was the best when it was saved. The save of a still better step may have failed."""
+    return next((one for one in checkpoints if one.manifest.progress.best_step == one.step), None)
 
 
 def _is_being_read(folder: Path) -> bool:

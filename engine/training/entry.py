@@ -1,19 +1,23 @@
 """A whole run, from its config to its result."""
 
+import logging
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..config import Config, load_config
-from ..messages import RunLog, on_terminal
+from ..config import Config, load_config, with_names
+from ..messages import RunLog, log, on_terminal
 from ..monitoring import OnLog
 from ..signals import stop_with_the_launcher
 from ..slurm import join_tasks
 from .loop import Trainer
 from .setup import opened_run, prepare
+
+_SHORTEST_HIDDEN = 8  # a shorter value may also be a word of the message
 
 
 @dataclass(frozen=True)
@@ -47,8 +51,25 @@ def train(
 
 
 def run_config(config: Config, on_log: OnLog | None = None) -> Result:
-    with RunLog() as run_log:
+    with _variables_by_name(config), RunLog() as run_log:
         with opened_run(prepare(config), run_log, on_log) as run:
             finished = Trainer(run).train()
         progress = run.progress
         return Result(run.folder, progress.step, finished, progress.scores, progress.best_step, progress.best_score)
+
+
+@contextmanager
+def _variables_by_name(config: Config) -> Iterator[None]:
+    """Makes messages say ${NAME} for the paths that the config took from the environment."""
+    variables = {name: value for name, value in config.provenance.variables.items() if len(value) >= _SHORTEST_HIDDEN}
+
+    def rewrite(record: logging.LogRecord) -> bool:
+        record.msg = with_names(record.getMessage(), variables)
+        record.args = ()
+        return True
+
+    log.addFilter(rewrite)
+    try:
+        yield
+    finally:
+        log.removeFilter(rewrite)

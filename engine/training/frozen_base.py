@@ -1,14 +1,16 @@
 """What a run with a frozen body leaves out of its files, since its first weights still hold it."""
 
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 
 from torch import Tensor
 
-from ...models import InputError
+from ...models.checkpoint import MANIFEST, PINNED_BASE, Base, Checkpoint, Description
 from ...models.parallel import saved_buffers, slots
-from ...models.weights import Base, Description, fingerprint, require_same_base, supplied_by
-from ...models.weights.sources.checkpoint_format import Checkpoint
+from ...models.weights import fingerprint, require_same_base, supplied_by
 from ..assembly import Network
+from .run_folder import link_or_copy
 
 
 @dataclass(frozen=True)
@@ -20,15 +22,14 @@ class FrozenBase:
     left_out: frozenset[str] = frozenset()
 
     @classmethod
-    def load(cls, network: Network, resumed_from: Checkpoint | None) -> "FrozenBase":
+    def load(cls, network: Network, resumed_from: Checkpoint | None, folder: Path) -> "FrozenBase":
         """Loads the config's weights, unless the checkpoint holds the whole model."""
         weights, backbone, world = network.blueprint.weights, network.backbone, network.grid.world
-        recorded = Description.from_json(resumed_from.manifest["description"]).base if resumed_from else None
+        recorded = resumed_from.manifest.description.base if resumed_from else None
         if resumed_from is not None and recorded is None:
             return cls(network)
         if resumed_from is not None and recorded is not None:
-            if weights is None:
-                raise InputError(f"{resumed_from.folder} holds only what was trained: set model.weights to its base")
+            assert weights is not None
             require_same_base(recorded, weights, str(resumed_from.folder), world)
         network.load()
         if weights is None or weights.location is None or backbone is None:
@@ -37,10 +38,13 @@ class FrozenBase:
             return cls(network)
         supplied = {f"{network.backbone_prefix}{slot.name}" for slot in supplied_by(weights, backbone)}
         # Whatever a checkpoint holds may have been trained, even if it is frozen now.
-        left_out = frozenset(supplied - set(resumed_from.layouts if resumed_from else ()))
+        left_out = frozenset(supplied - set(resumed_from.manifest.layouts if resumed_from else ()))
         settings = network.blueprint.config.model
         digest = recorded.fingerprint if recorded else fingerprint(weights.as_saved, world)
-        base = Base(weights.location, digest, settings.ema, settings.prefix, list(settings.bf16_weights))
+        location = weights.location
+        if left_out and _belongs_to_a_run(Path(weights.origin)):
+            location = world.on_first_rank_without_limit(partial(_pin, Path(weights.origin), folder))
+        base = Base(location, digest, settings.ema, settings.prefix, list(settings.bf16_weights))
         return cls(network, base if left_out else None, left_out)
 
     def describe(self) -> Description:
@@ -51,3 +55,17 @@ class FrozenBase:
         model = self.network.model
         parameters = {slot.name: slot.read() for slot in slots(model) if slot.name not in self.left_out}
         return parameters | {name: buffer.detach().cpu() for name, buffer in saved_buffers(model).items()}
+
+
+def _belongs_to_a_run(origin: Path) -> bool:
+    """Returns whether these weights are a run's, which prunes or replaces them as it goes on."""
+    is_pinned = origin.parent.name == PINNED_BASE
+    return is_pinned or (origin / MANIFEST).exists() or (origin.is_file() and (origin.parent / "checkpoints").is_dir())
+
+
+def _pin(origin: Path, folder: Path) -> str:
+    """Gives the run in `folder` its own copy of the weights, and returns where that is."""
+    pinned = (folder / PINNED_BASE).absolute()
+    if not origin.absolute().is_relative_to(pinned):
+        link_or_copy(list(origin.iterdir()) if origin.is_dir() else [origin], pinned)
+    return str(pinned)

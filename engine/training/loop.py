@@ -3,10 +3,10 @@
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, replace
-from typing import Any
+from dataclasses import replace
 
 from ...models import InputError, full_state_dict
+from ...models.checkpoint import Checkpoint, best_checkpoint, checkpoint_folders
 from ...models.parallel import adopt_first_ranks_buffers, global_norm, local, lost_contact, units_of
 from ...models.weights import save_weights
 from ..data import Batch
@@ -51,7 +51,7 @@ class Trainer:
         if world.is_simulated:
             log.info(f"Ended at step {progress.step}. The other ranks are simulated, so nothing was saved.")
         else:
-            log.info(closing_lines(progress, self._experiment.goal, self._train.patience, self._run.folder, finished))
+            log.info(closing_lines(progress, self._experiment.goal, self._run.folder, finished))
         return finished
 
     def _train_and_save(self, stop: StopRequests) -> bool:
@@ -83,6 +83,8 @@ class Trainer:
 
     def _after_failure(self, error: Exception) -> Exception:
         """Saves if it can, and gives the error to raise."""
+        if isinstance(error, Diverged) and checkpoint_folders(self._run.folder / "checkpoints"):
+            error = Diverged(f"{error} Its last checkpoint is kept.")
         if how := lost_contact(error):
             error = InputError(lost_contact_message(how, self._run.hangs.verdict()))
         cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
@@ -104,7 +106,7 @@ class Trainer:
         is_sound = is_sound and all(local(slot.parameter).isfinite().all() for slot in self._run.optimization.slots)
         is_new = step > self._saved_step
         if self._run.roll_call.all_are_sound(step if is_sound and is_new else None):
-            self._write_checkpoint(None)
+            self._write_checkpoint()
             if checkpoints.wait():
                 log.info(f"Saved step {step} before stopping.")
         checkpoints.wait()
@@ -114,7 +116,10 @@ class Trainer:
         record = progress.awaiting_validation
         if record is not None and not self._pause(cadence.at(progress.step), record, stop_requested, stop=False):
             return False
-        if progress.is_out_of(self._train.patience):
+        if progress.stopped_early != self._is_out_of_patience():  # train.patience has changed
+            progress.stopped_early = self._is_out_of_patience()
+            self._save()
+        if progress.stopped_early:
             return True
         self._readings.restart_clock()
         for batch in self._experiment.batches.between(progress.step + 1, cadence.last_step):
@@ -126,7 +131,7 @@ class Trainer:
                 self._readings.start()
                 if not self._pause(due, self._readings.finish(), stop_requested, stop):
                     return False
-                if progress.is_out_of(self._train.patience):
+                if progress.stopped_early:
                     break
             elif due.logs:
                 self._readings.start()
@@ -149,7 +154,7 @@ class Trainer:
 
     def _pause(self, due: Due, record: Record | None, stop_requested: Callable[[], bool], stop: bool) -> bool:
         """Validates, logs and saves as the step requires. Returns whether to go on."""
-        progress, score = self._progress, None
+        progress = self._progress
         adopt_first_ranks_buffers(self._network.model)
         progress.awaiting_validation = record if due.validates else None  # for a save that a failure brings about
         scores = self._validate(stop_requested) if due.validates and not stop else None
@@ -160,9 +165,10 @@ class Trainer:
             self._monitor.log(record | (scores or {}))
         if scores is not None:
             progress.scores = scores
-            score = self._compete(scores) if due.competes else None
-        if stop or due.saves or progress.best_step == progress.step or progress.is_out_of(self._train.patience):
-            self._save(score)
+            self._compete(scores, due.is_regular)
+            progress.stopped_early = self._is_out_of_patience()
+        if stop or due.saves or progress.best_step == progress.step or progress.stopped_early:
+            self._save()
         self._readings.restart_clock()
         return not stop
 
@@ -187,10 +193,13 @@ class Trainer:
             )
         return scores
 
-    def _compete(self, scores: dict[str, float]) -> float | None:
+    def _is_out_of_patience(self) -> bool:
+        return self._train.patience is not None and self._progress.validations_since_best >= self._train.patience
+
+    def _compete(self, scores: dict[str, float], is_regular: bool) -> None:
         goal = self._experiment.goal
         if goal.name in scores:
-            self._progress.compete(goal, scores[goal.name])
+            goal.compete(self._progress, scores[goal.name], is_regular)
         elif self._grid.rank == 0:
             others = [name for name in scores if not name.endswith(("_samples", "_skipped"))]
             advice = f"Set task.best to one of {', '.join(others)}." if others else "It gave no other score either."
@@ -198,31 +207,27 @@ class Trainer:
                 f"validation gave no finite {goal.name}, so it cannot choose the best checkpoint. {advice}",
                 stacklevel=1,
             )
-        return scores.get(goal.name)
 
-    def _save(self, score: float | None) -> None:
+    def _save(self) -> None:
         trained, progress = self._run.optimization.slots, self._progress
         if not global_norm(self._grid, trained, [slot.parameter for slot in trained]).isfinite():
-            raise Diverged(f"the weights are not finite after step {progress.step}. The last checkpoint is kept.")
-        self._write_checkpoint(score)
+            raise Diverged(f"the weights are not finite after step {progress.step}, so the run stops.")
+        self._write_checkpoint()
         self._run.status.note("running", progress.step)
 
-    def _write_checkpoint(self, score: float | None) -> None:
-        progress, goal = self._progress, self._experiment.goal
+    def _write_checkpoint(self) -> None:
+        progress = self._progress
         progress.skipped_samples = self._readings.skipped_samples
         self._monitor.flush()
-        manifest: dict[str, Any] = {
-            "progress": asdict(progress),
-            "score": None if score is None else goal.merit(score),
-            "score_name": goal.name,
-            "facts": self._experiment.facts,
-            "config": self._experiment.config.plain(),
-            "description": self._run.frozen.describe().to_json(),
-        }
-        self._run.checkpoints.save(manifest)
+        description = self._run.frozen.describe()
+        self._run.checkpoints.save(replace(self._experiment.manifest, progress=progress, description=description))
         self._saved_step = progress.step
 
     def _save_weights(self) -> None:
+        """Writes the last step's weights, or after an early stop the best step's."""
+        if self._progress.stopped_early:
+            best = self._grid.world.on_first_rank(lambda: Checkpoint.open(best_checkpoint(self._run.folder)))
+            self._run.checkpoints.restore(best)
         frozen, description = self._run.frozen, self._run.frozen.describe()
         if frozen.base is None:
             plain = replace(description.architecture, quantization=None, lora=None)

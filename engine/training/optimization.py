@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from timm.scheduler import CosineLRScheduler, PolyLRScheduler
 from torch import Tensor, nn
 
 from ...models import InputError
+from ...models.checkpoint import LossScaleState, Manifest
 from ...models.parallel import global_norm, grid_of, local, matching, slots, spared_from_decay
 from ...models.parallel.torch_internals import lerp_each_, multiply_each_
 from ..config import Config, OptimizerConfig
@@ -41,7 +43,8 @@ class Optimization:
 
     @property
     def rate(self) -> float:
-        return max(group["lr"] for group in self.optimizer.param_groups)
+        """Returns the schedule's rate, which layer decay and a head's own rate multiply."""
+        return max(group["lr"] / (group.get("lr_scale") or 1) for group in self.optimizer.param_groups)
 
     @property
     def loss_factor(self) -> float | Tensor:
@@ -94,24 +97,18 @@ class Optimization:
         state = {f"ema.{name}": average for name, average in self.averages.items()}
         return state | {f"optimizer.{key}": value for key, value in self.optimizer.tensors().items()}
 
-    def numbers(self) -> dict[str, Any]:
-        """The rest of what a checkpoint holds."""
-        if self.loss_scale is None:
-            return {}
+    def loss_scale_state(self) -> LossScaleState | None:
         scale = self.loss_scale
-        return {
-            "loss_scale": float(scale.scale),
-            "good_steps": int(scale.good_steps),
-            "skipped_steps": int(scale.skipped_steps),
-        }
+        if scale is None:
+            return None
+        return LossScaleState(float(scale.scale), int(scale.good_steps), int(scale.skipped_steps))
 
     @torch.no_grad()
-    def complete(self, absent: set[str], manifest: dict[str, Any]) -> list[str]:
+    def complete(self, absent: set[str], manifest: Manifest) -> list[str]:
         """After a checkpoint is read, takes its numbers and starts the `absent` tensors afresh. Returns notices."""
-        numbers, earlier, notices = manifest["optimization"], manifest["config"], []
-        if self.loss_scale is not None and earlier["train"]["precision"] == "fp16":
-            counts = (numbers["good_steps"], numbers.get("skipped_steps", 0))
-            self.loss_scale = LossScale(numbers["loss_scale"], self._grid.device, *counts)
+        notices = []
+        if self.loss_scale is not None and manifest.loss_scale is not None:
+            self.loss_scale = LossScale(device=self._grid.device, **asdict(manifest.loss_scale))
         elif self.loss_scale is not None:
             notices.append(
                 f"The checkpoint is not from fp16, so the loss scale starts at {self._train.initial_scale:g}."
@@ -124,13 +121,11 @@ class Optimization:
         for key, tensor in self.optimizer.tensors().items():
             if f"optimizer.{key}" not in absent:
                 continue
-            name, _, part = key.rpartition(".")
-            if part == "step" and numbers.get("lamb_step") and f"optimizer.{name}.exp_avg" not in absent:
-                tensor.fill_(numbers["lamb_step"])  # vit2d 0.1 kept one count for all of LAMB's parameters
-            else:
-                tensor.zero_()
-                fresh.append(name)
+            tensor.fill_(manifest.constants.get(f"optimizer.{key}", 0))
+            if f"optimizer.{key}" not in manifest.constants:
+                fresh.append(key.rpartition(".")[0])
         if fresh:
+            earlier = manifest.config
             notices.append(
                 f"The checkpoint, from {earlier['optimizer']['name']}, has no state that {self.optimizer.config.name} "
                 f"can use for {len(set(fresh))} of {len(self.slots)} parameters. Theirs starts afresh."
@@ -167,9 +162,24 @@ def _groups(model: nn.Module, backbone_prefix: str | None, config: OptimizerConf
         groups += param_groups_layer_decay(
             backbone, config.weight_decay, no_weight_decay_list=spared(backbone), layer_decay=config.layer_decay
         )
+    if config.head_lr is not None:
+        groups = _with_head_apart(groups, model, backbone_prefix, config.head_lr / config.lr)
     if config.decay_everything:  # timm spares every name that ends in bias
         groups = [group | {"weight_decay": config.weight_decay} for group in groups]
     return [group for group in groups if group["params"]]
+
+
+def _with_head_apart(groups: list[Group], model: nn.Module, backbone_prefix: str | None, scale: float) -> list[Group]:
+    """Returns groups in which the ViT's head, and all that lies beside the ViT, have `scale` times the rate."""
+    if backbone_prefix is None:
+        raise InputError(
+            "optimizer.head_lr is for a head on the ViT of `setup.backbone`, which this model does not hold"
+        )
+    backbone = model.get_submodule(backbone_prefix.removesuffix("."))
+    body = {parameter for name, parameter in backbone.named_parameters() if not name.startswith("head.")}
+    of_body = [group | {"params": [p for p in group["params"] if p in body]} for group in groups]
+    of_head = [group | {"params": [p for p in group["params"] if p not in body], "lr_scale": scale} for group in groups]
+    return of_body + of_head
 
 
 def _schedule(

@@ -85,7 +85,7 @@ class Readings:
             if not math.isfinite(loss) or not (math.isfinite(norm) or scales_loss):
                 raise Diverged(
                     f"the {'gradient' if math.isfinite(loss) else 'loss'} is not finite at step {step}, so the run "
-                    "stops. Its last checkpoint is kept. Try a lower optimizer.lr or train.clip_grad_norm."
+                    "stops. Try a lower optimizer.lr or train.clip_grad_norm."
                 )
             self._note_overflow(step, not math.isfinite(norm))
         self.skipped_samples += round(damaged)

@@ -1,6 +1,9 @@
 """Deciding whether a run may use its output folder, and where it resumes. Only rank 0 runs this."""
 
+import json
+import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -8,49 +11,46 @@ import yaml
 
 from ...models import InputError
 from ...models.atomic import replacing
-from ...models.weights.sources.checkpoint_format import MANIFEST, Checkpoint, checkpoint_folders, whole_checkpoints
-from ..config import RUN_HEADER, Config
+from ...models.checkpoint import (
+    MANIFEST,
+    Checkpoint,
+    DamagedCheckpoint,
+    Manifest,
+    checkpoint_folders,
+    folder_name,
+    whole_checkpoints,
+)
+from ..config import RUN_HEADER, Config, run_config_text
+from .changes import changed_facts, changed_settings, changed_since, refuse
 from .run_lock import RunLock
 
-VERSION = 1
-# These change how fast or where a run goes, and what it writes, but not what it computes.
-_FREE_TO_CHANGE = (
-    "parallel.",
-    "checkpoint.",
-    "output",
-    "resume",
-    "notice",
-    "model.base",
-    "data.root",
-    "data.train",
-    "data.val",
-    "data.download",
-    "data.workers",
-    "data.skip_damaged",
-    "data.max_pixels",
-    "train.max_steps",
-    "train.accumulation",
-    "train.recompute",
-    "train.compile",
-    "train.log_every",
-    "train.eval_every_epochs",
-    "train.eval_every_steps",
-    "train.patience",
-    "train.profile",
-    "task.threshold",
-)
 FINAL_WEIGHTS, AVERAGED_WEIGHTS = "model.safetensors", "model_ema.safetensors"
 _CONTENTS = ("metrics.jsonl", "checkpoints", "tensorboard", FINAL_WEIGHTS)
 
 
+def checkpoint_to_resume(config: Config) -> Checkpoint | None:
+    """Returns the newest checkpoint that the config would go on from. `RunFolder.claim` says what is wrong, if any."""
+    if config.resume == "never":
+        return None
+    folders = list(checkpoint_folders(_output(config) / "checkpoints").values())
+    if config.resume != "auto":
+        named = Path(config.resume).expanduser()
+        folders += [*checkpoint_folders(named / "checkpoints").values(), *checkpoint_folders(named).values(), named]
+    for folder in folders:
+        with suppress(DamagedCheckpoint):
+            return Checkpoint.open(folder)
+    return None
+
+
 class RunFolder:
-    def __init__(self, config: Config, facts: dict[str, Any]) -> None:
-        """`facts` are what the run found out, such as the class names, which a resumed run must find again."""
-        self.path = Path(config.output or "runs/run").expanduser()
-        self._config, self._facts = config, facts
+    def __init__(self, config: Config, manifest: Manifest) -> None:
+        """`manifest` is what a new run would record, which a resumed one must find again."""
+        self.path = _output(config)
+        self._config = config
+        self._manifest = manifest
         self._lock: RunLock | None = None
 
-    def claim(self) -> list[Checkpoint]:
+    def claim(self, last_step: int) -> list[Checkpoint]:
         """The checkpoints to resume from, best choice first. Nothing in the folder changes before all checks pass."""
         named = self._named_checkpoints()
         try:
@@ -74,33 +74,43 @@ class RunFolder:
                 raise InputError(f"{self.path} holds a run that does not end at {named[0].folder}. {elsewhere}")
         candidates = own or named
         if candidates:
-            manifest = candidates[0].manifest
-            earlier = manifest["config"] | {"facts": manifest["facts"]}
-            if manifest["description"].get("base") and self._config.model.weights:  # its fingerprint decides
-                earlier["model"] = earlier["model"] | {"weights": self._config.model.weights}
-            self._refuse_changes(earlier, candidates[0].folder)
-        elif has_results and earlier is not None:
-            self._refuse_changes(earlier | {"facts": self._facts}, self.path)
+            newest = candidates[0]
+            changes = changed_since(newest.manifest, self._config)
+            refuse(changes or changed_facts(newest.manifest, self._manifest, self._config), newest.folder)
+            if newest.step > last_step:
+                raise InputError(
+                    f"the run is already at step {newest.step}, and these settings end at step {last_step}. Raise "
+                    "train.max_steps, or set another output."
+                )
+        elif has_results and earlier is not None and not self._has_failed():
+            refuse(changed_settings(earlier, self._config), self.path)
         self._lock.sign()
         return candidates
 
-    def start(self, step: int, last_step: int) -> str:
+    def start(self, resumed: Checkpoint | None, last_step: int) -> str:
         """Clears what a crash left, and writes the resolved config, whose text it returns."""
         checkpoints = self.path / "checkpoints"
         checkpoints.mkdir(exist_ok=True)
+        step = resumed.step if resumed else 0
         for leftover in [*checkpoints.glob("step-*.partial"), *checkpoints.glob("step-*.pruned")]:
             shutil.rmtree(leftover)
         for later, folder in checkpoint_folders(checkpoints).items():
             if later > step:  # damaged, or the run would have resumed from it
                 shutil.rmtree(folder.with_suffix(".damaged"), ignore_errors=True)
                 folder.rename(folder.with_suffix(".damaged"))
-        text = yaml.safe_dump(self._config.plain() | {"notice": None}, sort_keys=False, allow_unicode=True)
+        if resumed is not None and (best := resumed.manifest.progress.best_step) is not None:
+            # A branch takes along the best step of the run that it grows from.
+            source = resumed.folder.with_name(folder_name(best))
+            if source.is_dir() and not checkpoint_folders(checkpoints):
+                for needed in dict.fromkeys([resumed.folder, source]):  # the newest is the one to resume from
+                    link_or_copy(list(needed.iterdir()), checkpoints / needed.name)
+        text = run_config_text(self._config.for_records() | {"notice": None}, self._config.provenance.variables)
         with replacing(self.path / "config.yaml") as partial:
-            partial.write_text(f"{RUN_HEADER}, format {VERSION}\n{text}", encoding="utf-8")
+            partial.write_text(text, encoding="utf-8")
         for weights in (self.path / FINAL_WEIGHTS, self.path / AVERAGED_WEIGHTS):
             if step < last_step and weights.exists():  # they would pass for those of the longer run
                 weights.replace(as_previous(weights))
-        return text
+        return text.partition("\n")[2]
 
     def close(self) -> None:
         if self._lock is not None:
@@ -126,43 +136,37 @@ class RunFolder:
         except (OSError, ValueError, yaml.YAMLError):
             return None
 
-    def _refuse_changes(self, earlier: dict[str, Any], where: Path) -> None:
-        before, now = _flat(earlier), _flat(self._config.plain() | {"facts": self._facts})
-        # A key that an older release did not have was at its default. Model keys are written only when set.
-        defaults = _flat(Config.model_construct().plain()) | {"model.drop_path_uniform": False}
-        before, now = defaults | before, defaults | now
-        before["data.columns"] = defaults["data.columns"] | before["data.columns"]
-        free = [*_FREE_TO_CHANGE, *self._config.checkpoint.allow_changes]
-        changed = [
-            key
-            for key in {**before, **now}
-            if before.get(key) != now.get(key)
-            and not any(key == name or (name.endswith(".") and key.startswith(name)) for name in free)
-        ]
-        if {"train.epochs", "train.max_steps"} & set(self._config.checkpoint.allow_changes):
-            changed = [key for key in changed if key != "facts.schedule_steps"]
-        changed = [key for key in changed if not key.startswith("facts.")] or changed
-        if changed:
-            listing = "; ".join(f"{key} was {_short(before.get(key))} and is {_short(now.get(key))}" for key in changed)
-            raise InputError(
-                f"{where} belongs to a different run: {listing}. Set another output for a new run, or continue this "
-                f"one with --set 'checkpoint.allow_changes=[{', '.join(changed)}]'."
-            )
+    def _has_failed(self) -> bool:
+        """Returns whether the last attempt failed. Without a checkpoint, it may start again with other settings."""
+        try:
+            return bool(json.loads((self.path / "status.json").read_bytes())["status"] == "failed")
+        except (OSError, ValueError, KeyError, TypeError):
+            return False
+
+
+def link_or_copy(files: list[Path], folder: Path) -> None:
+    """Makes `folder` with these files, whole or not at all. Hard links cost no space while the originals last."""
+    partial = folder.with_suffix(".partial")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir()
+    for file in files:
+        try:
+            if file.name == MANIFEST:  # a reader's lock on it must not stop the other run from pruning
+                shutil.copyfile(file, partial / file.name)
+            else:
+                os.link(file, partial / file.name)
+        except OSError:  # another file system, or one without links
+            shutil.copyfile(file, partial / file.name)
+    shutil.rmtree(folder, ignore_errors=True)
+    partial.rename(folder)
+
+
+def _output(config: Config) -> Path:
+    return Path(config.output or "runs/run").expanduser()
 
 
 def as_previous(weights: Path) -> Path:
     return weights.with_suffix(".previous.safetensors")
-
-
-def _flat(settings: dict[str, Any]) -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in settings.items():
-        flat |= {f"{name}.{key}": inner for key, inner in value.items()} if isinstance(value, dict) else {name: value}
-    return flat
-
-
-def _short(value: Any) -> str:
-    return text if len(text := str(value)) < 60 else f"{text[:57]}..."
 
 
 def _holds_something(path: Path) -> bool:

@@ -3,14 +3,14 @@
 import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from ...models import InputError
-from ...models.weights.sources.checkpoint_format import Checkpoint, DamagedCheckpoint, best_of
+from ...models.checkpoint import Checkpoint, DamagedCheckpoint, Manifest, Progress
+from ...models.parallel import World
 from ..assembly import Feed, Feeder, Network, assemble, join_world
 from ..config import Config
 from ..data import Batches
@@ -18,17 +18,18 @@ from ..messages import RunLog, log
 from ..monitoring import Monitor, OnLog
 from ..tasks import task_for
 from .cadence import Cadence
+from .changes import changed_since, refuse, task_digest, variable_digests
 from .checkpoints import Checkpoints
 from .data_summary import Line, data_lines, window_lines
 from .frozen_base import FrozenBase
+from .goal import Goal
 from .hangs import HangWatch
 from .optimization import Optimization
-from .progress import Goal, Progress
 from .readings import Readings
 from .rescue import RollCall
-from .run_folder import RunFolder
+from .run_folder import RunFolder, checkpoint_to_resume
 from .status import Status
-from .summary import start_up_summary
+from .summary import recipe_lines, start_up_summary
 from .training_data import open_training_data
 
 
@@ -42,7 +43,7 @@ class Experiment:
     validation: Feed
     cadence: Cadence
     goal: Goal
-    facts: dict[str, Any]  # what a resumed run must find again
+    manifest: Manifest  # as at step 0, and without a base
     data_lines: list[Line]
 
 
@@ -63,9 +64,22 @@ class Run:
     roll_call: RollCall
 
 
+def run_to_continue(config: Config, world: World) -> tuple[Config, Checkpoint | None]:
+    """Returns the checkpoint that the config would go on from, if any, and the config with that run's recipe."""
+    resumed = world.on_first_rank(partial(checkpoint_to_resume, config))
+    if resumed is None:
+        return config, None
+    recipe = resumed.manifest.recipe
+    return config.with_values(recipe.values, recipe.pinned), resumed
+
+
 def prepare(config: Config) -> Experiment:
     world, task = join_world(config), task_for(config.task)
-    data = open_training_data(config, world, task.labels)
+    code = None if config.task.own is None else world.on_first_rank(partial(task_digest, task))
+    config, resumed = run_to_continue(config, world)
+    if resumed is not None:
+        refuse(changed_since(resumed.manifest, config), resumed.folder)
+    data = open_training_data(config, world, task.labels, resumed)
     config = data.blueprint.config
     splits = data.splits
     network = assemble(data.blueprint, world, task, splits.classes, splits.preprocessing, splits.coding, data.labels)
@@ -74,9 +88,20 @@ def prepare(config: Config) -> Experiment:
     batches.watch_for_loss()
     validation.batches.watch_for_loss()
     cadence = Cadence.of(config, data.order.steps_per_epoch, validates=len(splits.val) > 0)
-    facts = data.facts | {"schedule_steps": cadence.schedule_steps}
+    goal = Goal.of(task, config)
+    manifest = Manifest(
+        Progress(score_name=goal.name),
+        config.for_records(),
+        data.recipe,
+        world.on_first_rank(data.split_record),
+        splits.classes,
+        cadence.schedule_steps,
+        network.describe(),
+        code,
+        variable_digests(config),
+    )
     lines = data_lines(data, network.preprocessing) + window_lines(network, validation)
-    return Experiment(config, network, batches, validation, cadence, Goal.of(task, config), facts, lines)
+    return Experiment(config, network, batches, validation, cadence, goal, manifest, lines)
 
 
 @contextmanager
@@ -84,19 +109,21 @@ def opened_run(experiment: Experiment, run_log: RunLog, on_log: OnLog | None = N
     """Claims the output folder, and resumes from it or loads the first weights."""
     config, network, cadence = experiment.config, experiment.network, experiment.cadence
     world, order = network.grid.world, experiment.batches.order
-    with closing(RunFolder(config, experiment.facts)) as folder:
-        candidates = world.on_first_rank_without_limit(folder.claim)  # it may wait for a dead node's lock
+    with closing(RunFolder(config, experiment.manifest)) as folder:
+        # It may wait for a dead node's lock.
+        candidates = world.on_first_rank_without_limit(partial(folder.claim, cadence.last_step))
         status = Status(folder.path, world.rank)
         try:
-            frozen = FrozenBase.load(network, candidates[0] if candidates else None)
+            frozen = FrozenBase.load(network, candidates[0] if candidates else None, folder.path)
             optimization = Optimization(
                 network.model, config, order.steps_per_epoch, cadence.schedule_steps, network.backbone_prefix
             )
             checkpoints = Checkpoints(
                 folder.path / "checkpoints", network.model, optimization, config.checkpoint.keep, frozen.left_out
             )
-            progress, notices = _resume(checkpoints, candidates, experiment.goal, warns=world.rank == 0)
-            settings = world.on_first_rank(partial(folder.start, progress.step, cadence.last_step))
+            resumed, notices = _restore(checkpoints, candidates, warns=world.rank == 0)
+            progress = _progress(resumed, experiment.goal, notices)
+            settings = world.on_first_rank_without_limit(partial(folder.start, resumed, cadence.last_step))
         except InputError as error:
             if candidates:  # or the folder would still say that the run has only stopped
                 run_log.write_to(folder.path / "train.log")
@@ -104,7 +131,8 @@ def opened_run(experiment: Experiment, run_log: RunLog, on_log: OnLog | None = N
             raise
         restart, attempt = world.on_first_rank(lambda: (status.begin(progress.step), f"{datetime.now():%F-%H%M%S.%f}"))
         run_log.write_to(folder.path / "train.log")
-        log.info(start_up_summary(network, experiment.batches, cadence, experiment.goal, experiment.data_lines, config))
+        lines = experiment.data_lines + recipe_lines(experiment.manifest.recipe, config)
+        log.info(start_up_summary(network, experiment.batches, cadence, experiment.goal, lines, config))
         for notice in filter(None, [restart, *notices]):
             log.info(notice)
         readings = Readings(network.grid, network.training_flops, optimization, order, progress.skipped_samples)
@@ -117,11 +145,11 @@ def opened_run(experiment: Experiment, run_log: RunLog, on_log: OnLog | None = N
             yield Run(experiment, folder.path, *parts, RollCall(world, attempt))
 
 
-def _resume(
-    checkpoints: Checkpoints, candidates: list[Checkpoint], goal: Goal, warns: bool
-) -> tuple[Progress, list[str]]:
-    """Takes the first checkpoint that can be read. Also returns what the user should know."""
-    for position, checkpoint in enumerate(candidates):
+def _restore(
+    checkpoints: Checkpoints, candidates: list[Checkpoint], warns: bool
+) -> tuple[Checkpoint | None, list[str]]:
+    """Loads the first checkpoint that can be read. Returns it, and what the user should know."""
+    for checkpoint in candidates:
         try:
             notices = checkpoints.restore(checkpoint)
         except DamagedCheckpoint as damage:
@@ -130,10 +158,15 @@ def _resume(
             if warns:
                 warnings.warn(f"{damage}. Skipping it.", stacklevel=1)
             continue
-        best = best_of(candidates[position:])
-        progress = Progress.from_json(checkpoint.manifest["progress"], best.step if best else None)
-        if checkpoint.score_name != goal.name:
-            progress.forget_best()
-            notices.append(f"The best checkpoint is now chosen by {goal.name}, among the validations to come.")
-        return progress, [f"Resumed after step {progress.step}.", *notices]
-    return Progress(), []
+        return checkpoint, [f"Resumed after step {checkpoint.step}.", *notices]
+    return None, []
+
+
+def _progress(resumed: Checkpoint | None, goal: Goal, notices: list[str]) -> Progress:
+    if resumed is None:
+        return Progress(score_name=goal.name)
+    progress = resumed.manifest.progress
+    if progress.score_name == goal.name:
+        return replace(progress)
+    notices.append(f"The best checkpoint is now chosen by {goal.name}, among the validations to come.")
+    return Progress(progress.step, progress.skipped_samples, progress.awaiting_validation, progress.scores, goal.name)

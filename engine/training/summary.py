@@ -1,8 +1,11 @@
 """What a run says before its first step, and after its last."""
 
+import textwrap
+from functools import reduce
 from pathlib import Path
 
 from ...models.building import compiles
+from ...models.checkpoint import Progress, Recipe
 from ...models.errors import some_of
 from ...models.parallel import local
 from ..assembly import Network
@@ -11,8 +14,10 @@ from ..data import Batches
 from ..tasks import value_text
 from .cadence import Cadence
 from .data_summary import Line, as_text
+from .goal import Goal
 from .layout_advice import layout_lines
-from .progress import Goal, Progress
+
+_LINE_WIDTH = 100
 
 
 def start_up_summary(
@@ -53,17 +58,34 @@ def start_up_summary(
     return as_text(lines)
 
 
-def closing_lines(progress: Progress, goal: Goal, patience: int | None, folder: Path, finished: bool) -> str:
+def recipe_lines(recipe: Recipe, config: Config) -> list[Line]:
+    """Returns the recipe's name, and the values that it chose as `--set` would give them."""
+    if recipe.name == "none":
+        return [("recipe", "none: unset keys have their plain defaults")]
+    title = f"{recipe.name}, after {recipe.source}" if recipe.source else recipe.name
+    chosen = []
+    for key in recipe.values:
+        value, default = (reduce(getattr, key.split("."), settings) for settings in (config, Config.model_construct()))
+        if recipe.source or key in recipe.pinned or value != default:
+            chosen.append(f"{key}={list(value) if isinstance(value, tuple) else value}".replace(" ", ""))
+    return [("recipe", title), *(("", line) for line in textwrap.wrap(" ".join(chosen), _LINE_WIDTH))]
+
+
+def closing_lines(progress: Progress, goal: Goal, folder: Path, finished: bool) -> str:
     if not finished:
         return f"Saved and stopped at step {progress.step}. The same command continues."
     lines = []
-    if progress.is_out_of(patience):
+    if progress.stopped_early:
         lines.append(f"Stopping early: {goal.name} has not improved in {progress.validations_since_best} validations.")
     lines.append(f"Finished at step {progress.step}. Weights: {folder / 'model.safetensors'}")
     if progress.best_step is not None:
+        use = (
+            "The weights are that step's."
+            if progress.stopped_early
+            else "eval, predict and export take it with --best."
+        )
         lines.append(
-            f"Best step: {progress.best_step}, with {goal.name} {value_text(goal.name, progress.best_score)}. "
-            "eval, predict and export take it with --best."
+            f"Best step: {progress.best_step}, with {goal.name} {value_text(goal.name, progress.best_score)}. {use}"
         )
     return "\n".join(lines)
 

@@ -1,19 +1,17 @@
 """What a source of weights holds, before and after conversion. No tensor is read until it is asked for."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..architecture import Architecture, options
-from ..errors import InputError
+from ..checkpoint import Base
+from ..checkpoint import Description as Description
 from ..preprocessing import Preprocessing
-
-DESCRIPTION_VERSION = 4
 
 
 @dataclass(frozen=True)
@@ -60,17 +58,6 @@ class Source:
     around: dict[str, LazyTensor] = field(default_factory=dict)  # of the module that holds the ViT
 
 
-@dataclass(frozen=True)
-class Base:
-    """The weights from which a model's frozen tensors come, so that its own files can leave them out."""
-
-    location: str
-    fingerprint: str
-    ema: bool = False
-    prefix: str | None = None
-    bf16_weights: list[str] = field(default_factory=list)
-
-
 @dataclass
 class Weights:
     """Tensors under timm's names and in timm's shapes."""
@@ -105,55 +92,6 @@ class Weights:
     @property
     def parameters(self) -> int:
         return sum(tensor.numel for tensor in self.tensors.values())
-
-
-@dataclass(frozen=True)
-class Description:
-    """What vit2d writes beside its own tensors, in checkpoints and in safetensors headers."""
-
-    architecture: Architecture
-    preprocessing: Preprocessing | None
-    class_names: list[str] | None
-    task: dict[str, Any] | None = None  # its `name` and `state`; None for one label an image
-    backbone_prefix: str | None = ""  # what the ViT's names start with; None if the model has no ViT
-    base: Base | None = None
-
-    def to_json(self) -> dict[str, Any]:
-        """In the earliest version that can hold it, which the most releases read."""
-        stored = asdict(self)
-        stored["architecture"] = {name: stored["architecture"][name] for name in self.architecture.differences()}
-        if self.preprocessing is not None:
-            if self.preprocessing.value_range is not None:
-                return {"version": 4, **stored}
-            del stored["preprocessing"]["value_range"]
-        if self._needs_version_3():
-            return {"version": 3, **stored}
-        del stored["base"]
-        if self.preprocessing is not None:
-            del stored["preprocessing"]["border"]
-        if self.task is not None or self.backbone_prefix != "":
-            return {"version": 2, **stored}
-        del stored["task"], stored["backbone_prefix"]
-        return {"version": 1, **stored}
-
-    def _needs_version_3(self) -> bool:
-        spec, steps = self.architecture, self.preprocessing or Preprocessing()
-        is_modern = any(options()[name].since == 3 for name in spec.differences())
-        is_modern = is_modern or spec.global_pool not in ("token", "avg")
-        return is_modern or self.base is not None or steps.border or steps.style == "transformers_float"
-
-    @classmethod
-    def from_json(cls, stored: Mapping[str, Any]) -> "Description":
-        if stored["version"] > DESCRIPTION_VERSION:
-            raise InputError(f"these weights have format version {stored['version']}: upgrade vit2d to read them")
-        return cls(
-            Architecture(**stored["architecture"]),
-            stored["preprocessing"] and Preprocessing(**stored["preprocessing"]),
-            stored["class_names"],
-            stored.get("task"),
-            stored.get("backbone_prefix", ""),
-            Base(**stored["base"]) if stored.get("base") else None,
-        )
 
 
 @dataclass(frozen=True)

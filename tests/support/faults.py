@@ -20,7 +20,7 @@ from vit2d.engine.signals import STOP_SIGNALS
 from vit2d.engine.training.loop import Trainer
 from vit2d.engine.training.setup import opened_run, prepare
 from vit2d.models import InputError
-from vit2d.models.weights.sources.checkpoint_format import checkpoint_folders
+from vit2d.models.checkpoint import checkpoint_folders
 
 from .processes import on_ranks, wait_until
 from .runs import ROOT, as_options, finish, metrics, start, status_of, write_images

@@ -24,7 +24,7 @@ from vit2d.engine.monitoring import Monitor
 from vit2d.engine.training.loop import Trainer
 from vit2d.engine.training.setup import opened_run, prepare
 from vit2d.models import full_state_dict
-from vit2d.models.weights.sources.checkpoint_format import whole_checkpoints
+from vit2d.models.checkpoint import whole_checkpoints
 
 ROOT = Path(__file__).parents[2]
 SAMPLES = ROOT / "tests/samples"

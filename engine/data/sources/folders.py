@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from ....models.checkpoint import SplitRecord
 from ....models.errors import InputError, some_of
 from ...config import DataConfig
 from ...text_files import decode
@@ -23,11 +24,12 @@ _WORTH_CACHING = 10_000
 _NAMED_AS_A_MASK = re.compile(rb"/masks?/|_mask(_\d+)?\.", re.IGNORECASE)
 
 
-def index_folders(data: DataConfig, suffixes: tuple[str, ...], as_first_released: bool) -> Index:
+def index_folders(data: DataConfig, suffixes: tuple[str, ...], settled: SplitRecord | None) -> Index:
     """The training and validation files, and one class list for both."""
     if data.root is None and data.train is None:
         raise InputError(f"data.source {data.source} needs data.root, a folder with one subfolder a class")
-    train, val, notes = _split_folders(data, as_first_released)
+    folders = _possible_splits(data, settled)
+    train, val, notes = _split_folders(data, folders)
     first = train or val
     assert first is not None
     found = subfolders(first)
@@ -36,7 +38,7 @@ def index_folders(data: DataConfig, suffixes: tuple[str, ...], as_first_released
     named = {split_in(name) for name in found}
     if (
         not data.classes
-        and not as_first_released
+        and settled is None
         and None not in named
         and named & {*TRAINING_NAMES}
         and named & {*VALIDATION_NAMES}
@@ -61,18 +63,19 @@ def index_folders(data: DataConfig, suffixes: tuple[str, ...], as_first_released
         if not len(val_files):
             raise InputError(f"{val} has no files in class folders")
         notes += walk.notes(val)
-    return Index(train_files, val_files, classes, (str(train), str(val)), notes)
+    return Index(train_files, val_files, classes, (str(train), str(val)), notes, folders)
 
 
-def index_unlabelled(data: DataConfig, suffixes: tuple[str, ...], as_first_released: bool) -> Index:
+def index_unlabelled(data: DataConfig, suffixes: tuple[str, ...], settled: SplitRecord | None) -> Index:
     """All files at any depth: of the two splits if there are such folders, or else of the root."""
     if data.root is None and data.train is None:
         raise InputError(f"data.source {data.source} needs data.root, a folder of files")
     root, notes = Path(data.root or ".").expanduser(), []
+    folders = _possible_splits(data, settled)
 
     def named(names: tuple[str, ...]) -> Path | None:
         found = folder_named(root, names)
-        return found if found and (not as_first_released or _was_first_known(found.name)) else None
+        return found if found and found.name.lower() in folders else None
 
     train = root / data.train if data.train else named(TRAINING_NAMES)
     val = root / data.val if data.val else named(VALIDATION_NAMES) if train else None
@@ -87,14 +90,21 @@ def index_unlabelled(data: DataConfig, suffixes: tuple[str, ...], as_first_relea
         return files
 
     return Index(
-        index(train or root, apart=val), index(val) if val else None, [], (str(train or root), str(val)), notes
+        index(train or root, apart=val), index(val) if val else None, [], (str(train or root), str(val)), notes, folders
     )
 
 
-def _split_folders(data: DataConfig, as_first_released: bool) -> tuple[Path | None, Path | None, list[str]]:
+def _possible_splits(data: DataConfig, settled: SplitRecord | None) -> list[str]:
+    """Returns the root's subfolders that may be splits, in lower case. A run knows only those that it began with."""
+    if settled is not None and settled.folders is not None:
+        return settled.folders
+    return [name.lower() for name in subfolders(Path(data.root or ".").expanduser()) if split_in(name)]
+
+
+def _split_folders(data: DataConfig, folders: list[str]) -> tuple[Path | None, Path | None, list[str]]:
     root = Path(data.root or ".").expanduser()
     below = subfolders(root)
-    named = splits_among([name for name in below if not as_first_released or _was_first_known(name)])
+    named = splits_among([name for name in below if name.lower() in folders])
     # A split has class folders. A folder of files that is called "train" is a class of vehicles.
     parts = {split: root / name for split, name in named.items() if subfolders(root / name)}
     train = root / data.train if data.train else next((parts[n] for n in TRAINING_NAMES if n in parts), None)
@@ -108,10 +118,6 @@ def _split_folders(data: DataConfig, as_first_released: bool) -> tuple[Path | No
     unused = [] if data.train else [name for name in sorted(below) if root / name not in (train, val)]
     notes = [f"not used: {some_of(unused)} in {root}"] if unused else []
     return train and _unwrapped(train), val and _unwrapped(val), notes
-
-
-def _was_first_known(name: str) -> bool:
-    return name.lower() in ("train", "training", "val", "valid", "validation", "test")
 
 
 def _unwrapped(split: Path) -> Path:

@@ -23,6 +23,7 @@ class Index:
     classes: list[str]
     origins: tuple[str, str] = ("", "")  # where the two are from
     notes: list[str] = field(default_factory=list)
+    folders: list[str] | None = None  # as in `SplitRecord`
 
 
 class CachedArrays:

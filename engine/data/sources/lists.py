@@ -25,7 +25,7 @@ _SPLIT_HEADERS = ("split", "set", "subset", "partition", "dataset", "phase", "us
 _MOST_SPLITS = 10
 
 
-def index_lists(data: DataConfig, kind: LabelKind, trained_on: list[str], as_first_released: bool) -> Index:
+def index_lists(data: DataConfig, kind: LabelKind, trained_on: list[str]) -> Index:
     """Lists are looked for in data.root, if set. Their paths start at data.root, or else at the list's own folder."""
     root = Path(data.root).expanduser() if data.root else None
     train, val = data.train, data.val
@@ -40,7 +40,7 @@ def index_lists(data: DataConfig, kind: LabelKind, trained_on: list[str], as_fir
     disks = {path: ListedFiles(root or path.parent) for path in paths}
     tables = [read_table(path, disks[path], data.columns.path, labelled=kind != "none") for path in paths]
     notes, origins = [note for table in tables for note in table.notes], [str(path) for path in paths]
-    if not as_first_released and data.columns.split != "none":
+    if data.columns.split != "none":
         tables, origins = _by_split_column(tables, data.columns.split, notes)
     found = read_labels_in(tables, data, kind, trained_on)
     files = [

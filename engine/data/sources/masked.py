@@ -14,12 +14,12 @@ from ...config import DataConfig
 from ..decoding import possible_sizes
 from ..files import DamagedSample, File
 from ..masks import MaskCoding, StoredMask
-from ..splits import Chosen, Files, Labelled, Samples, Splits, hold_out
+from ..splits import Chosen, Files, Labelled, Named, Samples, Splits, hold_out
 from .mask_values import Census, choose_coding, take_census
 
 
 @dataclass(frozen=True)
-class MaskedImages(Labelled):
+class MaskedImages(Labelled, Named):
     images: Files
     masks: Files
     labels: np.ndarray  # [images, classes]: pixels
@@ -31,6 +31,9 @@ class MaskedImages(Labelled):
 
     def __getitem__(self, index: int) -> tuple[File, StoredMask]:
         return self.images[index][0], StoredMask(self.masks[index][0], self.coding, self.max_pixels)
+
+    def name(self, index: int) -> str:
+        return self.images.name(index)
 
 
 def with_masks(

@@ -3,10 +3,12 @@
 import os
 from dataclasses import replace
 
+from ....models.checkpoint import SplitRecord
 from ....models.errors import InputError
 from ....models.parallel import World
 from ...config import DataConfig
 from ..builtin import open_digits
+from ..held_out import held_out_names, is_held_out, with_held_out
 from ..labels import LabelKind
 from ..masks import MaskCoding
 from ..splits import Chosen, Splits, at_most
@@ -37,11 +39,11 @@ def open_data(
     kind: LabelKind = "class",
     coding: MaskCoding | None = None,
     names: list[str] | None = None,
-    as_first_released: bool = False,
+    settled: SplitRecord | None = None,
 ) -> Splits:
     """Without a ready split, `val_fraction` of the data is held out. `coding` and `names` are a trained model's.
 
-    A run that was begun before splits were told by columns and longer names goes on `as_first_released`.
+    The splits follow what a run has `settled`, and not today's reading of its files.
     """
     _refuse_other_labels(data.source, kind)
     if data.source == "digits":
@@ -58,11 +60,15 @@ def open_data(
         splits = (
             open_masks(data, world, kind, coding)
             if data.source == "masks"
-            else _from_files(data, world, kind, names or [], as_first_released)
+            else _from_files(data, world, kind, names or [], settled)
         )
     else:
         splits = open_torchvision(data, world)
-    splits = _within_limits(splits, data)
+    if settled is not None and settled.held_out is not None:
+        splits = replace(with_held_out(splits, settled.held_out), held_out=settled.held_out)
+    else:
+        splits = replace(splits, held_out=held_out_names(splits))
+    splits = _within_limits(replace(splits, is_held_out=is_held_out(splits)), data)
     if kind == "none":
         return replace(splits, classes=[])
     if data.classes and len(data.classes) != len(splits.classes):
@@ -84,16 +90,19 @@ def _refuse_other_labels(source: str, kind: LabelKind) -> None:
         )
 
 
-def _from_files(data: DataConfig, world: World, kind: LabelKind, names: list[str], as_first_released: bool) -> Splits:
+def _from_files(
+    data: DataConfig, world: World, kind: LabelKind, names: list[str], settled: SplitRecord | None
+) -> Splits:
     suffixes = VIDEO_SUFFIXES if data.source == "video" else IMAGE_SUFFIXES
 
     def index() -> Index:
         if data.source == "list":
-            return index_lists(data, kind, names, as_first_released)
-        return (index_unlabelled if kind == "none" else index_folders)(data, suffixes, as_first_released)
+            return index_lists(data, kind, names)
+        return (index_unlabelled if kind == "none" else index_folders)(data, suffixes, settled)
 
-    may_repeat = data.source == "list" and not as_first_released
-    return splits_of(world.on_first_rank(index), data.val_fraction, world, may_repeat)
+    groups_rows = settled is None or settled.groups_rows
+    splits = splits_of(world.on_first_rank(index), data.val_fraction, world, data.source == "list" and groups_rows)
+    return replace(splits, groups_rows=groups_rows)
 
 
 def _within_limits(splits: Splits, data: DataConfig) -> Splits:

@@ -32,9 +32,9 @@ def splits_of(found: Index, fraction: float, world: World, may_repeat: bool) -> 
             elif not is_own.all():
                 parts = (train, Chosen(found.val, np.flatnonzero(is_own)))
                 notes.append(f"left out of validation, since they are training files too: {(~is_own).sum():,}")
-    return Splits(
-        parts[0], parts[1], found.classes, None, digest.hexdigest()[:16], [*found.notes, *notes], origins=origins
-    )
+    fingerprint = digest.hexdigest()[:16]
+    notes = [*found.notes, *notes]
+    return Splits(parts[0], parts[1], found.classes, None, fingerprint, notes, origins=origins, folders=found.folders)
 
 
 def _held_out(files: Files, firsts: np.ndarray, fraction: float) -> tuple[Chosen, Chosen]:

@@ -1,9 +1,12 @@
 """vit2d's own files: timm's names, and a header that describes the model."""
 
 import json
+from dataclasses import replace
+from pathlib import Path
 
 from ...architecture import Role, options
-from ..contents import Description, Export, LazyTensor, Source, Weights
+from ...checkpoint import PINNED_BASE, Base, Description
+from ..contents import Export, LazyTensor, Source, Weights
 from .timm_family import own_names
 
 
@@ -37,8 +40,18 @@ def from_vit2d(source: Source) -> Weights | None:
         position_grid=grid,
         task=description.task,
         backbone_prefix=description.backbone_prefix,
-        base=description.base,
+        base=description.base and _moved_with(description.base, source),
     )
+
+
+def _moved_with(base: Base, source: Source) -> Base:
+    """Returns `base` where it is now. A pinned one lies in the run's folder, and so moves with it."""
+    if Path(base.location).name != PINNED_BASE:
+        return base
+    # The source is the run's weights, or a checkpoint two levels further down.
+    places = [folder / PINNED_BASE for folder in Path(source.origin).absolute().parents[:2]]
+    own = [place for place in places if place.is_dir() and not Path(source.origin).absolute().is_relative_to(place)]
+    return replace(base, location=str(own[0])) if own else base
 
 
 def to_vit2d(description: Description) -> Export:

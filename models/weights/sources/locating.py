@@ -9,9 +9,10 @@ from typing import Any
 
 import timm
 
+from ...checkpoint import MANIFEST, METADATA, Checkpoint, result_checkpoint
 from ...errors import InputError, some_of
 from ..contents import Source
-from .checkpoint_format import MANIFEST, METADATA, Checkpoint, best_of, whole_checkpoints
+from .checkpoints import open_checkpoint
 from .files import SUFFIXES, open_file, open_index, read_json, unwrap
 from .hub import download
 from .rank_files import RANK_FILE, open_rank_files
@@ -58,22 +59,14 @@ def find(source: str | os.PathLike[str]) -> Found:
         folder = download(name, repository, revision)
         # A snapshot's folder is named after its commit.
         return Found(name, folder, f"hf-hub:{repository}@{folder.name}", is_from_hub=True)
-    last = next(whole_checkpoints(path / "checkpoints" if (path / "checkpoints").is_dir() else path), None)
-    return Found(name, path if last is None else last.folder, str(path.absolute()))
-
-
-def best_checkpoint(run: str | os.PathLike[str]) -> Path:
-    """The checkpoint of a run that scored best in validation."""
-    best = best_of(list(whole_checkpoints(Path(run).expanduser() / "checkpoints")))
-    if best is None:
-        raise InputError(f"{run} is not a run folder with a validated checkpoint")
-    return best.folder
+    checkpoint = result_checkpoint(path / "checkpoints" if (path / "checkpoints").is_dir() else path)
+    return Found(name, checkpoint or path, str(path.absolute()))
 
 
 def _open_path(path: Path, ema: bool) -> Source:
     if path.is_dir():
         if (path / MANIFEST).exists() or (path / METADATA).exists():
-            return Checkpoint.open(path).as_source(ema)
+            return open_checkpoint(Checkpoint.open(path), ema)
         if ema and (path / "model_ema.safetensors").exists():
             return _open_path(path / "model_ema.safetensors", ema=False)
         path = _weights_file(path)

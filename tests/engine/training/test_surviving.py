@@ -32,9 +32,8 @@ from vit2d.engine.tasks import task_for
 from vit2d.engine.training import run_config
 from vit2d.engine.training.optimization import Optimization
 from vit2d.models import InputError
+from vit2d.models.checkpoint import Checkpoint, DamagedCheckpoint, checksums, reader
 from vit2d.models.weights import open_weights
-from vit2d.models.weights.sources import checkpoint_format, checksums
-from vit2d.models.weights.sources.checkpoint_format import Checkpoint, DamagedCheckpoint
 
 
 def saved_step(output):
@@ -85,7 +84,7 @@ def test_replicas_share_the_writing_and_any_rank_can_meet_the_damage(ranks, tmp_
 @pytest.mark.parametrize("name", ["checkpoint.json", ".metadata", "__0_0.distcp"])
 def test_a_read_error_is_tried_again_and_never_counts_as_damage(tmp_path, monkeypatch, name):
     train(tmp_path, "train.max_steps=4 checkpoint.every_steps=2")
-    monkeypatch.setattr(checkpoint_format, "_PAUSES", (0, 0))
+    monkeypatch.setattr(reader, "_PAUSES", (0, 0))
     opening, failures = Path.open, [100]
 
     def failing(path, *arguments, **options):

@@ -9,7 +9,7 @@ import re
 import time
 import warnings
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -22,16 +22,12 @@ from torch import Tensor
 from torch.distributed.checkpoint.api import CheckpointException
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
-from ...errors import InputError
-from ...parallel import Layout
-from ..contents import LazyTensor, Source
+from ..errors import InputError
 from . import checksums
+from .folders import MANIFEST, METADATA, checkpoint_folders, folder_name
+from .manifest import Manifest
 
 T = TypeVar("T")
-VERSION = 1
-MANIFEST = "checkpoint.json"
-METADATA = ".metadata"
-_NAME = re.compile(r"step-(\d+)")
 _PAUSES = (0.1, 1.0, 4.0)  # seconds, before a read is tried again
 
 
@@ -39,20 +35,10 @@ class DamagedCheckpoint(InputError):
     """Its content is wrong. That the storage fails to give the content is another matter."""
 
 
-def folder_name(step: int) -> str:
-    return f"step-{step:08d}"
-
-
-def checkpoint_folders(parent: Path) -> dict[int, Path]:
-    """Committed checkpoints by step, newest first."""
-    found = {int(name[1]): path for path in parent.glob("step-*") if (name := _NAME.fullmatch(path.name))}
-    return dict(sorted(found.items(), reverse=True))
-
-
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
-    manifest: dict[str, Any]
+    manifest: Manifest
     _checked: dict[str, set[int]] = field(default_factory=dict, compare=False)  # blocks, by file
 
     @classmethod
@@ -66,33 +52,18 @@ class Checkpoint:
         damaged = DamagedCheckpoint(f"{folder} is not a whole checkpoint: its {MANIFEST} is damaged")
         if not isinstance(manifest, dict) or "files" not in manifest or not isinstance(manifest.get("version"), int):
             raise damaged
-        if manifest["version"] > VERSION:
-            raise InputError(f"{folder} has checkpoint format {manifest['version']}: upgrade vit2d to read it")
-        has_checksums = "checksum" in manifest or "file_checksums" in manifest
-        if has_checksums and manifest.get("checksum") != checksums.of_manifest(manifest):
+        if {"checksum", "file_checksums"} & manifest.keys() and manifest.get("checksum") != checksums.of_manifest(
+            manifest
+        ):
             raise damaged
         for name, size in manifest["files"].items():
             if _patiently(folder, (folder / name).stat).st_size != size:
                 raise DamagedCheckpoint(f"{folder} is not a whole checkpoint: {name} is cut short")
-        return cls(folder, manifest)
+        return cls(folder, _patiently(folder, partial(Manifest.from_json, manifest, folder)))
 
     @property
     def step(self) -> int:
-        return self.manifest["progress"]["step"]
-
-    @property
-    def score_name(self) -> str:
-        """The manifest's `score` is this score, negated if lower is better."""
-        return self.manifest.get("score_name", "val_top1")
-
-    @cached_property
-    def layouts(self) -> dict[str, Layout]:
-        """How each parameter was stored."""
-        layouts = {}
-        for name, fields in self.manifest["layouts"].items():
-            shape, view, order = (tuple(fields[key]) for key in ("shape", "view", "order"))
-            layouts[name] = Layout(shape, view, order, fields["by_columns"], fields["packed"])
-        return layouts
+        return self.manifest.progress.step
 
     @cached_property
     def metadata(self) -> Metadata:
@@ -120,40 +91,17 @@ class Checkpoint:
             first_line = str(cause).partition("\n")[0]
             raise DamagedCheckpoint(f"{self.folder} cannot be read: {first_line}") from None
 
-    def as_source(self, ema: bool) -> Source:
-        entries: dict[str, Any] = self.metadata.state_dict_metadata
-        if ema and not any(key.startswith("ema.") for key in entries):
-            raise InputError(f"{self.folder} holds no EMA weights: the run did not set train.ema_decay")
-
-        def load(key: str, layout: Layout) -> Tensor:
-            stored = {key: torch.empty(entries[key].size, dtype=entries[key].properties.dtype)}
-            self.load_into(stored)
-            return layout.from_stored(stored[key])
-
-        self._hold()
-        tensors = {}
-        for name, layout in self.layouts.items():
-            # Frozen weights have no average.
-            key = f"ema.{name}" if ema and f"ema.{name}" in entries else f"model.{name}"
-            tensors[name] = LazyTensor(layout.shape, entries[key].properties.dtype, partial(load, key, layout))
-        for name in self.manifest.get("buffers", []):
-            entry = entries[f"model.{name}"]
-            whole = Layout.repeated_in_columns(*entry.size)
-            tensors[name] = LazyTensor(whole.shape, entry.properties.dtype, partial(load, f"model.{name}", whole))
-        header = {"vit2d": json.dumps(self.manifest["description"])}
-        return Source(str(self.folder), tensors, header, as_saved=dict(tensors))
-
     def check_blocks(self, name: str, blocks: set[int]) -> None:
-        """Of the file `name`. Checkpoints of vit2d 0.1 have no checksums."""
+        """Checks those blocks of the file `name`, if the manifest has checksums for it."""
         checked = self._checked.setdefault(name, set())
-        if "file_checksums" not in self.manifest or blocks <= checked:
+        if name not in self.manifest.file_checksums or blocks <= checked:
             return
-        if not checksums.blocks_match(self.folder / name, blocks - checked, self.manifest["file_checksums"][name]):
+        if not checksums.blocks_match(self.folder / name, blocks - checked, self.manifest.file_checksums[name]):
             raise DamagedCheckpoint(f"{self.folder} is damaged: {name} does not match its checksum")
         checked |= blocks
 
-    def _hold(self) -> None:
-        """As long as this object lives, the run does not prune the checkpoint."""
+    def hold(self) -> None:
+        """Keeps the run from pruning the checkpoint, as long as this object lives."""
         with suppress(OSError):  # storage without locks
             descriptor = os.open(self.folder / MANIFEST, os.O_RDONLY)
             weakref.finalize(self, os.close, descriptor)
@@ -187,14 +135,32 @@ def whole_checkpoints(parent: Path) -> Iterator[Checkpoint]:
             warnings.warn(f"{damage}. Skipping it.", stacklevel=2)
 
 
-def best_of(checkpoints: Sequence[Checkpoint]) -> Checkpoint | None:
-    """Of checkpoints listed newest first, the earliest with the best score of the kind that the newest goes by."""
-    scored = [
-        checkpoint
-        for checkpoint in checkpoints
-        if checkpoint.manifest["score"] is not None and checkpoint.score_name == checkpoints[0].score_name
-    ]
-    return max(scored, key=lambda checkpoint: (checkpoint.manifest["score"], -checkpoint.step), default=None)
+def best_checkpoint(run: str | os.PathLike[str]) -> Path:
+    """Returns the checkpoint of the step at which a run scored best."""
+    last = next(whole_checkpoints(Path(run).expanduser() / "checkpoints"), None)
+    if last is None or last.manifest.progress.best_step is None:
+        raise InputError(f"{run} is not a run folder with a validated checkpoint")
+    return _best_beside(last)
+
+
+def result_checkpoint(parent: Path) -> Path | None:
+    """Returns the checkpoint that stands for a run: its last, or its best if it stopped early."""
+    last = next(whole_checkpoints(parent), None)
+    if last is None:
+        return None
+    return _best_beside(last) if last.manifest.progress.stopped_early else last.folder
+
+
+def _best_beside(last: Checkpoint) -> Path:
+    step = last.manifest.progress.best_step
+    assert step is not None
+    folder = last.folder.with_name(folder_name(step))
+    if not folder.is_dir():
+        raise InputError(
+            f"the run's best step is {step}, and that checkpoint is not in {folder.parent}: it could not be saved, or "
+            f"was removed. Name one that is there, such as {last.folder}."
+        )
+    return folder
 
 
 class _Reader(dcp.FileSystemReader):
@@ -220,7 +186,7 @@ class _Reader(dcp.FileSystemReader):
         try:
             super().read_data(plan, planner)
         except RuntimeError as error:
-            if "file_checksums" not in self._checkpoint.manifest or isinstance(error, torch.OutOfMemoryError):
+            if name not in self._checkpoint.manifest.file_checksums or isinstance(error, torch.OutOfMemoryError):
                 raise
             raise OSError(str(error).partition("\n")[0]) from None  # the bytes are sound, and torch wraps a failed read
 

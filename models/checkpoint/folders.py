@@ -1,0 +1,18 @@
+"""The names of checkpoints and of their files."""
+
+import re
+from pathlib import Path
+
+MANIFEST = "checkpoint.json"
+METADATA = ".metadata"
+_NAME = re.compile(r"step-(\d+)")
+
+
+def folder_name(step: int) -> str:
+    return f"step-{step:08d}"
+
+
+def checkpoint_folders(parent: Path) -> dict[int, Path]:
+    """Returns the committed checkpoints by step, newest first."""
+    found = {int(name[1]): path for path in parent.glob("step-*") if (name := _NAME.fullmatch(path.name))}
+    return dict(sorted(found.items(), reverse=True))

@@ -1,0 +1,106 @@
+"""checkpoint.json: what a run settled when it began, and how far it has come."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from ..parallel import Layout
+from .description import Description
+from .upgrade import MANIFEST_VERSION, upgrade_manifest
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The values that a run chose for the keys that its config left unset."""
+
+    name: str
+    source: str = ""
+    values: dict[str, Any] = field(default_factory=dict)  # by dotted key
+    pinned: list[str] = field(default_factory=list)  # keys whose value stands even where the config has another
+
+
+@dataclass(frozen=True)
+class SplitRecord:
+    """Which samples a run trains and validates on."""
+
+    train_samples: int
+    fingerprint: str  # of the list of files and labels
+    # The subfolders of data.root that may be splits, in lower case. None allows any name that vit2d knows for one.
+    folders: list[str] | None = None
+    groups_rows: bool = True  # whether a list's rows for one file stay on one side
+    held_out: str | None = None  # base64 of a 64-bit hash of each held-out sample's name
+    probes: dict[str, list[list[float] | None]] = field(default_factory=dict)  # by split: a few samples in brief
+
+
+@dataclass
+class Progress:
+    """How far a run has come. With the seed, the step fixes the position in the data and in the schedule."""
+
+    step: int = 0
+    skipped_samples: int = 0
+    awaiting_validation: dict[str, Any] | None = None  # the step's record, if a stop came before its scores
+    scores: dict[str, float] = field(default_factory=dict)  # of the last validation
+    score_name: str = ""  # of the score that picks the best step
+    best_score: float | None = None
+    best_step: int | None = None
+    # Patience counts regular validations only, so that a pause at `max_steps` does not move an early stop.
+    score_to_beat: float | None = None
+    validations_since_best: int = 0
+    stopped_early: bool = False
+
+
+@dataclass(frozen=True)
+class LossScaleState:
+    scale: float
+    good_steps: int
+    skipped_steps: int
+
+
+@dataclass(frozen=True)
+class Manifest:
+    progress: Progress
+    config: dict[str, Any]  # with the recipe's values. A key that is absent has its default
+    recipe: Recipe
+    splits: SplitRecord
+    classes: list[str]  # the data's, in the order of the head's rows
+    schedule_steps: int
+    description: Description  # with the preprocessing and the base
+    task_digest: str | None = None  # of the code of a user's own Task
+    variable_digests: dict[str, str] = field(default_factory=dict)  # of the values that `config` holds as ${NAME}
+    # The rest is filled in as the checkpoint is written.
+    loss_scale: LossScaleState | None = None
+    layouts: dict[str, Layout] = field(default_factory=dict)  # how each parameter is stored
+    buffers: list[str] = field(default_factory=list)
+    constants: dict[str, float] = field(default_factory=dict)  # tensors that are in no file, and hold one number
+    files: dict[str, int] = field(default_factory=dict)  # their sizes
+    file_checksums: dict[str, list[int]] = field(default_factory=dict)
+
+    def splits_for(self, settings: Mapping[str, Any]) -> SplitRecord:
+        """Returns the splits, less the held-out files if `settings` ask for another share of them."""
+        is_same = settings["data"]["val_fraction"] == self.config["data"]["val_fraction"]
+        return self.splits if is_same else replace(self.splits, held_out=None)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"version": MANIFEST_VERSION, **asdict(self), "description": self.description.to_json()}
+
+    @classmethod
+    def from_json(cls, stored: Mapping[str, Any], folder: Path) -> "Manifest":
+        """Reads the manifest of the checkpoint in `folder`, of any version."""
+        fields = upgrade_manifest(stored, folder)
+        del fields["version"]
+        fields.pop("checksum", None)
+        return replace(
+            cls(**fields),
+            progress=Progress(**fields["progress"]),
+            recipe=Recipe(**fields["recipe"]),
+            splits=SplitRecord(**fields["splits"]),
+            description=Description.from_json(fields["description"]),
+            loss_scale=fields["loss_scale"] and LossScaleState(**fields["loss_scale"]),
+            layouts={name: _layout(layout) for name, layout in fields["layouts"].items()},
+        )
+
+
+def _layout(stored: Mapping[str, Any]) -> Layout:
+    shape, view, order = (tuple(stored[key]) for key in ("shape", "view", "order"))
+    return Layout(shape, view, order, stored["by_columns"], stored["packed"])
