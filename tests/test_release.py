@@ -165,3 +165,11 @@ def test_the_last_releases_weights_give_its_outputs(last_release):
     for source, logits in expected.items():
         assert_equal(load_model(source)[0].eval()(images), logits, 1e-5)
     assert load_model("early")[1].source.endswith(f"step-{last_release['early']['best_step']:08d}")
+
+
+@without_pictures()
+def test_a_run_of_a_shipped_config_goes_on_without_the_keys_that_the_config_has_gained(last_release):
+    settings = json.loads(Path("vit_large.json").read_text())
+    assert train("vit_large.yaml", settings["overrides"]).finished
+    assert len(losses("vit_large")) == 4
+    assert not load_model("vit_large")[0].architecture.no_embed_class

@@ -50,12 +50,9 @@ def _probe(samples: Samples, index: int) -> Probe:
 
 
 def _brief(part: Any) -> list[float]:
-    if (
-        isinstance(part, os.PathLike | bytes)
-        or hasattr(part, "open")
-        or (isinstance(part, str) and os.path.isfile(part))
-    ):
-        with as_file(part).open("rb") as file:
+    source = as_file(part)
+    if hasattr(source, "open") and not (isinstance(part, str) and not os.path.isfile(part)):  # a label may be text
+        with source.open("rb") as file:
             return [float(zlib.crc32(file.read(_BYTES_READ)))]
     values = part.double().cpu().numpy() if isinstance(part, torch.Tensor) else np.asarray(part)
     if values.dtype.kind not in "biuf" or not values.size:

@@ -72,7 +72,7 @@ def test_torchrun_restarts_after_a_kill_and_saves_on_sigterm(tmp_path, uninterru
     wait_for_step(job, tmp_path, 25)
     job.terminate()
     _, output = finish(job, timeout=30)
-    step = last_checkpoint(tmp_path)[1]["progress"]["step"]
+    step = last_checkpoint(tmp_path)[1].progress.step
     assert "Resumed after step" in output
     assert f"Saved and stopped at step {step}" in output
     assert step >= 25

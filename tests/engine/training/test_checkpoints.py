@@ -9,6 +9,7 @@ import shutil
 import signal
 import threading
 from contextlib import closing
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
@@ -23,6 +24,7 @@ from vit2d.engine.training import checkpoints, loop
 from vit2d.engine.training.optimization import Optimization
 from vit2d.engine.training.run_folder import RunFolder
 from vit2d.models import InputError, full_state_dict, load_model
+from vit2d.models.checkpoint import Progress
 from vit2d.models.weights import best_checkpoint
 
 RECIPE = (
@@ -38,10 +40,8 @@ def names(output):
 def assert_same_run(one, other):
     (tensors, manifest), (other_tensors, other_manifest) = last_checkpoint(one), last_checkpoint(other)
     assert_equal(tensors, other_tensors, 0)
-    assert (manifest["progress"], manifest["optimization"]) == (
-        other_manifest["progress"],
-        other_manifest["optimization"],
-    )
+    assert manifest.progress == other_manifest.progress
+    assert manifest.loss_scale == other_manifest.loss_scale
     curves = [[(r["step"], r["loss"], r["lr"]) for r in metrics(output)] for output in (one, other)]
     assert curves[0] == curves[1]
 
@@ -165,7 +165,7 @@ def test_a_background_save_holds_the_weights_of_its_own_step(tmp_path, monkeypat
     finished, go, write = train(tmp_path), threading.Event(), checkpoints.Checkpoints._write
     monkeypatch.setattr(checkpoints.Checkpoints, "_write", lambda *arguments: go.wait() and write(*arguments))
     before = full_state_dict(finished.experiment.network.model)
-    finished.checkpoints.save(last_checkpoint(tmp_path)[1] | {"progress": {"step": 11}})
+    finished.checkpoints.save(replace(last_checkpoint(tmp_path)[1], progress=Progress(11)))
     for parameter in finished.experiment.network.model.parameters():
         parameter.detach().zero_()
     go.set()
@@ -212,8 +212,8 @@ def second_job(output):
 
 
 def test_two_jobs_cannot_share_a_folder(tmp_path):
-    with closing(RunFolder(config(tmp_path), {})) as folder:
-        folder.claim()
+    with closing(RunFolder(config(tmp_path), None)) as folder:
+        folder.claim(1)
         on_ranks(1, second_job, tmp_path)
 
 
@@ -231,7 +231,7 @@ def signal_one_rank(folder, transport):
         stopped_at = signalled_in + 1 if late and name == "mid" else signalled_in
         with patch.object(Optimization, "update", signalling):
             assert train(folder / name, settings).progress.step == stopped_at
-        assert last_checkpoint(folder / name)[1]["progress"]["step"] == stopped_at
+        assert last_checkpoint(folder / name)[1].progress.step == stopped_at
         train(folder / name, settings)
     train(folder / "whole", settings)
 
@@ -279,12 +279,3 @@ def test_a_checkpoint_in_another_layout_is_refused_and_kept(tmp_path):
     with pytest.raises(InputError, match=r"stores blocks\.1\.attn\.qkv\.weight in another layout.*its order is"):
         train(tmp_path)
     assert names(tmp_path) == ["step-00000002"]
-
-
-def test_a_run_that_began_before_vit_large_gained_its_keys_goes_on_without_them(tmp_path):
-    small = "data.source=digits data.root=null model.img_size=16 train.compile=false parallel.grid=1x1"
-    earlier = f"{small} model.no_embed_class=null model.drop_path_uniform=null"
-    train(tmp_path / "whole", earlier, name="vit_large.yaml")
-    train(tmp_path / "parts", f"{earlier} train.max_steps=2", name="vit_large.yaml")
-    train(tmp_path / "parts", small, name="vit_large.yaml")
-    assert_same_run(tmp_path / "whole", tmp_path / "parts")

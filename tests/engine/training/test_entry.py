@@ -116,7 +116,7 @@ def test_what_is_due_at_each_step(tmp_path):
     assert steps == {
         "logs": [1, 4, 5, 8, 10, 12, 13],
         "validates": [5, 10, 13],
-        "competes": [5, 10],
+        "is_regular": [5, 10],
         "saves": [6, 10, 12, 13],
     }
 

@@ -61,7 +61,7 @@ def test_a_run_holds_what_was_trained_and_exports_its_function(tmp_path, capsys,
     run(tmp_path, "run", **body)
     tensors, manifest = last_checkpoint(tmp_path / "run")
     assert all(".lora." in name or ".head." in name for name in tensors)
-    assert len(manifest["layouts"]) == 2 * 4 * 2 + 2
+    assert len(manifest.layouts) == 2 * 4 * 2 + 2
     pairs = samples("classification", 11, 1)
     labels = torch.tensor([label for _, label in pairs])
 

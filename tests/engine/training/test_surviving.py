@@ -37,7 +37,7 @@ from vit2d.models.weights import open_weights
 
 
 def saved_step(output):
-    return last_checkpoint(output)[1]["progress"]["step"]
+    return last_checkpoint(output)[1].progress.step
 
 
 def before_update(step, action):

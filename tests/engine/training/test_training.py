@@ -167,7 +167,7 @@ def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_checkpoint(tmp_path,
     with pytest.raises(InputError, match="loss is not finite at step 7"):
         train(tmp_path, "checkpoint.every_steps=2 train.log_every=100")
     tensors, manifest = last_checkpoint(tmp_path)
-    assert manifest["progress"]["step"] == 6
+    assert manifest.progress.step == 6
     assert all(tensor.isfinite().all() for tensor in tensors.values())
 
 
