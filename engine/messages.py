@@ -35,17 +35,19 @@ def printable_lines(text: str) -> str:
 def on_terminal(news: TextIO) -> Iterator[None]:
     """News goes to `news`, and warnings to standard error. A program that gave the logger a handler gets them there."""
     handlers = [] if log.handlers else [_Terminal(news)]
-    before = (log.level, log.propagate, warnings.showwarning)
+    before = (log.level, log.propagate)
     log.setLevel(log.level or logging.INFO)
     log.propagate = False
     log.addFilter(_is_worth_saying)
     for handler in handlers:
         log.addHandler(handler)
-    warnings.showwarning = _log_warning
     try:
-        yield
+        with warnings.catch_warnings(), _without_timms_notice():
+            warnings.showwarning = _log_warning
+            _show_own_warnings()
+            yield
     finally:
-        level, log.propagate, warnings.showwarning = before
+        level, log.propagate = before
         log.setLevel(level)
         log.removeFilter(_is_worth_saying)
         for handler in handlers:
@@ -73,6 +75,7 @@ class RunLog(logging.Handler):
             self._file.write(line)
 
     def __enter__(self) -> "RunLog":
+        _show_own_warnings()  # a Python config, or a module that it imports, may have set a filter since
         log.addHandler(self)
         return self
 
@@ -105,6 +108,28 @@ class _Terminal(logging.Handler):
 def _is_worth_saying(record: logging.LogRecord) -> bool:
     """All ranks have the same news. A warning may be known to one alone."""
     return record.levelno >= logging.WARNING or launched_rank() == 0
+
+
+def _show_own_warnings() -> None:
+    """Puts vit2d's warnings ahead of the user's filters. They are its messages, which nothing may hide or raise."""
+    warnings.filterwarnings("default", category=UserWarning, module=r"vit2d\.(engine|models)\.")
+
+
+@contextmanager
+def _without_timms_notice() -> Iterator[None]:
+    """Drops the note of timm's schedulers that a decay of one step has no effect. It names only their own arguments."""
+    loggers = [logging.getLogger(f"timm.scheduler.{name}") for name in ("cosine_lr", "poly_lr")]
+
+    def is_kept(record: logging.LogRecord) -> bool:
+        return "t_initial = t_mul = eta_mul = 1" not in str(record.msg)
+
+    for logger in loggers:
+        logger.addFilter(is_kept)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeFilter(is_kept)
 
 
 def _log_warning(message: Warning | str, *_: Any, **__: Any) -> None:
