@@ -236,8 +236,10 @@ class _Resumed:
 
 
 def _without_views(output: Any) -> Any:
-    if type(output) is list:
-        return [_without_views(one) for one in output]
+    if type(output) in (list, tuple):
+        return type(output)(_without_views(one) for one in output)
+    if type(output) is dict:
+        return {name: _without_views(one) for name, one in output.items()}
     return output.clone() if isinstance(output, Tensor) and output.requires_grad and is_view(output) else output
 
 

@@ -1,6 +1,7 @@
 """Models of the user's own on the grid, and the units in which weights are gathered."""
 
 import os
+import warnings
 from collections import OrderedDict
 from unittest.mock import patch
 
@@ -209,3 +210,18 @@ def test_a_users_own_checkpointing_of_blocks(grid):
     F.cross_entropy(model.head(model.norm(x[:, 0])), grid.split(labels)).backward()
     F.cross_entropy(reference(images), labels).backward()
     assert_equal(gradients(model), {name: p.grad for name, p in reference.named_parameters()})
+
+
+class WithNamedOutputs(WithOwnHead):
+    def forward(self, images):
+        logits = super().forward(images)
+        return {"halves": (logits[:, :3], logits[:, 3:])}
+
+
+@on_grids("2x2")
+def test_views_within_tuples_and_dicts_get_no_warning_from_fsdp(grid):
+    model = grid.shard(WithNamedOutputs(pair(grid, num_classes=0)[1]), dtype=torch.float64)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        outputs = model(batch(2)[0])
+    sum(half.sum() for half in outputs["halves"]).backward()
+    assert not [warning for warning in caught if "FSDP2" in str(warning.message)]
