@@ -1,36 +1,43 @@
 """Reading every sample once, on all cores."""
 
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from torch.utils.data import Dataset
-from tqdm import tqdm
 
 from ...models import InputError
 from ..assembly import Read
 from ..data import Workers, cores_of_the_job
+from ..progress import with_progress
 from .preview import Preview
 
 _SAMPLES_A_CHUNK = 16
 
 
 @dataclass(frozen=True)
-class _Chunks(Dataset[list[str]]):
+class _Chunks(Dataset[list[str | None]]):
+    """An item has the problem of each of a few samples, or None for one that can be read."""
+
     read: Read
     size: int
 
-    def __getitem__(self, chunk: int) -> list[str]:
-        problems = []
+    def __getitem__(self, chunk: int) -> list[str | None]:
+        problems: list[str | None] = []
         for index in range(self.size)[chunk * _SAMPLES_A_CHUNK :][:_SAMPLES_A_CHUNK]:
             try:
                 self.read(index)
             except InputError as error:
                 problems.append(f"sample {index}: {error}")
+            else:
+                problems.append(None)
         return problems
 
 
 def unreadable_samples(preview: Preview) -> list[str]:
-    """A line for each."""
-    splits, kind, problems = preview.data.splits, preview.data.kind, []
+    """Returns a line for each sample that cannot be read."""
+    splits = preview.data.splits
+    kind = preview.data.kind
+    problems: list[str] = []
     for title, samples in (("training", splits.train), ("validation", splits.val)):
         # Evaluation decodes all of an image, where a training crop may not need to.
         read = (
@@ -40,6 +47,6 @@ def unreadable_samples(preview: Preview) -> list[str]:
         )
         chunks = range(-(-len(samples) // _SAMPLES_A_CHUNK))
         found = Workers(_Chunks(read, len(samples)), min(cores_of_the_job(), len(chunks))).fetch(chunks)
-        for some in tqdm(found, title, len(chunks), leave=False, unit="", unit_scale=_SAMPLES_A_CHUNK, disable=None):
-            problems += some
+        results = with_progress(chain.from_iterable(found), len(samples), f"checking {title}")
+        problems += filter(None, results)
     return problems

@@ -16,6 +16,7 @@ from ...config import DataConfig
 from ...text_files import decode
 from ..splits import Files, class_list
 from .index import CachedArrays, Index, as_array
+from .indexing_progress import counted
 from .split_names import TRAINING_NAMES, VALIDATION_NAMES, folder_named, split_in, splits_among
 from .walking import Walk, files_under, is_litter, subfolders, suffixes_for
 
@@ -79,7 +80,7 @@ def index_unlabelled(data: DataConfig, suffixes: tuple[str, ...], as_first_relea
 
     def index(folder: Path, apart: Path | None = None) -> Files:
         subfolders(folder)  # which names a missing one
-        names = files_under(folder, suffixes_for(folder, suffixes), walk := Walk())
+        names = counted(files_under(folder, suffixes_for(folder, suffixes), walk := Walk()), f"indexing {folder.name}")
         files = Files.of(folder, ((name, 0) for name in names if not (apart and (folder / name).is_relative_to(apart))))
         if not len(files):
             raise InputError(f"{folder} holds no files that end in {', '.join(suffixes)}")
@@ -145,7 +146,7 @@ def _index(folder: Path, classes: Sequence[str], suffixes: tuple[str, ...]) -> t
         for name, label in ((name, labels[_class_name(name)]) for name in names)
         for path in files_under(folder / name, suffixes, walk)
     )
-    files = Files.of(folder, entries)
+    files = Files.of(folder, counted(entries, f"indexing {folder.name}"))
     if len(files) >= _WORTH_CACHING:
         noticed = as_array(json.dumps([walk.times, walk.passed_over]).encode())
         cache.save({"names": as_array(files.names), "walk": noticed, "ends": files.ends, "labels": files.labels})

@@ -12,6 +12,7 @@ from ...config import DataConfig
 from ..labels import LabelKind
 from ..splits import Files
 from .index import Index
+from .indexing_progress import counted
 from .list_classes import ListLabels, read_classes
 from .list_files import ListedFiles
 from .list_numbers import read_numbers
@@ -100,7 +101,7 @@ def _not_divided_by(title: str) -> str:
 
 
 def _names(table: Table, disk: ListedFiles, allow_missing: bool) -> Iterator[tuple[str, int]]:
-    for row in table.rows:
+    for row in counted(table.rows, f"finding the files of {table.path.name}", total=len(table.rows)):
         name = table.file_of(row)
         found = disk.find(name)
         if found is None and not allow_missing:

@@ -12,6 +12,7 @@ from ...config import DataConfig
 from ..labels import LabelKind
 from ..masks import MaskCoding
 from ..splits import Files, Splits, held_out_of
+from .indexing_progress import counted
 from .masked import digest, two_splits, with_masks
 from .split_names import TEST_NAMES, TRAINING_NAMES, VALIDATION_NAMES, folder_named, split_in
 from .walking import IMAGE_SUFFIXES, Walk, files_under, suffixes_for
@@ -102,7 +103,7 @@ def _pairs(image_folder: Path, mask_folder: Path, allow_missing: bool, notes: li
 
 def _by_stem(folder: Path, suffixes: tuple[str, ...], notes: list[str]) -> dict[str, Path]:
     found: dict[str, Path] = {}
-    for name in files_under(folder, suffixes, walk := Walk()):
+    for name in counted(files_under(folder, suffixes, walk := Walk()), f"indexing {folder.name}"):
         stem = unicodedata.normalize("NFC", str(PurePosixPath(name).with_suffix("")))
         if stem in found:
             raise InputError(

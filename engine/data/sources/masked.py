@@ -15,6 +15,7 @@ from ..decoding import possible_sizes
 from ..files import DamagedSample, File
 from ..masks import MaskCoding, StoredMask
 from ..splits import Chosen, Files, Labelled, Samples, Splits, hold_out
+from .indexing_progress import share_out_counted
 from .mask_values import Census, choose_coding, take_census
 
 
@@ -44,7 +45,7 @@ def with_masks(
     """For one split or two. Every mask is read once here, so that a mistake shows before the first step."""
     censuses: list[dict[int, Census]] = []
     for pair in zip(images, masks, strict=True):
-        results = world.share_out(partial(_inspect, data, *pair), range(len(pair[0])))
+        results = share_out_counted(world, partial(_inspect, data, *pair), range(len(pair[0])), "reading", "masks")
         notes = notes + [f"skipped: {result}" for result in results if isinstance(result, str)]
         censuses.append({index: result for index, result in enumerate(results) if isinstance(result, Census)})
         if not censuses[-1]:

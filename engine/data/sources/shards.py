@@ -22,6 +22,7 @@ from ..labels import LabelKind
 from ..masks import MaskCoding
 from ..splits import Files, Splits, held_out_of, places_of
 from .index import Index
+from .indexing_progress import share_out_counted
 from .list_classes import ListLabels
 from .lists import read_labels_in
 from .masked import with_masks
@@ -54,7 +55,9 @@ def open_shards(
     paths = world.on_first_rank(partial(_shards_of_splits, patterns, data))
     mask = data.columns.label[0] if kind == "mask" and data.columns.label else None
     wanted = Wanted(data.columns.path, mask, kind == "mask", kind in ("class", "tags", "numbers"))
-    indices = [world.share_out(partial(index_shard, wanted=wanted), own) for own in paths]
+    indices = [
+        share_out_counted(world, partial(index_shard, wanted=wanted), own, "indexing", "shards") for own in paths
+    ]
     inputs = [_members(own, found, 0) for own, found in zip(paths, indices, strict=True)]
     origins = [f"{len(own):,} shard{'s' if len(own) > 1 else ''} from {own[0]}" for own in paths]
     passed_over = sum((Counter(json.loads(one.passed_over.tobytes())) for own in indices for one in own), Counter())

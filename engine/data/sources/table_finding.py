@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from ....models.errors import InputError, some_of
 from ...text_files import read_text
+from .indexing_progress import counted
 from .list_files import ListedFiles, has_ending
 from .tables import Row, Rows, Table, plain
 
@@ -51,7 +52,8 @@ def read_table(path: Path, files: ListedFiles, path_column: str | None, labelled
             elif not is_comment and row.line >= first_line:
                 yield row
 
-    table, notes = replace(first, path_column=column, rows=Rows(rows())), list(first.notes)
+    table = replace(first, path_column=column, rows=Rows(counted(rows(), f"reading {path.name}", "rows")))
+    notes = list(first.notes)
     if hidden:
         notes.insert(
             0, f"{path}: passed over as comments: line {some_of(hidden)}. Put a label that starts with # in quotes."
