@@ -215,6 +215,7 @@ class TrainConfig(Section):
     eval_every_steps: Count | None = None
     patience: Count | None = None
     profile: Annotated[Whole, BeforeValidator(_steps_to_profile)] = 0
+    trackers: Annotated[list[Annotated[Literal["wandb", "mlflow"], AnyCase]], BeforeValidator(as_list)] = []
 
 
 class OptimizerConfig(Section):

@@ -1,4 +1,4 @@
-"""Writing each record to the terminal, metrics.jsonl and TensorBoard. Ranks other than 0 write nothing."""
+"""Writing each record to the terminal, metrics.jsonl, TensorBoard and trackers. Ranks other than 0 write nothing."""
 
 import json
 import math
@@ -6,33 +6,46 @@ import sys
 import textwrap
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import yaml
 from tqdm import tqdm
 
 from ..appending import AppendedFile
 from ..messages import log
 from ..tasks import score_text
 from .history import rewind_events, rewind_metrics
+from .scalars import Record, scalars_of
+from .trackers import Tracker
 
-Record = dict[str, Any]
 OnLog = Callable[[Record], object]
 _SECONDS_BETWEEN_FIGURES = 30
-_SPEED_TAGS = ("images_per_second", "tflops", "peak_memory_mb", "data_wait")
 _COUNTS = ("val_samples", "val_ema_samples", "val_skipped", "val_ema_skipped")
 
 
 class Monitor:
     def __init__(
-        self, folder: Path, active: bool, step: int, last_step: int, settings: str, goal: str, on_log: OnLog | None
+        self,
+        folder: Path,
+        active: bool,
+        step: int,
+        last_step: int,
+        settings: str,
+        goal: str,
+        on_log: OnLog | None,
+        trackers: Sequence[str] = (),
     ) -> None:
-        self._active, self._first_step, self._last_step, self._on_log = active, step, last_step, on_log
-        # TensorBoard opens its groups in alphabetical order, so this one comes first.
-        self._overview = {"loss", goal}
+        """For a run that goes on after `step`. `settings` is its config as YAML, and `goal` the score it goes by."""
+        self._active = active
+        self._first_step = step
+        self._last_step = last_step
+        self._goal = goal
+        self._on_log = on_log
         self._bar: tqdm[Any] | None = None
+        self._trackers: list[Tracker] = []
         self.callback_error: Exception | None = None  # kept until all ranks have saved
         if not active:
             return
@@ -44,7 +57,10 @@ class Monitor:
         self._metrics.path.touch()
         self._board = Board(folder / "tensorboard", step)
         self._board.add_text("config", textwrap.indent(settings, "    "), step)  # indented, so it is not Markdown
-        self._last_figures, self._started = -math.inf, time.monotonic()
+        for name in dict.fromkeys(trackers):
+            self._trackers.append(Tracker(name, self._metrics.path, step, yaml.safe_load(settings), goal))
+        self._last_figures = -math.inf
+        self._started = time.monotonic()
         if sys.stdout.isatty():
             self._bar = tqdm(
                 total=last_step, initial=step, unit="step", file=sys.stdout, dynamic_ncols=True, smoothing=0.02
@@ -54,6 +70,10 @@ class Monitor:
         if self._bar is not None:
             self._bar.close()
         self.flush()
+        for tracker in self._trackers:
+            tracker.start_closing()
+        while self._trackers:
+            self._trackers.pop().finish_closing()
 
     def advance(self, step: int) -> None:
         if self._bar is not None:
@@ -64,10 +84,9 @@ class Monitor:
             return
         record = {name: value for name, value in record.items() if math.isfinite(value)}  # JSON has no infinity
         self._metrics.write(f"{json.dumps(record)}\n".encode())
-        uncharted = ("step", "val_samples", "val_ema_samples")
-        charts = {_tag(name): value for name, value in record.items() if name not in uncharted}
-        charts |= {f"overview/{name}": value for name, value in record.items() if name in self._overview}
-        self._board.add_scalars(charts, record["step"])
+        self._board.add_scalars(scalars_of(record, self._goal), record["step"])
+        for tracker in self._trackers:
+            tracker.warn_if_silent()
         if problem := self._metrics.problem or self._board.file.problem:
             warnings.warn(problem, stacklevel=1)
         self._say(record)
@@ -112,9 +131,3 @@ class Monitor:
             averaged = [name for name in names if name not in plain][:1]
             scores = "  ".join(score_text(name, record[name]) for name in plain + averaged)
             log.info(f"validation at step {step}: {scores}  ({record['val_samples']:,} samples)")
-
-
-def _tag(name: str) -> str:
-    if name.startswith("val_"):
-        return name.replace("val_", "val/", 1)
-    return f"speed/{name}" if name in _SPEED_TAGS else f"train/{name}"

@@ -37,6 +37,7 @@ _FREE_TO_CHANGE = (
     "train.eval_every_steps",
     "train.patience",
     "train.profile",
+    "train.trackers",
     "task.threshold",
 )
 FINAL_WEIGHTS, AVERAGED_WEIGHTS = "model.safetensors", "model_ema.safetensors"

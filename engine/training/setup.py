@@ -15,7 +15,7 @@ from ..assembly import Feed, Feeder, Network, assemble, join_world
 from ..config import Config
 from ..data import Batches
 from ..messages import RunLog, log
-from ..monitoring import Monitor, OnLog
+from ..monitoring import Monitor, OnLog, require_trackers
 from ..tasks import task_for
 from .cadence import Cadence
 from .checkpoints import Checkpoints
@@ -64,6 +64,7 @@ class Run:
 
 
 def prepare(config: Config) -> Experiment:
+    require_trackers(config.train.trackers)
     world, task = join_world(config), task_for(config.task)
     data = open_training_data(config, world, task.labels)
     config = data.blueprint.config
@@ -110,7 +111,14 @@ def opened_run(experiment: Experiment, run_log: RunLog, on_log: OnLog | None = N
         readings = Readings(network.grid, network.training_flops, optimization, order, progress.skipped_samples)
         logged = progress.step if progress.awaiting_validation is None else progress.step - 1
         monitor = Monitor(
-            folder.path, world.rank == 0, logged, cadence.last_step, settings, experiment.goal.name, on_log
+            folder.path,
+            world.rank == 0,
+            logged,
+            cadence.last_step,
+            settings,
+            experiment.goal.name,
+            on_log,
+            config.train.trackers,
         )
         with closing(monitor), closing(HangWatch(world, folder.path / "hangs" / attempt)) as hangs:
             parts = (progress, optimization, frozen, checkpoints, readings, monitor, status, hangs)
