@@ -52,7 +52,9 @@ def test_an_event_that_a_crash_tore_is_dropped(tmp_path):
     path = next(tmp_path.iterdir())
     rewind_events(tmp_path, 1)
     first_step = path.read_bytes()
-    for rest in (whole[len(first_step) :][:5], whole[len(first_step) :][:40], bytes(100)):
+    later = whole[len(first_step) :]
+    without_checksum = later[: 12 + int.from_bytes(later[:8], "little")]
+    for rest in (later[:5], later[:40], without_checksum, bytes(100)):
         path.write_bytes(first_step + rest)
         rewind_events(tmp_path, 2)
         assert path.read_bytes() == first_step
