@@ -15,7 +15,7 @@ from ..assembly import Feed, Feeder, Network, assemble, join_world
 from ..config import Config
 from ..data import Batches
 from ..messages import RunLog, log
-from ..monitoring import Monitor, OnLog
+from ..monitoring import Monitor, OnLog, require_trackers
 from ..tasks import task_for
 from .cadence import Cadence
 from .changes import changed_since, refuse, task_digest, variable_digests
@@ -74,6 +74,7 @@ def run_to_continue(config: Config, world: World) -> tuple[Config, Checkpoint | 
 
 
 def prepare(config: Config) -> Experiment:
+    require_trackers(config.train.trackers)
     world, task = join_world(config), task_for(config.task)
     code = None if config.task.own is None else world.on_first_rank(partial(task_digest, task))
     config, resumed = run_to_continue(config, world)
@@ -138,7 +139,14 @@ def opened_run(experiment: Experiment, run_log: RunLog, on_log: OnLog | None = N
         readings = Readings(network.grid, network.training_flops, optimization, order, progress.skipped_samples)
         logged = progress.step if progress.awaiting_validation is None else progress.step - 1
         monitor = Monitor(
-            folder.path, world.rank == 0, logged, cadence.last_step, settings, experiment.goal.name, on_log
+            folder.path,
+            world.rank == 0,
+            logged,
+            cadence.last_step,
+            settings,
+            experiment.goal.name,
+            on_log,
+            config.train.trackers,
         )
         with closing(monitor), closing(HangWatch(world, folder.path / "hangs" / attempt)) as hangs:
             parts = (progress, optimization, frozen, checkpoints, readings, monitor, status, hangs)
