@@ -1,18 +1,20 @@
-"""How a run is driven. `train`, `Task` and the command line are the public interface; submodules are internal."""
+"""How a run is driven. The names here and the command line are the public interface; submodules are internal."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .tasks import Task
+    from .data import Batch
+    from .inference import Predictor
+    from .tasks import Setup, Task
     from .training import train
 
-__all__ = ["Task", "train"]
-_HOMES = {"Task": ".tasks", "train": ".training"}
+__all__ = ["Batch", "Predictor", "Setup", "Task", "train"]
+_HOMES = {"Batch": ".data", "Predictor": ".inference", "Setup": ".tasks", "Task": ".tasks", "train": ".training"}
 
 
 def __getattr__(name: str) -> Any:
-    """Both import torch, which `vit2d --help` should not wait for."""
+    """They import torch, which `vit2d --help` should not wait for."""
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(_HOMES[name], __name__), name)

@@ -11,6 +11,7 @@ os.environ.setdefault("VIT2D_TEST_GPUS", os.environ.get("CUDA_VISIBLE_DEVICES", 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # The tests run side by side on tiny tensors, where more threads only spin.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 def pytest_collection_modifyitems(items):

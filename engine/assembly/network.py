@@ -71,6 +71,7 @@ class Network:
         task: dict[str, Any] = {"name": _name(self.task), "state": self.task.state()}
         if self.masks is not None:
             task |= {"masks": self.masks.to_json(), "fit": "resize" if self.resizes_masks else "windows"}
+            task["window_overlap"] = self.blueprint.config.data.window_overlap
         if self.model is self.backbone and self.task.labels == "class" and spec.num_classes and not task["state"]:
             # A classifier, whatever loss it was trained with.
             names = self.names + [str(index) for index in range(len(self.names), spec.num_classes)]

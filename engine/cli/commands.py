@@ -1,8 +1,10 @@
 """One function for each command: call the engine, and print."""
 
 import json
+import sys
 from argparse import Namespace
 from collections import deque
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,18 +12,20 @@ import torch
 
 from ...models import InputError, list_models
 from ...models.atomic import replacing
+from ...models.parallel import World
 from ...models.registry import outline
-from ...models.weights import Weights, best_checkpoint, describe
+from ...models.weights import Weights, default_format, describe, require_finished
 from ...models.weights import export as export_weights
 from .. import inference, planning
-from ..assembly import Blueprint, open_config_weights, planned_model, recorded_in_config_weights
-from ..config import Config, config_for_opening, load_config
+from ..assembly import Blueprint, join_world, open_config_weights, planned_model
+from ..config import Config, load_config
 from ..messages import launched_rank, printable, printable_lines
 from ..previewing import Preview, unreadable_samples, write_sheet
-from ..tasks import TASKS, task_for
+from ..tasks import Features, task_for
 from ..training import run_config
 from .embeddings import write_embeddings
-from .predictions import write_predictions
+from .outputs import holds_embeddings, holds_predictions, holds_scores, require_replaceable
+from .predictions import picture_folder, write_predictions
 from .reports import scores_as_text
 
 
@@ -107,11 +111,13 @@ def _planned_config(options: Namespace) -> Config:
 
 
 def eval(options: Namespace) -> None:
-    weights, run_config = _recorded(options), Path(options.weights, "config.yaml")
-    task = None if options.knn or weights.task is None else weights.task["name"]
+    request = _request(options)
+    weights = request.recorded
+    run_config = Path(options.weights, "config.yaml")
+    task = None if options.knn else request.task_name
     data: dict[str, Any] = {}
     if options.data:
-        kind = "class" if options.knn else task_for(_inference_config(options, task, {}).task).labels
+        kind = "class" if options.knn else task_for(request.config(task, {}).task).labels
         folder = "masks" if kind == "mask" else "video" if weights.facts.get("num_frames") else "folder"
         data = {"source": "list" if Path(options.data).is_file() else folder, "root": options.data}
         data |= {"train": None, "val": None}
@@ -126,12 +132,16 @@ def eval(options: Namespace) -> None:
         data = load_config(str(run_config)).data.model_dump()
     elif options.config is None and not any(word.startswith("data.") for word in options.set):
         raise InputError("name the data with --data or --config")
-    evaluation, classes = inference.score(_inference_config(options, task, data), options.knn)
+    config = request.config(task, data)
+    if options.output:
+        world = World(config.parallel.device, config.parallel.timeout)
+        world.on_first_rank(lambda: require_replaceable(Path(options.output), "eval", holds_scores, config))
+    evaluation, classes = inference.score(config, options.knn)
     if _is_first_rank():
         print(scores_as_text(evaluation, classes))
         if options.output:
-            with replacing(Path(options.output)) as partial:
-                partial.write_text(json.dumps({**evaluation.scores, "classes": classes}, indent=2) + "\n")
+            with replacing(Path(options.output)) as staged:
+                staged.write_text(json.dumps({**evaluation.scores, "classes": classes}, indent=2) + "\n")
 
 
 def _names_shards(name: str) -> bool:
@@ -141,20 +151,44 @@ def _names_shards(name: str) -> bool:
 
 
 def predict(options: Namespace) -> None:
-    task = _recorded(options).task
-    config = _inference_config(options, task["name"] if task else None, _given({"classes": options.classes}))
-    predictions = inference.predict(config, options.inputs, options.top)
+    request = _request(options)
+    config = request.config(request.task_name, _given({"classes": options.classes}))
+    world = join_world(config)
+    world.on_first_rank(lambda: _check_predictions_output(options.output, request, config))
+    inputs = _inputs(options, request, config, world)
+    # Lines of results on a terminal show progress themselves, and a bar would tear them.
+    title = None if options.output is None and sys.stdout.isatty() else "Predicting"
+    predictions = inference.Predictor.for_command(config, options.top).stream(inputs, title)
     if _is_first_rank():
         write_predictions(predictions, options.output, options.format)
     else:
         deque(predictions, maxlen=0)
 
 
+def _check_predictions_output(output: str | None, request: inference.Request, config: Config) -> None:
+    if config.task.own is None and config.task.name in ("segmentation", "mae"):
+        picture_folder(output)
+    elif output is None:
+        return
+    elif config.task.own is not None and not Path(output).is_file():  # it may give pictures or a table
+        if Path(output).is_dir():
+            picture_folder(output)
+    else:
+        is_own = partial(holds_predictions, names=request.recorded.class_names or [])
+        require_replaceable(Path(output), "predict", is_own, config)
+
+
 def embed(options: Namespace) -> None:
     output = Path(options.output)
     if output.suffix.lower() != ".npz" or output.is_dir():
         raise InputError(f"--output should be a file that ends in .npz, not {output}")
-    embeddings = inference.embed(_inference_config(options, None, {}), options.inputs, options.patches)
+    request = _request(options)
+    config = request.config(None, {})
+    world = join_world(config)
+    world.on_first_rank(lambda: require_replaceable(output, "embed", holds_embeddings, config))
+    inputs = _inputs(options, request, config, world)
+    predictor = inference.Predictor.for_command(config, top=None)
+    embeddings = predictor.stream(inputs, "Embedding", Features(options.patches))
     if _is_first_rank():
         write_embeddings(embeddings, output)
     else:
@@ -166,15 +200,21 @@ def inspect(options: Namespace) -> None:
 
 
 def export(options: Namespace) -> None:
+    if unused := [word for word in options.set if word.strip().startswith(("data.", "task."))]:
+        raise InputError(f"--set {unused[0]}: export takes only keys of the model section, and the rest as recorded")
+    if not options.best:
+        require_finished(Path(options.weights).expanduser())
     weights, overrides = _opened(options)
-    target = options.format or ("vit2d" if options.quantize else "timm")
-    for note in export_weights(weights, Path(options.output), target, options.dtype, options.quantize, overrides):
+    output = Path(options.output)
+    target = options.format or default_format(weights, output, options.quantize)
+    for note in export_weights(weights, output, target, options.dtype, options.quantize, overrides):
         print(f"note: {note}")
     automatic = "AutoModelForImageClassification" if (weights.facts | overrides)["num_classes"] else "AutoModel"
     calls = {
         "timm": f"timm.create_model({f'local-dir:{options.output}'!r}, pretrained=True)",
         "transformers": f"transformers.{automatic}.from_pretrained({options.output!r})",
         "peft": f"peft.PeftModel.from_pretrained(timm_model, {options.output!r})",
+        "onnx": f"onnxruntime.InferenceSession({options.output!r})",
         "vit2d": f"vit2d.models.load_model({options.output!r})",
     }
     print(f"Exported {weights.origin} to {options.output}. Load it with {calls[target]}")
@@ -182,31 +222,21 @@ def export(options: Namespace) -> None:
 
 def _opened(options: Namespace) -> tuple[Weights, dict[str, Any]]:
     """The weights, and the fields of their architecture that `--set` gives."""
-    config = load_config(None, options.set, {"model": {"weights": _source(options), "ema": options.ema}})
+    config = load_config(None, options.set, {"model": {"weights": _request(options).source, "ema": options.ema}})
     weights = open_config_weights(config)
     assert weights is not None
     return weights, config.model.overrides
 
 
-def _recorded(options: Namespace) -> Weights:
-    """The weights, for their task and kind of input."""
-    return recorded_in_config_weights(config_for_opening(options.config, options.set, _source(options)))
+def _request(options: Namespace) -> inference.Request:
+    config_file = getattr(options, "config", None)
+    templates = getattr(options, "template", None) or []
+    return inference.Request(options.weights, options.best, options.ema, config_file, options.set, templates)
 
 
-def _inference_config(options: Namespace, task: str | None, data: dict[str, Any]) -> Config:
-    # A training config's templates built its first head, which the trained one must not give way to.
-    model = {"weights": _source(options), "ema": options.ema, "templates": getattr(options, "template", None) or []}
-    given: dict[str, Any] = {"model": model, "data": data, "train": {} if options.config else {"batch_size": 32}}
-    if task in TASKS:
-        given["task"] = {"name": task}
-    config = load_config(options.config, options.set, given)
-    if task is not None and task not in TASKS and config.task.own is None:
-        raise InputError(f"{options.weights} was trained with the Task {task}: name its Python config with --config")
-    return config
-
-
-def _source(options: Namespace) -> str:
-    return str(best_checkpoint(options.weights)) if options.best else options.weights
+def _inputs(options: Namespace, request: inference.Request, config: Config, world: World) -> inference.Inputs:
+    frames = (request.recorded.facts | config.model.overrides).get("num_frames")
+    return inference.Inputs.of(options.inputs, world, is_video=bool(frames))
 
 
 def _given(values: dict[str, Any]) -> dict[str, Any]:

@@ -109,8 +109,11 @@ def _parser() -> argparse.ArgumentParser:
     predict = command("predict", "run weights on files, or on the files in folders", config=True, weights=True)
     predict.add_argument("inputs", nargs="+", metavar="FILE")
     predict.add_argument("--top", type=_count, default=3, help="how many labels to give for each file")
-    predict.add_argument("--output", help="a .csv or .jsonl file (default: the terminal), or a new folder for masks")
-    predict.add_argument("--format", choices=["text", "csv", "jsonl"], help="default: by the output's name")
+    predict.add_argument(
+        "--output",
+        help="a .csv, .json or .jsonl file (default: the terminal), or a new folder for masks",
+    )
+    predict.add_argument("--format", choices=["text", "csv", "json", "jsonl"], help="default: by the output's name")
     predict.add_argument(
         "--classes", nargs="+", metavar="NAME", help="class names; CLIP and SigLIP weights build a head from them"
     )
@@ -119,10 +122,12 @@ def _parser() -> argparse.ArgumentParser:
 
     command("inspect", "describe weights, and say whether they load", weights=True)
 
-    export = command("export", "write a folder that timm, transformers or PEFT loads", weights=True)
-    export.add_argument("output", help="a new folder")
+    export = command("export", "write weights for timm, transformers, PEFT, ONNX Runtime or vit2d", weights=True)
+    export.add_argument("output", help="a new folder, or a new .onnx file")
     export.add_argument(
-        "--format", choices=["timm", "transformers", "peft", "vit2d"], help="default: timm, or vit2d if quantized"
+        "--format",
+        choices=["timm", "transformers", "peft", "onnx", "vit2d"],
+        help="default: onnx for a .onnx file, vit2d with --quantize or a decoder, and otherwise timm",
     )
     export.add_argument("--dtype", choices=["fp32", "bf16", "fp16"], default="fp32")
     export.add_argument("--quantize", metavar="SCHEME", help="int8, fp8, int4, or int4-gN for groups of N")

@@ -1,4 +1,4 @@
-"""Predictions as text, CSV, JSON lines or a folder of pictures."""
+"""Predictions as text, CSV, JSON, JSON lines or a folder of pictures."""
 
 import csv
 import json
@@ -12,15 +12,16 @@ from ...models import InputError
 from ...models.atomic import replacing
 from ..inference import Prediction
 from ..messages import log, printable
+from .outputs import require_empty_folder
 
-_FORMS = {".csv": "csv", ".jsonl": "jsonl"}
+_FORMS = {".csv": "csv", ".json": "json", ".jsonl": "jsonl"}
 
 
 def write_predictions(predictions: Iterator[Prediction], output: str | None, form: str | None) -> None:
     first = next(predictions, None)
     every = chain([first] if first else [], predictions)
     if first is not None and "picture" in first.record:
-        _write_pictures(every, output)
+        _write_pictures(every, picture_folder(output))
     elif output is None:
         _write_table(every, sys.stdout, form or "text")
     else:
@@ -31,13 +32,15 @@ def write_predictions(predictions: Iterator[Prediction], output: str | None, for
             _write_table(every, file, form or _FORMS.get(Path(output).suffix.lower(), "text"))
 
 
-def _write_pictures(predictions: Iterable[Prediction], output: str | None) -> None:
-    """Only into a folder that holds nothing, since a prediction has the name of the mask that a person drew."""
+def picture_folder(output: str | None) -> Path:
+    """Returns the folder to which pictures may be written."""
     if output is None or Path(output).suffix.lower() in (*_FORMS, ".png"):
         raise InputError("this model gives a picture for each file: name a folder for them with --output")
-    folder = Path(output)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} already exists: predict into a new or empty folder")
+    require_empty_folder(Path(output))
+    return Path(output)
+
+
+def _write_pictures(predictions: Iterable[Prediction], folder: Path) -> None:
     sources: dict[Path, Path] = {}
     for prediction in predictions:
         path = folder / prediction.name.with_suffix(".png")
@@ -50,8 +53,12 @@ def _write_pictures(predictions: Iterable[Prediction], output: str | None) -> No
 
 
 def _write_table(predictions: Iterable[Prediction], file: TextIO, form: str) -> None:
+    if form == "json":
+        _write_json(predictions, file)
+        return
     for number, prediction in enumerate(predictions):
-        path, record = str(prediction.path), prediction.record
+        path = str(prediction.path)
+        record = prediction.record
         if form == "jsonl":
             print(json.dumps({"path": path, **record}), file=file)
         elif form == "csv":
@@ -61,6 +68,16 @@ def _write_table(predictions: Iterable[Prediction], file: TextIO, form: str) -> 
             _write_row(file, cells)
         else:
             print(printable(f"{path}: {_text(record)}"), file=file)
+
+
+def _write_json(predictions: Iterable[Prediction], file: TextIO) -> None:
+    """Writes one array, with a line for each prediction."""
+    count = 0
+    for prediction in predictions:
+        file.write(",\n" if count else "[\n")
+        file.write(json.dumps({"path": str(prediction.path), **prediction.record}))
+        count += 1
+    file.write("\n]\n" if count else "[]\n")
 
 
 def _write_row(file: TextIO, cells: Sequence[str]) -> None:

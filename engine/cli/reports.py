@@ -14,6 +14,9 @@ def scores_as_text(evaluation: Evaluation, classes: list[dict[str, Any]]) -> str
     """The last line has the chief scores. A classifier's others come before it."""
     scores = {name: value for name, value in evaluation.scores.items() if name not in _COUNTS}
     chief = [name for name in scores if "top5" not in scores or name in ("top1", "top5", "loss")]
+    if "top5" in scores and len(evaluation.names) <= 5:  # it is always 100%
+        chief.remove("top5")
+        del scores["top5"]
     lines = _table(classes) + [f"skipped: {printable(damage)}" for damage in evaluation.damaged]
     if len(chief) < len(scores):
         lines.append("  ".join(score_text(name, value) for name, value in scores.items() if name not in chief))

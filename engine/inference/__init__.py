@@ -1,8 +1,11 @@
 """Using a model without training it: validation, eval, predict, embed and verify."""
 
 from .evaluation import Evaluation, evaluate
-from .predicting import Prediction, embed, predict
+from .inputs import Inputs
+from .predicting import Prediction
+from .predictor import Predictor
 from .scoring import score
+from .settings import Request
 from .verification import verify
 
-__all__ = ["Evaluation", "Prediction", "embed", "evaluate", "predict", "score", "verify"]
+__all__ = ["Evaluation", "Inputs", "Prediction", "Predictor", "Request", "evaluate", "score", "verify"]

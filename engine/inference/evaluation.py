@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import Tensor
 from ...models.parallel import Place, units_of, weights_held
 from ..assembly import Feed, Network
 from ..data import Batch
+from ..progress import with_progress
 from ..tasks import Example, Rows, Task, each_sample
 
 _EXAMPLES = 6
@@ -26,6 +27,7 @@ class Evaluation:
     rows: Rows = field(default_factory=dict)
     examples: list[Example] = field(default_factory=list)
     damaged: list[str] = field(default_factory=list)
+    names: list[str] = field(default_factory=list)  # of the model's classes, also those that the data lacks
 
 
 @dataclass
@@ -50,13 +52,27 @@ def evaluating(network: Network) -> Iterator[None]:
             module.training = was_training
 
 
-def evaluate(network: Network, feed: Feed, interrupted: Callable[[], bool] = lambda: False) -> Evaluation | None:
-    """Returns None once all ranks are `interrupted`."""
-    grid, task, order, share = network.grid, network.task, feed.batches.order, _Share()
+def batches_of(feed: Feed, title: str | None) -> Iterator[Batch]:
+    """Yields the feed's batches once. With a `title`, progress is shown."""
+    batches = feed.batches.one_epoch()
+    if title is None:
+        return batches
+    unit = "samples" if feed.windows is None else "windows"
+    return with_progress(batches, feed.batches.order.size, title, unit, lambda batch: batch.global_size)
+
+
+def evaluate(
+    network: Network, feed: Feed, interrupted: Callable[[], bool] = lambda: False, title: str | None = None
+) -> Evaluation | None:
+    """Scores the feed's samples. Returns None once all ranks are `interrupted`. With a `title`, progress is shown."""
+    grid = network.grid
+    task = network.task
+    order = feed.batches.order
+    share = _Share()
     draws = type(task).pictures is not Task.pictures
     shown = set(np.linspace(0, order.size - 1, _EXAMPLES).astype(int).tolist()) if draws else set()
     with evaluating(network):
-        for batch in feed.batches.one_epoch():
+        for batch in batches_of(feed, title):
             if interrupted():
                 return None
             first = feed.first_index(batch)
@@ -83,7 +99,7 @@ def evaluate(network: Network, feed: Feed, interrupted: Callable[[], bool] = lam
     found: list[Evaluation] = []
 
     def merge() -> dict[str, float]:
-        found.append(_merged(task, feed, shares))
+        found.append(replace(_merged(task, feed, shares), names=network.names))
         return found[0].scores
 
     scores = grid.world.on_first_rank(merge)

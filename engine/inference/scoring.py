@@ -24,7 +24,7 @@ from ..config import Config
 from ..data import LabelKind, Relabelled, Samples, Splits, at_most, checked_label, open_data
 from ..messages import log
 from ..tasks import NearestNeighbours, Task, task_for
-from .evaluation import Evaluation, evaluate, evaluating
+from .evaluation import Evaluation, batches_of, evaluate, evaluating
 from .trained import trained_network
 
 
@@ -39,7 +39,7 @@ def score(config: Config, neighbours: int | None = None) -> tuple[Evaluation, li
         network, samples = _with_own_head(blueprint, world, task_for(config.task))
     else:
         network, samples = _with_neighbours(blueprint, world, NearestNeighbours(neighbours))
-    evaluation = evaluate(network, Feeder(network).for_evaluation(samples))
+    evaluation = evaluate(network, Feeder(network).for_evaluation(samples), title="Scoring")
     assert evaluation is not None
     if neighbours is not None:
         evaluation.scores.pop("loss", None)  # a class without votes has none
@@ -89,7 +89,7 @@ def _with_neighbours(blueprint: Blueprint, world: World, task: NearestNeighbours
     for note in [*splits.notes, _what_is_scored(splits, blueprint.config.data.source), among]:
         log.info(note)
     with evaluating(network):
-        for batch in Feeder(network).for_evaluation(splits.train).batches.one_epoch():
+        for batch in batches_of(Feeder(network).for_evaluation(splits.train), "Embedding the training samples"):
             task.remember(network.model, batch)
             for damage in batch.damaged:
                 warnings.warn(f"skipped: {damage}", stacklevel=1)

@@ -6,6 +6,7 @@ from ...models.parallel import World
 from ...models.preprocessing import Preprocessing
 from ..assembly import Blueprint, Network, assemble, saved_masks
 from ..tasks import Task
+from .settings import CannotPredict
 
 
 def trained_network(
@@ -32,12 +33,14 @@ def _names(blueprint: Blueprint, task: Task, given: list[str], replace: bool) ->
     count = len(weights.class_names or []) or weights.facts["num_classes"]
     if blueprint.makes_head_from_text and task.labels == "class" and weights.task is None:
         if not given:
-            raise InputError("CLIP and SigLIP weights have no classes of their own: name some with --classes")
+            raise CannotPredict(
+                "CLIP and SigLIP weights have no classes of their own: name some with --classes, or classes= in Python"
+            )
         return given
     if not count and weights.lost_head:
-        raise InputError(f"the head of {weights.origin} cannot be used: {weights.lost_head}. Fine-tune a new one.")
+        raise CannotPredict(f"the head of {weights.origin} cannot be used: {weights.lost_head}. Fine-tune a new one.")
     if not count:
-        raise InputError(f"{weights.origin} has no classification head. Fine-tune it, or use embed or eval --knn.")
+        raise CannotPredict(f"{weights.origin} has no classification head. Fine-tune it, or use embed or eval --knn.")
     if replace and given:
         if len(given) != count:
             raise InputError(f"the model has {count} classes, and {len(given)} names were given")

@@ -1,15 +1,18 @@
-"""A ViT's features, without a head. Nothing is trained."""
+"""What a ViT computes inside: its features and its attention. Nothing is trained, and no head is read."""
 
-from typing import Any
+from typing import Any, cast
 
+import torch
+from timm.layers import apply_rot_embed_cat
 from torch import Tensor, nn
 
+from ...models import VisionTransformer2D, ViTBlock2D
 from ..data import Batch
 from .protocol import Setup, Task, precise
 
 
 class Features(Task):
-    """What the head would read, or with `patches` each patch's token after the last norm."""
+    """Gives what the head would read, or with `patches` each patch's token after the last norm."""
 
     labels = "none"
 
@@ -17,13 +20,75 @@ class Features(Task):
         self._patches = patches
 
     def build(self, setup: Setup) -> nn.Module:
-        self._backbone = setup.backbone(num_classes=0)
-        return self._backbone
+        return setup.backbone(num_classes=0)
 
     def forward(self, model: nn.Module, batch: Batch) -> Tensor:
-        if not self._patches:
-            return model(batch.inputs)
-        return self._backbone.architecture.tokens.patches_of(self._backbone.forward_features(batch.inputs))
+        vit = cast(VisionTransformer2D, model)
+        if self._patches:
+            return vit.architecture.tokens.patches_of(vit.forward_features(batch.inputs))
+        return _pre_logits(vit, batch.inputs) if vit.num_classes else vit(batch.inputs)
 
     def predict(self, outputs: Tensor, batch: Batch) -> list[dict[str, Any]]:
         return [{"features": features} for features in precise(outputs).cpu().numpy()]
+
+
+class Attention(Task):
+    """Gives one block's attention probabilities, [heads, queries, keys] for each sample."""
+
+    labels = "none"
+
+    def __init__(self, block: int) -> None:
+        self._block = block
+
+    def forward(self, model: nn.Module, batch: Batch) -> Tensor:
+        query, key = _queries_and_keys(cast(VisionTransformer2D, model), batch.inputs, self._block)
+        return (query @ key.mT * query.shape[-1] ** -0.5).softmax(-1)
+
+    def predict(self, outputs: Tensor, batch: Batch) -> list[dict[str, Any]]:
+        return [{"attention": probabilities} for probabilities in outputs.cpu().numpy()]
+
+
+def _pre_logits(vit: VisionTransformer2D, images: Tensor) -> Tensor:
+    """Returns what the same ViT gives when it is built without a head."""
+    slices: list[Tensor] = []
+    if vit.projection is None:  # the head's own input may have been scaled to unit length
+        hook = vit.fc_norm.register_forward_hook(lambda _, __, output: slices.append(output))
+    else:
+        hook = vit.head.register_forward_pre_hook(lambda _, inputs: slices.append(inputs[0]))
+    with hook:
+        vit(images)
+    return vit.columns.gather_output(slices[0], vit.head.embed_dim).flatten(1)
+
+
+def _queries_and_keys(vit: VisionTransformer2D, images: Tensor, block: int) -> tuple[Tensor, Tensor]:
+    """Returns them whole, as attention multiplies them: each [samples, heads, tokens, head width]."""
+    spec = vit.architecture
+    attention = cast(ViTBlock2D, vit.blocks[block]).attn
+    own_tokens = len(vit.spread(spec.tokens.count).own)
+    parts: list[Tensor] = []
+    own: list[Tensor] = []
+
+    def normalise(*_: Any) -> None:
+        """It runs as a hook, since the norms have their weights only while the block runs."""
+        is_cut_by_samples = parts[0].shape[1] == own_tokens
+        qkv = torch.cat(parts, dim=0 if is_cut_by_samples else 1)
+        query, key, _value = qkv.unflatten(-1, (attention.local_heads, 3, attention.head_dim)).transpose(1, 2).unbind(3)
+        if attention.q_norm is not None and attention.k_norm is not None:
+            query = attention.q_norm(query)
+            key = attention.k_norm(key)
+        own.extend([query, key])
+
+    with (
+        attention.qkv.register_forward_hook(lambda _, __, output: parts.append(output)),
+        attention.register_forward_hook(normalise),
+    ):
+        vit.block_slices(images, [block])
+
+    def whole(heads: Tensor) -> Tensor:
+        heads = vit.columns.gather(precise(heads), spec.num_heads, dim=1)
+        heads = vit.grid.token_axis.gather(heads, spec.tokens.count, dim=2)
+        if vit.rope is None or not len(heads):
+            return heads
+        return apply_rot_embed_cat(heads, vit.rope.table(spec.tokens, heads)[:, None], attention.rotates_half)
+
+    return whole(own[0]), whole(own[1])

@@ -2,5 +2,6 @@
 
 from .autoencoder import DecoderSize, MaskedAutoencoder
 from .segmenter import Segmenter
+from .standalone import StandaloneAutoencoder, StandaloneSegmenter
 
-__all__ = ["DecoderSize", "MaskedAutoencoder", "Segmenter"]
+__all__ = ["DecoderSize", "MaskedAutoencoder", "Segmenter", "StandaloneAutoencoder", "StandaloneSegmenter"]

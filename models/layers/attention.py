@@ -136,7 +136,7 @@ class ViTSelfAttention2D(PartitionedLayer):
         if self.q_norm is not None and self.k_norm is not None:
             query, key = self.q_norm(query), self.k_norm(key)
         if rope is not None and qkv.numel():
-            angles = (rope if len(rope) in (1, len(qkv)) else rope.tensor_split(parts)[part])[:, None]
+            angles = (rope if len(rope) == 1 or len(rope) == len(qkv) else rope.tensor_split(parts)[part])[:, None]
             query = apply_rot_embed_cat(query, angles[:, :, : query.shape[2]], self.rotates_half)
             key = apply_rot_embed_cat(key, angles, self.rotates_half)
         if spread is None or not len(qkv) or not self.local_heads:  # the last two hold for all rows of a spread

@@ -142,4 +142,4 @@ class ViTBlock2D(PartitionedLayer):
         if rope is not None and len(rope) > 1:  # each sample's angles would not follow a choice among the samples
             return len(x)
         parts = parts_for(self, x, self.attn.dim, spread=spread)
-        return parts * max(1, -(-len(x) // (_ATTENTION_SIZES * parts)))
+        return parts * max(1, -(-x.shape[0] // (_ATTENTION_SIZES * parts)))

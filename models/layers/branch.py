@@ -1,5 +1,6 @@
 """The dataflow of attention and the MLP: gather the width, widen, mix, narrow, and sum back into slices."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -120,7 +121,7 @@ def parts_for(
 
     With a `spread`, so do all its rows.
     """
-    tokens = x.shape[:-1].numel() if spread is None else len(x) * max(spread.counts)
+    tokens = math.prod(x.shape[:-1]) if spread is None else len(x) * max(spread.counts)
     if layer.columns.size == 1 or tokens < 2:
         return 1
     gathered_bytes = tokens * dim * compute_dtype(x).itemsize

@@ -113,7 +113,7 @@ class ViTTokenFuser2D(PartitionedLayer):
             prefix = [self.local(name) for name in self.prefix]
             if selection is not None:
                 prefix = [torch.cat(prefix)[selection.prefix.start : selection.prefix.stop]]
-            tokens = torch.cat([*(part.expand(len(tokens), -1, -1) for part in prefix), tokens], dim=1)
+            tokens = torch.cat([*(part.expand(tokens.shape[0], -1, -1) for part in prefix), tokens], dim=1)
         if positions is not None and not self.no_embed_class:
             tokens = tokens + positions
         return self.pos_drop(tokens, place)

@@ -82,7 +82,7 @@ class AttentionPool(PartitionedLayer):
 
     def _attend(self, asking: Spread, asked: Spread, kv: Tensor, part: int) -> Tensor:
         query = self.q(self.local("latent").view(1, self.dim)).view(1, self.local_heads, 1, self.head_dim)
-        query = query.expand(len(kv), -1, -1, -1)[:, :, : len(asking.own)]
+        query = query.expand(kv.shape[0], -1, -1, -1)[:, :, : len(asking.own)]
         key, value = kv.unflatten(-1, (self.local_heads, 2, self.head_dim)).transpose(1, 2).unbind(3)
         if asked.axis.size == 1 or not len(kv) or not self.local_heads:
             return _core(query, key, value).transpose(1, 2).flatten(2)

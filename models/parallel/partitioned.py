@@ -97,7 +97,7 @@ class PartitionedLayer(nn.Module):
             if self.training and not in_backward_pass():
                 self._training_calls += 1
             step = self._training_calls
-        return Place(step, self.grid.batch_axis.index * len(batch) if first_sample is None else first_sample)
+        return Place(step, self.grid.batch_axis.index * batch.shape[0] if first_sample is None else first_sample)
 
     def recomputed(self, function: Callable[..., T], *args: Any, early_stop: bool = True) -> T:
         """Keeps only `args` for the backward pass, which calls `function` again.

@@ -4,15 +4,16 @@ from .adapters import is_adapter
 from .bases import fingerprint, require_same_base, supplied_by
 from .beside import load_beside
 from .contents import Base, Description, Weights
-from .exporting import export, save_weights
+from .exporting import default_format, export, require_finished, save_weights
 from .formats import timm_model, timm_names
 from .inspection import describe
-from .loading import LoadReport, full_state_dict, load_model, load_opened, load_weights
+from .loading import LoadReport, full_state_dict, load_opened, load_weights
 from .opening import arguments_for, open_weights, recorded_with, require_settled
 from .quantizing import dequantize, quantize
 from .sources import WeightsSource, best_checkpoint, find
 from .text_head import DEFAULT_TEMPLATES, load_text_head
 from .units import gives_numbers, standardised
+from .whole_model import load_model
 
 __all__ = [
     "DEFAULT_TEMPLATES",
@@ -23,6 +24,7 @@ __all__ = [
     "WeightsSource",
     "arguments_for",
     "best_checkpoint",
+    "default_format",
     "dequantize",
     "describe",
     "export",
@@ -39,6 +41,7 @@ __all__ = [
     "open_weights",
     "quantize",
     "recorded_with",
+    "require_finished",
     "require_same_base",
     "require_settled",
     "save_weights",

@@ -23,7 +23,9 @@ from .bases import require_unchanged_bases
 from .contents import Description, Weights
 from .formats import WRITERS, base_of_adapters
 from .loading import check_fit, timm_slots
+from .onnx_export import export_onnx
 from .opening import arguments_for, require_vit
+from .sources import find
 from .units import gives_numbers, in_own_units
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -34,11 +36,43 @@ def save_weights(path: Path, state: dict[str, Tensor], description: Description)
     _write_safetensors(path, state, {"format": "pt", "vit2d": json.dumps(description.to_json())})
 
 
+def require_finished(source: Path) -> None:
+    """Refuses a run's folder whose status.json says that the run has not reached its end."""
+    run = source.parent if source.name == "checkpoints" else source
+    try:
+        status = json.loads((run / "status.json").read_bytes())["status"]
+    except (OSError, ValueError, TypeError, KeyError):
+        return  # it is no run, or one from before status.json
+    how = {"running": "is still running, or was killed", "stopped": "was stopped", "failed": "failed"}.get(str(status))
+    if how is None:
+        return
+    last = find(run).path
+    if last == run:
+        raise InputError(f"{run} {how} before it saved a checkpoint")
+    raise InputError(
+        f"{run} {how} before its end. Resume it, or ask for a checkpoint: with --best, or by its folder, as {last}"
+    )
+
+
+def default_format(weights: Weights, output: Path, scheme: str | None) -> str:
+    """Returns a format that holds the whole model."""
+    if output.suffix.lower() == ".onnx":
+        return "onnx"
+    return "vit2d" if scheme or weights.beside else "timm"
+
+
 def export(
     weights: Weights, folder: Path, target: str, dtype: str, scheme: str | None, overrides: dict[str, Any]
 ) -> list[str]:
-    """Writes a new folder for `target`: timm, transformers, peft or vit2d. Returns what the user should know."""
+    """Writes a new folder for `target`: timm, transformers, peft or vit2d. For onnx it writes a file.
+
+    Returns what the user should know.
+    """
     require_vit(weights)
+    if target == "onnx":
+        if scheme or dtype != "fp32":
+            raise InputError("an ONNX file is written in fp32: leave out --dtype and --quantize")
+        return export_onnx(weights, folder, overrides)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} already exists: export to a new or empty folder")
     if scheme and target != "vit2d":

@@ -3,14 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..errors import InputError, some_of
 from ..layers import Adapter, Norm, SplitLinear, ViTSelfAttention2D
-from ..parallel import Grid, Slot, grid_of, initialise, local, saved_buffers, slots, units_of
+from ..parallel import Slot, grid_of, initialise, local, saved_buffers, slots, units_of
 from ..preprocessing import Preprocessing
 from ..vit import VisionTransformer2D
 from .adaptation import HEAD, Fitted, fit, refuse_other_architecture
@@ -18,7 +17,7 @@ from .adapters import is_adapter, merged
 from .bases import require_unchanged_bases
 from .contents import LazyTensor, Source, Weights, dtype_name
 from .formats import timm_names
-from .opening import arguments_for, convert, open_weights, refuse_obstacles, require_vit, with_base
+from .opening import convert, refuse_obstacles, with_base
 from .sources import WeightsSource, locate
 from .units import in_own_units
 
@@ -95,25 +94,6 @@ def _shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
     """Of all that a state dict holds."""
     shapes = {holder.name: slot.layout.shape for slot in timm_slots(model) for holder in slot.holders}
     return shapes | {name: tuple(buffer.shape) for name, buffer in saved_buffers(model).items()}
-
-
-def load_model(
-    source: WeightsSource,
-    *,
-    grid: Grid | None = None,
-    ema: bool = False,
-    quiet: bool = False,
-    prefix: str | None = None,
-    base: WeightsSource | None = None,
-    **overrides: Any,
-) -> tuple[VisionTransformer2D, LoadReport]:
-    """Builds the model that `source` was made for, and loads it. Any model argument can be overridden."""
-    weights = in_own_units(
-        open_weights(source, ema=ema, num_heads=overrides.get("num_heads"), prefix=prefix, base=base)
-    )
-    require_vit(weights)
-    model = VisionTransformer2D(grid=grid, **arguments_for(weights, overrides))
-    return model, load_opened(model, weights, quiet=quiet)
 
 
 def load_opened(model: nn.Module, weights: Weights, *, strict: bool = True, quiet: bool = False) -> LoadReport:

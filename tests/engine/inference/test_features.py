@@ -49,11 +49,11 @@ def test_embed_gives_timms_features(ranks, tmp_path, reference, processes):
 def test_a_failed_embed_leaves_the_earlier_file(tmp_path, capsys, reference):
     root = write_images(tmp_path / "data", {"a": 2})
     (root / "a/broken.png").write_text("no picture")
-    (tmp_path / "x.npz").write_text("earlier")
+    np.savez(tmp_path / "x.npz", features=[1.0], paths=["earlier"])
     status, _, errors = cli(capsys, "embed", tmp_path / "weights", root, "--output", tmp_path / "x.npz")
     assert status
     assert "broken.png" in errors
-    assert (tmp_path / "x.npz").read_text() == "earlier"
+    assert np.load(tmp_path / "x.npz")["paths"].tolist() == ["earlier"]
     assert "ends in .npz" in cli(capsys, "embed", tmp_path / "weights", root, "--output", tmp_path / "x.csv")[2]
 
 

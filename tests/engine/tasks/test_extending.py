@@ -71,7 +71,7 @@ def test_a_contrastive_task_is_the_same_on_any_grid(ranks, capsys):
     options = ("--config", "own.py", "--set", "data.max_val_samples=21", "--set", "train.batch_size=7")
     assert f"loss {metrics('parts')[-1]['val_loss']:.4f}" in cli(capsys, "eval", "parts", *options)[1]
     assert "output [" in cli(capsys, "predict", "parts", write_images(Path("x"), {".": 1}), *options)[1]
-    assert cli(capsys, "export", "parts", "timm")[0] == 0
+    assert cli(capsys, "export", "parts", "timm", "--format", "timm")[0] == 0
     assert "cls_token" in load_file("timm/model.safetensors")
 
 

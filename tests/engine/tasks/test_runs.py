@@ -169,7 +169,7 @@ def test_masks_are_resized_back_and_never_written_over_other_files(tmp_path, cap
     root, run = tmp_path / "data", tmp_path / "run"
     write_masks(root, 2, (30, 20))
     on_files(run, "segmentation", {"source": "masks", "root": root, "fit": "resize"})
-    assert cli(capsys, "export", run, tmp_path / "whole", "--format", "vit2d")[0] == 0
+    assert cli(capsys, "export", run, tmp_path / "whole")[0] == 0
     for weights, name in ((run, "a"), (tmp_path / "whole", "b"), (run / "model.safetensors", "c")):
         assert cli(capsys, "predict", weights, root / "val/images", "--output", tmp_path / name)[0] == 0
         assert (tmp_path / name / "1.png").read_bytes() == (tmp_path / "a/1.png").read_bytes()
@@ -180,7 +180,7 @@ def test_masks_are_resized_back_and_never_written_over_other_files(tmp_path, cap
         status, _, errors = cli(capsys, "predict", run, root / "val/images", *flags)
         assert status == 1
         assert message in errors
-    assert "gets the ViT alone" in cli(capsys, "export", run, tmp_path / "timm")[1]
+    assert "gets the ViT alone" in cli(capsys, "export", run, tmp_path / "timm", "--format", "timm")[1]
     assert timm.create_model(f"local-dir:{tmp_path / 'timm'}", pretrained=True).num_classes == 0
 
 

@@ -1,0 +1,99 @@
+"""Whether `--output` may be written. A file that exists is replaced only if it is plainly the command's own."""
+
+import csv
+import json
+import re
+import zipfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from ...models import InputError
+from ..config import Config
+
+_LONGEST_LINE = 2**24
+_LARGEST_SCORES = 2**26
+_CLASS_TITLES = re.compile(r"path,label,probability(,label_\d+,probability_\d+)*")
+_TEXT_LINE = re.compile(r".+\.\w+: (no tags|.+ -?\d[\d.e+-]*%?)")
+_RECORD_KEYS = (
+    ["path", "label", "probability", "top"],
+    ["path", "tags", "probabilities"],
+    ["path", "values"],
+    ["path", "output"],
+)
+
+
+def require_replaceable(output: Path, command: str, is_own: Callable[[Path], bool], config: Config) -> None:
+    """Raises unless `output` is a new or empty file, a pipe, or a file that `is_own` and that no config reads."""
+    if output.is_dir():
+        raise InputError(f"--output should be a file, and {output} is a folder")
+    if not output.parent.is_dir():
+        raise InputError(f"{output} cannot be written: there is no folder {output.parent}")
+    if not output.is_file() or not output.stat().st_size:
+        return
+    if any(path.is_file() and path.samefile(output) for path in _data_files(config)):
+        raise InputError(f"{output} is a list of the run's data: name another file with --output")
+    with suppress(ValueError, RecursionError, csv.Error, zipfile.BadZipFile):
+        if is_own(output):
+            return
+    raise InputError(
+        f"{output} already exists, and is not plainly an earlier output of `vit2d {command}`. "
+        "Name another file with --output, or remove it."
+    )
+
+
+def require_empty_folder(folder: Path) -> None:
+    """A predicted mask has the name of the one that a person drew, so pictures go only where there is nothing."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"{folder} already exists: predict into a new or empty folder")
+
+
+def holds_scores(path: Path) -> bool:
+    if path.stat().st_size > _LARGEST_SCORES:
+        return False
+    scores = json.loads(path.read_bytes())
+    return isinstance(scores, dict) and isinstance(scores.get("samples"), int) and list(scores)[-1] == "classes"
+
+
+def holds_embeddings(path: Path) -> bool:
+    with zipfile.ZipFile(path) as archive:
+        return archive.namelist() == ["features.npy", "paths.npy"]
+
+
+def holds_predictions(path: Path, names: Sequence[str]) -> bool:
+    """`names` are the model's tags. A regression's CSV never counts, since a list of true numbers looks the same."""
+    with path.open(encoding="utf-8", errors="surrogateescape") as file:
+        lines = (line.rstrip("\n") for line in iter(lambda: file.readline(_LONGEST_LINE), ""))
+        first = next(lines)
+        if first == "[":
+            first = next(lines, "").removesuffix(",")
+        if first == "[]":
+            return True
+        if first.startswith("{"):
+            return list(json.loads(first)) in _RECORD_KEYS
+        if _TEXT_LINE.fullmatch(first):
+            return all(_TEXT_LINE.fullmatch(line) for line in lines)
+    if _CLASS_TITLES.fullmatch(first):
+        return True
+    return bool(names) and next(csv.reader([first])) == ["path", "tags", *names]
+
+
+def _data_files(config: Config) -> Iterator[Path]:
+    """Yields what the config's data section names, and that of the run which the weights lie in."""
+    sections: list[dict[str, Any]] = [vars(config.data)]
+    weights = Path(config.model.weights or "").expanduser()
+    for folder in (weights, *weights.parents[:2]):
+        with suppress(OSError, ValueError, TypeError, KeyError, yaml.YAMLError):
+            sections.append(dict(yaml.safe_load((folder / "config.yaml").read_bytes())["data"]))
+    for section in sections:
+        root = Path(str(section.get("root") or "")).expanduser()
+        yield root
+        for split in ("train", "val", "test"):
+            if isinstance(name := section.get(split), str | Path):
+                yield Path(name).expanduser()
+                yield root / name
+            elif section.get("source") == "list" and section.get("root"):
+                yield from root.glob(f"{split}.?sv")  # which are found by their names

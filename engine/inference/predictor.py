@@ -1,0 +1,157 @@
+"""Finished weights, loaded once and run on any images."""
+
+import json
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+
+from ...models import Grid, InputError
+from ...models.parallel import World, host_generators_restored
+from ...models.parallel.cpu import DirectTransport
+from ..assembly import Blueprint, Network
+from ..config import Config
+from ..tasks import Classification, Task, task_for
+from ..tasks.features import Attention, Features
+from .inputs import Inputs
+from .predicting import Prediction, Record, records_for
+from .settings import CannotPredict, Request
+from .trained import trained_network
+
+
+class Predictor:
+    """Gives the predictions, features and attention of anything that `vit2d predict` takes.
+
+    An image is a path, a PIL image, an array [height, width, channels] with a file's own values, or a file's bytes.
+    A folder stands for its images. Every rank makes the same calls with the same images, and gets all results.
+
+    Args:
+        weights: a file, a folder, a run, a Hugging Face id or a timm name.
+        best: take a run's best checkpoint, not its last.
+        ema: take the averaged weights.
+        grid: how to spread the model over the job's processes. By default, on the squarest grid.
+        top: how many classes a classifier names for each image.
+        classes: names for the head's rows. CLIP and SigLIP weights build a head from them, and from `templates`.
+        config: a config file, which weights from a Task of your own need.
+        overrides: config keys, such as `{"train.batch_size": 8}`.
+    """
+
+    def __init__(
+        self,
+        weights: str | os.PathLike[str],
+        *,
+        best: bool = False,
+        ema: bool = False,
+        grid: Grid | None = None,
+        top: int = 3,
+        classes: Sequence[str] | None = None,
+        templates: Sequence[str] = (),
+        config: str | os.PathLike[str] | None = None,
+        overrides: Mapping[str, Any] | None = None,
+    ) -> None:
+        if top < 1:
+            raise InputError(f"top should be a whole number from 1, not {top}")
+        # Starting a loader's workers for each call would take longer than decoding a few images.
+        keys = {"data.workers": 0, **(overrides or {}), **_keys_for(grid)}
+        assignments = [f"{key}={json.dumps(value, default=str, ensure_ascii=False)}" for key, value in keys.items()]
+        config_file = None if config is None else os.fspath(config)
+        prompts = [templates] if isinstance(templates, str) else templates
+        request = Request(os.fspath(weights), best, ema, config_file, assignments, prompts)
+        data = {} if classes is None else {"classes": classes}
+        self._refusal: str | None = None
+        with host_generators_restored():
+            try:
+                self._network = _load(request.config(request.task_name, data), top)
+            except CannotPredict as error:
+                self._refusal = str(error)
+                self._network = _load(request.config(None, {}), top=None)
+
+    @classmethod
+    def for_command(cls, config: Config, top: int | None) -> Self:
+        """Loads the config's weights. Without `top` it loads their ViT alone, for features."""
+        predictor = cls.__new__(cls)
+        predictor._refusal = None
+        predictor._network = _load(config, top)
+        return predictor
+
+    @property
+    def class_names(self) -> list[str]:
+        """Of the classes, tags or numbers, in the model's order."""
+        return list(self._network.names)
+
+    def __call__(self, images: Any) -> list[Record]:
+        """Returns a dict for each image, as `vit2d predict` writes it. That of a file starts with its `path`."""
+        if self._refusal is not None:
+            raise InputError(self._refusal)
+        inputs = self._inputs(images)
+        return [
+            record if index in inputs.in_memory else {"path": str(inputs.path(index)), **record}
+            for index, record in _all_records(self._network, inputs)
+        ]
+
+    def features(self, images: Any, patches: bool = False) -> np.ndarray:
+        """Returns what a head would read, [images, width], or with `patches` [images, patches, width]."""
+        return self._stacked(Features(patches), images, "features")
+
+    def attention(self, images: Any, block: int = -1) -> np.ndarray:
+        """Returns a block's attention probabilities, [images, heads, queries, keys].
+
+        The class token and the registers come first, and then the patches row by row.
+        """
+        depth = self._network.input.depth
+        if not -depth <= block < depth:
+            raise InputError(f"the model's blocks are 0 to {depth - 1}, so block cannot be {block}")
+        return self._stacked(Attention(block % depth), images, "attention")
+
+    def stream(self, inputs: Inputs, title: str | None, features: Features | None = None) -> Iterator[Prediction]:
+        """For the commands: yields the files' predictions or `features` on rank 0, as they are made."""
+        network = self._network if features is None else self._backbone_with(features)
+        for index, record in records_for(network, inputs, on_all_ranks=False, title=title):
+            yield Prediction(inputs.path(index), inputs.name(index), record)
+
+    def _inputs(self, images: Any) -> Inputs:
+        return Inputs.of(images, self._network.grid.world, is_video=bool(self._network.input.num_frames))
+
+    def _backbone_with(self, task: Task) -> Network:
+        if self._network.backbone is None:
+            raise InputError("this model holds no ViT, so it has neither features nor attention")
+        return replace(self._network, task=task, model=self._network.backbone)
+
+    def _stacked(self, task: Task, images: Any, name: str) -> np.ndarray:
+        inputs = self._inputs(images)
+        if not len(inputs):
+            raise InputError("no images were given")
+        rows = {index: record[name] for index, record in _all_records(self._backbone_with(task), inputs)}
+        if skipped := [index for index in range(len(inputs)) if index not in rows]:
+            raise InputError(f"image {skipped[0]} is damaged, and skipping it would shift the rows of all later ones")
+        return np.stack(list(rows.values()))
+
+
+def _load(config: Config, top: int | None) -> Network:
+    world = World(config.parallel.device, config.parallel.timeout)
+    blueprint = Blueprint.for_inference(config, world)
+    task = Features() if top is None else task_for(config.task)
+    if isinstance(task, Classification) and top is not None:
+        task.top = top
+    return trained_network(blueprint, world, task, config.data.classes, replace_names=True)
+
+
+def _all_records(network: Network, inputs: Inputs) -> list[tuple[int, Record]]:
+    with host_generators_restored():  # a DataLoader draws its seed from torch's global generator
+        return list(records_for(network, inputs, on_all_ranks=True))
+
+
+def _keys_for(grid: Grid | None) -> dict[str, Any]:
+    if grid is None:
+        return {}
+    if not isinstance(grid, Grid):
+        raise InputError(f"grid should be a vit2d.models.Grid, such as Grid(2, 2), not {grid!r}")
+    return {
+        "parallel.grid": f"{grid.rows}x{grid.cols}",
+        "parallel.token_split": grid.token_split,
+        "parallel.device": grid.device.type,
+        "parallel.timeout": grid.world.timeout.total_seconds(),
+        "parallel.transport": "direct" if isinstance(grid.transport, DirectTransport) else "native",
+    }

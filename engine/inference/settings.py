@@ -1,0 +1,62 @@
+"""The config with which finished weights are run."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ...models import InputError
+from ...models.weights import Weights, best_checkpoint
+from ..assembly import recorded_in_config_weights
+from ..config import Config, config_for_opening, load_config
+from ..tasks import TASKS
+
+_BATCH_SIZE = 32
+
+
+@dataclass(frozen=True)
+class Request:
+    """The weights and settings that a command line or a `Predictor` names."""
+
+    weights: str
+    best: bool = False
+    ema: bool = False
+    config_file: str | None = None
+    assignments: Sequence[str] = ()  # as `--set` takes them
+    templates: Sequence[str] = ()
+
+    @cached_property
+    def source(self) -> str:
+        return str(best_checkpoint(self.weights)) if self.best else self.weights
+
+    @cached_property
+    def recorded(self) -> Weights:
+        """The weights, for their task and kind of input. All ranks ask for this together."""
+        return recorded_in_config_weights(config_for_opening(self.config_file, self.assignments, self.source))
+
+    @property
+    def task_name(self) -> str | None:
+        return self.recorded.task["name"] if self.recorded.task else None
+
+    def config(self, task_name: str | None, data: Mapping[str, Any]) -> Config:
+        """Returns the config for this task, with these keys of the data section."""
+        # A training config's templates built its first head, which the trained one must not give way to.
+        model = {"weights": self.source, "ema": self.ema, "templates": list(self.templates)}
+        train = {} if self.config_file else {"batch_size": _BATCH_SIZE}
+        given: dict[str, Any] = {"model": model, "data": dict(data), "train": train}
+        if task_name in TASKS:
+            given["task"] = {"name": task_name}
+        config = load_config(self.config_file, self.assignments, given)
+        if task_name is not None and task_name not in TASKS and config.task.own is None:
+            raise CannotPredict(
+                f"{self.weights} was trained with the Task {task_name}: name its Python config with --config, "
+                "or config= in Python"
+            )
+        overlap = (self.recorded.task or {}).get("window_overlap")
+        if overlap is None or "window_overlap" in config.data.model_fields_set:
+            return config
+        return config.model_copy(update={"data": config.data.model_copy(update={"window_overlap": overlap})})
+
+
+class CannotPredict(InputError):
+    """The weights have no head that can be used. Their ViT still gives features."""
