@@ -43,14 +43,15 @@ def require_finished(source: Path) -> None:
         status = json.loads((run / "status.json").read_bytes())["status"]
     except (OSError, ValueError, TypeError, KeyError):
         return  # it is no run, or one from before status.json
-    how = {"running": "is still running, or was killed", "stopped": "was stopped", "failed": "failed"}.get(str(status))
+    how = {"running": "is still running or was killed", "stopped": "was stopped", "failed": "failed"}.get(str(status))
     if how is None:
         return
     last = find(run).path
     if last == run:
-        raise InputError(f"{run} {how} before it saved a checkpoint")
+        raise InputError(f"the last attempt at {run} {how}, and there is no checkpoint to export")
     raise InputError(
-        f"{run} {how} before its end. Resume it, or ask for a checkpoint: with --best, or by its folder, as {last}"
+        f"the last attempt at {run} {how}, so the run is not finished. Resume it, or ask for a checkpoint: "
+        f"with --best, or by its folder, as {last}"
     )
 
 
