@@ -5,6 +5,7 @@ import re
 import runpy
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch.nn.functional as F
 from safetensors.torch import load_file
@@ -12,6 +13,7 @@ from timm.models import VisionTransformer
 
 from tests.support.reference import assert_equal
 from tests.support.runs import ROOT, cli, config, losses, metrics, prepared, train, write_images
+from vit2d.engine import Predictor
 from vit2d.engine.training import run_config
 from vit2d.models import full_state_dict
 
@@ -59,6 +61,10 @@ def test_distillation(ranks, capsys):
     assert f"top-1 {result.scores['val_top1']:.2f}%" in cli(capsys, "eval", "parts")[1]
 
 
+def features_of(weights, config_file):
+    return Predictor(weights, config=config_file).features("x")
+
+
 def test_a_contrastive_task_is_the_same_on_any_grid(ranks, capsys):
     Path("own.py").write_text(CONTRASTIVE)
     settings = "train.batch_size=7 train.freeze=patch_embed optimizer.layer_decay=0.5"
@@ -71,6 +77,9 @@ def test_a_contrastive_task_is_the_same_on_any_grid(ranks, capsys):
     options = ("--config", "own.py", "--set", "data.max_val_samples=21", "--set", "train.batch_size=7")
     assert f"loss {metrics('parts')[-1]['val_loss']:.4f}" in cli(capsys, "eval", "parts", *options)[1]
     assert "output [" in cli(capsys, "predict", "parts", write_images(Path("x"), {".": 1}), *options)[1]
+    features = ranks(4, features_of, "parts", "own.py")[3]  # with the whole model, and then with the ViT alone
+    np.testing.assert_allclose(features, features_of("parts", None), atol=1e-5)
+    assert len(Predictor("parts", config="own.py")("x")[0]["output"]) > 1
     assert cli(capsys, "export", "parts", "timm", "--format", "timm")[0] == 0
     assert "cls_token" in load_file("timm/model.safetensors")
 

@@ -133,7 +133,7 @@ def test_a_missing_moved_or_changed_base(tmp_path, capsys):
     for attempt in (lambda: load_model(tmp_path / "run"), lambda: run(tmp_path, "run", **LORA)):
         with pytest.raises(InputError, match=r"is not the base that .* was trained on"):
             attempt()
-    assert "is not the base" in cli(capsys, "export", tmp_path / "run", tmp_path / "other", "--best")[2]
+    assert "is not the base" in cli(capsys, "export", tmp_path / "run/model.safetensors", tmp_path / "other")[2]
     assert "loads         no" in cli(capsys, "inspect", tmp_path / "run")[1]
 
     run(tmp_path, "run", **LORA, **{"model.weights": str(moved)})
