@@ -69,6 +69,8 @@ def _checked(image: Any) -> Any:
         )
     if not isinstance(image, np.ndarray | torch.Tensor | bytes):
         raise InputError(f"an input should be a path, a PIL image, an array or a file's bytes, not {type(image)}")
+    if not isinstance(image, bytes) and (image.ndim < 2 or 0 in image.shape):
+        raise InputError(f"an image needs rows and columns, and this array has the shape {list(image.shape)}")
     return image.cpu() if isinstance(image, torch.Tensor) else image
 
 

@@ -107,6 +107,7 @@ def test_weights_without_a_head_give_features_and_bad_input_is_refused(tmp_path,
         "blocks are 0 to 1": lambda: predictor.attention(PICTURES, block=2),
         "may or may not be normalised": lambda: predictor.features(normalised(PICTURES)),
         "not <class 'NoneType'>": lambda: predictor.features([None]),
+        "needs rows and columns": lambda: predictor.features(PICTURES[0, :0]),
         "does not exist": lambda: predictor.features("missing.png"),
     }
     for message, call in refusals.items():
