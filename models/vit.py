@@ -32,7 +32,7 @@ from .tokens import Selection, TokenLayout
 
 
 class VisionTransformer2D(PartitionedLayer):
-    """timm's ViT, spread over `grid` and ready to train. `family` takes the other fields of `Architecture`.
+    """timm's ViT, spread over `grid` and ready to train. `architecture` takes the fields of `Architecture`.
 
     Args:
         seed: decides the initial weights and the drop-path masks, alike on every grid.
@@ -52,18 +52,6 @@ class VisionTransformer2D(PartitionedLayer):
 
     def __init__(
         self,
-        img_size: int | tuple[int, int] = 224,
-        patch_size: int = 16,
-        in_chans: int = 3,
-        num_classes: int = 1000,
-        embed_dim: int = 768,
-        depth: int = 12,
-        num_heads: int = 12,
-        mlp_ratio: float = 4.0,
-        drop_rate: float = 0.0,
-        attn_drop_rate: float = 0.0,
-        drop_path_rate: float = 0.0,
-        act_layer: str = "gelu",
         *,
         grid: Grid | None = None,
         seed: int = 0,
@@ -76,19 +64,23 @@ class VisionTransformer2D(PartitionedLayer):
         compile: bool | str = False,
         overlap: int | str = "auto",
         freeze_backbone: bool = False,
-        **family: Any,
+        **architecture: Any,
     ) -> None:
         grid = grid or Grid()
         super().__init__(grid)
-        if unknown := sorted(family.keys() - options()):
+        if unknown := sorted(architecture.keys() - options()):
             raise InputError(f"the model has no argument '{unknown[0]}'. {did_you_mean(unknown[0], options())}")
-        sizes = (img_size, patch_size, in_chans, num_classes, embed_dim, depth, num_heads, mlp_ratio)
-        self.architecture = Architecture(*sizes, drop_rate, attn_drop_rate, drop_path_rate, act_layer, **family)
-        self.num_classes, self.embed_dim, self.recompute = num_classes, embed_dim, recompute
+        if architecture.get("mlp_layer", "mlp") != "mlp":
+            architecture.setdefault("act_layer", "silu")  # SwiGLU's gate; GELU would make it GEGLU
+        self.architecture = Architecture(**architecture)
+        self.num_classes = self.architecture.num_classes
+        self.embed_dim = self.architecture.embed_dim
+        self.recompute = recompute
         chosen = Options(
             seed, dtype, precision, recompute, memory, offload, bf16_weights, compile, overlap, freeze_backbone
         )
-        self.options, self._inputs_compared = dict(vars(chosen)), False
+        self.options = dict(vars(chosen))
+        self._inputs_compared = False
         self._outline(self.architecture, grid)
         build(self, grid, chosen, self.architecture.quantization, self.architecture.lora)
 
@@ -222,7 +214,7 @@ class VisionTransformer2D(PartitionedLayer):
 
         def encode(x: Tensor) -> Tensor:
             x, where = self._embed(x, place, chosen)
-            return self.norm(run_in_order(self.blocks, lambda block, x: _call(block, x, place, where), x))
+            return self.norm(run_in_order(self.blocks, lambda block, x: block(x, place, False, where), x))
 
         return self.own_unit().run(encode, x)
 
@@ -311,13 +303,13 @@ class VisionTransformer2D(PartitionedLayer):
 
     def _block_slices(self, x: Tensor, place: Place, blocks: Sequence[int]) -> list[Tensor]:
         x, where = self._embed(x, place)
-        return outputs_in_order(self.blocks, lambda block, x: _call(block, x, place, where), x, blocks)
+        return outputs_in_order(self.blocks, lambda block, x: block(x, place, False, where), x, blocks)
 
     def _encode(self, x: Tensor, place: Place, class_token_only: bool) -> Tensor:
         x, where = self._embed(x, place)
         passed = count(1)
         last = len(self.blocks) if class_token_only else None
-        return run_in_order(self.blocks, lambda block, x: _call(block, x, place, where, next(passed) == last), x)
+        return run_in_order(self.blocks, lambda block, x: block(x, place, next(passed) == last, where), x)
 
     def _pooled(self, x: Tensor, place: Place, spread: Spread) -> Tensor:
         spec = self.architecture
@@ -327,13 +319,6 @@ class VisionTransformer2D(PartitionedLayer):
         if self.attn_pool is not None:
             return self.attn_pool(self.norm(x), place, spread, left_out)
         return pool(self.norm(x), spec.global_pool, spread, left_out)
-
-
-def _call(
-    block: nn.Module, x: Tensor, place: Place, where: Whereabouts | None, class_token_only: bool = False
-) -> Tensor:
-    """A user's subclass of the block need not know of `Whereabouts`, unless the model has use for them."""
-    return block(x, place, class_token_only) if where is None else block(x, place, class_token_only, where)
 
 
 def _rotary(spec: Architecture) -> Rotary | None:

@@ -32,8 +32,7 @@ class Turn:
 
     @classmethod
     def draw(cls, augment: AugmentConfig, is_mirrored: bool) -> "Turn":
-        """Only what is asked for is drawn, so that the other augmentations keep their numbers."""
-        is_upside_down = bool(augment.vflip) and random.random() < augment.vflip
+        is_upside_down = random.random() < augment.vflip
         return cls(is_mirrored, is_upside_down, random.randrange(4) if augment.quarter_turns else 0)
 
     def __call__(self, picture: Any) -> Any:

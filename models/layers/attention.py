@@ -14,7 +14,7 @@ from ..parallel import IN_GRAPH, MOST_OVERLAP, Declaration, Grid, Layout, Partit
 from ..parallel.torch_internals import has_hooks
 from .branch import Branch, branch_cost, parts_for
 from .dropout import Dropout2D
-from .linear import InputSplitLinear, OutputSplitLinear, quantize_outline
+from .linear import InputSplitLinear, OutputSplitLinear
 from .norm import InnerNorm, norm_named
 from .style import PLAIN, BlockStyle
 from .swapping import attend_across, swap_cost, swap_parts
@@ -52,7 +52,6 @@ class ViTSelfAttention2D(PartitionedLayer):
         qkv_bias: bool = True,
         attn_drop_rate: float = 0.0,
         drop_rate: float = 0.0,
-        quantization: str | None = None,
         norm_eps: float = 1e-6,
         style: BlockStyle = PLAIN,
     ) -> None:
@@ -78,7 +77,6 @@ class ViTSelfAttention2D(PartitionedLayer):
             self.norm = InnerNorm(dim, norm_eps, grid, style.norm_layer == "layernorm", num_heads)
         self.proj = InputSplitLinear(dim, dim, grid=grid, heads=num_heads, bias=style.proj_bias)
         self.proj_drop = Dropout2D(drop_rate, grid=grid)
-        quantize_outline(self, quantization)
 
     def forward(
         self,

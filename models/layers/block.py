@@ -13,7 +13,6 @@ from .attention import ViTSelfAttention2D, Whereabouts, first_tokens
 from .branch import parts_for
 from .compiling import run_compiled
 from .dropout import DropPath
-from .linear import quantize_outline
 from .mlp import ViTMLP2D
 from .norm import LayerScale2D, norm_named
 from .style import PLAIN, BlockStyle
@@ -40,7 +39,6 @@ class ViTBlock2D(PartitionedLayer):
         init_values: float | None = None,
         act_layer: str = "gelu",
         norm_eps: float = 1e-6,
-        quantization: str | None = None,
         compile: bool = False,
         style: BlockStyle = PLAIN,
     ) -> None:
@@ -67,7 +65,6 @@ class ViTBlock2D(PartitionedLayer):
         self.ls2 = LayerScale2D(dim, mlp_scale, grid=grid) if mlp_scale else nn.Identity()
         self.drop_path2 = DropPath(drop_path_rate, grid=grid)
         self.compiled = compile
-        quantize_outline(self, quantization)
 
     def recompute(self) -> None:
         """From now on the block keeps only its input, and is computed again in the backward pass."""
@@ -126,8 +123,7 @@ class ViTBlock2D(PartitionedLayer):
 
     def _residuals(self, x: Tensor, place: Place, class_token_only: bool, where: Whereabouts | None) -> Tensor:
         def attend(x: Tensor) -> Tensor:
-            known = () if where is None else (where,)
-            return self.ls1(self.attn(x, place, self.norm1, class_token_only, *known))
+            return self.ls1(self.attn(x, place, self.norm1, class_token_only, where))
 
         def transform(x: Tensor) -> Tensor:
             return self.ls2(self.mlp(x, place, self.norm2))

@@ -101,11 +101,7 @@ class Dropout2D(PartitionedLayer):
         return self.training and self.rate > 0
 
     def seeded(self, x: Tensor, place: Place | None, part: int = 0) -> AbstractContextManager[None]:
-        where = [*(place or self.locate(x)), self.columns.index]
-        if self.grid.token_split > 1:
-            where.append(self.grid.token_axis.index)
-        if part:
-            where.append(part)
+        where = (*(place or self.locate(x)), self.columns.index, self.grid.token_axis.index, part)
         return torch_seeded(x.device, *self.identity, "dropout", *where)
 
     def forward(self, x: Tensor, place: Place | None = None, part: int = 0) -> Tensor:

@@ -9,7 +9,7 @@ from ..errors import InputError
 from ..parallel import Declaration, Grid, Init, Layout, PartitionedLayer, Place
 from ..tokens import Selection, resized_positions
 from .dropout import Dropout2D
-from .linear import OutputSplitLinear, quantize_outline
+from .linear import OutputSplitLinear
 from .norm import LayerNorm2D
 
 
@@ -30,7 +30,6 @@ class ViTPatchEmbedding2D(PartitionedLayer):
         num_frames: int | None = None,
         tubelet_size: int = 1,
         bias: bool = True,
-        quantization: str | None = None,
         norm: LayerNorm2D | None = None,
     ) -> None:
         super().__init__(grid)
@@ -43,7 +42,6 @@ class ViTPatchEmbedding2D(PartitionedLayer):
         init = Init("uniform", (in_chans * math.prod(self.kernel)) ** -0.5)  # a convolution's default
         self.proj = OutputSplitLinear((in_chans, *self.kernel), embed_dim, grid=grid, bias=bias, init=init)
         self.norm = norm
-        quantize_outline(self, quantization)
 
     def forward(self, images: Tensor, selection: Selection | None = None) -> Tensor:
         """With a `selection`, only its patches are read, from images of its layout's size."""

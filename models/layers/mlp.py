@@ -10,7 +10,7 @@ from ..errors import InputError
 from ..parallel import Grid, PartitionedLayer, Place
 from .branch import Branch, branch_cost, parts_for
 from .dropout import Dropout2D
-from .linear import InputSplitLinear, OutputSplitLinear, quantize_outline
+from .linear import InputSplitLinear, OutputSplitLinear
 from .norm import InnerNorm
 from .style import PLAIN, BlockStyle
 
@@ -38,7 +38,6 @@ class ViTMLP2D(PartitionedLayer):
         grid: Grid,
         act_layer: str = "gelu",
         drop_rate: float = 0.0,
-        quantization: str | None = None,
         norm_eps: float = 1e-6,
         style: BlockStyle = PLAIN,
     ) -> None:
@@ -59,7 +58,6 @@ class ViTMLP2D(PartitionedLayer):
             self.norm = InnerNorm(hidden, norm_eps, grid, style.norm_layer == "layernorm", runs)
         self.fc2 = InputSplitLinear(hidden, dim, grid=grid, heads=runs, bias=style.proj_bias)
         self.drop2 = Dropout2D(drop_rate, grid=grid)
-        quantize_outline(self, quantization)
 
     def forward(self, x: Tensor, place: Place | None = None, norm: nn.Module | None = None) -> Tensor:
         """`norm` is called first. A block passes its own, which then needs no collective: see `Branch`."""

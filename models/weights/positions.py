@@ -39,10 +39,6 @@ def find_position_grid(weights: Weights, size: int | Sequence[int] | None) -> No
     if 0 < rows < prefix:
         move_into_prefix_tokens(tensors, rows)
         rows = 0
-    if not rows and prefix == 1 and "cls_token" in tensors and facts.get("rope_type", "none") == "none":
-        # DeiT III. Runs have been started from it with this shape, so they are resumed with it.
-        tensors["pos_embed"], rows = _with_zeros_first(tensors["pos_embed"], 1), 1
-        weights.notes.append("the class token has no position here, so it gets one of zeros")
     facts["no_embed_class"] = rows < prefix
 
 
