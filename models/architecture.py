@@ -137,6 +137,9 @@ class Architecture:
     attn_pool_mlp_ratio: float | None = _variant(None, None, Clash.NONE, _positive)
     dynamic_img_size: bool = _variant(False, "dynamic_img_size", Clash.NONE)
     cosine_head: bool = _variant(False, None, Clash.HEAD)
+    mask_token: bool = _variant(False, None, Clash.NONE)
+    interpolate_antialias: bool = _variant(True, None, Clash.NONE)
+    interpolate_offset: float = _variant(0.0, None, Clash.NONE, _rate)
     lora: Lora | None = _option(None, Role.STORAGE, since=3)  # noqa: RUF009
 
     def __post_init__(self) -> None:
@@ -278,7 +281,8 @@ class Architecture:
         is_idle = {
             "no_embed_class": True,  # positions can move into the prefix tokens, and out again
             "qkv_fused": True,
-            "dynamic_img_size": True,
+            "mask_token": True,
+            **dict.fromkeys(("dynamic_img_size", "interpolate_antialias", "interpolate_offset"), True),
             "tubelet_size": not self.num_frames,
             "key_bias": not self.qkv_bias,
             "attn_only_layer_scale": not self.init_values,

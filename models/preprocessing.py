@@ -34,7 +34,8 @@ class Preprocessing:
     rest is filled with the mean colour. timm resizes with Pillow and rounds the crop's corner; transformers resizes
     with torch and rounds it down, and for DINOv3 does so in floating point. `style` follows one of them exactly.
 
-    `value_range` has the values of deep pixels that become 0 and 1, the scale of `mean` and `std`.
+    `value_range` has the values of deep pixels that become 0 and 1, the scale of `mean` and `std`. Without one
+    they are refused, unless `type_range` lets unsigned integers span their type and leaves other values as they are.
     """
 
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
@@ -45,11 +46,16 @@ class Preprocessing:
     style: Literal["timm", "transformers", "transformers_float"] = "timm"
     border: bool = False
     value_range: tuple[float, float] | None = None
+    type_range: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "mean", tuple(self.mean))
         object.__setattr__(self, "std", tuple(self.std))
         object.__setattr__(self, "value_range", self.value_range and tuple(self.value_range))
+
+    @property
+    def takes_deep_pixels(self) -> bool:
+        return self.value_range is not None or self.type_range
 
     def for_channels(self, count: int) -> "Preprocessing":
         mean, std = (values if len(values) == count else (fmean(values),) * count for values in (self.mean, self.std))
@@ -65,8 +71,7 @@ class Preprocessing:
         """
         if isinstance(image, Image.Image):
             image = upright(image)
-            is_kept = self.value_range is not None and is_deep(image)
-            image = np.asarray(image) if is_kept else with_channels(image, len(self.mean))
+            image = np.asarray(image) if is_deep(image) else with_channels(image, len(self.mean))
         if isinstance(image, np.ndarray):
             image = self.scaled(np.atleast_3d(image))
         return self.normalise(self.fit(image, shape))
@@ -74,10 +79,15 @@ class Preprocessing:
     def scaled(self, values: np.ndarray) -> Tensor:
         """From [..., height, width, channels] to floats [..., channels, height, width] on the scale of 0 to 1.
 
-        Bytes always span 0 to 255. Without a range, unsigned integers span their type, and others stay as they are.
-        What is not finite becomes its channel's mean.
+        Bytes always span 0 to 255. What is not finite becomes its channel's mean.
         """
-        has_range = self.value_range is not None and values.dtype not in (np.uint8, np.bool_)
+        has_8_bits = values.dtype in (np.uint8, np.bool_)
+        if not has_8_bits and not self.takes_deep_pixels:
+            raise InputError(
+                f"an image has {values.dtype.name} pixels, and the model records no range for their values. Name those "
+                "that are black and white, such as --set 'data.value_range=[0, 4095]' for 12 bits."
+            )
+        has_range = self.value_range is not None and not has_8_bits
         low, high = 0.0, float(np.iinfo(values.dtype).max if values.dtype.kind == "u" else 1)
         if has_range and self.value_range is not None:
             low, high = self.value_range
@@ -161,18 +171,10 @@ def is_deep(image: Image.Image) -> bool:
     return image.mode.startswith("I") or image.mode == "F"
 
 
-def cut_to_bytes(values: np.ndarray) -> np.ndarray:
-    """What becomes of deep pixels when the weights record no range. Stored runs depend on this rule."""
-    white = 65535 if values.dtype.kind != "f" else 1 if values.max() <= 1 else 255
-    return np.nan_to_num(values.astype(np.float32) * (255 / white)).round().clip(0, 255).astype(np.uint8)
-
-
 def with_channels(image: Image.Image, channels: int) -> Image.Image:
-    """8-bit grey or RGB, with anything transparent laid on white."""
+    """Converts an 8-bit image to grey or RGB, with anything transparent laid on white."""
     if channels not in (1, 3):
         raise InputError(f"a PIL image has 1 or 3 channels. For in_chans={channels}, give an array.")
-    if is_deep(image):  # Pillow's own conversion cuts these off at 255
-        image = Image.fromarray(cut_to_bytes(np.asarray(image)))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     mode = "L" if channels == 1 else "RGB"

@@ -58,8 +58,14 @@ class Selection:
         return table[0][self.patches]
 
 
-def resized_positions(positions: Tensor, old: tuple[int, ...], new: tuple[int, ...], antialias: bool = True) -> Tensor:
-    """[1, tokens, width] for another grid of patches, in at least fp32. Those of prefix tokens stay as they are."""
+def resized_positions(
+    positions: Tensor, old: tuple[int, ...], new: tuple[int, ...], antialias: bool = True, offset: float = 0.0
+) -> Tensor:
+    """Resizes [1, tokens, width] to another grid of patches, in at least fp32. Prefix tokens keep their positions.
+
+    With an `offset` it follows DINOv2's own code, which adds that to each side for its scale factor and does not
+    antialias.
+    """
     (old_steps, *old_plane), (steps, *plane) = old, new
     rows, positions = (
         positions.shape[1] - math.prod(old),
@@ -68,7 +74,10 @@ def resized_positions(positions: Tensor, old: tuple[int, ...], new: tuple[int, .
     if not positions.shape[2]:  # a column without any of the width
         return positions.reshape(1, rows + math.prod(new), 0)
     planes = positions[0, rows:].unflatten(0, (old_steps, -1))  # [time steps, patches, width]
-    if plane != old_plane:
+    if plane != old_plane and offset:
+        scale = [(side + offset) / old_side for side, old_side in zip(plane, old_plane, strict=True)]
+        planes = F.interpolate(planes.mT.unflatten(2, old_plane), scale_factor=scale, mode="bicubic").flatten(2).mT
+    elif plane != old_plane:
         planes = torch.cat(
             [resample_abs_pos_embed(one[None], plane, old_plane, 0, antialias=antialias) for one in planes]
         )

@@ -113,6 +113,9 @@ class VisionTransformer2D(PartitionedLayer):
             pos_embed=spec.pos_embed,
             no_embed_class=spec.no_embed_class,
             patch_grid=spec.tokens.patch_grid,
+            mask_token=spec.mask_token,
+            interpolate_antialias=spec.interpolate_antialias,
+            interpolate_offset=spec.interpolate_offset,
         )
         self.rope = _rotary(spec)
         self.norm_pre = norm_if(spec.pre_norm)

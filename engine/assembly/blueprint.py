@@ -14,7 +14,16 @@ from ...models.layers import Lora
 from ...models.parallel import World, check_token_split, process_count, replica_count
 from ...models.preprocessing import Preprocessing
 from ...models.registry import outline
-from ...models.weights import Weights, WeightsSource, arguments_for, find, open_weights, recorded_with, require_settled
+from ...models.weights import (
+    Weights,
+    WeightsSource,
+    arguments_for,
+    find,
+    open_weights,
+    recorded_with,
+    require_preprocessing,
+    require_settled,
+)
 from ..config import Config
 from ..data import CLASS_COUNTS
 from ..messages import log
@@ -125,6 +134,8 @@ class Blueprint:
         """It follows the config, then what was measured, then the weights, then the data set."""
         data = self.config.data
         of_weights = None if self.weights is None else self.weights.preprocessing
+        if self.weights is not None and "mean" not in self.measured and not (data.mean and data.std):
+            require_preprocessing(self.weights)
         usual = replace(of_weights or of_data or Preprocessing(), **self.measured)
         given = {name: getattr(data, name) for name in ("mean", "std", "crop_pct", "interpolation", "value_range")}
         if (span := data.value_range or usual.value_range) and not all(0 <= mean <= 1 for mean in data.mean):
@@ -186,7 +197,9 @@ def _variant_of(weights: Weights, strict: bool) -> dict[str, Any]:
 
 
 def _is_clip(weights: Weights | None) -> bool:
-    return weights is not None and bool(weights.facts.get("projection_dim")) and not weights.facts["num_classes"]
+    if weights is None or not weights.has_text_tower:
+        return False
+    return bool(weights.facts.get("projection_dim")) and not weights.facts["num_classes"]
 
 
 def _heads(config: Config) -> int | None:

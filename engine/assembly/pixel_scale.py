@@ -1,6 +1,6 @@
 """The one scale on which a run reads all of its deep pixels."""
 
-from dataclasses import replace
+from dataclasses import asdict, replace
 from typing import Any
 
 from ...models import InputError
@@ -14,10 +14,8 @@ _LEAST_OVERLAP = 0.5  # of two ranges, as a share of their union
 
 
 def with_stored_scale(blueprint: Blueprint, stored: Preprocessing | None) -> Blueprint:
-    """For a run that is resumed. One that was begun without a range goes on without."""
-    if stored is None or stored.value_range is None:
-        return replace(blueprint, measured={"value_range": None})
-    return replace(blueprint, measured={"value_range": stored.value_range, "mean": stored.mean, "std": stored.std})
+    """Gives a resumed run the preprocessing that it recorded."""
+    return replace(blueprint, measured={} if stored is None else asdict(stored))
 
 
 def with_measured_scale(blueprint: Blueprint, splits: Splits, world: World) -> tuple[Blueprint, list[str]]:
@@ -26,16 +24,18 @@ def with_measured_scale(blueprint: Blueprint, splits: Splits, world: World) -> t
     for key, values in (("mean", data.mean), ("std", data.std)):
         if len(values) not in (0, 1, 3, spec.in_chans):
             raise InputError(f"data.{key} has {len(values)} values, and the model takes {spec.in_chans} channels")
-    # A volume with statistics of the user's own has always been read on the scale that these are for.
-    has_own_scale = bool(spec.num_frames and (data.mean or data.std) and data.value_range is None)
-    found = survey(splits.train, spec, data, world) if data.source in _SOURCES_OF_FILES and not has_own_scale else None
+    found = survey(splits.train, spec, data, world) if data.source in _SOURCES_OF_FILES else None
     if found is None:
-        notes = (
-            ["data.value_range is for deep pixels, and those that were read have 8 bits"] if data.value_range else []
-        )
-        if not has_own_scale and not data.value_range and any(mean > 1 for mean in data.mean):
-            notes.append("data.mean and data.std should be on the scale of 0 to 1, and not of 0 to 255")
-        return replace(blueprint, measured={"value_range": None}), notes
+        if not data.value_range and any(mean > 1 for mean in data.mean):
+            raise InputError(
+                "data.mean and data.std are on the scale of 0 to 1. For 8-bit pixels, set "
+                f"data.mean={[round(mean / 255, 4) for mean in data.mean]} and "
+                f"data.std={[round(std / 255, 4) for std in data.std]}."
+            )
+        notes = []
+        if data.value_range:
+            notes.append("data.value_range is for deep pixels, and those that were read have 8 bits")
+        return replace(blueprint, measured={"value_range": None, "type_range": False}), notes
 
     of_weights = blueprint.weights.preprocessing if blueprint.weights else None
     if data.value_range is not None:
@@ -44,7 +44,7 @@ def with_measured_scale(blueprint: Blueprint, splits: Splits, world: World) -> t
         span, reason = found.value_range(), f"measured on {found.files} training samples (see data.value_range)"
         if of_weights and of_weights.value_range and _overlap(span, of_weights.value_range) >= _LEAST_OVERLAP:
             span, reason = of_weights.value_range, "that of the weights"
-    measured: dict[str, Any] = {"value_range": span}
+    measured: dict[str, Any] = {"value_range": span, "type_range": False}
     is_rescaled = of_weights is not None and of_weights.value_range not in (None, span)
     if of_weights is None or is_rescaled or len(of_weights.mean) != spec.in_chans:
         measured["mean"], measured["std"] = found.mean_and_std(span)

@@ -185,6 +185,9 @@ def _opened(options: Namespace) -> tuple[Weights, dict[str, Any]]:
     config = load_config(None, options.set, {"model": {"weights": _source(options), "ema": options.ema}})
     weights = open_config_weights(config)
     assert weights is not None
+    if config.data.mean and config.data.std:
+        channels = (weights.facts | config.model.overrides).get("in_chans", 3)
+        weights.preprocessing = Blueprint(config, None, {}, weights).preprocessing(None, channels)
     return weights, config.model.overrides
 
 

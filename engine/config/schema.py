@@ -54,7 +54,7 @@ class ModelConfig(_ArchitectureKeys):
     ema: bool = False
     prefix: Text | None = None
     base: Text | None = None
-    class_order: Annotated[Literal["data", "timm", "torchvision"], AnyCase] = "data"
+    class_order: Annotated[Literal["data", "listed", "timm", "torchvision"], AnyCase] = "data"
     bf16_weights: Texts = []
     templates: Texts = []
     arguments: dict[str, Any] = {}

@@ -11,7 +11,7 @@ from PIL import Image
 from torch import Tensor
 
 from ...models.errors import InputError
-from ...models.preprocessing import Preprocessing, cut_to_bytes, is_deep, upright, with_channels
+from ...models.preprocessing import Preprocessing, is_deep, upright, with_channels
 from .files import DamagedSample, File, as_file
 from .images import Box, Size, header_of, reading, upright_size
 from .jpeg import jpeg_region
@@ -37,7 +37,7 @@ def possible_sizes(file: File, max_pixels: int) -> list[Size]:
 
 @dataclass(frozen=True)
 class Decoder:
-    """With `as_bytes`, every picture is a PIL image, and deep pixels are cut to 8 bits."""
+    """With `as_bytes`, every picture is a PIL image. That is for a preprocessing that refuses deep pixels."""
 
     channels: int
     preprocessing: Preprocessing
@@ -57,7 +57,10 @@ class Decoder:
                     if region is not None and image.format in ("JPEG", "MPO"):
                         return self._picture(self._of_image(jpeg_region(image, stream, *region)))
                     pixels = self._of_image(upright(image))
-            return _cropped(self._picture(pixels), region)
+            if isinstance(pixels, Image.Image):
+                return _cropped(self._picture(pixels), region)
+        # Outside `reading`, which would take a refusal of deep pixels for damage, and let it be skipped.
+        return _cropped(self._picture(pixels), region)
 
     def size(self, item: Any) -> Size:
         """Of a file, from its header."""
@@ -89,12 +92,8 @@ class Decoder:
     def _raster(self, stream: IO[bytes]) -> Raster | None:
         """None if Pillow is to read it."""
         raster = raster_in(stream)
-        if raster is None or not raster.is_for_viewers or self.channels not in (1, 3):
+        if raster is None or not raster.is_for_viewers or raster.is_deep or self.channels not in (1, 3):
             return raster
-        if raster.is_deep and not self.as_bytes:
-            return raster
-        if raster.is_deep:
-            _warn_of_cutting()
         stream.seek(0)
         return None
 
@@ -117,20 +116,18 @@ class Decoder:
             raise DamagedSample(f"a sample of the Dataset cannot be used: {error}") from None
 
     def _of_image(self, image: Image.Image) -> Image.Image | np.ndarray:
-        if self.channels in (1, 3) and (self.as_bytes or not is_deep(image)):
+        if self.channels in (1, 3) and not is_deep(image):
             return image
         return Raster.of(np.asarray(image), 2).read(self.channels, self.max_pixels)
 
     def _picture(self, pixels: Image.Image | np.ndarray) -> Picture:
         if isinstance(pixels, np.ndarray):
-            if self.channels not in (1, 3) or not (self.as_bytes or pixels.dtype == np.uint8):
+            is_8_bit = pixels.dtype == np.uint8 or (pixels.dtype == np.bool_ and self.as_bytes)
+            if self.channels not in (1, 3) or not is_8_bit:
                 _warn_if_off_the_scale(pixels, self.preprocessing.value_range)
                 return self.preprocessing.scaled(pixels)
             if pixels.dtype == np.bool_:
                 pixels = pixels * np.uint8(255)
-            elif pixels.dtype != np.uint8:
-                _warn_of_cutting()
-                pixels = cut_to_bytes(pixels)
             pixels = Image.fromarray(pixels[..., 0] if self.channels == 1 else np.ascontiguousarray(pixels))
         return with_channels(pixels, self.channels)
 
@@ -154,11 +151,3 @@ def _warn_if_off_the_scale(pixels: np.ndarray, value_range: Sequence[float] | No
             "as blank. See data.value_range.",
             stacklevel=1,
         )
-
-
-def _warn_of_cutting() -> None:
-    warnings.warn(
-        "some images have more than 8 bits, and are cut to 8, since this model records no range for their values. "
-        "See data.value_range.",
-        stacklevel=1,
-    )

@@ -12,7 +12,7 @@ from torchvision import transforms
 
 from ...models.architecture import Architecture
 from ...models.errors import InputError
-from ...models.preprocessing import Preprocessing, with_channels
+from ...models.preprocessing import Preprocessing, is_deep, with_channels
 from ..config import AugmentConfig, DataConfig
 from .augmenting import Turn, colour_steps
 from .clips import ClipReader
@@ -82,7 +82,7 @@ class Transform:
         if self._clips is None:
             return self._decoder.decode(item, region)
         if isinstance(item, Image.Image):  # a still clip
-            item = np.asarray(with_channels(item, self._model.in_chans))[None]
+            item = np.asarray(item if is_deep(item) else with_channels(item, self._model.in_chans))[None]
         clip = self._clips.read(item.permute(1, 2, 3, 0).numpy() if isinstance(item, Tensor) else as_file(item))
         return vision.crop(clip, *region[0]((clip.shape[2], clip.shape[3]))) if region else clip
 
@@ -109,4 +109,4 @@ def as_input(picture: Picture, preprocessing: Preprocessing, as_bytes: bool) -> 
 
 def can_travel_as_bytes(model: Architecture, preprocessing: Preprocessing, training: bool) -> bool:
     is_resized_as_floats = bool(model.num_frames) or (preprocessing.style == "transformers_float" and not training)
-    return preprocessing.value_range is None and model.in_chans in (1, 3) and not is_resized_as_floats
+    return not preprocessing.takes_deep_pixels and model.in_chans in (1, 3) and not is_resized_as_floats

@@ -64,7 +64,7 @@ def _with_own_head(blueprint: Blueprint, world: World, task: Task) -> tuple[Netw
     if task.labels == "class" and weights.facts["num_classes"] == 1 and not weights.beside:
         if len(names) != 2:
             raise InputError(f"the model has one logit, which tells two classes apart, and the data has {len(names)}")
-        weights, note = as_two_classes(weights, names)
+        weights, note = as_two_classes(weights, names, config.model.class_order)
         blueprint, notes = replace(blueprint, weights=weights).with_classes(2), [*notes, note]
     if task.labels in ("class", "tags", "numbers") and not (blueprint.makes_head_from_text and weights.task is None):
         matching = match_classes(names, weights, config.model.class_order)

@@ -29,11 +29,12 @@ class EarlierRun:
         earlier, described = manifest["config"]["model"], manifest["description"]
         names = ["global_pool"] if config.model.name else ["global_pool", "img_size"]
         has_same_weights = config.model.weights is not None and earlier.get("weights") == config.model.weights
-        taken = [name for name in names if has_same_weights and name not in earlier]
+        taken = [name for name in [*names, "num_heads", "norm_eps"] if has_same_weights and name not in earlier]
+        taken += ["act_layer", "no_embed_class", "mask_token", "interpolate_antialias", "interpolate_offset"]
         stored = described.get("preprocessing")
         return cls(
             {name: described["architecture"].get(name, getattr(Architecture, name)) for name in taken},
-            stored and Preprocessing(stored["mean"], stored["std"], value_range=stored.get("value_range")),
+            stored and Preprocessing(**stored),
             "split_rules" not in manifest["facts"],
             earlier,
         )

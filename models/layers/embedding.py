@@ -88,6 +88,9 @@ class ViTTokenFuser2D(PartitionedLayer):
         pos_embed: str = "learn",
         no_embed_class: bool = False,
         patch_grid: tuple[int, int, int] | None = None,
+        mask_token: bool = False,
+        interpolate_antialias: bool = True,
+        interpolate_offset: float = 0.0,
     ) -> None:
         super().__init__(grid)
         counts = {"cls_token": int(class_token), "reg_token": reg_tokens}
@@ -97,7 +100,12 @@ class ViTTokenFuser2D(PartitionedLayer):
         if pos_embed == "learn":
             positions = num_patches if no_embed_class else num_patches + sum(counts.values())
             self.declare("pos_embed", Declaration(Layout.along_width(1, positions, embed_dim), Init("normal", 0.02)))
+        if mask_token:  # no pass reads it; it is carried along for masked pretraining elsewhere
+            self.declare("mask_token", Declaration(Layout.along_width(1, embed_dim)))
+            self.get_parameter("mask_token").requires_grad_(False)
         self.patch_grid = patch_grid  # that the positions are for
+        self.interpolate_antialias = interpolate_antialias
+        self.interpolate_offset = interpolate_offset
         self.pos_drop = Dropout2D(drop_rate, grid=grid)
 
     def forward(self, patches: Tensor, place: Place | None = None, selection: Selection | None = None) -> Tensor:
@@ -122,5 +130,7 @@ class ViTTokenFuser2D(PartitionedLayer):
             return positions
         positions = positions[None]
         if self.patch_grid is not None and self.patch_grid != selection.layout.patch_grid:
-            positions = resized_positions(positions, self.patch_grid, selection.layout.patch_grid).to(positions.dtype)
+            grids = (self.patch_grid, selection.layout.patch_grid)
+            resized = resized_positions(positions, *grids, self.interpolate_antialias, self.interpolate_offset)
+            positions = resized.to(positions.dtype)
         return selection.of_patches(positions) if self.no_embed_class else selection.of(positions)

@@ -8,7 +8,7 @@ from .exporting import export, save_weights
 from .formats import timm_model, timm_names
 from .inspection import describe
 from .loading import LoadReport, full_state_dict, load_model, load_opened, load_weights
-from .opening import arguments_for, open_weights, recorded_with, require_settled
+from .opening import arguments_for, open_weights, recorded_with, require_preprocessing, require_settled
 from .quantizing import dequantize, quantize
 from .sources import WeightsSource, best_checkpoint, find
 from .text_head import DEFAULT_TEMPLATES, load_text_head
@@ -39,6 +39,7 @@ __all__ = [
     "open_weights",
     "quantize",
     "recorded_with",
+    "require_preprocessing",
     "require_same_base",
     "require_settled",
     "save_weights",

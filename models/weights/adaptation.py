@@ -21,7 +21,8 @@ HEAD = ("head.weight", "head.bias")
 class Fitted:
     tensors: dict[str, LazyTensor]
     changes: dict[str, str] = field(default_factory=dict)  # what was done, by tensor
-    left_out: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)  # the head's tensors, if it is not kept
+    unused: list[str] = field(default_factory=list)  # others that the model has no use for
 
 
 def refuse_other_architecture(weights: Weights, model: Architecture, strict: bool) -> None:
@@ -54,7 +55,18 @@ def fit(weights: Weights, model: Architecture) -> Fitted:
     if "pos_embed" in tensors and weights.position_grid and (change := fit_positions(tensors, weights, model)):
         fitted.changes["pos_embed"] = change
     _fit_head(fitted, model, facts["num_classes"])
+    _fit_mask_token(fitted, model)
     return fitted
+
+
+def _fit_mask_token(fitted: Fitted, model: Architecture) -> None:
+    """No output depends on it, so either side may lack it."""
+    if model.mask_token and "mask_token" not in fitted.tensors:
+        fitted.tensors["mask_token"] = LazyTensor.zeros(1, model.embed_dim)
+        fitted.changes["mask_token"] = "zeros (the weights have none)"
+    elif not model.mask_token and "mask_token" in fitted.tensors:
+        del fitted.tensors["mask_token"]
+        fitted.unused.append("mask_token")
 
 
 def _fit_head(fitted: Fitted, model: Architecture, classes: int) -> None:

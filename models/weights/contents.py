@@ -58,6 +58,16 @@ class Source:
     as_saved: dict[str, LazyTensor] = field(default_factory=dict)  # `tensors` with their prefixes still on
     location: str | None = None  # by which it can be opened again from anywhere
     around: dict[str, LazyTensor] = field(default_factory=dict)  # of the module that holds the ViT
+    open_clip_config: dict[str, Any] = field(default_factory=dict)
+    has_peft_adapter: bool = False  # in the folder that was named; `tensors` are its base alone
+
+    def require_width(self, stated: int, of_tensors: int, settings_file: str) -> None:
+        """Refuses a settings file that is for a model of another width."""
+        if stated != of_tensors:
+            raise InputError(
+                f"{self.origin} has a width of {of_tensors}, and the {settings_file} beside it describes a model of "
+                f"{stated}. Move the weights to a folder of their own."
+            )
 
 
 @dataclass(frozen=True)
@@ -83,7 +93,6 @@ class Weights:
     unused: list[str] = field(default_factory=list)  # keys that the format is known not to need
     notes: list[str] = field(default_factory=list)
     position_grid: tuple[int, int, int] | None = None
-    antialias_positions: bool = True
     dtypes: list[str] = field(default_factory=list)
     origin: str = ""
     task: dict[str, Any] | None = None  # as in `Description`
@@ -92,7 +101,7 @@ class Weights:
     assumed: dict[str, Any] = field(
         default_factory=dict
     )  # fields that it leaves open, as such models usually have them
-    unsettled: dict[str, str] = field(default_factory=dict)  # fields that cannot even be assumed, each with the reason
+    unsettled: dict[str, str] = field(default_factory=dict)  # fields that the user must set, each with the choices
     obstacles: list[str] = field(default_factory=list)  # what the keys show and vit2d's models lack
     lost_head: str | None = None  # why a head that the source has is not among the tensors
     has_text_tower: bool = False

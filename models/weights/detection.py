@@ -22,11 +22,6 @@ _OBSTACLES = {
 }
 
 
-def usual_heads(width: int) -> int | None:
-    """The number of heads that published ViTs of this width have."""
-    return {1152: 16, 1280: 16, 1408: 16, 1664: 16, 4096: 32}.get(width) or (width // 64 if width % 64 == 0 else None)
-
-
 def is_gated(shapes: Shapes) -> bool:
     fc1, fc2 = shapes.get("blocks.0.mlp.fc1.weight"), shapes.get("blocks.0.mlp.fc2.weight")
     return fc1 is not None and fc2 is not None and fc1[0] == 2 * fc2[-1]
@@ -57,12 +52,20 @@ def complete(weights: Weights) -> None:
             f"it {reason}, so it probably has rotary positions, which leave no key. Load its timm name or folder, "
             "or set model.rope_type and the other rope keys"
         )
+    elif facts["pre_norm"] and not is_gated(shapes):
+        weights.assumed["norm_eps"] = 1e-5
+        if "act_layer" not in facts:
+            weights.unsettled["act_layer"] = (
+                "it has the keys of CLIP. Set model.act_layer=quick_gelu for OpenAI's, MetaCLIP's and DFN's weights, "
+                "or model.act_layer=gelu for LAION's and DataComp's"
+            )
 
 
 def _of_embedding(shapes: Shapes, origin: str) -> dict[str, Any]:
     seen: dict[str, Any] = {
         "class_token": "cls_token" in shapes,
         "reg_tokens": shapes.get("reg_token", (1, 0))[1],
+        "mask_token": "mask_token" in shapes,
         "pos_embed": "learn" if "pos_embed" in shapes else "none",
         "pre_norm": "norm_pre.weight" in shapes,
         "embed_norm_layer": _kind_of_norm(shapes, "patch_embed.norm") or "none",

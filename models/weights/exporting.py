@@ -23,7 +23,7 @@ from .bases import require_unchanged_bases
 from .contents import Description, Weights
 from .formats import WRITERS, base_of_adapters
 from .loading import check_fit, timm_slots
-from .opening import arguments_for, require_vit
+from .opening import arguments_for, require_preprocessing, require_vit
 from .units import gives_numbers, in_own_units
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -51,8 +51,7 @@ def export(
     outline = VisionTransformer2D(grid=Grid(device="meta"), **arguments)
     spec = outline.architecture
     notes = list(weights.notes)
-    if weights.preprocessing is None:
-        notes.append("the weights record no preprocessing, so the export states ImageNet's")
+    require_preprocessing(weights)
     preprocessing = (weights.preprocessing or Preprocessing()).for_channels(spec.in_chans)
     if preprocessing.value_range is not None and target != "vit2d":
         low, high = preprocessing.value_range

@@ -19,6 +19,7 @@ from .bases import require_unchanged_bases
 from .contents import LazyTensor, Source, Weights, dtype_name
 from .formats import timm_names
 from .opening import arguments_for, convert, open_weights, refuse_obstacles, require_vit, with_base
+from .positions import adopt_interpolation
 from .sources import WeightsSource, locate
 from .units import in_own_units
 
@@ -78,6 +79,7 @@ def load_weights(
     heads = next((m.dim // m.head_dim for m in model.modules() if isinstance(m, ViTSelfAttention2D)), None)
     found = locate(source, ema)
     weights = _under_own_names(model, found) or in_own_units(with_base(convert(found, heads, prefix), base))
+    adopt_interpolation(model, weights)
     return load_opened(model, weights, strict=strict, quiet=quiet)
 
 
@@ -160,7 +162,7 @@ def load_opened(model: nn.Module, weights: Weights, *, strict: bool = True, quie
         loaded=[name for name in shapes if name in fitted.tensors and name not in fitted.changes],
         adapted=fitted.changes,
         missing=missing,
-        unused=[*weights.unused, *unexplained, *dropped, *weights.beside],
+        unused=[*weights.unused, *unexplained, *dropped, *fitted.unused, *weights.beside],
         preprocessing=preprocessing,
         class_names=weights.class_names if head_kept else None,
         notes=weights.notes + _adopt_eps(model, weights.facts.get("norm_eps")),

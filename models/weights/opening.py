@@ -2,17 +2,19 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 from ..architecture import Architecture
 from ..errors import InputError, some_of
 from .bases import put_on_base
-from .contents import Source, Weights, dtype_name
-from .detection import complete, usual_heads
+from .contents import Description, Source, Weights, dtype_name
+from .detection import complete
 from .formats import READERS
 from .formats.own import own_description, set_backbone_apart
 from .heads import settle_head
 from .positions import find_position_grid
+from .published import NORMALISATIONS, published_heads
 from .scales import fold_scales
 from .sources import WeightsSource, find_vit, locate
 
@@ -44,7 +46,9 @@ def with_base(weights: Weights, moved_to: WeightsSource | None, depth: int = 0) 
     base, heads = weights.base, weights.facts["num_heads"]
 
     def open_at(source: WeightsSource) -> Weights:
-        return convert(locate(source, base.ema), heads, base.prefix)
+        # The fingerprint settles what the base is, whatever else its folder holds.
+        found = replace(locate(source, base.ema), has_peft_adapter=False)
+        return convert(found, heads, None if "vit2d" in found.header else base.prefix)
 
     try:
         opened = open_at(base.location if moved_to is None else moved_to)
@@ -64,8 +68,15 @@ def with_base(weights: Weights, moved_to: WeightsSource | None, depth: int = 0) 
 
 def convert(found: Source, num_heads: int | None, prefix: str | None = None) -> Weights:
     found.num_heads, as_saved = num_heads, dict(found.tensors)
+    if found.has_peft_adapter:
+        raise InputError(
+            f"{found.folder} holds a model and PEFT's adapter for it. For the adapted model, save it after "
+            f"merge_and_unload() and name that. For the base alone, name its weights file in place of the folder."
+        )
     try:
         own = own_description(found)
+        if own is not None and prefix is not None:
+            _require_own_prefix(found, own, prefix)
         beside = set_backbone_apart(found, own)
         elsewhere, notes = ([], []) if own else find_vit(found, prefix)
         dtypes = sorted({dtype_name(tensor.dtype) for tensor in (found.tensors or as_saved).values()})
@@ -77,6 +88,7 @@ def convert(found: Source, num_heads: int | None, prefix: str | None = None) -> 
         if own is None:
             settle_head(weights, found.around)
             complete(weights)
+            _check_config(found, weights)
     except InputError:
         raise
     except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
@@ -90,6 +102,26 @@ def convert(found: Source, num_heads: int | None, prefix: str | None = None) -> 
     if len(weights.class_names or []) != weights.facts["num_classes"] and not weights.beside:
         weights.class_names = None
     return weights
+
+
+def _require_own_prefix(found: Source, own: Description, prefix: str) -> None:
+    """vit2d's files describe one ViT, so no other can be chosen."""
+    recorded = (own.backbone_prefix or "").removesuffix(".")
+    if prefix.removesuffix(".") != recorded:
+        raise InputError(
+            f"model.prefix is '{prefix}', and {found.origin} was written by vit2d, which records where its ViT is. "
+            "Set model.prefix=null."
+        )
+
+
+def _check_config(found: Source, weights: Weights) -> None:
+    """Refuses a config.json of transformers that is for another model. Its heads count under any spelling of keys."""
+    config = found.config.get("vision_config") or found.config
+    if "hidden_size" not in config or "embed_dim" not in weights.facts or weights.format == "open_clip":
+        return
+    found.require_width(config["hidden_size"], weights.facts["embed_dim"], "config.json")
+    if "num_attention_heads" in config:
+        weights.facts.setdefault("num_heads", config["num_attention_heads"])
 
 
 def _not_known(found: Source) -> str:
@@ -115,8 +147,19 @@ def refuse_obstacles(weights: Weights) -> None:
 
 def require_settled(weights: Weights, given: Mapping[str, Any]) -> None:
     for name, reason in weights.unsettled.items():
-        if name not in given and "pos_embed" not in given:
+        if name not in given and not (name == "rope_type" and "pos_embed" in given):
             raise InputError(f"{weights.origin} does not record its {name}: {reason}.")
+
+
+def require_preprocessing(weights: Weights) -> None:
+    """Refuses weights that do not tell how their pixels were normalised."""
+    if weights.preprocessing is None:
+        choices = [
+            f"  {users}: --set 'data.mean={mean}' --set 'data.std={std}'"
+            for users, (mean, std) in NORMALISATIONS.items()
+        ]
+        reason = f"{weights.origin} does not record how to normalise pixels, and published models differ. Set one:"
+        raise InputError("\n".join([reason, *choices]))
 
 
 def arguments_for(weights: Weights, overrides: Mapping[str, Any], strict: bool = True) -> dict[str, Any]:
@@ -131,11 +174,8 @@ def arguments_for(weights: Weights, overrides: Mapping[str, Any], strict: bool =
         if needed not in arguments:
             raise InputError(f"{weights.origin} does not show its {needed}: set model.{needed}")
     if "num_heads" not in arguments:
-        arguments["num_heads"] = heads = usual_heads(arguments["embed_dim"])
-        if heads is None:
-            raise InputError(f"{weights.origin} does not record its number of heads: set model.num_heads")
-        weights.notes.append(f"the file does not record its number of heads: {heads} assumed (model.num_heads)")
-    # These leave no key, and published models differ in them.
+        arguments["num_heads"] = heads = _settled_heads(weights)
+        weights.notes.append(f"it does not record its number of heads: published models with its keys have {heads}")
     open_fields = dict.fromkeys([*weights.assumed, "act_layer", "norm_eps", "rope_type"])
     assumed = [
         f"{name}={arguments.get(name, getattr(Architecture, name))}"
@@ -145,3 +185,15 @@ def arguments_for(weights: Weights, overrides: Mapping[str, Any], strict: bool =
     if assumed:
         weights.notes.append(f"not recorded, and assumed unless the model section sets them: {', '.join(assumed)}")
     return arguments
+
+
+def _settled_heads(weights: Weights) -> int:
+    """Returns the number of heads, if all published models with these keys agree on it."""
+    choices = published_heads(weights.facts) if "embed_dim" in weights.facts else []
+    if len(choices) == 1:
+        return choices[0]
+    start = f"{weights.origin} does not record its number of heads"
+    if not choices:
+        raise InputError(f"{start}: set model.num_heads")
+    lines = " or ".join(f"model.num_heads={heads}" for heads in choices)
+    raise InputError(f"{start}, and published models with its keys differ: set {lines}")

@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..architecture import Architecture
 from ..tokens import resized_positions
+from ..vit import VisionTransformer2D
 from .contents import LazyTensor, Weights
 
 _PREFIX_TOKENS = ("cls_token", "reg_token")
@@ -69,11 +71,23 @@ def fit_positions(tensors: dict[str, LazyTensor], weights: Weights, model: Archi
         rows = 0
     if old == new:
         return None
-    resize = partial(resized_positions, old=old, new=new, antialias=weights.antialias_positions)
+    antialias = model.interpolate_antialias and weights.facts.get("interpolate_antialias", True)
+    resize = partial(resized_positions, old=old, new=new, antialias=antialias, offset=model.interpolate_offset)
     tensors["pos_embed"] = tensors["pos_embed"].then(resize, (1, rows + math.prod(new), tensors["pos_embed"].shape[2]))
     is_video = max(old[0], new[0]) > 1
     before, after = ("x".join(map(str, grid if is_video else grid[1:])) for grid in (old, new))
     return f"positions resized from {before} to {after}"
+
+
+def adopt_interpolation(model: nn.Module, weights: Weights) -> None:
+    """Makes a ViT that was built without knowing the weights resize positions as their own library does."""
+    if not isinstance(model, VisionTransformer2D):
+        return
+    for name in ("interpolate_antialias", "interpolate_offset"):
+        default = getattr(Architecture, name)
+        if getattr(model.architecture, name) == default and name in weights.facts:
+            model.architecture = replace(model.architecture, **{name: weights.facts[name]})
+            setattr(model.token_fuser, name, weights.facts[name])
 
 
 def _prefix_tokens(tensors: dict[str, LazyTensor]) -> int:

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from ...errors import InputError
 from ..contents import LazyTensor, Source, Weights
-from ..detection import usual_heads
 from .renaming import rename
 
+_HEAD_WIDTH = 64  # in all of its named models
 _TABLE = {
     "token_fuser.cls_token": "cls_token",
     "token_fuser.pos_embed": "pos_embed",
@@ -43,7 +43,9 @@ def from_colossalai(source: Source) -> Weights | None:
     width = weights.tensors["cls_token"].shape[-1]
     if weights.tensors["blocks.0.attn.proj.weight"].shape != (width, width):
         raise InputError(f"{source.origin}: the files are not the {side * side} ranks of a 2D grid")
-    heads = source.num_heads or usual_heads(width) or 1
+    if width % _HEAD_WIDTH == 0:
+        weights.assumed["num_heads"] = width // _HEAD_WIDTH
+    heads = source.num_heads or weights.assumed.get("num_heads", 1)
 
     def by_part(rows: Tensor) -> Tensor:
         return rows.unflatten(0, (heads, 3, -1)).transpose(0, 1).flatten(0, 2)

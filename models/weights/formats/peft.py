@@ -19,6 +19,11 @@ def to_peft(description: Description) -> Export:
     if spec.lora is None:
         raise InputError("these weights have no adapters for PEFT: they were not trained with model.lora")
     to_timm(description)  # refuses a model that timm cannot build
+    if is_eva(spec) and spec.qkv_fused and spec.qkv_bias and not spec.key_bias and "qkv" in spec.lora.targets:
+        raise InputError(
+            "timm's Eva reads qkv's weight without calling that layer, so PEFT's adapter would have no effect there. "
+            "Export the merged model with --format timm, or train with model.lora.targets=[proj,fc1,fc2]."
+        )
     layers = [rf"{_BRANCHES[target]}\.{part}" for target in spec.lora.targets for part in matrices_of(spec, target)]
     config = {
         "peft_type": "LORA",
@@ -29,14 +34,9 @@ def to_peft(description: Description) -> Export:
         "modules_to_save": ["head"] if spec.num_classes else None,
         "inference_mode": True,
     }
-    notes = []
-    if is_eva(spec) and spec.qkv_fused and spec.qkv_bias and not spec.key_bias and "qkv" in spec.lora.targets:
-        notes.append(
-            "timm's Eva reads qkv's weight without calling that layer, so call PEFT's merge_and_unload() first"
-        )
     return Export(
         {"adapter_config.json": config},
-        notes,
+        [],
         partial(_peft_names, spec),
         is_described=False,
         file_name="adapter_model.safetensors",
@@ -58,9 +58,13 @@ def base_of_adapters(weights: Weights, spec: Architecture) -> tuple[Base | None,
         values["fc_norm"] = spec.normalises_after_pooling
     if "num_heads" not in opened.facts:
         values["num_heads"] = spec.num_heads
+    values |= {name: getattr(spec, name) for name in opened.unsettled}
     words = ["vit2d", "export", weights.base.location, "FOLDER"]
     for name, value in values.items():
         words += ["--set", f"model.{name}={list(value) if isinstance(value, tuple) else value}"]
+    if opened.preprocessing is None and weights.preprocessing is not None:
+        words += ["--set", f"data.mean={list(weights.preprocessing.mean)}"]
+        words += ["--set", f"data.std={list(weights.preprocessing.std)}"]
     notes = [f"the adapters fit timm's model, with num_classes={spec.num_classes}, of: {shlex.join(words)}"]
     if weights.base.bf16_weights or weights.unrounded:
         notes.append("the body was rounded in training, so on the exact one the logits differ a little")

@@ -7,10 +7,11 @@ from ..contents import Source
 from .files import AVERAGED
 
 _TRAINING_WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
-# A key that every ViT has once, as timm, torchvision and transformers spell it. The second serves for part of a model.
+# A key that every ViT has once, as timm, torchvision and transformers spell it. The second serves for part of a model,
+# and for open_clip.
 _LANDMARKS = (
     re.compile(r"(|.*\.)(patch_embed\.proj|conv_proj|embeddings\.patch_embeddings?(\.projection)?)\.weight"),
-    re.compile(r"(|.*\.)(blocks\.0\.attn\.qkv\.weight|patch_embed\.backbone\..*)"),
+    re.compile(r"(|.*\.)(blocks\.0\.attn\.qkv\.weight|patch_embed\.backbone\..*|class_embedding)"),
 )
 # What transformers keeps beside its ViT.
 _BELONGING = re.compile(r"(classifier|visual_projection)\.|decoder\.(decoder_|mask_token)|logit_(scale|bias)$")

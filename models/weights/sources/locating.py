@@ -28,11 +28,14 @@ class Found:
 
 
 WeightsSource = Mapping[str, Any] | str | os.PathLike[str] | Found
+# In the order in which transformers and open_clip look for them.
 _USUAL_NAMES = (
-    "model.safetensors.index.json",
     "model.safetensors",
-    "pytorch_model.bin.index.json",
+    "model.safetensors.index.json",
     "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+    "open_clip_model.safetensors",
+    "open_clip_pytorch_model.bin",
 )
 
 
@@ -71,6 +74,7 @@ def best_checkpoint(run: str | os.PathLike[str]) -> Path:
 
 
 def _open_path(path: Path, ema: bool) -> Source:
+    has_adapter = (path / "adapter_config.json").is_file()
     if path.is_dir():
         if (path / MANIFEST).exists() or (path / METADATA).exists():
             return Checkpoint.open(path).as_source(ema)
@@ -82,11 +86,21 @@ def _open_path(path: Path, ema: bool) -> Source:
     if re.search(r"-\d+-of-\d+\.\w+$", path.name):
         path = next(path.parent.glob(f"*{path.suffix}.index.json"), path)
     tensors, header = open_index(path) if path.name.endswith(".index.json") else open_file(path, ema)
-    folder = path.parent
-    processor = read_json(folder / "preprocessor_config.json")
-    processor = processor or read_json(folder / "processor_config.json").get("image_processor", {})
-    config = read_json(folder / "config.json")
-    return Source(str(path), dict(tensors), header, config, processor, folder, as_saved=tensors)
+    source = Source(str(path), dict(tensors), header, folder=path.parent, as_saved=tensors)
+    source.has_peft_adapter = has_adapter and not path.name.startswith("adapter_model.")
+    if _has_the_folders_settings(path):
+        source.config = read_json(path.parent / "config.json")
+        source.open_clip_config = read_json(path.parent / "open_clip_config.json")
+        nested = read_json(path.parent / "processor_config.json").get("image_processor")  # transformers prefers it
+        source.processor = nested or read_json(path.parent / "preprocessor_config.json")
+    return source
+
+
+def _has_the_folders_settings(path: Path) -> bool:
+    """Settings files describe the file that their library loads. Another file beside that one may be any model."""
+    usual = [name for name in _USUAL_NAMES if (path.parent / name).exists()]
+    stem = path.name.partition(".")[0]  # also of a variant, such as model.fp16.safetensors
+    return not usual or any(name.startswith(f"{stem}.") for name in _USUAL_NAMES)
 
 
 def _weights_file(folder: Path) -> Path:
@@ -94,6 +108,7 @@ def _weights_file(folder: Path) -> Path:
         if (folder / name).exists():
             return folder / name
     files = sorted(path for path in folder.iterdir() if path.suffix.lower() in SUFFIXES)
+    files = [path for path in files if path.stem != "adapter_model"] or files
     epochs = {int(found[1]): path for path in files if (found := RANK_FILE.fullmatch(path.name))}
     if epochs:
         return epochs[max(epochs)]

@@ -29,8 +29,8 @@ def from_clip(source: Source) -> Weights | None:
     tensors["cls_token"] = tensors["cls_token"].reshaped(1, 1, *tensors["cls_token"].shape)
     tensors["pos_embed"] = tensors["pos_embed"].reshaped(1, *tensors["pos_embed"].shape)
     config = {"hidden_act": "quick_gelu", **source.config.get("vision_config", source.config)}
-    facts = facts_of(config, 1e-5) | {"global_pool": "token"}
-    weights = Weights("Hugging Face CLIP", tensors, facts, unused=unused, antialias_positions=False)
+    facts = facts_of(config, 1e-5) | {"global_pool": "token", "interpolate_antialias": False}
+    weights = Weights("Hugging Face CLIP", tensors, facts, unused=unused)
     weights.has_text_tower = "logit_scale" in source.tensors
     if "classifier.weight" in tensors:
         # CLIPForImageClassification averages the patches, and leaves the last norm to the class token.

@@ -21,7 +21,7 @@ NORMS_AND_SCALES = {
 }
 GATED_IN_MEMORY = {"mlp.gate_proj": "mlp.fc1_g", "mlp.up_proj": "mlp.fc1_x", "mlp.down_proj": "mlp.fc2"}
 _GATED_ON_DISK = {"mlp.weights_in": "mlp.fc1", "mlp.weights_out": "mlp.fc2"}
-_OUTSIDE_BLOCKS = OUTSIDE_BLOCKS | {"embeddings.register_tokens": "reg_token"}
+_OUTSIDE_BLOCKS = OUTSIDE_BLOCKS | {"embeddings.register_tokens": "reg_token", "embeddings.mask_token": "mask_token"}
 _ANY_BLOCK = NORMS_AND_SCALES | ATTENTION_ON_DISK | ATTENTION_IN_MEMORY | MLP | _GATED_ON_DISK | GATED_IN_MEMORY
 _ANY_SPELLING = _OUTSIDE_BLOCKS | in_blocks("encoder.layer", _ANY_BLOCK) | in_blocks("layers", _ANY_BLOCK)
 _WHOLE_RATIOS = range(1, 65)
@@ -30,11 +30,12 @@ _WHOLE_RATIOS = range(1, 65)
 def from_dinov2(source: Source) -> Weights | None:
     if "embeddings.cls_token" not in source.tensors or not any("layer_scale1" in name for name in source.tensors):
         return None
-    tensors, unused = renamed(source.tensors, _ANY_SPELLING, unused=r"mask_token$")
+    tensors, _ = renamed(source.tensors, _ANY_SPELLING)
     facts = facts_of(source.config, 1e-6) | {"global_pool": "token", "no_embed_class": "reg_token" in tensors}
     if any(".weights_in." in name or ".gate_proj." in name for name in source.tensors):
         facts["act_layer"] = "silu"  # whatever hidden_act says
-    weights = Weights("Hugging Face DINOv2", tensors, facts, unused=unused, antialias_positions="reg_token" in tensors)
+    facts["interpolate_antialias"] = "reg_token" in tensors
+    weights = Weights("Hugging Face DINOv2", tensors, facts)
     if head := tensors.get("head.weight"):
         # Its classifier reads the class token and the mean of the patches. An export gives the latter zeros.
         width = tensors["cls_token"].shape[-1]
@@ -77,7 +78,7 @@ def _config(spec: Architecture, shared: dict[str, Any]) -> dict[str, Any]:
 
 
 def _state(spec: Architecture, state: State) -> State:
-    state["embeddings.mask_token"] = torch.zeros_like(state["cls_token"][0])
+    state.setdefault("mask_token", torch.zeros_like(state["cls_token"][0]))
     positions, prefix = state["pos_embed"], spec.tokens.prefix
     if spec.no_embed_class:
         state["pos_embed"] = F.pad(positions, (0, 0, 1, 0))

@@ -17,6 +17,7 @@ from .vit import ATTENTION_IN_MEMORY
 
 _OUTSIDE_BLOCKS = {
     "embeddings.cls_token": "cls_token",
+    "embeddings.mask_token": "mask_token",
     "embeddings.register_tokens": "reg_token",
     "embeddings.patch_embeddings": "patch_embed.proj",
     "classifier": "head",
@@ -29,7 +30,9 @@ def from_dinov3(source: Source) -> Weights | None:
         return None
     is_gated = any(".gate_proj." in name for name in source.tensors)
     table = _OUTSIDE_BLOCKS | in_blocks("layer", _block(is_gated)) | in_blocks("model.layer", _block(is_gated))
-    tensors, unused = renamed(source.tensors, table, unused=r"mask_token$")
+    tensors, _ = renamed(source.tensors, table)
+    if mask_token := tensors.get("mask_token"):
+        tensors["mask_token"] = mask_token.reshaped(1, mask_token.numel)
     if "reg_token" in tensors and not tensors["reg_token"].numel:
         del tensors["reg_token"]
     _complete_biases(tensors)
@@ -38,9 +41,9 @@ def from_dinov3(source: Source) -> Weights | None:
     facts |= {"rope_temperature": float(config.get("rope_theta", 100)), "mlp_layer": "swiglu" if is_gated else "mlp"}
     if "image_size" in config:
         facts.setdefault("img_size", config["image_size"])
-    weights = Weights("Hugging Face DINOv3", tensors, facts, unused=unused)
+    weights = Weights("Hugging Face DINOv3", tensors, facts)
     usual = Preprocessing(crop_pct=1.0, interpolation="bilinear", squash=True, style="transformers_float")
-    return with_settings(weights, source, usual)
+    return with_settings(weights, source, usual, is_universal=False)  # its satellite models have another mean
 
 
 def _block(is_gated: bool) -> dict[str, str]:
@@ -78,7 +81,7 @@ def _config(spec: Architecture, shared: dict[str, Any]) -> dict[str, Any]:
 
 
 def _state(spec: Architecture, state: State) -> State:
-    state["embeddings.mask_token"] = torch.zeros_like(state["cls_token"])
+    state["mask_token"] = state.get("mask_token", torch.zeros_like(state["cls_token"][0]))[None]
     state.setdefault("reg_token", state["cls_token"].new_zeros(1, 0, spec.embed_dim))
     if spec.mlp_layer != "mlp":
         split_parts(state, "fc1", ("fc1_g", "fc1_x"))

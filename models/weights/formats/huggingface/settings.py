@@ -23,14 +23,17 @@ def facts_of(config: dict[str, Any], usual_eps: float) -> dict[str, Any]:
     return facts
 
 
-def with_settings(weights: Weights, source: Source, usual: Preprocessing) -> Weights:
-    """Adds class names, task and preprocessing. What the processor's file leaves out is as `usual` has it."""
+def with_settings(weights: Weights, source: Source, usual: Preprocessing, is_universal: bool = True) -> Weights:
+    """Adds class names, task and preprocessing. What the processor's file leaves out is as `usual` has it.
+
+    Without that file, `usual` stands only if it `is_universal` among the family's published models.
+    """
     if not source.config:
         usual_values = [name for name in ("act_layer", "norm_eps", "rope_temperature") if name in weights.facts]
         listing = ", ".join(f"{name}={weights.facts[name]}" for name in usual_values)
-        weights.notes.append(f"there is no config.json, so transformers' defaults are assumed: {listing}")
-    if not source.processor:
-        weights.notes.append("there is no image processor's file, so the family's usual preprocessing is assumed")
+        weights.notes.append(
+            f"no config.json belongs to these weights, so transformers' defaults are assumed: {listing}"
+        )
     labels = source.config.get("id2label")
     has_head = any(name.startswith("head.") for name in weights.tensors)
     if labels and has_head:
@@ -39,6 +42,10 @@ def with_settings(weights: Weights, source: Source, usual: Preprocessing) -> Wei
         if source.config.get("problem_type") == problem and has_head:
             weights.task = source.config.get("vit2d_task") or {"name": name, "state": {}, "own_units": True}
     processor = source.processor
+    if not processor and not is_universal:
+        return weights
+    if not processor:
+        weights.notes.append("there is no image processor's file, so the preprocessing is that of the whole family")
     size = processor.get("size")
     crops = processor.get("do_center_crop", "crop_size" in processor) and processor.get("crop_size")
     crop_pct, squash = usual.crop_pct, usual.squash

@@ -38,8 +38,8 @@ def from_siglip(source: Source) -> Weights | None:
     config = {"hidden_act": "gelu_pytorch_tanh", **source.config.get("vision_config", source.config)}
     if source.config:
         config.setdefault("num_attention_heads", _USUAL_HEADS)
-    facts = facts_of(config, 1e-6) | {"global_pool": "avg" if averages else "map"}
-    weights = Weights("Hugging Face SigLIP", tensors, facts, unused=unused, antialias_positions=False)
+    facts = facts_of(config, 1e-6) | {"global_pool": "avg" if averages else "map", "interpolate_antialias": False}
+    weights = Weights("Hugging Face SigLIP", tensors, facts, unused=unused)
     weights.has_text_tower = "logit_scale" in source.tensors
     return with_settings(weights, source, Preprocessing(HALVES, HALVES, 1.0, "bicubic", True, "transformers"))
 

@@ -39,9 +39,10 @@ def from_vit(source: Source) -> Weights | None:
     if "embeddings.cls_token" not in source.tensors:
         return None
     tensors, unused = renamed(source.tensors, _ANY_SPELLING, unused=r"^pooler\.|mask_token$")
-    facts = facts_of(source.config, 1e-12) | {"global_pool": "token"}
-    weights = Weights("Hugging Face ViT", tensors, facts, unused=unused, antialias_positions=False)
-    return with_settings(weights, source, Preprocessing(HALVES, HALVES, 1.0, "bilinear", True, "transformers"))
+    facts = facts_of(source.config, 1e-12) | {"global_pool": "token", "interpolate_antialias": False}
+    weights = Weights("Hugging Face ViT", tensors, facts, unused=unused)
+    usual = Preprocessing(HALVES, HALVES, 1.0, "bilinear", True, "transformers")
+    return with_settings(weights, source, usual, is_universal=False)  # DINO, DeiT and MAE have these keys too
 
 
 def _config(spec: Architecture, shared: dict[str, Any]) -> dict[str, Any]:

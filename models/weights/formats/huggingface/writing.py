@@ -28,6 +28,8 @@ def to_transformers(description: Description) -> Export:
     family = _family_for(spec)
     if family is VIT and not spec.num_classes:
         notes.append("it has no pooler, and transformers would make a random one: pass add_pooling_layer=False")
+    if spec.mask_token and family not in (DINOV2, DINOV3):
+        raise InputError(f"transformers' {family.title} has no mask token: set model.mask_token=false to leave it out")
     config = family.config(spec, _shared_config(spec))
     if spec.num_classes:
         names = description.class_names or [f"LABEL_{index}" for index in range(spec.num_classes)]

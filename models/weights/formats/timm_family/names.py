@@ -65,8 +65,8 @@ def matrices_of(spec: Architecture, layer: str) -> tuple[str, ...]:
 
 
 def timm_names(spec: Architecture, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The state dict of timm's model."""
-    named = dict(state)
+    """Returns the state dict of timm's model, which has no mask token."""
+    named = {name: tensor for name, tensor in state.items() if name != "mask_token"}
     for layer in ("qkv", "fc1"):
         if len(parts := matrices_of(spec, layer)) > 1:
             split_parts(named, layer, parts)

@@ -17,6 +17,7 @@ from .recognising import facts_without_keys, outline_in_timm
 _UNUSED = re.compile(
     r"^(mask_token$|decoder_|lm_head\.|local_cls_norm\.|projectors\.|rope_embed\.)|\.bias_mask$|rope\.freqs_(cos|sin)$"
 )
+_DINOV2_HEAD_WIDTH = 64
 DINOV3 = {"rope_type": "dinov3", "rope_temperature": 100.0, "rope_rotate_half": True, "rope_grid_indexing": "ij"}
 DINOV3 |= {"rope_grid_offset": 0.0, "norm_eps": 1e-5, "global_pool": "token"}
 
@@ -24,7 +25,11 @@ DINOV3 |= {"rope_grid_offset": 0.0, "norm_eps": 1e-5, "global_pool": "token"}
 def from_timm(source: Source) -> Weights | None:
     if not any(name.startswith(("blocks.0.attn.qkv.", "patch_embed.")) for name in source.tensors):
         return None
+    # DINOv2's and DINOv3's mask token is [1, width]. MAE's and BEiT's, of three dimensions, go with a decoder.
+    has_dinos_token = "mask_token" in source.tensors and len(source.tensors["mask_token"].shape) == 2
     unused = [name for name in source.tensors if _UNUSED.search(name)]
+    if has_dinos_token:
+        unused.remove("mask_token")
     tensors, facts = own_names({name: tensor for name, tensor in source.tensors.items() if name not in unused})
     weights, config = Weights("timm", tensors, facts, unused=unused), source.config
     if "rope_embed.periods" in source.tensors:
@@ -36,7 +41,20 @@ def from_timm(source: Source) -> Weights | None:
         weights.preprocessing = _preprocessing(settings)
         names = config.get("label_names") or settings.get("label_names") or settings.get("labels")
         weights.class_names = _in_order(names, source.origin) if names else None
+    elif has_dinos_token and "pos_embed" in tensors:
+        _as_dinov2(weights)
     return weights
+
+
+def _as_dinov2(weights: Weights) -> None:
+    """Adds what DINOv2's own code and published models have, and its files do not record."""
+    width = weights.tensors["mask_token"].shape[1]
+    weights.format = "DINOv2's own"
+    weights.preprocessing = Preprocessing()
+    if width % _DINOV2_HEAD_WIDTH == 0:
+        weights.assumed["num_heads"] = width // _DINOV2_HEAD_WIDTH
+    if "reg_token" not in weights.tensors:
+        weights.facts |= {"interpolate_antialias": False, "interpolate_offset": 0.1}
 
 
 def _as_dinov3(weights: Weights, head_dim: int) -> None:

@@ -1,11 +1,10 @@
 """timm's model for an architecture, and the folder from which timm builds it."""
 
 from collections.abc import Iterator
-from functools import partial
 from typing import Any
 
 import timm
-from torch import nn
+from torch import Tensor, nn
 
 from ....architecture import ROTARY_SETTINGS, Architecture, ratio_for
 from ....errors import InputError
@@ -44,6 +43,11 @@ def to_timm(description: Description) -> Export:
     spec, preprocessing = description.architecture, description.preprocessing
     assert preprocessing is not None
     name, arguments, eps = _call_for(spec)
+    if spec.norm_eps != eps:
+        raise InputError(
+            f"timm's config cannot state the norms' eps of {spec.norm_eps:g}, so its outputs would differ a little. "
+            f"To accept that, add --set model.norm_eps={eps:g}. --format transformers and vit2d keep the eps."
+        )
     config = {
         "architecture": name,
         "num_classes": spec.num_classes,
@@ -63,12 +67,16 @@ def to_timm(description: Description) -> Export:
     }
     if description.class_names:
         config["label_names"] = description.class_names
+    # timm's loader passes over a mask token for its ViT. For its Eva it takes one as a sign to move the last norm.
+    keeps_mask_token = spec.mask_token and not is_eva(spec)
     notes = []
-    if spec.norm_eps != eps:
-        notes.append(
-            f"timm's config cannot state the norms' eps of {spec.norm_eps:g}. With its {eps:g}, logits move a little."
-        )
-    return Export({"config.json": config}, notes, partial(timm_names, spec))
+    if spec.mask_token and not keeps_mask_token:
+        notes.append("timm's Eva has no mask token, on which no output depends. --format vit2d keeps it.")
+
+    def renamed(state: dict[str, Tensor]) -> dict[str, Tensor]:
+        return timm_names(spec, state) | ({"mask_token": state["mask_token"]} if keeps_mask_token else {})
+
+    return Export({"config.json": config}, notes, renamed)
 
 
 def _call_for(spec: Architecture) -> tuple[str, dict[str, Any], float]:
