@@ -16,7 +16,6 @@ from ..atomic import replacing
 from ..errors import InputError, some_of
 from ..layers import Scheme, SplitLinear
 from ..parallel import Grid, pack_nibbles
-from ..preprocessing import Preprocessing
 from ..vit import VisionTransformer2D
 from .adaptation import fit
 from .bases import require_unchanged_bases
@@ -51,9 +50,10 @@ def export(
     outline = VisionTransformer2D(grid=Grid(device="meta"), **arguments)
     spec = outline.architecture
     notes = list(weights.notes)
-    require_preprocessing(weights)
-    preprocessing = (weights.preprocessing or Preprocessing()).for_channels(spec.in_chans)
-    if preprocessing.value_range is not None and target != "vit2d":
+    if target in ("timm", "peft"):  # timm would fill in a mean of its own
+        require_preprocessing(weights)
+    preprocessing = weights.preprocessing and weights.preprocessing.for_channels(spec.in_chans)
+    if preprocessing and preprocessing.value_range is not None and target != "vit2d":
         low, high = preprocessing.value_range
         notes.append(f"{target}'s transforms read 8 bits. Scale deep pixels yourself: {low:g} to 0 and {high:g} to 1")
     description = Description(

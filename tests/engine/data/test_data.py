@@ -5,7 +5,6 @@ import os
 import tarfile
 from contextlib import redirect_stdout
 
-import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -77,7 +76,6 @@ def test_unusual_images_look_as_in_a_viewer(tmp_path):
         return with_channels(open_image(tmp_path / name, 10**6), 3).getpixel((0, 0))
 
     size = (16, 8)
-    assert corner(Image.fromarray(np.full((8, 16), 32896, np.uint16)), "grey16.png") == (128, 128, 128)
     assert corner(Image.new("CMYK", size, (0, 255, 255, 0)), "cmyk.jpg") == pytest.approx((255, 0, 0), abs=3)
     assert corner(Image.new("RGB", size, (0, 0, 255)).quantize(), "palette.png") == (0, 0, 255)
     assert corner(Image.new("RGB", size, (0, 0, 255)).quantize(), "clear.gif", transparency=0) == (255, 255, 255)

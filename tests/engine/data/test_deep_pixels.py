@@ -10,10 +10,11 @@ import torch
 from PIL import Image
 
 from tests.support.reference import assert_equal
-from tests.support.runs import cli, losses, metrics, prepared, train
-from vit2d.engine.data import DamagedSample
+from tests.support.runs import as_options, cli, losses, metrics, prepared, train
+from vit2d.engine.data import DamagedSample, can_travel_as_bytes
 from vit2d.engine.data.decoding import Decoder
 from vit2d.models import InputError, load_model
+from vit2d.models.architecture import Architecture
 from vit2d.models.preprocessing import Preprocessing
 
 VALUES = np.random.default_rng(0).integers(4096, size=(6, 7, 13))
@@ -132,6 +133,29 @@ def test_a_stray_value_does_not_set_the_range_and_two_scales_are_refused(tmp_pat
     tifffile.imwrite(tmp_path / "data/a/0.tif", np.full((8, 8), 0.5, np.float32))
     with pytest.raises(InputError, match=r"0\.tif has values up to 0\.5 and .* up to 255"):
         prepared(tmp_path / "run", f"{settings} data.val_fraction=0")
+
+
+def test_weights_without_a_range_refuse_deep_pixels_until_it_is_set(tmp_path, capsys):
+    train(tmp_path / "run", write_scans(tmp_path / "bytes", np.uint8))
+    write_scans(tmp_path / "deep", FORMS[0, 4080])
+
+    def predict(data, *settings):
+        options = as_options(" ".join(["data.skip_damaged=true", *settings]))
+        return cli(capsys, "predict", tmp_path / "run", tmp_path / data / "a/0.tif", "--format", "jsonl", *options)
+
+    status, _, errors = predict("deep")
+    assert status
+    assert "uint16 pixels, and the model records no range" in errors
+    found = json.loads(predict("deep", "data.value_range=[0,4080]")[1])
+    assert found["probability"] == pytest.approx(json.loads(predict("bytes")[1])["probability"], rel=1e-4)
+
+
+def test_with_type_range_unsigned_integers_span_their_type(tmp_path):
+    values = VALUES[..., 0].astype(np.uint16)
+    Image.fromarray(values).save(tmp_path / "a.png")
+    preprocessing = Preprocessing(type_range=True)
+    assert not can_travel_as_bytes(Architecture(), preprocessing, training=True)
+    np.testing.assert_allclose(Decoder(1, preprocessing, 99).decode(tmp_path / "a.png")[0], values / 65535, atol=1e-7)
 
 
 def resume(output, settings):

@@ -1,6 +1,7 @@
 """Which row of a head belongs to which class."""
 
 import json
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
@@ -9,11 +10,13 @@ import torch
 import transformers as hf
 from PIL import Image
 from safetensors.torch import load_file
-from timm.data import ImageDataset
+from timm.data import ImageDataset, ImageNetInfo
 from torchvision.datasets import ImageFolder
 
 from tests.support.reference import AWKWARD, assert_equal, randomised
 from tests.support.runs import cli, command, train, write_images
+from vit2d.engine.assembly.class_matching import match_classes, with_rows_for
+from vit2d.models.weights import Weights, open_weights
 from vit2d.models.weights.sources import locating
 
 
@@ -51,6 +54,26 @@ def test_some_of_imagenets_ids(tmp_path, capsys):
     found, notes = right_classes(capsys, tmp_path)
     assert found == ["n02102040"]
     assert "imagenet-1k" in notes
+
+
+def test_rows_of_other_names_are_matched_by_order_only_on_request(tmp_path, capsys):
+    root = write_images(tmp_path / "data", {"hund": 2, "katze": 2})
+    always(tmp_path / "w", 0, 2, ["cat", "dog"])
+    assert "names its outputs cat, dog" in cli(capsys, "eval", tmp_path / "w", "--data", root)[2]
+    listed = ["--set", "model.class_order=listed", "--set", "data.classes=[katze,hund]"]
+    assert right_classes(capsys, tmp_path, *listed)[0] == ["cat"]
+    weights = open_weights(tmp_path / "w")
+    assert "head.weight" not in with_rows_for(weights, ["hund", "katze"], 2, "data")[0].tensors
+    placeholders = replace(weights, class_names=["LABEL_0", "LABEL_1"])
+    assert match_classes(["hund", "katze"], placeholders, "data").rows == [[0], [1]]
+
+
+def test_imagenets_ids_fit_only_a_head_with_imagenets_names():
+    def rows(names):
+        return match_classes(["n01443537"], Weights("timm", {}, class_names=names), "data").rows
+
+    assert rows(ImageNetInfo().label_descriptions()) == [[1]]
+    assert rows([f"plant {number}" for number in range(1000)]) == [[]]
 
 
 def test_two_classes_of_one_name_are_not_guessed(tmp_path, capsys):

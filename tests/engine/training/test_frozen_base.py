@@ -82,13 +82,15 @@ def test_a_run_holds_what_was_trained_and_exports_its_function(tmp_path, capsys,
 def test_peft_loads_the_adapters_alone(tmp_path, capsys, name):
     write_base(tmp_path / "base", name, img_size=12)
     run(tmp_path, "run", **LORA)
-    status, text, _ = cli(capsys, "export", tmp_path / "run", tmp_path / "adapters", "--format", "peft")
+    status, _, errors = cli(capsys, "export", tmp_path / "run", tmp_path / "adapters", "--format", "peft")
+    if "eva02_tiny" in name:  # timm reads its qkv without calling the layer
+        assert "would have no effect" in errors
+        shutil.rmtree(tmp_path / "run")
+        run(tmp_path, "run", **{"model.lora": {"rank": 2, "targets": ["proj", "fc1", "fc2"]}})
+        status = cli(capsys, "export", tmp_path / "run", tmp_path / "adapters", "--format", "peft")[0]
     base = timm.create_model(f"local-dir:{tmp_path}/base", pretrained=True, num_classes=5)
     adapted = peft.PeftModel.from_pretrained(base, tmp_path / "adapters").eval()
     assert status == 0
-    assert ("merge_and_unload" in text) == ("eva02_tiny" in name)
-    if "merge_and_unload" in text:
-        adapted = adapted.merge_and_unload()
     assert_equal(adapted(IMAGES), load_model(tmp_path / "run")[0].eval()(IMAGES), 1e-5)
 
 

@@ -79,7 +79,7 @@ def test_a_config_that_names_only_a_near_architecture(tmp_path, publisher):
     config = {"architecture": name, "model_args": stated, "pretrained_cfg": {"input_size": [3, 28, 28]}}
     (tmp_path / "config.json").write_text(json.dumps(config))
     images = torch.randn(2, 3, 28, 28)
-    model, report = load_model(tmp_path)
+    model, report = load_model(tmp_path, **({"num_heads": 2} if passed else {}))  # no published model is this narrow
     assert_equal(model.forward_features(images), reference.forward_features(images), 1e-4)
     assert "act_layer=silu" in str(report)
 

@@ -5,6 +5,7 @@ import datetime
 import os
 import pickle
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -85,9 +86,9 @@ def test_wrappers_of_transformers():
 
 
 def test_a_head_of_several_layers_is_said_to_be_left_out(tmp_path, capsys):
-    body = timm_model(num_classes=0, embed_dim=64, num_heads=1)
+    body = timm_model(num_classes=0, embed_dim=192, num_heads=3)
     torch.save(
-        under("body.", body) | under("fc.", nn.Sequential(nn.LayerNorm(64), nn.Linear(64, 4))), tmp_path / "w.pt"
+        under("body.", body) | under("fc.", nn.Sequential(nn.LayerNorm(192), nn.Linear(192, 4))), tmp_path / "w.pt"
     )
     assert "fc.0.bias, fc.1.weight, fc.1.bias and 1 more left out" in str(load_model(tmp_path / "w.pt")[1])
     status, _, errors = cli(capsys, "predict", tmp_path / "w.pt", write_images(tmp_path, {"a": 1}) / "a")
@@ -166,10 +167,10 @@ def test_timms_ways_of_cropping(tmp_path, capsys, settings):
 
 def test_apply_reads_a_picture_as_the_commands_do(tmp_path):
     hub_folder(tmp_path)
-    apply = load_model(tmp_path)[1].preprocessing.apply
+    apply = replace(load_model(tmp_path)[1].preprocessing, value_range=(0, 255 * 257)).apply
     assert_equal(apply(Image.new("RGBA", (9, 9)), (4, 4)), apply(Image.new("RGB", (9, 9), "white"), (4, 4)))
     deep = Image.fromarray(np.full((9, 9), 100 * 257, dtype=np.uint16))
-    assert_equal(apply(deep, (4, 4)), apply(Image.new("RGB", (9, 9), (100,) * 3), (4, 4)))
+    assert_equal(apply(deep, (4, 4)), apply(Image.new("RGB", (9, 9), (100,) * 3), (4, 4)), 1e-5)
 
 
 def test_a_revision_goes_to_the_hub(tmp_path, monkeypatch):

@@ -112,7 +112,9 @@ def test_torchvision():
 
 def test_deit3s_positions_leave_out_the_class_token():
     reference = timm_model(no_embed_class=True, init_values=0.1).float()
-    assert_equal(load_model(reference.state_dict(), num_heads=3)[0](IMAGES), reference(IMAGES), 1e-5)
+    model, _ = load_model(reference.state_dict(), num_heads=3)
+    assert_equal(model(IMAGES), reference(IMAGES), 1e-5)
+    assert_equal(full_state_dict(model), dict(reference.state_dict()), 0)
 
 
 def test_transformers_on_disk_and_in_memory(tmp_path):
@@ -132,7 +134,7 @@ def test_transformers_on_disk_and_in_memory(tmp_path):
     for source in (reference.state_dict(), tmp_path / "dinov2"):
         model, report = load_model(source, img_size=12, num_heads=3)
         assert_equal(model.forward_features(IMAGES), reference(IMAGES).last_hidden_state, 1e-5)
-    assert report.unused == ["embeddings.mask_token"]
+    assert report.unused == []
     assert "7x7 to 3x3" in report.adapted["pos_embed"]
 
 

@@ -31,9 +31,7 @@ def with_settings(weights: Weights, source: Source, usual: Preprocessing, is_uni
     if not source.config:
         usual_values = [name for name in ("act_layer", "norm_eps", "rope_temperature") if name in weights.facts]
         listing = ", ".join(f"{name}={weights.facts[name]}" for name in usual_values)
-        weights.notes.append(
-            f"no config.json belongs to these weights, so transformers' defaults are assumed: {listing}"
-        )
+        weights.notes.append(f"they have no config.json, so transformers' defaults are assumed: {listing}")
     labels = source.config.get("id2label")
     has_head = any(name.startswith("head.") for name in weights.tensors)
     if labels and has_head:

@@ -20,7 +20,6 @@ _FAMILIES = (VIT, DINOV2, DINOV3, SIGLIP)
 
 def to_transformers(description: Description) -> Export:
     spec, preprocessing, notes = description.architecture, description.preprocessing, []
-    assert preprocessing is not None
     pools_after_norm = spec.global_pool not in ("token", "map") and not spec.normalises_after_pooling
     if spec.class_token and not spec.num_classes and pools_after_norm:
         notes.append(f"transformers gives the same tokens, and pools by the class token instead of {spec.global_pool}")
@@ -42,7 +41,9 @@ def to_transformers(description: Description) -> Export:
         split_parts(state, "qkv", "qkv")
         return family.state(spec, state)
 
-    files = {"config.json": config, "preprocessor_config.json": _processor(spec, preprocessing)}
+    files = {"config.json": config}
+    if preprocessing is not None:
+        files["preprocessor_config.json"] = _processor(spec, preprocessing)
     return Export(files, notes, renamed, is_described=False)
 
 
