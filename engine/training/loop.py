@@ -229,7 +229,9 @@ class Trainer:
             description = replace(description, architecture=plain)
 
         def save(name: str) -> None:
-            state = full_state_dict(self._network.model) if frozen.base is None else frozen.own_tensors()
+            state = (
+                full_state_dict(self._network.model, mask_token=True) if frozen.base is None else frozen.own_tensors()
+            )
             self._grid.world.on_first_rank(lambda: save_weights(self._run.folder / name, state, description))
             as_previous(self._run.folder / name).unlink(missing_ok=True)
             self._run.hangs.advance()

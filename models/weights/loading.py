@@ -181,11 +181,11 @@ def wanted_shapes(model: nn.Module, fitted: Fitted) -> dict[str, tuple[int, ...]
     }
 
 
-def full_state_dict(model: nn.Module, *, merge: bool = True) -> dict[str, Tensor]:
+def full_state_dict(model: nn.Module, *, merge: bool = True, mask_token: bool = False) -> dict[str, Tensor]:
     """On rank 0, the whole weights on the CPU with timm's names and shapes; elsewhere {}. Every rank calls this.
 
     It has rank 0's buffers, and a copy of a tied parameter under each of its names. LoRA's adapters are merged
-    into the weights, or without `merge` kept beside them.
+    into the weights, or without `merge` kept beside them. `mask_token` keeps a ViT's, which timm's models lack.
     """
     state, is_first = {}, grid_of(model).rank == 0
     for slot in timm_slots(model):
@@ -199,7 +199,7 @@ def full_state_dict(model: nn.Module, *, merge: bool = True) -> dict[str, Tensor
         if merge and is_first and isinstance(adapter, Adapter):
             name, a, b = path.removesuffix("lora") + "weight", state.pop(f"{path}.A"), state.pop(f"{path}.B")
             state[name] = merged(state[name], a, b, adapter.scale)
-    return timm_names(model.architecture, state) if isinstance(model, VisionTransformer2D) else state
+    return timm_names(model.architecture, state, mask_token) if isinstance(model, VisionTransformer2D) else state
 
 
 def timm_slots(model: nn.Module) -> list[Slot]:

@@ -13,6 +13,7 @@ from tests.support.reference import AWKWARD, assert_equal, backward, batch, grad
 from tests.support.runs import cli, losses, train, train_each
 from vit2d.engine.data.clips import ClipReader
 from vit2d.models import Grid, InputError, VisionTransformer2D, dequantize, load_weights, quantize
+from vit2d.models.preprocessing import Preprocessing
 
 
 class Tubelets(nn.Module):
@@ -74,11 +75,8 @@ def test_clips_are_the_frames_asked_for(tmp_path, name):
         write_video(tmp_path / name)
 
     def numbers(frames, stride, training):
-        return (
-            (ClipReader(frames, stride, 3, 10**6, training).read(tmp_path / name).mean((1, 2, 3)) * 255 / 8)
-            .round()
-            .tolist()
-        )
+        reader = ClipReader(frames, stride, 3, 10**6, training, Preprocessing(value_range=(0, 65535)))
+        return (reader.read(tmp_path / name).mean((1, 2, 3)) * 255 / 8).round().tolist()
 
     assert numbers(4, 3, False) == [10, 13, 16, 19]
     assert numbers(3, 20, False) == [0, 20, 29]

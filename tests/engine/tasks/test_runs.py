@@ -211,7 +211,8 @@ def test_maes_fixed_positions_are_those_of_transformers(tmp_path):
 def test_mae_shows_the_visible_patches_as_they_were(tmp_path, capsys):
     root = write_images(tmp_path / "data", {".": 1}, size=(12, 12))
     transformers_mae().save_pretrained(tmp_path / "mae")
-    assert cli(capsys, "predict", tmp_path / "mae", root, "--output", tmp_path / "out")[0] == 0
+    normalisation = ["--set", "data.mean=0.5", "--set", "data.std=0.5"]
+    assert cli(capsys, "predict", tmp_path / "mae", root, "--output", tmp_path / "out", *normalisation)[0] == 0
     same = np.asarray(Image.open(tmp_path / "out/0.png")) == np.asarray(Image.open(root / "0.png"))
     assert same.reshape(3, 4, 3, 4, 3).all((1, 3, 4)).sum() == 3  # of 9, at the weights' mask ratio of 0.6
 

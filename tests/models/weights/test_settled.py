@@ -44,7 +44,8 @@ def test_the_mask_token_outlasts_training_and_exporting(tmp_path, family):
     reference = randomised(getattr(hf, f"{family}Model")(getattr(hf, f"{family}Config")(**SIZES))).eval()
     reference.save_pretrained(tmp_path / "saved")
     train(tmp_path / "run", f"{FROM_WEIGHTS}{tmp_path}/saved model.img_size=8 data.mean=0.5 data.std=0.5")
-    source = tmp_path / "run"
+    assert "mask_token" in open_weights(tmp_path / "run").tensors
+    source = tmp_path / "run/model.safetensors"
     for target in ("vit2d", "timm", "transformers") if family == "Dinov2" else ("vit2d", "transformers"):
         export(open_weights(source), tmp_path / target, target, "fp32", None, {"num_classes": 0})
         source = tmp_path / target

@@ -64,9 +64,9 @@ def matrices_of(spec: Architecture, layer: str) -> tuple[str, ...]:
     return ("fc1_g", "fc1_x") if layer == "fc1" and is_apart else (layer,)
 
 
-def timm_names(spec: Architecture, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Returns the state dict of timm's model, which has no mask token."""
-    named = {name: tensor for name, tensor in state.items() if name != "mask_token"}
+def timm_names(spec: Architecture, state: Mapping[str, Tensor], mask_token: bool = False) -> dict[str, Tensor]:
+    """Returns the state dict of timm's model. That has no mask token, so one stays only with `mask_token`."""
+    named = {name: tensor for name, tensor in state.items() if mask_token or name != "mask_token"}
     for layer in ("qkv", "fc1"):
         if len(parts := matrices_of(spec, layer)) > 1:
             split_parts(named, layer, parts)

@@ -54,7 +54,7 @@ def _as_dinov2(weights: Weights) -> None:
     if width % _DINOV2_HEAD_WIDTH == 0:
         weights.assumed["num_heads"] = width // _DINOV2_HEAD_WIDTH
     if "reg_token" not in weights.tensors:
-        weights.facts |= {"interpolate_antialias": False, "interpolate_offset": 0.1}
+        weights.facts["interpolate_offset"] = 0.1
 
 
 def _as_dinov3(weights: Weights, head_dim: int) -> None:

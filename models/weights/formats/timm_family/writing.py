@@ -1,10 +1,11 @@
 """timm's model for an architecture, and the folder from which timm builds it."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import timm
-from torch import Tensor, nn
+from torch import nn
 
 from ....architecture import ROTARY_SETTINGS, Architecture, ratio_for
 from ....errors import InputError
@@ -72,11 +73,7 @@ def to_timm(description: Description) -> Export:
     notes = []
     if spec.mask_token and not keeps_mask_token:
         notes.append("timm's Eva has no mask token, on which no output depends. --format vit2d keeps it.")
-
-    def renamed(state: dict[str, Tensor]) -> dict[str, Tensor]:
-        return timm_names(spec, state) | ({"mask_token": state["mask_token"]} if keeps_mask_token else {})
-
-    return Export({"config.json": config}, notes, renamed)
+    return Export({"config.json": config}, notes, partial(timm_names, spec, mask_token=keeps_mask_token))
 
 
 def _call_for(spec: Architecture) -> tuple[str, dict[str, Any], float]:
