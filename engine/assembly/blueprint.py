@@ -133,7 +133,7 @@ class Blueprint:
     def preprocessing(self, of_data: Preprocessing | None, channels: int) -> Preprocessing:
         """It follows the config, then what was measured, then the weights, then the data set."""
         data = self.config.data
-        of_weights = None if self.weights is None else self.weights.preprocessing
+        of_weights = None if self.weights is None else self.weights.preprocessing or self.weights.usual_resizing
         if self.weights is not None and "mean" not in self.measured and not (data.mean and data.std):
             require_preprocessing(self.weights)
         usual = replace(of_weights or of_data or Preprocessing(), **self.measured)

@@ -93,6 +93,7 @@ class Weights:
     unused: list[str] = field(default_factory=list)  # keys that the format is known not to need
     notes: list[str] = field(default_factory=list)
     position_grid: tuple[int, int, int] | None = None
+    usual_resizing: Preprocessing | None = None  # the family's, if only its mean and deviation are unknown
     dtypes: list[str] = field(default_factory=list)
     origin: str = ""
     task: dict[str, Any] | None = None  # as in `Description`

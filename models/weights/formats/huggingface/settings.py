@@ -26,7 +26,7 @@ def facts_of(config: dict[str, Any], usual_eps: float) -> dict[str, Any]:
 def with_settings(weights: Weights, source: Source, usual: Preprocessing, is_universal: bool = True) -> Weights:
     """Adds class names, task and preprocessing. What the processor's file leaves out is as `usual` has it.
 
-    Without that file, `usual` stands only if it `is_universal` among the family's published models.
+    Without that file, its mean and deviation stand only if it `is_universal` among the family's published models.
     """
     if not source.config:
         usual_values = [name for name in ("act_layer", "norm_eps", "rope_temperature") if name in weights.facts]
@@ -41,6 +41,7 @@ def with_settings(weights: Weights, source: Source, usual: Preprocessing, is_uni
             weights.task = source.config.get("vit2d_task") or {"name": name, "state": {}, "own_units": True}
     processor = source.processor
     if not processor and not is_universal:
+        weights.usual_resizing = usual
         return weights
     if not processor:
         weights.notes.append("there is no image processor's file, so the preprocessing is that of the whole family")
