@@ -8,7 +8,7 @@ from .exporting import default_format, export, require_finished, save_weights
 from .formats import timm_model, timm_names
 from .inspection import describe
 from .loading import LoadReport, full_state_dict, load_opened, load_weights
-from .opening import arguments_for, open_weights, recorded_with, require_settled
+from .opening import arguments_for, open_weights, recorded_with, require_preprocessing, require_settled
 from .quantizing import dequantize, quantize
 from .sources import WeightsSource, best_checkpoint, find
 from .text_head import DEFAULT_TEMPLATES, load_text_head
@@ -42,6 +42,7 @@ __all__ = [
     "quantize",
     "recorded_with",
     "require_finished",
+    "require_preprocessing",
     "require_same_base",
     "require_settled",
     "save_weights",

@@ -18,6 +18,7 @@ from .bases import require_unchanged_bases
 from .contents import LazyTensor, Source, Weights, dtype_name
 from .formats import timm_names
 from .opening import convert, refuse_obstacles, with_base
+from .positions import adopt_interpolation
 from .sources import WeightsSource, locate
 from .units import in_own_units
 
@@ -77,6 +78,7 @@ def load_weights(
     heads = next((m.dim // m.head_dim for m in model.modules() if isinstance(m, ViTSelfAttention2D)), None)
     found = locate(source, ema)
     weights = _under_own_names(model, found) or in_own_units(with_base(convert(found, heads, prefix), base))
+    adopt_interpolation(model, weights)
     return load_opened(model, weights, strict=strict, quiet=quiet)
 
 
@@ -140,7 +142,7 @@ def load_opened(model: nn.Module, weights: Weights, *, strict: bool = True, quie
         loaded=[name for name in shapes if name in fitted.tensors and name not in fitted.changes],
         adapted=fitted.changes,
         missing=missing,
-        unused=[*weights.unused, *unexplained, *dropped, *weights.beside],
+        unused=[*weights.unused, *unexplained, *dropped, *fitted.unused, *weights.beside],
         preprocessing=preprocessing,
         class_names=weights.class_names if head_kept else None,
         notes=weights.notes + _adopt_eps(model, weights.facts.get("norm_eps")),
@@ -159,11 +161,11 @@ def wanted_shapes(model: nn.Module, fitted: Fitted) -> dict[str, tuple[int, ...]
     }
 
 
-def full_state_dict(model: nn.Module, *, merge: bool = True) -> dict[str, Tensor]:
+def full_state_dict(model: nn.Module, *, merge: bool = True, mask_token: bool = False) -> dict[str, Tensor]:
     """On rank 0, the whole weights on the CPU with timm's names and shapes; elsewhere {}. Every rank calls this.
 
     It has rank 0's buffers, and a copy of a tied parameter under each of its names. LoRA's adapters are merged
-    into the weights, or without `merge` kept beside them.
+    into the weights, or without `merge` kept beside them. `mask_token` keeps a ViT's, which timm's models lack.
     """
     state, is_first = {}, grid_of(model).rank == 0
     for slot in timm_slots(model):
@@ -177,7 +179,7 @@ def full_state_dict(model: nn.Module, *, merge: bool = True) -> dict[str, Tensor
         if merge and is_first and isinstance(adapter, Adapter):
             name, a, b = path.removesuffix("lora") + "weight", state.pop(f"{path}.A"), state.pop(f"{path}.B")
             state[name] = merged(state[name], a, b, adapter.scale)
-    return timm_names(model.architecture, state) if isinstance(model, VisionTransformer2D) else state
+    return timm_names(model.architecture, state, mask_token) if isinstance(model, VisionTransformer2D) else state
 
 
 def timm_slots(model: nn.Module) -> list[Slot]:

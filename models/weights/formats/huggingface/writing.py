@@ -20,7 +20,6 @@ _FAMILIES = (VIT, DINOV2, DINOV3, SIGLIP)
 
 def to_transformers(description: Description) -> Export:
     spec, preprocessing, notes = description.architecture, description.preprocessing, []
-    assert preprocessing is not None
     pools_after_norm = spec.global_pool not in ("token", "map") and not spec.normalises_after_pooling
     if spec.class_token and not spec.num_classes and pools_after_norm:
         notes.append(f"transformers gives the same tokens, and pools by the class token instead of {spec.global_pool}")
@@ -28,6 +27,8 @@ def to_transformers(description: Description) -> Export:
     family = _family_for(spec)
     if family is VIT and not spec.num_classes:
         notes.append("it has no pooler, and transformers would make a random one: pass add_pooling_layer=False")
+    if spec.mask_token and family not in (DINOV2, DINOV3):
+        raise InputError(f"transformers' {family.title} has no mask token: set model.mask_token=false to leave it out")
     config = family.config(spec, _shared_config(spec))
     if spec.num_classes:
         names = description.class_names or [f"LABEL_{index}" for index in range(spec.num_classes)]
@@ -40,7 +41,9 @@ def to_transformers(description: Description) -> Export:
         split_parts(state, "qkv", "qkv")
         return family.state(spec, state)
 
-    files = {"config.json": config, "preprocessor_config.json": _processor(spec, preprocessing)}
+    files = {"config.json": config}
+    if preprocessing is not None:
+        files["preprocessor_config.json"] = _processor(spec, preprocessing)
     return Export(files, notes, renamed, is_described=False)
 
 
