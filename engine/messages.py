@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import sys
 import warnings
 from collections.abc import Iterator
@@ -14,21 +13,13 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from .appending import AppendedFile
+from .printable import printable_lines
 
 log = logging.getLogger("vit2d")
 
 
 def launched_rank() -> int:
     return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
-
-
-def printable(line: str) -> str:
-    """Names from users' files must not steer the terminal."""
-    return re.sub("[\x00-\x1f\x7f-\x9f\ud800-\udfff]", "?", line)
-
-
-def printable_lines(text: str) -> str:
-    return "\n".join(map(printable, text.split("\n")))
 
 
 @contextmanager

@@ -5,11 +5,13 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from enum import Enum, auto
-from typing import Any, Literal, get_args, get_origin
+from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 from .errors import InputError
-from .layers import BlockStyle, Lora, hidden_width
-from .tokens import TokenLayout
+from .layer_settings import BlockStyle, Lora, hidden_width
+
+if TYPE_CHECKING:
+    from .tokens import TokenLayout
 
 ROTARY_SETTINGS = ("rope_temperature", "rope_grid_offset", "rope_grid_indexing", "rope_rotate_half", "ref_feat_shape")
 
@@ -42,7 +44,7 @@ class Option:
     timm: str | None = None  # the argument of timm's VisionTransformer that gives the same function
     clash: Clash = Clash.NONE
     check: Callable[[str, Any], None] | None = None
-    since: int = 1  # the first version of a description that can hold a value other than the default
+    is_basic: bool = True  # whether the first ViT has it. timm is told the others only where they differ
 
 
 def _require(condition: bool, complaint: str) -> None:
@@ -77,7 +79,7 @@ def _option(default: Any, *args: Any, **kwargs: Any) -> Any:
 
 def _variant(default: Any, timm: str | None, clash: Clash, check: Any = None) -> Any:
     """A way in which later ViTs differ from the first."""
-    return _option(default, Role.VARIANT, timm, clash, _flag if isinstance(default, bool) else check, since=3)
+    return _option(default, Role.VARIANT, timm, clash, _flag if isinstance(default, bool) else check, is_basic=False)
 
 
 @dataclass(frozen=True)
@@ -140,7 +142,7 @@ class Architecture:
     mask_token: bool = _variant(False, None, Clash.NONE)
     interpolate_antialias: bool = _variant(True, None, Clash.NONE)
     interpolate_offset: float = _variant(0.0, None, Clash.NONE, _rate)
-    lora: Lora | None = _option(None, Role.STORAGE, since=3)  # noqa: RUF009
+    lora: Lora | None = _option(None, Role.STORAGE, is_basic=False)  # noqa: RUF009
 
     def __post_init__(self) -> None:
         if isinstance(self.ref_feat_shape, int):
@@ -206,7 +208,9 @@ class Architecture:
         return (self.in_chans, *([self.num_frames] if self.num_frames else []), *self.image_shape)
 
     @property
-    def tokens(self) -> TokenLayout:
+    def tokens(self) -> "TokenLayout":
+        from .tokens import TokenLayout  # it imports torch, which checking a config should not wait for
+
         height, width = self.image_shape
         steps = self.num_frames // self.tubelet_size if self.num_frames else 1
         patch_grid = (steps, height // self.patch_size, width // self.patch_size)
@@ -311,7 +315,7 @@ class Architecture:
         return {
             option.timm: getattr(self, name)
             for name, option in options().items()
-            if option.timm and (option.since == 1 or name in chosen)
+            if option.timm and (option.is_basic or name in chosen)
         }
 
 

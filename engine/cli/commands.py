@@ -19,10 +19,11 @@ from ...models.weights import export as export_weights
 from .. import inference, planning
 from ..assembly import Blueprint, join_world, open_config_weights, planned_model
 from ..config import Config, load_config
-from ..messages import launched_rank, printable, printable_lines
+from ..messages import launched_rank
 from ..previewing import Preview, unreadable_samples, write_sheet
+from ..printable import printable, printable_lines
 from ..tasks import Features, task_for
-from ..training import run_config
+from ..training import choose_recipe, run_config
 from .embeddings import write_embeddings
 from .outputs import holds_embeddings, holds_predictions, holds_scores, require_replaceable
 from .predictions import picture_folder, write_predictions
@@ -76,6 +77,8 @@ def plan(options: Namespace) -> None:
     if config.parallel.device == "cpu":
         hardware = planning.Hardware.of(config.parallel, torch.device("cpu"), options.nproc)
     blueprint = Blueprint.for_training(config)
+    blueprint = blueprint.with_values(choose_recipe(blueprint).values)
+    config = blueprint.config
     estimates = planning.plan(planned_model(blueprint, task_for(config.task), []), config, options.nproc, hardware)
     spec, train = blueprint.outline().architecture, config.train
     trained = "LoRA" if spec.lora else "the head" if train.freeze_backbone else "all weights"
@@ -200,8 +203,9 @@ def inspect(options: Namespace) -> None:
 
 
 def export(options: Namespace) -> None:
-    if unused := [word for word in options.set if word.strip().startswith(("data.", "task."))]:
-        raise InputError(f"--set {unused[0]}: export takes only keys of the model section, and the rest as recorded")
+    keys = {word.partition("=")[0].strip() for word in options.set} - {"data.mean", "data.std"}
+    if unused := sorted(key for key in keys if key.startswith(("data.", "task."))):
+        raise InputError(f"--set {unused[0]}: export takes the model's keys, data.mean and data.std, and no others")
     if not options.best:
         require_finished(Path(options.weights).expanduser())
     weights, overrides = _opened(options)
@@ -225,7 +229,9 @@ def _opened(options: Namespace) -> tuple[Weights, dict[str, Any]]:
     config = load_config(None, options.set, {"model": {"weights": _request(options).source, "ema": options.ema}})
     weights = open_config_weights(config)
     assert weights is not None
-    if config.data.mean and config.data.std:
+    if bool(config.data.mean) != bool(config.data.std):
+        raise InputError("set data.mean and data.std together")
+    if config.data.mean:
         channels = (weights.facts | config.model.overrides).get("in_chans", 3)
         weights.preprocessing = Blueprint(config, None, {}, weights).preprocessing(None, channels)
     return weights, config.model.overrides

@@ -12,7 +12,8 @@ import torch.distributed as dist
 
 from ...models.errors import InputError
 from ...models.parallel import lost_contact
-from ..messages import lost_contact_message, printable_lines
+from ..messages import lost_contact_message
+from ..printable import printable_lines
 
 _OUT_OF_MEMORY = (
     "out of memory. `vit2d plan --config CONFIG --nproc N` shows what each grid needs. "

@@ -18,7 +18,7 @@ def importing_torch() -> Iterator[None]:
         return
     gc.disable()
     try:
-        with _quiet_interrupts():
+        with quiet_interrupts():
             yield
     finally:
         gc.freeze()
@@ -27,7 +27,7 @@ def importing_torch() -> Iterator[None]:
 
 
 @contextmanager
-def _quiet_interrupts() -> Iterator[None]:
+def quiet_interrupts() -> Iterator[None]:
     """Within an import, KeyboardInterrupt becomes pages of traceback, or is swallowed."""
     is_ours = threading.current_thread() is threading.main_thread()
     if not is_ours or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:

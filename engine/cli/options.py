@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 
 from ..signals import stop_with_the_launcher
-from .importing import importing_torch
+from .importing import importing_torch, quiet_interrupts
 
 _WEIGHTS = "a file, a folder, a run, a Hugging Face id or a timm name"
 _CONFIG = "a YAML or Python file, or a shipped one's name"
@@ -18,6 +18,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     options = _parser().parse_args(arguments)
     stop_with_the_launcher()
+    with quiet_interrupts():
+        from .early_errors import has_early_error  # which `--help` does not wait for
+
+        if has_early_error(options):
+            return 1
     if options.command != "plan" and getattr(options, "nproc", 1) > 1 and "WORLD_SIZE" not in os.environ:
         with importing_torch():
             from .launcher import launch

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ..inference import Evaluation
-from ..messages import printable
+from ..printable import printable
 from ..tasks import score_text, score_title, value_text
 
 _LONGEST_NAME = 40

@@ -1,5 +1,6 @@
 """Settings: their schema, and the readers of YAML and Python configs."""
 
+from .early_check import check_early
 from .loading import config_for_opening, load_config, shipped_configs
 from .provenance import with_names
 from .schema import AugmentConfig, Config, DataConfig, OptimizerConfig, ParallelConfig, TrainConfig
@@ -16,6 +17,7 @@ __all__ = [
     "TaskConfig",
     "TaskObject",
     "TrainConfig",
+    "check_early",
     "config_for_opening",
     "load_config",
     "run_config_text",

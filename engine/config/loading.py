@@ -35,7 +35,7 @@ def load_config(
     The config is read for so many `processes`, if not for this job's.
     """
     document, path = _merged(source, assignments, given or {}, processes)
-    config = _checked(document.values, document, path)
+    config = checked(document.values, document, path)
     shipped = (".".join(key) for key, origin in document.origins.items() if origin.startswith(str(_SHIPPED)))
     config._provenance = Provenance(frozenset(shipped), document.expansions)
     if config.output is None and path is not None:
@@ -51,7 +51,7 @@ def config_for_opening(source: str | None, assignments: Sequence[str], weights: 
     model = document.values["model"]
     if isinstance(model, dict):
         model = {"weights": model["weights"], "prefix": model.get("prefix")}
-    return _checked({"model": model, "parallel": document.values.get("parallel")}, document, path)
+    return checked({"model": model, "parallel": document.values.get("parallel")}, document, path)
 
 
 def _merged(
@@ -62,22 +62,26 @@ def _merged(
 ) -> tuple[Document, Path | None]:
     path = None
     if source is None or isinstance(source, Mapping):
-        document = _Inheritance(processes).with_bases(Document(dict(source or {})), Path())
+        document = Inheritance(processes).with_bases(Document(dict(source or {})), Path())
     else:
         path = find_config(os.fspath(source), Path())
-        document = _Inheritance(processes).read(path)
+        document = Inheritance(processes).read(path)
     for layer in (Document.of_overrides(given), *map(read_assignment, assignments)):
         document = document.overlaid_with(layer)
     return document, path
 
 
-def _checked(values: dict[str, Any], document: Document, path: Path | None) -> Config:
+def checked(values: dict[str, Any], document: Document, path: Path | None, only_keys: bool = False) -> Config:
+    """With `only_keys`, raises only for an unknown key, and the config that it returns is of no use."""
     # A section whose lines are all commented out reads as null.
     values = {key: value for key, value in values.items() if value is not None or _section((key,)) is None}
     try:
         return Config.model_validate(values)
     except ValidationError as error:
-        raise InputError(_explain(error.errors()[0], document, str(path or "the settings"))) from None
+        problems = [problem for problem in error.errors() if not only_keys or problem["type"] == "extra_forbidden"]
+        if not problems:
+            return Config.model_construct()
+        raise InputError(_explain(problems[0], document, str(path or "the settings"))) from None
 
 
 def shipped_configs() -> list[str]:
@@ -98,7 +102,7 @@ def find_config(name: str, folder: Path, but_not: Sequence[Path] = ()) -> Path:
     raise InputError(f"{found[0]} inherits from itself")
 
 
-class _Inheritance:
+class Inheritance:
     """Each file is read once, however many others name it as their base."""
 
     def __init__(self, processes: int | None) -> None:
@@ -110,11 +114,14 @@ class _Inheritance:
             if len(children) >= _MOST_BASES:
                 raise InputError(f"{children[0]} has a chain of more than {_MOST_BASES} bases")
             text, is_python = read_text(path, limit_mb=4), path.suffix.lower() == ".py"
-            document = read_python(text, path, self._processes) if is_python else read_yaml(text, str(path))
+            document = self.read_python(text, path) if is_python else read_yaml(text, str(path))
             if is_run_config(text, str(path)) and (path.parent / "checkpoints").is_dir():
                 document.values["output"] = str(path.parent)  # the folder may be a copy, or may have moved
             self._read[place] = self.with_bases(document, path.parent, (*children, place))
         return self._read[place]
+
+    def read_python(self, text: str, path: Path) -> Document:
+        return read_python(text, path, self._processes)
 
     def with_bases(self, document: Document, folder: Path, children: tuple[Path, ...] = ()) -> Document:
         bases = document.values.pop("base", None) or []

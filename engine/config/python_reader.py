@@ -10,7 +10,6 @@ from types import ModuleType
 from typing import Any
 
 from ...models.errors import InputError
-from ...models.parallel import process_count
 from . import colossalai
 from .document import Document, KeyPath
 from .task_schema import is_task
@@ -35,14 +34,22 @@ def read_python(text: str, path: Path, processes: int | None = None) -> Document
         cause = f"the environment variable {error} is not set" if unset else f"{type(error).__name__}: {error}"
         raise InputError(f"{path}:{line}: {cause}") from None
 
+    origins = key_lines(tree, path)
+    variables = {name: value for name, value in vars(module).items() if not name.startswith("_")}
+    if colossalai.is_its_dialect(variables):
+        from ...models.parallel import process_count  # it imports torch
+
+        return colossalai.translate(variables, path, processes or process_count())
+    return Document({name: value for name, value in variables.items() if _is_setting(name, value)}, origins)
+
+
+def key_lines(tree: ast.Module, path: Path) -> dict[KeyPath, str]:
+    """Returns where each key of the file's top-level assignments is written."""
     origins: dict[KeyPath, str] = {}
     for statement in tree.body:
         if isinstance(statement, ast.Assign) and isinstance(statement.targets[0], ast.Name):
             _record_lines(statement.value, (statement.targets[0].id,), path, origins)
-    variables = {name: value for name, value in vars(module).items() if not name.startswith("_")}
-    if colossalai.is_its_dialect(variables):
-        return colossalai.translate(variables, path, processes or process_count())
-    return Document({name: value for name, value in variables.items() if _is_setting(name, value)}, origins)
+    return origins
 
 
 def _is_setting(name: str, value: Any) -> bool:

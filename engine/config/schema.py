@@ -16,8 +16,7 @@ from pydantic import (
 )
 
 from ...models.architecture import Architecture
-from ...models.layers import Target
-from ...models.parallel import MOST_OVERLAP
+from ...models.layer_settings import MOST_OVERLAP, Target
 from .provenance import Provenance
 from .task_schema import TaskConfig
 from .values import (

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 from ...models import InputError
@@ -32,7 +33,14 @@ class Request:
     @cached_property
     def recorded(self) -> Weights:
         """The weights, for their task and kind of input. All ranks ask for this together."""
-        return recorded_in_config_weights(config_for_opening(self.config_file, self.assignments, self.source))
+        return recorded_in_config_weights(config_for_opening(self.config_file, self._assignments, self.source))
+
+    @property
+    def _assignments(self) -> list[str]:
+        """A training config's prefix chose among its first weights, and does not apply to the run that it made."""
+        path = Path(self.weights).expanduser().absolute()
+        is_of_a_run = any((folder / "checkpoints").is_dir() for folder in (path, *path.parents[:2]))
+        return [*(["model.prefix=null"] if is_of_a_run else []), *self.assignments]
 
     @property
     def task_name(self) -> str | None:
@@ -46,7 +54,7 @@ class Request:
         given: dict[str, Any] = {"model": model, "data": dict(data), "train": train}
         if task_name in TASKS:
             given["task"] = {"name": task_name}
-        config = load_config(self.config_file, self.assignments, given)
+        config = load_config(self.config_file, self._assignments, given)
         if task_name is not None and task_name not in TASKS and config.task.own is None:
             raise CannotPredict(
                 f"{self.weights} was trained with the Task {task_name}: name its Python config with --config, "

@@ -16,7 +16,7 @@ from ...models.atomic import replacing
 from ...models.errors import some_of
 from ...models.parallel import generator_for, reseed_host
 from ..data import IGNORED, DamagedSample
-from ..messages import printable
+from ..printable import printable
 from .preview import Preview
 
 _ROWS, _COLUMNS, _INCHES = 4, 6, 2

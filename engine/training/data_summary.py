@@ -6,7 +6,7 @@ from ...models.errors import some_of
 from ...models.preprocessing import Preprocessing
 from ..assembly import Feed, Network
 from ..data import known_labels
-from ..messages import printable
+from ..printable import printable
 from .training_data import TrainingData
 
 Line = tuple[str, str]  # a title, and its text

@@ -1,18 +1,18 @@
 """Partitioned layers. Each declares how its parameters are split."""
 
+from ..layer_settings import BlockStyle, Lora
 from .attention import ViTSelfAttention2D, Whereabouts
 from .block import ViTBlock2D
 from .dropout import DropPath
 from .embedding import ViTPatchEmbedding2D, ViTTokenFuser2D
 from .head import ViTHead2D
 from .linear import InputSplitLinear, SplitLinear, quantize_outline
-from .lora import Adapter, Lora, Target, add_adapters
-from .mlp import ViTMLP2D, hidden_width
+from .lora import Adapter, add_adapters
+from .mlp import ViTMLP2D
 from .norm import LayerNorm2D, Norm, norm_named
 from .pooling import AttentionPool, pool
 from .quantized import Scheme
 from .rotary import Rotary
-from .style import BlockStyle
 from .swapping import team_size
 from .width import own_width, whole_width
 
@@ -28,7 +28,6 @@ __all__ = [
     "Rotary",
     "Scheme",
     "SplitLinear",
-    "Target",
     "ViTBlock2D",
     "ViTHead2D",
     "ViTMLP2D",
@@ -37,7 +36,6 @@ __all__ = [
     "ViTTokenFuser2D",
     "Whereabouts",
     "add_adapters",
-    "hidden_width",
     "norm_named",
     "own_width",
     "pool",

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 
 from ..costs import Cost, Cut
 from ..errors import InputError
+from ..layer_settings import PLAIN, BlockStyle
 from ..parallel import IN_GRAPH, MOST_OVERLAP, Declaration, Grid, Layout, PartitionedLayer, Place, Spread
 from ..parallel.torch_internals import has_hooks
 from .branch import Branch, branch_cost, parts_for
 from .dropout import Dropout2D
 from .linear import InputSplitLinear, OutputSplitLinear
 from .norm import InnerNorm, norm_named
-from .style import PLAIN, BlockStyle
 from .swapping import attend_across, swap_cost, swap_parts
 
 

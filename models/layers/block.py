@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..costs import Cost, Cut, computed_share
+from ..layer_settings import PLAIN, BlockStyle
 from ..parallel import Grid, PartitionedLayer, Place
 from .attention import ViTSelfAttention2D, Whereabouts, first_tokens
 from .branch import parts_for
@@ -15,7 +16,6 @@ from .compiling import run_compiled
 from .dropout import DropPath
 from .mlp import ViTMLP2D
 from .norm import LayerScale2D, norm_named
-from .style import PLAIN, BlockStyle
 
 # cuDNN plans attention anew for each shape, so skipping dropped samples leaves it only this many batch sizes.
 _ATTENTION_SIZES = 4

@@ -7,21 +7,16 @@ from torch import Tensor, nn
 
 from ..costs import Cost, Cut
 from ..errors import InputError
+from ..layer_settings import PLAIN, BlockStyle, hidden_width
 from ..parallel import Grid, PartitionedLayer, Place
 from .branch import Branch, branch_cost, parts_for
 from .dropout import Dropout2D
 from .linear import InputSplitLinear, OutputSplitLinear
 from .norm import InnerNorm
-from .style import PLAIN, BlockStyle
 
 ACTIVATIONS = ("gelu", "gelu_tanh", "quick_gelu", "relu", "silu")
 # A column's gates and values alternate in runs of this many, which are long enough to be read at full speed.
 _LONGEST_RUN = 16
-
-
-def hidden_width(dim: int, mlp_ratio: float, mlp_layer: str) -> int:
-    """As in timm's ViT, the ratio of a packed MLP counts its gates too."""
-    return int(dim * mlp_ratio) // (2 if mlp_layer == "swiglu_packed" else 1)
 
 
 class ViTMLP2D(PartitionedLayer):

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 
 from ..errors import InputError
+from ..layer_settings import MOST_OVERLAP
 
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
-MOST_OVERLAP = 64
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..checkpoint import Base
 from ..checkpoint import Description as Description
+from ..errors import InputError
 from ..preprocessing import Preprocessing
 
 

@@ -41,7 +41,7 @@ def require_finished(source: Path) -> None:
     try:
         status = json.loads((run / "status.json").read_bytes())["status"]
     except (OSError, ValueError, TypeError, KeyError):
-        return  # it is no run, or one from before status.json
+        return  # it is no run, or does not say
     how = {"running": "is still running or was killed", "stopped": "was stopped", "failed": "failed"}.get(str(status))
     if how is None:
         return

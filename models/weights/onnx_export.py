@@ -25,6 +25,7 @@ from ..errors import InputError
 from ..parallel import Grid
 from ..preprocessing import Preprocessing
 from .contents import Weights
+from .opening import require_preprocessing
 from .units import gives_numbers
 from .whole_model import build_and_load
 
@@ -54,6 +55,7 @@ def export_onnx(weights: Weights, path: Path, overrides: Mapping[str, Any]) -> l
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
     grid = Grid(device="cpu")
+    require_preprocessing(weights)
     _refuse_new_head(weights, overrides)
     examples = _examples(weights, grid, overrides)
     model, report = build_and_load(weights, grid, {**overrides, "lora": None, "quantization": None})
@@ -195,8 +197,6 @@ def _metadata(
 
 def _notes(weights: Weights, model: nn.Module) -> list[str]:
     notes = []
-    if weights.preprocessing is None:
-        notes.append("the weights record no preprocessing, so the export states ImageNet's")
     if weights.facts.get("quantization"):
         notes.append("the file holds the values that the quantized weights stand for, in fp32")
     if isinstance(model, StandaloneAutoencoder):

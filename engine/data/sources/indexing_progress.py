@@ -8,7 +8,8 @@ from itertools import repeat
 from typing import TypeVar, cast
 
 from ....models.parallel import World
-from ...messages import log, printable
+from ...messages import log
+from ...printable import printable
 from ...progress import with_progress
 
 S = TypeVar("S")

@@ -1,4 +1,6 @@
 import re
+import subprocess
+import sys
 
 import pytest
 import yaml
@@ -143,3 +145,16 @@ def test_the_docs_give_the_true_defaults():
                     assert value == str(actual).lower(), f"{name}.{key}"
                 compared += type(actual) in (int, float, bool, str)
     assert compared >= 45
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("a.yaml", "base: quickstart\ntrain: {epoch: 3}"), ("a.py", "import torch\ntrain = dict(epoch=torch.pi)")],
+)
+def test_a_typo_is_reported_before_torch_is_imported(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    program = "import sys; from vit2d.engine.cli import main; print(main(sys.argv[1:]), 'torch' in sys.modules)"
+    command = [sys.executable, "-c", program, "train", "--nproc", "2", "--config", name]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert result.stdout == "1 False\n"
+    assert result.stderr == f"error: {name}:2: unknown key 'train.epoch'. Did you mean 'epochs'?\n"
