@@ -15,6 +15,7 @@ _FEWEST_STEPS = 500  # the batch grows only while the run keeps this many
 _FEWEST_STEPS_AN_EPOCH = 16  # likewise, where the length is given in steps
 _WARMUP_SHARE = 0.05
 _SHALLOWEST_WITH_DROP_PATH = 12
+_USUAL_WIDTH = 768  # a narrower body bears a higher rate
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,9 @@ class _Kind:
 
 _SCRATCH = _Kind("from scratch", "DeiT", batch=1024, lr=1e-3, epochs=100, drop_path_rate=0.1)
 _MAE = _Kind("from scratch", "MAE", batch=4096, lr=2.4e-3, epochs=100)
-_FINE_TUNING = _Kind("fine-tuning", "EoMT and MAE", batch=16, lr=1e-4, epochs=20, head_lr=1e-3, layer_decay=0.8)
+_FINE_TUNING = _Kind(
+    "fine-tuning", "EoMT, DINOv2 and MAE", batch=16, lr=3.5e-5, epochs=20, head_lr=1e-3, layer_decay=0.9
+)
 _LORA = _Kind("LoRA", "PEFT", batch=16, lr=9e-4, epochs=20, head_lr=1e-3)
 _FROZEN = _Kind("frozen body", "MAE's linear probe", batch=16, lr=2e-3, epochs=20, weight_decay=0.0)
 
@@ -90,9 +93,10 @@ def _optimizer(blueprint: Blueprint, kind: _Kind, batch: int) -> dict[str, Any]:
     values: dict[str, Any] = {}
     if config.optimizer.name in ("adamw", "adam"):  # the rates are no guide to another optimizer's
         scale = math.sqrt(batch / kind.batch)
-        if config.model.weights is None and blueprint.has_vit:  # narrow models bear more than ViT-B's rate
-            scale *= math.sqrt(768 / blueprint.outline().architecture.embed_dim)
-        values["optimizer.lr"] = _rounded(kind.lr * scale)
+        narrowness = 1.0
+        if blueprint.has_vit and kind not in (_LORA, _FROZEN):
+            narrowness = _USUAL_WIDTH / blueprint.outline().architecture.embed_dim
+        values["optimizer.lr"] = _rounded(kind.lr * scale * math.sqrt(narrowness))
         # A rate that the user sets is the highest of any parameter.
         if kind.head_lr and blueprint.has_new_head and not config.is_set("optimizer.lr"):
             values["optimizer.head_lr"] = _rounded(kind.head_lr * scale)

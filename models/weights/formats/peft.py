@@ -50,6 +50,11 @@ def base_of_adapters(weights: Weights, spec: Architecture) -> tuple[Base | None,
         weights = weights.opened_base  # its adapters were continued
     if weights.base is None or weights.opened_base is None:
         return None, ["these weights name no base, so the adapters fit only the body that they were saved with"]
+    if weights.base.bf16_weights or weights.unrounded:
+        raise InputError(
+            "the adapters were trained on a quantized or bf16 body, and PEFT would put them on the exact one, which "
+            "gives other outputs. Export the merged model with --format timm."
+        )
     opened = weights.opened_base
     of_base = Architecture().supposing({"num_heads": spec.num_heads} | opened.assumed | opened.facts)
     changed = [name for name in spec.differs_from(of_base) if name not in ("num_classes", "fc_norm")]
@@ -65,10 +70,9 @@ def base_of_adapters(weights: Weights, spec: Architecture) -> tuple[Base | None,
     if opened.preprocessing is None and weights.preprocessing is not None:
         words += ["--set", f"data.mean={list(weights.preprocessing.mean)}"]
         words += ["--set", f"data.std={list(weights.preprocessing.std)}"]
-    notes = [f"the adapters fit timm's model, with num_classes={spec.num_classes}, of: {shlex.join(words)}"]
-    if weights.base.bf16_weights or weights.unrounded:
-        notes.append("the body was rounded in training, so on the exact one the logits differ a little")
-    return weights.base, notes
+    return weights.base, [
+        f"the adapters fit timm's model, with num_classes={spec.num_classes}, of: {shlex.join(words)}"
+    ]
 
 
 def _peft_names(spec: Architecture, state: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -94,6 +94,12 @@ def test_peft_loads_the_adapters_alone(tmp_path, capsys, name):
     assert_equal(adapted(IMAGES), load_model(tmp_path / "run")[0].eval()(IMAGES), 1e-5)
 
 
+def test_adapters_of_a_rounded_body_are_not_exported_alone(tmp_path, capsys):
+    write_base(tmp_path / "base")
+    run(tmp_path, "run", **LORA, **{"model.quantization": "int8", "train.max_steps": 1})
+    assert "gives other outputs" in cli(capsys, "export", tmp_path / "run", tmp_path / "out", "--format", "peft")[2]
+
+
 def test_the_peft_export_says_how_to_make_its_base(tmp_path, capsys):
     """Of a run that continues another's adapters, with another size and pooling than their base."""
     write_base(tmp_path / "base", "vit_tiny_patch16_224")
