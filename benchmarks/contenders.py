@@ -41,7 +41,7 @@ class Workload:
     def settings(self) -> dict[str, Any]:
         """The workload as a config."""
         model = {"name": self.model, "num_classes": self.architecture.num_classes, **self.overrides}
-        return {"model": model, "train": {"batch_size": self.batch, "precision": self.precision}}
+        return {"recipe": "none", "model": model, "train": {"batch_size": self.batch, "precision": self.precision}}
 
     def timm_model(self) -> nn.Module:
         """With the same random weights in every process."""

@@ -26,6 +26,7 @@ _FORMS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 }
 _REGION, _REGIONS_A_SIDE = 29, 5
 _PINES = {
+    "recipe": "none",
     "task": {"name": "segmentation", "detail": 2},
     "model": {"name": "vit_micro_2d_patch4_8", "img_size": 16, "patch_size": 2, "in_chans": 200},
     "augment": {"hflip": 0.5, "vflip": 0.5, "quarter_turns": True},

@@ -39,6 +39,7 @@ SLACK_BYTES = 40 * 2**20  # two of the allocator's pages, which are more than 10
 OUTSIDE_THE_ALLOCATOR_GB = 2  # left to CUDA's context, its libraries and NCCL
 _STEPS = 5
 _BF16 = "data.source=folder train.precision=bf16 model.num_classes=1000"
+_SMALL_FINE_TUNING = "model.img_size=112 train.batch_size=20 train.clip_grad_norm=1"
 _DINOV3 = "rope_type=dinov3 pos_embed=none reg_tokens=4 mlp_layer=swiglu act_layer=silu key_bias=false init_values=1"
 
 
@@ -50,7 +51,7 @@ class Job:
     gigabytes: tuple[int, ...] = (24, 40, 80)
 
     def load(self, options: str = "", **given: Any) -> Config:
-        return load_config(self.config, f"{self.settings} {options}".split(), given)
+        return load_config(self.config, f"recipe=none {self.settings} {options}".split(), given)
 
 
 def _model(name: str, keys: str = "") -> str:
@@ -71,13 +72,13 @@ FOR_TUNING = {
     "7B, LoRA over int8": Job(
         None, f"{_BF16} {_model('vit_7b_2d_patch16_224', 'lora.rank=8 quantization=int8')} train.batch_size=256"
     ),
+    "finetune.yaml": Job("finetune.yaml", _SMALL_FINE_TUNING),
+    "lora.yaml": Job("lora.yaml", _SMALL_FINE_TUNING),
     **{
         f"{name}.yaml": Job(f"{name}.yaml")
         for name in (
             "quickstart",
             "fashion_mnist",
-            "finetune",
-            "lora",
             "multilabel",
             "regression",
             "segmentation",

@@ -71,7 +71,7 @@ def train(settings: dict[str, Any]) -> tuple[list[float], list[float]]:
         peaks.append(_peak_resident())
         save(checkpoints, manifest)
 
-    experiment = prepare(load_config(None, given=settings))
+    experiment = prepare(load_config(None, given={"recipe": "none", **settings}))
     with (
         RunLog() as run_log,
         opened_run(experiment, run_log, lambda record: losses.append(record["loss"])) as run,

@@ -127,7 +127,8 @@ def trainer_loop(workload: Workload, turns: Turns) -> None:
         save_file(workload.timm_model().state_dict(), f"{output}/start.safetensors")
         settings = {
             "model": workload.settings["model"] | {"weights": f"{output}/start.safetensors"},
-            "data": data,
+            "recipe": "none",
+            "data": data | {"mean": 0.5, "std": 0.5},
             "train": workload.settings["train"] | {"max_steps": 400},
             "optimizer": {"lr": RATE, "weight_decay": 0.01, "decay_everything": True},
             "schedule": {"name": "constant"},

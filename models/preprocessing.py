@@ -35,7 +35,8 @@ class Preprocessing:
     with torch and rounds it down, and for DINOv3 does so in floating point. `style` follows one of them exactly.
 
     `value_range` has the values of deep pixels that become 0 and 1, the scale of `mean` and `std`. Without one
-    they are refused, unless `type_range` lets unsigned integers span their type and leaves other values as they are.
+    they are refused, unless `assumed_range` has a rule. By `type`, unsigned integers span their type, and others stay
+    as they are. By `picture`, integers span 16 bits, and an image's floats span 0 to 255 if any is above 1.
     """
 
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
@@ -46,7 +47,7 @@ class Preprocessing:
     style: Literal["timm", "transformers", "transformers_float"] = "timm"
     border: bool = False
     value_range: tuple[float, float] | None = None
-    type_range: bool = False
+    assumed_range: Literal["type", "picture"] | None = None
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "mean", tuple(self.mean))
@@ -55,7 +56,7 @@ class Preprocessing:
 
     @property
     def takes_deep_pixels(self) -> bool:
-        return self.value_range is not None or self.type_range
+        return self.value_range is not None or self.assumed_range is not None
 
     def for_channels(self, count: int) -> "Preprocessing":
         mean, std = (values if len(values) == count else (fmean(values),) * count for values in (self.mean, self.std))
@@ -91,6 +92,9 @@ class Preprocessing:
         low, high = 0.0, float(np.iinfo(values.dtype).max if values.dtype.kind == "u" else 1)
         if has_range and self.value_range is not None:
             low, high = self.value_range
+        elif self.assumed_range == "picture" and not has_8_bits:
+            has_range = True
+            high = 65535.0 if values.dtype.kind != "f" else 1.0 if values.max() <= 1 else 255.0
         precise = torch.from_numpy(values.astype(np.result_type(values.dtype, np.float32).newbyteorder("=")))
         is_finite = precise.isfinite() if values.dtype.kind == "f" else None
         pixels = precise.sub_(low).div_(high - low)

@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from safetensors.torch import load_file
 
@@ -178,3 +179,9 @@ def test_a_run_of_a_shipped_config_goes_on_without_the_keys_that_the_config_has_
     assert train("vit_large.yaml", settings["overrides"]).finished
     assert len(losses("vit_large")) == 4
     assert not load_model("vit_large")[0].architecture.no_embed_class
+
+
+def test_the_first_releases_weights_read_deep_pixels_as_it_did():
+    preprocessing = load_model(RELEASE / "deep/run/model.safetensors")[1].preprocessing
+    for values in (np.int32([[[-5], [13107]]]), np.float32([[[0], [51]]]), np.float32([[[0], [0.2]]])):
+        assert preprocessing.scaled(values).flatten().tolist() == pytest.approx([0, 0.2])

@@ -29,7 +29,7 @@ def with_measured_scale(blueprint: Blueprint, splits: Splits, world: World) -> t
         notes = []
         if data.value_range:
             notes.append("data.value_range is for deep pixels, and those that were read have 8 bits")
-        return replace(blueprint, measured={"value_range": None, "type_range": False}), notes
+        return replace(blueprint, measured={"value_range": None, "assumed_range": None}), notes
 
     of_weights = blueprint.weights.preprocessing if blueprint.weights else None
     if data.value_range is not None:
@@ -38,7 +38,7 @@ def with_measured_scale(blueprint: Blueprint, splits: Splits, world: World) -> t
         span, reason = found.value_range(), f"measured on {found.files} training samples (see data.value_range)"
         if of_weights and of_weights.value_range and _overlap(span, of_weights.value_range) >= _LEAST_OVERLAP:
             span, reason = of_weights.value_range, "that of the weights"
-    measured: dict[str, Any] = {"value_range": span, "type_range": False}
+    measured: dict[str, Any] = {"value_range": span, "assumed_range": None}
     is_rescaled = of_weights is not None and of_weights.value_range not in (None, span)
     if of_weights is None or is_rescaled or len(of_weights.mean) != spec.in_chans:
         measured["mean"], measured["std"] = found.mean_and_std(span)

@@ -37,7 +37,7 @@ def load_config(
     document, path = _merged(source, assignments, given or {}, processes)
     config = checked(document.values, document, path)
     shipped = (".".join(key) for key, origin in document.origins.items() if origin.startswith(str(_SHIPPED)))
-    config._provenance = Provenance(frozenset(shipped), document.expansions)
+    config.note_provenance(Provenance(frozenset(shipped), document.expansions))
     if config.output is None and path is not None:
         # With the model and the data in the folder's name, swapping either starts a run of its own.
         model = re.sub(r"[^\w.-]", "_", config.model.name or Path(config.model.weights or "own").name)

@@ -1,5 +1,6 @@
 """Every config key, with its type and default. docs/config.md explains them."""
 
+import json
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import fields
@@ -253,6 +254,10 @@ def _none_as_word(value: Any) -> Any:
     return "none" if value is None else value
 
 
+def _name_of(value: Any) -> str:
+    return getattr(value, "__qualname__", None) or str(value)
+
+
 class Config(Section):
     task: TaskConfig = TaskConfig()
     model: ModelConfig = ModelConfig()
@@ -294,6 +299,9 @@ class Config(Section):
     def provenance(self) -> Provenance:
         return self._provenance
 
+    def note_provenance(self, provenance: Provenance) -> None:
+        self._provenance = provenance
+
     def is_set(self, key: str) -> bool:
         """Returns whether the settings name this dotted key, even if they give it its default."""
         *sections, name = key.split(".")
@@ -314,7 +322,10 @@ class Config(Section):
 
     def plain(self) -> dict[str, Any]:
         """For YAML and JSON. A user's Dataset or Task is replaced by its class's name."""
-        settings = self.model_dump(mode="json", exclude={"data": {"train", "val"}, "task": {"own"}})
+        settings = self.model_dump(
+            mode="json", exclude={"data": {"train", "val"}, "task": {"own"}, "model": {"arguments"}}
+        )
+        settings["model"]["arguments"] = json.loads(json.dumps(self.model.arguments, default=_name_of))
         own = self.task.own
         settings["task"]["own"] = own if own is None or isinstance(own, str) else type(own).__name__
         for split, value in (("train", self.data.train), ("val", self.data.val)):

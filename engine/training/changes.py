@@ -78,6 +78,9 @@ def changed_since(earlier: Manifest, config: Config) -> Changes:
     changes = changed_settings(earlier.config, config, earlier.variable_digests)
     if earlier.description.base is not None:  # its fingerprint decides, so it may move
         changes.pop("model.weights", None)
+    preprocessing = earlier.description.preprocessing
+    if preprocessing is not None and not preprocessing.takes_deep_pixels:  # a range only admits what was refused
+        changes.pop("data.value_range", None)
     for name, value in config.model.overrides.items():  # stating what the model has anyway changes nothing
         if value == getattr(earlier.description.architecture, name, None):
             changes.pop(f"model.{name}", None)

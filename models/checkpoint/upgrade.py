@@ -40,8 +40,8 @@ def upgrade_description(stored: Mapping[str, Any]) -> Mapping[str, Any]:
         return stored
     description: dict[str, Any] = {"task": None, "backbone_prefix": "", "base": None, **copy.deepcopy(dict(stored))}
     preprocessing = description["preprocessing"]
-    if preprocessing and not preprocessing.get("value_range") and _took_deep_pixels(description["architecture"]):
-        preprocessing["type_range"] = True
+    if preprocessing and not preprocessing.get("value_range"):
+        preprocessing["assumed_range"] = _assumed_range(description["architecture"])
     if description["base"] is not None:
         # A run stood for its last checkpoint. Today one that stopped early stands for its best.
         checkpoints = checkpoint_folders(Path(description["base"]["location"], "checkpoints"))
@@ -49,10 +49,12 @@ def upgrade_description(stored: Mapping[str, Any]) -> Mapping[str, Any]:
     return description | {"version": DESCRIPTION_VERSION}
 
 
-def _took_deep_pixels(architecture: Mapping[str, Any]) -> bool:
-    """Returns whether a model without a range may have been trained on deep pixels, which then spanned their type."""
-    lists_its_defaults = {"num_frames", "projection_dim", "mlp_drop_rate"} <= architecture.keys()  # the first release
-    return lists_its_defaults or bool(architecture.get("num_frames")) or architecture.get("in_chans", 3) not in (1, 3)
+def _assumed_range(architecture: Mapping[str, Any]) -> str | None:
+    """Returns the rule by which a model without a range was trained on deep pixels, if it may have been."""
+    if architecture.get("num_frames") or architecture.get("in_chans", 3) not in (1, 3):
+        return "type"
+    is_of_first_release = {"num_frames", "projection_dim", "mlp_drop_rate"} <= architecture.keys()  # it wrote defaults
+    return "picture" if is_of_first_release else None
 
 
 def upgrade_manifest(stored: Mapping[str, Any], folder: Path) -> dict[str, Any]:

@@ -34,8 +34,8 @@ class Segmenter(PartitionedLayer):
         self.classes, height = classes, spec.tokens.patch_grid[1]
         of_row = self.grid.token_axis.span(height)
         of_column = self.columns.span(len(of_row))
-        self._own_patches = range(of_row.start + of_column.start, of_row.start + of_column.stop)  # along the height
-        self.band = slice(self._own_patches.start * spec.patch_size, self._own_patches.stop * spec.patch_size)
+        self.own_patches = range(of_row.start + of_column.start, of_row.start + of_column.stop)  # along the height
+        self.band = slice(self.own_patches.start * spec.patch_size, self.own_patches.stop * spec.patch_size)
 
     def forward(self, images: Tensor) -> Tensor:
         spec, rows = self.backbone.architecture, self.grid.token_axis
@@ -48,7 +48,7 @@ class Segmenter(PartitionedLayer):
         needed = [_with_margin(rows.span(height, row), height) for row in range(rows.size)]
         cells = patches.fetch(cells, [range(span.start * width, span.stop * width) for span in needed])
         cells = cells.mT.unflatten(2, (len(needed[rows.index]), width))  # [samples, classes x detail², rows, columns]
-        own, first = _with_margin(self._own_patches, height), needed[rows.index].start
+        own, first = _with_margin(self.own_patches, height), needed[rows.index].start
         logits = self._enlarged(cells[:, :, own.start - first : own.stop - first])
         return logits[
             :, :, self.band.start - own.start * spec.patch_size : self.band.stop - own.start * spec.patch_size
@@ -62,7 +62,7 @@ class Segmenter(PartitionedLayer):
         """From [samples, band, width] to [samples, height, width]."""
         spec, rows = self.backbone.architecture, self.grid.token_axis
         height = spec.tokens.patch_grid[1]
-        whole = of_band.unflatten(1, (len(self._own_patches), spec.patch_size))
+        whole = of_band.unflatten(1, (len(self.own_patches), spec.patch_size))
         return rows.gather(self.columns.gather(whole, len(rows.span(height)), dim=1), height, dim=1).flatten(1, 2)
 
     def cost(self, cut: Cut) -> Cost:

@@ -23,7 +23,7 @@ class StandaloneSegmenter(Segmenter):
         spec = self.backbone.architecture
         height = spec.tokens.patch_grid[1]
         rows = self.grid.token_axis
-        band = super().forward(images).unflatten(2, (len(self._own_patches), spec.patch_size))
+        band = super().forward(images).unflatten(2, (len(self.own_patches), spec.patch_size))
         # Every column computes the same loss from the result, so this all-gather's backward pass is a slice.
         of_row = self.columns.gather_output(band.movedim(2, -1), len(rows.span(height))).movedim(-1, 2)
         return rows.gather(of_row, height, dim=2).flatten(2, 3)

@@ -32,7 +32,7 @@ class Stepper:
         inputs = torch.randn(size, *shape, generator=torch.Generator().manual_seed(0))
         data = {"source": "custom", "train": TensorDataset(inputs, labels), "val_fraction": 0}
         data |= {"classes": list(map(str, range(CLASSES))), "workers": 0}
-        self._experiment = prepare(load_config(None, " ".join(settings).split(), {"data": data}))
+        self._experiment = prepare(load_config(None, " ".join(settings).split(), {"data": data, "recipe": "none"}))
         self.network = self._experiment.network
         self._config = self.network.blueprint.config
         self._optimization = Optimization(self.network.model, self._config, 1, 100, self.network.backbone_prefix)

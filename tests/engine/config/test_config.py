@@ -134,7 +134,7 @@ def test_the_docs_give_the_true_defaults():
     compared = 0
     for name, section in re.findall(r"^## (\w+)\n(.*?)(?=^## |\Z)", page, re.M | re.S):
         for keys, written in re.findall(r"^\| (`.*?`) \| (.*?) \|", section, re.M):
-            keys, values = re.findall(r"`(\w+)`", keys), written.split(", ")
+            keys, values = re.findall(r"`(\w+)`", keys), written.removeprefix("recipe; ").split(", ")
             if name == "model" or name not in defaults or len(keys) != len(values):
                 continue
             for key, value in zip(keys, values, strict=True):

@@ -150,10 +150,10 @@ def test_weights_without_a_range_refuse_deep_pixels_until_it_is_set(tmp_path, ca
     assert found["probability"] == pytest.approx(json.loads(predict("bytes")[1])["probability"], rel=1e-4)
 
 
-def test_with_type_range_unsigned_integers_span_their_type(tmp_path):
+def test_with_an_assumed_range_unsigned_integers_span_their_type(tmp_path):
     values = VALUES[..., 0].astype(np.uint16)
     Image.fromarray(values).save(tmp_path / "a.png")
-    preprocessing = Preprocessing(type_range=True)
+    preprocessing = Preprocessing(assumed_range="type")
     assert not can_travel_as_bytes(Architecture(), preprocessing, training=True)
     np.testing.assert_allclose(Decoder(1, preprocessing, 99).decode(tmp_path / "a.png")[0], values / 65535, atol=1e-7)
 

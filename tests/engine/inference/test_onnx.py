@@ -104,7 +104,7 @@ def test_refusals(capsys, monkeypatch):
         ("folder", "--format", "onnx"): "ends in .onnx",
         ("m.onnx", "--dtype", "bf16"): "written in fp32",
         ("m.onnx", "--set", "model.num_classes=9"): "untrained head",
-        ("m.onnx", "--set", "task.threshold=0.1"): "only keys of the model section",
+        ("m.onnx", "--set", "task.threshold=0.1"): "and no others",
     }
     for arguments, message in refusals.items():
         assert message in cli(capsys, "export", run, *arguments)[2]

@@ -43,7 +43,7 @@ def on_every_grid(name="", plain=None, fuller=None):
 
 def step_and_validation(given):
     """Seven samples in three passes, so that on 2x2 and 4x1 rows get unequal shares, or none."""
-    experiment = prepare(load_config(None, given=given))
+    experiment = prepare(load_config({"recipe": "none"}, given=given))
     network, generator = experiment.network, torch.Generator().manual_seed(0)
     network.load()
     if network.blueprint.weights is None:
