@@ -1,5 +1,6 @@
 """How many cores the loader may use."""
 
+import math
 import os
 import socket
 from collections import Counter
@@ -11,8 +12,7 @@ from ...models.parallel import World
 
 def cores_of_the_job() -> int:
     """Counts this node's cores within the process's affinity, its container's quota and what SLURM gave the job."""
-    given = os.environ.get("SLURM_CPUS_ON_NODE", "")
-    return min(joblib.cpu_count(), int(given)) if given.isdecimal() else joblib.cpu_count()
+    return int(min(joblib.cpu_count(), _given_by_slurm()))
 
 
 def cores_of_this_rank(world: World) -> int:
@@ -24,6 +24,10 @@ def cores_of_this_rank(world: World) -> int:
     limits = [sum(1 / sharers[core] for core in own)]
     if joblib.cpu_count() < len(own):  # a container's quota, which all its ranks draw on
         limits.append(joblib.cpu_count() / len(neighbours))
-    if (given := os.environ.get("SLURM_CPUS_ON_NODE", "")).isdecimal():
-        limits.append(int(given) / len(neighbours))
+    limits.append(_given_by_slurm() / len(neighbours))
     return int(min(limits) + 1e-6)
+
+
+def _given_by_slurm() -> float:
+    given = os.environ.get("SLURM_CPUS_ON_NODE", "")
+    return int(given) if given.isdecimal() else math.inf

@@ -222,7 +222,7 @@ def test_no_step_waits_for_the_device(on_device, tmp_path, settings):
 
 @pytest.mark.parametrize("task", TASKS)
 @pytest.mark.slow
-@on_gpus_and("simulated")
+@on_gpus_and()  # test_simulated_jobs.py does this on the simulated GPU
 def test_no_task_waits_for_the_device(on_device, tmp_path, task):
     weighted = "" if task in ("regression", "mae") else "task.class_weights=balanced"
     assert on_device(steps_without_waiting, tmp_path, f"{weighted} train.max_steps=5", task)[0] == [2, 3, 4]
