@@ -85,8 +85,9 @@ class Preprocessing:
         has_8_bits = values.dtype in (np.uint8, np.bool_)
         if not has_8_bits and not self.takes_deep_pixels:
             raise InputError(
-                f"an image has {values.dtype.name} pixels, and the model records no range for their values. Name those "
-                "that are black and white, such as --set 'data.value_range=[0, 4095]' for 12 bits."
+                f"an image has {values.dtype.name} pixels, and the model records no range for their values. Give it "
+                "as uint8, or name the values of black and white in data.value_range, such as [0, 4095] for 12 bits: "
+                "with --set, or in a Predictor's overrides."
             )
         has_range = self.value_range is not None and not has_8_bits
         low, high = 0.0, float(np.iinfo(values.dtype).max if values.dtype.kind == "u" else 1)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 from safetensors.torch import load_file
 
 from tests.support.interface import interface
@@ -163,6 +164,15 @@ def test_a_run_that_the_last_release_stopped_evaluates_resumes_and_exports(last_
     assert cli(capsys, "export", run, "exported")[0] == 0
     images = load_file("expected.safetensors")["images"][:, : 1 if run == "deep" else 3]
     assert_equal(load_model("exported")[0].eval()(images), load_model(run)[0].eval()(images), 1e-5)
+
+
+@without_pictures()
+def test_a_segmenters_preprocessing_keeps_the_whole_image(last_release):
+    image = Image.open("scenes/images/0.png")
+    train("segmentation.yaml", {"output": "new", "train.max_steps": 1})
+    for run in ("segmentation", "new"):
+        steps = load_model(run)[1].preprocessing
+        assert_equal(steps.apply(image, (8, 8)), steps.normalise(image), 0)
 
 
 def test_the_last_releases_weights_give_its_outputs(last_release):

@@ -105,15 +105,14 @@ class Blueprint:
         saved = self.record or self.weights
         return self.name is not None or (saved is not None and saved.backbone_prefix is not None)
 
-    @property
-    def has_new_head(self) -> bool:
-        """Returns whether the weights lack a head or decoder for this job."""
+    def has_new_head(self, names: list[str]) -> bool:
+        """Returns whether the weights lack a head or decoder for this task and these classes, tags or numbers."""
         if self.weights is None or self.makes_head_from_text:
             return self.weights is None
         task = self.config.task.name if self.config.task.own is None else type(self.config.task.own).__name__
         if task != (self.weights.task["name"] if self.weights.task else "classification"):
             return True
-        return not self.weights.beside and self.weights.facts["num_classes"] != self.arguments.get("num_classes")
+        return set(map(str.casefold, self.weights.class_names or [])) != set(map(str.casefold, names))
 
     def saved_task(self, name: str) -> dict[str, Any]:
         """Returns what the resumed run, or else the weights, record of their task, if it is the one of this name."""

@@ -101,6 +101,8 @@ class Network:
                 f"{weights.origin} was not trained with this task and model: it has no {some_of(lacking, 3)}"
             )
         self._scale_new_head(lacking)
+        if loaded := [name for name in beside if name not in lacking]:
+            lines.append(f"  {len(loaded)} keys loaded beside the ViT: {some_of(loaded, 2)}")
         log.info("\n".join([*lines, *([f"  starting afresh: {some_of(lacking, 3)}"] if lacking else [])]))
 
     def _load_backbone(self, backbone: VisionTransformer2D, weights: Weights, whole: bool) -> list[str]:
@@ -160,8 +162,11 @@ def assemble(
     blueprint, grid = place(blueprint, world, task, names, trains=training_labels is not None)
     options, spec = blueprint.options(), blueprint.outline().architecture
     preprocessing = blueprint.preprocessing(of_data, spec.in_chans)
-    if task.labels == "mask" and masks is None:
-        masks = MaskCoding.of_indices(len(names))
+    if task.labels == "mask":
+        masks = masks or MaskCoding.of_indices(len(names))
+        resizes = (blueprint.config.data.fit or blueprint.saved_task(_name(task)).get("fit")) == "resize"
+        # A mask must stay aligned with its image, so nothing is cropped.
+        preprocessing = replace(preprocessing, crop_pct=1.0, squash=resizes, border=False, style="timm")
     backbones: list[VisionTransformer2D] = []
 
     def backbone(**overrides: Any) -> VisionTransformer2D:

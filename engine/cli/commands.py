@@ -77,7 +77,7 @@ def plan(options: Namespace) -> None:
     if config.parallel.device == "cpu":
         hardware = planning.Hardware.of(config.parallel, torch.device("cpu"), options.nproc)
     blueprint = Blueprint.for_training(config)
-    blueprint = blueprint.with_values(choose_recipe(blueprint).values)
+    blueprint = blueprint.with_values(choose_recipe(blueprint, config.data.classes).values)
     config = blueprint.config
     estimates = planning.plan(planned_model(blueprint, task_for(config.task), []), config, options.nproc, hardware)
     spec, train = blueprint.outline().architecture, config.train

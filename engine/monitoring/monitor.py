@@ -129,5 +129,7 @@ class Monitor:
             names = [name for name in record if name.startswith("val_") and name not in _COUNTS]
             plain = [name for name in names if not name.startswith("val_ema_")]
             averaged = [name for name in names if name not in plain][:1]
+            if record.get("val_top5") == 100:  # as it always is with five classes or fewer
+                plain.remove("val_top5")
             scores = "  ".join(score_text(name, record[name]) for name in plain + averaged)
             log.info(f"validation at step {step}: {scores}  ({record['val_samples']:,} samples)")

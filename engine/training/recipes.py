@@ -39,25 +39,28 @@ _FINE_TUNING = _Kind(
     "fine-tuning", "EoMT, DINOv2 and MAE", batch=16, lr=3.5e-5, epochs=20, head_lr=1e-3, layer_decay=0.9
 )
 _LORA = _Kind("LoRA", "PEFT", batch=16, lr=9e-4, epochs=20, head_lr=1e-3)
-_FROZEN = _Kind("frozen body", "MAE's linear probe", batch=16, lr=2e-3, epochs=20, weight_decay=0.0)
+_FROZEN = _Kind("frozen body", "MAE", batch=16, lr=2e-3, epochs=20, weight_decay=0.0)
 
 
-def choose_recipe(blueprint: Blueprint, samples: int | None = None, can_augment: bool = True) -> Recipe:
+def choose_recipe(
+    blueprint: Blueprint, names: list[str], samples: int | None = None, can_augment: bool = True
+) -> Recipe:
     """Returns the recipe for a new run on so many training `samples`, or on a large set if they are not known."""
     config = blueprint.config
     if config.recipe == "none":
         return Recipe("none")
     kind = _kind_of(config)
+    has_new_head = config.model.weights is not None and blueprint.has_new_head(names)
     batch = config.train.batch_size if config.is_set("train.batch_size") else _batch_size(config, kind, samples)
     values: dict[str, Any] = {"train.batch_size": batch}
     if config.train.max_steps is None:
         values["train.epochs"] = kind.epochs
-    values |= _optimizer(blueprint, kind, min(batch, samples or batch))
+    values |= _optimizer(blueprint, kind, min(batch, samples or batch), has_new_head)
     if samples is not None and not config.is_set("schedule.warmup_epochs"):
         values["schedule.warmup_steps"] = round(_WARMUP_SHARE * _total_steps(config, kind, samples, batch))
     values["train.clip_grad_norm"] = 1.0
     if config.task.own is None:  # what helps a user's own objective is not known
-        values |= _regularisation(blueprint, kind)
+        values |= _regularisation(blueprint, kind, has_new_head)
         values |= _augmentation(config) if can_augment else {}
     return Recipe(kind.name, kind.source, {key: value for key, value in values.items() if not config.is_set(key)})
 
@@ -88,7 +91,7 @@ def _total_steps(config: Config, kind: _Kind, samples: int, batch: int) -> int:
     return (config.train.epochs or kind.epochs) * math.ceil(samples / batch)
 
 
-def _optimizer(blueprint: Blueprint, kind: _Kind, batch: int) -> dict[str, Any]:
+def _optimizer(blueprint: Blueprint, kind: _Kind, batch: int, has_new_head: bool) -> dict[str, Any]:
     config = blueprint.config
     values: dict[str, Any] = {}
     if config.optimizer.name in ("adamw", "adam"):  # the rates are no guide to another optimizer's
@@ -98,7 +101,7 @@ def _optimizer(blueprint: Blueprint, kind: _Kind, batch: int) -> dict[str, Any]:
             narrowness = _USUAL_WIDTH / blueprint.outline().architecture.embed_dim
         values["optimizer.lr"] = _rounded(kind.lr * scale * math.sqrt(narrowness))
         # A rate that the user sets is the highest of any parameter.
-        if kind.head_lr and blueprint.has_new_head and not config.is_set("optimizer.lr"):
+        if kind.head_lr and has_new_head and not config.is_set("optimizer.lr"):
             values["optimizer.head_lr"] = _rounded(kind.head_lr * scale)
     if kind.layer_decay and blueprint.has_vit:
         values["optimizer.layer_decay"] = kind.layer_decay
@@ -108,7 +111,7 @@ def _optimizer(blueprint: Blueprint, kind: _Kind, batch: int) -> dict[str, Any]:
     return values
 
 
-def _regularisation(blueprint: Blueprint, kind: _Kind) -> dict[str, Any]:
+def _regularisation(blueprint: Blueprint, kind: _Kind, has_new_head: bool) -> dict[str, Any]:
     config = blueprint.config
     architecture = blueprint.outline().architecture
     values: dict[str, Any] = {}
@@ -117,7 +120,7 @@ def _regularisation(blueprint: Blueprint, kind: _Kind) -> dict[str, Any]:
         values["model.drop_path_rate"] = kind.drop_path_rate if architecture.depth >= _SHALLOWEST_WITH_DROP_PATH else 0
     if config.task.name == "classification" and config.train.loss == "ce":
         values["train.label_smoothing"] = 0.1
-    if config.model.weights is not None and blueprint.has_new_head and config.task.name != "mae":
+    if has_new_head and config.task.name != "mae":
         values["model.head_init_scale"] = 0.001
     return values
 

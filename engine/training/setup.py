@@ -124,6 +124,7 @@ def opened_run(experiment: Experiment, run_log: RunLog, on_log: OnLog | None = N
             )
             resumed, notices = _restore(checkpoints, candidates, warns=world.rank == 0)
             progress = _progress(resumed, experiment.goal, notices)
+            notices += _length_notices(resumed, progress, cadence, config)
             settings = world.on_first_rank_without_limit(partial(folder.start, resumed, cadence.last_step))
         except InputError as error:
             if candidates:  # or the folder would still say that the run has only stopped
@@ -178,3 +179,18 @@ def _progress(resumed: Checkpoint | None, goal: Goal, notices: list[str]) -> Pro
         return replace(progress)
     notices.append(f"The best checkpoint is now chosen by {goal.name}, among the validations to come.")
     return Progress(progress.step, progress.skipped_samples, progress.awaiting_validation, progress.scores, goal.name)
+
+
+def _length_notices(resumed: Checkpoint | None, progress: Progress, cadence: Cadence, config: Config) -> list[str]:
+    notices = []
+    if (config.train.max_steps or 0) > cadence.schedule_steps == progress.step:
+        notices.append(
+            f"train.max_steps only ends a run early, and this one ends at step {progress.step}. To train longer, raise "
+            "train.epochs, with --set checkpoint.allow_changes=train.epochs."
+        )
+    if resumed is not None and cadence.schedule_steps > resumed.manifest.schedule_steps:
+        notices.append(
+            f"The schedule now has {cadence.schedule_steps:,} steps, and had {resumed.manifest.schedule_steps:,}. The "
+            "rate is that of the longer schedule, so scores may dip before they rise."
+        )
+    return notices

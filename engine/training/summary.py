@@ -62,7 +62,11 @@ def recipe_lines(recipe: Recipe, config: Config) -> list[Line]:
     """Returns the recipe's name, and the values that it chose as `--set` would give them."""
     if recipe.name == "none":
         return [("recipe", "none: unset keys have their plain defaults")]
-    title = f"{recipe.name}, after {recipe.source}" if recipe.source else recipe.name
+    title = (
+        f"{recipe.name}, from the recipes of {recipe.source} (docs/recipes.md). It chose:"
+        if recipe.source
+        else recipe.name
+    )
     chosen = []
     for key in recipe.values:
         value, default = (reduce(getattr, key.split("."), settings) for settings in (config, Config.model_construct()))

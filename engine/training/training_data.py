@@ -24,7 +24,7 @@ from ..data import (
 )
 from .changes import refuse_moved_classes
 from .recipes import choose_recipe
-from .unused_keys import refuse_unused_keys
+from .unused_keys import refuse_unread_root, refuse_unused_keys
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,8 @@ def open_training_data(config: Config, world: World, kind: LabelKind, resumed: C
     """For a run that is `resumed`, follows its record. `config` then has that run's recipe already."""
     if config.task.balanced_sampling and kind != "class":
         raise InputError("task.balanced_sampling needs one class for each image. See task.class_weights.")
+    if resumed is None:
+        refuse_unread_root(config)
     settled = None if resumed is None else resumed.manifest.splits_for(config.plain())
     splits = open_data(config.data, world, kind, settled=settled)
     if not len(splits.train):
@@ -93,6 +95,6 @@ def _settle(
             "classes' indices: 255 is ignored."
         )
     blueprint = Blueprint.for_training(config, len(splits.classes) if kind != "mask" else None, world)
-    recipe = choose_recipe(blueprint, len(splits.train), can_augment=not is_finished)
+    recipe = choose_recipe(blueprint, splits.classes, len(splits.train), can_augment=not is_finished)
     blueprint, notes = with_measured_scale(blueprint.with_values(recipe.values), splits, world)
     return blueprint, notes, recipe

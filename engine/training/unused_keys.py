@@ -1,12 +1,30 @@
 """Refusing keys that are set and would have no effect."""
 
 from functools import reduce
+from pathlib import Path
 
 from ...models import InputError
 from ..config import Config
 from ..data import LabelKind
 
 _TRANSFORMS = ("crop", "hflip", "vflip", "quarter_turns", "color_jitter", "auto_augment", "random_erasing")
+
+
+def refuse_unread_root(config: Config) -> None:
+    """Refuses a folder of the user's beside a source that they did not choose, and that would not read it."""
+    data = config.data
+    named = [key for key in ("root", "train", "val") if getattr(data, key) is not None]
+    own = [f"data.{key}" for key in named if f"data.{key}" not in config.provenance.shipped]
+    is_unread = data.source == "digits"
+    if data.source.startswith("fashion_") and "data.source" in config.provenance.shipped and data.root is not None:
+        root = Path(data.root).expanduser()
+        has_its_files = any(any(root.glob(f"{below}*-ubyte*")) for below in ("", "FashionMNIST/raw/"))
+        is_unread = any(root.glob("*")) and not has_its_files
+    if own and is_unread:
+        raise InputError(
+            f"{own[0]} is set, and data.source is {data.source}, which would not train on those files. Set data.source "
+            "to folder for a folder of classes, or to list, masks, video, shards or custom."
+        )
 
 
 def refuse_unused_keys(config: Config, kind: LabelKind, has_finished_inputs: bool) -> None:
@@ -34,6 +52,8 @@ def _without_effect(config: Config, kind: LabelKind, has_finished_inputs: bool) 
             "data.mask_values",
             "data.ignore_value",
         )
+    if kind == "mask" and config.data.crop_pct != 1:
+        unused("segmentation does not crop", "data.crop_pct")
     if source not in ("list", "shards", "custom"):
         unused(f"data.source {source} has no columns", "data.columns", "data.tag_separator")
     if has_finished_inputs and kind != "mask":

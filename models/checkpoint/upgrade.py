@@ -42,6 +42,8 @@ def upgrade_description(stored: Mapping[str, Any]) -> Mapping[str, Any]:
     preprocessing = description["preprocessing"]
     if preprocessing and not preprocessing.get("value_range"):
         preprocessing["assumed_range"] = _assumed_range(description["architecture"])
+    if preprocessing and "masks" in (description["task"] or {}):  # it named a crop that segmentation never made
+        preprocessing |= {"crop_pct": 1.0, "squash": description["task"]["fit"] == "resize", "style": "timm"}
     if description["base"] is not None:
         # A run stood for its last checkpoint. Today one that stopped early stands for its best.
         checkpoints = checkpoint_folders(Path(description["base"]["location"], "checkpoints"))

@@ -73,7 +73,7 @@ def _fit_head(fitted: Fitted, model: Architecture, classes: int) -> None:
     if classes != model.num_classes and (classes or "head.bias" not in fitted.tensors):
         fitted.left_out = [name for name in HEAD if fitted.tensors.pop(name, None)]
         if model.num_classes:
-            had = f"{classes} classes" if classes else "no head"
+            had = f"{classes} classes" if classes else "no head for them"
             fitted.changes |= dict.fromkeys(HEAD, f"reset for {model.num_classes} classes (the weights have {had})")
 
 

@@ -106,3 +106,17 @@ def test_a_task_of_ones_own_gets_no_augmentation_or_smoothing(job):
 def test_a_key_that_would_do_nothing_is_refused(job, key):
     with pytest.raises(InputError, match=f"{key.partition('=')[0]} would have no effect"):
         prepare(load_config(None, [key], job))
+
+
+@pytest.mark.parametrize("name", [None, "finetune.yaml"])
+def test_a_folder_beside_a_source_that_would_not_read_it_is_refused(job, name):
+    del job["data.source"]
+    with pytest.raises(InputError, match=r"data\.root is set, and data\.source is (digits|fashion_mnist)"):
+        prepare(load_config(name, given=job))
+
+
+@pytest.mark.parametrize(("names", "is_new"), [(["Cat", "dog"], False), (["ant", "bee"], True)])
+def test_a_head_for_as_many_other_classes_counts_as_new(job, names, is_new):
+    model = create_model(**TINY, num_classes=2)
+    save_weights(job["model.weights"], full_state_dict(model), Description(model.architecture, Preprocessing(), names))
+    assert ("optimizer.head_lr" in recipe_of(job).values) == is_new
