@@ -103,4 +103,4 @@ if [[ ${SLURM_JOB_NUM_NODES:-} && -z ${SLURM_STEP_NUM_NODES:-} ]]; then
   fi
   exit "$status"
 fi
-exec "$python" -m vit2d.engine.cli.launch_script "$@"
+exec "$python" -m vit2d.engine.launch "$@"

@@ -22,13 +22,15 @@ import torch
 from tests.support.fake_cuda import Simulator, what_is_missing
 from tests.support.processes import collect_garbage_seldom, on_ranks
 from tests.support.runs import run_to_end
-from vit2d.engine.assembly import Blueprint, Network, planned_model
+from vit2d.engine.build import Network
 from vit2d.engine.config import Config, load_config
+from vit2d.engine.model_builder import Blueprint
+from vit2d.engine.placement import planned_model
 from vit2d.engine.planning import Estimate, Hardware, plan, recommend
 from vit2d.engine.tasks import task_for
 from vit2d.engine.training.checkpoints import Checkpoints
-from vit2d.engine.training.loop import Trainer
 from vit2d.engine.training.setup import prepare
+from vit2d.engine.training.trainer import Trainer
 from vit2d.models import InputError
 from vit2d.models.parallel import Init
 

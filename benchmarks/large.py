@@ -20,11 +20,11 @@ from timm.models._hub import save_config_for_hf
 
 from tests.support.processes import on_ranks
 from vit2d.engine.config import load_config
-from vit2d.engine.messages import RunLog
+from vit2d.engine.monitoring.messages import RunLog
 from vit2d.engine.planning import Hardware, estimate_for
 from vit2d.engine.training.checkpoints import Checkpoints
-from vit2d.engine.training.loop import Trainer
 from vit2d.engine.training.setup import opened_run, prepare
+from vit2d.engine.training.trainer import Trainer
 from vit2d.models.checkpoint import Manifest
 
 from .report import markdown

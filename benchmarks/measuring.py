@@ -24,8 +24,8 @@ from tests.support.counting import collective_calls, traced
 from tests.support.network import bytes_sent
 from tests.support.runs import run_to_end
 from vit2d.engine.config import load_config
-from vit2d.engine.data.batches import Batch
-from vit2d.engine.training.readings import Readings
+from vit2d.engine.data.loader import Batch
+from vit2d.engine.training.metrics import Readings
 from vit2d.engine.training.setup import prepare
 from vit2d.models.parallel import PRECISIONS, World, squarest
 from vit2d.models.parallel.cpu import tune_for_cpu

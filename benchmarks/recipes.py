@@ -18,8 +18,9 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
 from vit2d.engine import train
-from vit2d.engine.assembly import Feeder, join_world
 from vit2d.engine.config import Config, load_config
+from vit2d.engine.loaders import Feeder
+from vit2d.engine.model_builder import join_world
 from vit2d.engine.training import open_training_data
 from vit2d.engine.training.changes import changed_settings
 from vit2d.engine.training.setup import prepare

@@ -1,7 +1,7 @@
 """The planner's estimates for large clusters: python -m benchmarks.scaling"""
 
-from vit2d.engine.assembly import Blueprint
 from vit2d.engine.config import load_config
+from vit2d.engine.model_builder import Blueprint
 from vit2d.engine.planning import Hardware, plan, recommend, size_text
 
 from .report import markdown

@@ -17,13 +17,13 @@ from ...models.registry import outline
 from ...models.weights import Weights, default_format, describe, require_finished
 from ...models.weights import export as export_weights
 from .. import inference, planning
-from ..assembly import Blueprint, join_world, open_config_weights, planned_model
 from ..config import Config, load_config
-from ..messages import launched_rank
-from ..previewing import Preview, unreadable_samples, write_sheet
+from ..model_builder import Blueprint, join_world, open_config_weights
+from ..monitoring import launched_rank
+from ..placement import planned_model
 from ..printable import printable, printable_lines
 from ..tasks import Features, task_for
-from ..training import choose_recipe, run_config
+from ..training import Preview, choose_recipe, run_config, unreadable_samples, write_sheet
 from .embeddings import write_embeddings
 from .outputs import holds_embeddings, holds_predictions, holds_scores, require_replaceable
 from .predictions import picture_folder, write_predictions

@@ -12,7 +12,7 @@ import numpy as np
 from ...models import InputError
 from ...models.atomic import replacing
 from ..inference import Prediction
-from ..messages import log
+from ..monitoring import log
 
 _CHARACTER = np.dtype("<U1").itemsize
 

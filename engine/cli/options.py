@@ -7,8 +7,8 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 
-from ..signals import stop_with_the_launcher
-from .importing import importing_torch, quiet_interrupts
+from ..launch import stop_with_the_launcher
+from ..launch.importing import importing_torch, quiet_interrupts
 
 _WEIGHTS = "a file, a folder, a run, a Hugging Face id or a timm name"
 _CONFIG = "a YAML or Python file, or a shipped one's name"
@@ -25,15 +25,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return 1
     if options.command != "plan" and getattr(options, "nproc", 1) > 1 and "WORLD_SIZE" not in os.environ:
         with importing_torch():
-            from .launcher import launch
+            from ..launch.launcher import launch
 
         restarts = ["--max-restarts", str(getattr(options, "max_restarts", 0))]
         return launch(["--nproc", str(options.nproc), *restarts, "-m", "vit2d.engine", *arguments])
     with importing_torch():
-        from ..messages import on_terminal
-        from ..slurm import join_tasks
+        from ..launch import join_tasks
+        from ..launch.failure import run_reporting_failure
+        from ..monitoring import on_terminal
         from . import commands
-        from .failure import run_reporting_failure
 
     def run() -> int | None:
         if options.command != "plan" and hasattr(options, "nproc"):

@@ -11,7 +11,7 @@ from typing import Any, TextIO
 from ...models import InputError
 from ...models.atomic import replacing
 from ..inference import Prediction
-from ..messages import log
+from ..monitoring import log
 from ..printable import printable
 from .outputs import require_empty_folder
 

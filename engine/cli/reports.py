@@ -3,8 +3,8 @@
 from typing import Any
 
 from ..inference import Evaluation
+from ..monitoring import score_text, score_title, value_text
 from ..printable import printable
-from ..tasks import score_text, score_title, value_text
 
 _LONGEST_NAME = 40
 _COUNTS = ("samples", "skipped")

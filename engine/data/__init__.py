@@ -1,20 +1,22 @@
 """Samples in: sources, their order, decoding and augmentation, and batches for the grid."""
 
-from .batches import Batch, Batches
 from .builtin import CLASS_COUNTS
 from .class_checks import are_grouped, refuse_unlikely_classes
 from .cores import cores_of_the_job
-from .files import DamagedSample
-from .finishing import Finishing, Targets
-from .labels import LABEL_KINDS, LabelKind, blank_label, checked_label, item_and_label, read_labels
-from .masks import IGNORED, MaskCoding
+from .decode.files import DamagedSample
+from .decode.masks import IGNORED, MaskCoding
+from .device_transform import Finishing, Targets
+from .fields import LABEL_KINDS, LabelKind, blank_label, checked_label, item_and_label, read_labels
+from .loader import Batch, Batches
+from .open import open_data
 from .order import Order
 from .probes import are_other_samples, take_probes
-from .segmenting import MaskTransform, Window, Windows
-from .sources import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Walk, files_under, open_data, suffixes_for
+from .reading import Read, Reading
+from .sources import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Walk, files_under, suffixes_for
 from .splits import Files, Relabelled, Samples, Splits, at_most, known_labels
 from .survey import Survey, gives_finished_inputs, survey
 from .transforms import Transform, can_travel_as_bytes
+from .windows import MaskTransform, Window, Windows
 from .workers import Workers
 
 __all__ = [
@@ -32,6 +34,8 @@ __all__ = [
     "MaskCoding",
     "MaskTransform",
     "Order",
+    "Read",
+    "Reading",
     "Relabelled",
     "Samples",
     "Splits",

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from ...models.parallel import host_generators_restored, reseed_host
-from .files import as_file
+from .decode.files import as_file
 from .splits import Samples
 
 Probe = list[float] | None  # None if the sample cannot be read

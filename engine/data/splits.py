@@ -12,7 +12,7 @@ import numpy as np
 from ...models.errors import InputError
 from ...models.parallel import generator_for
 from ...models.preprocessing import Preprocessing
-from .masks import MaskCoding
+from .decode.masks import MaskCoding
 
 
 class Samples(Protocol):

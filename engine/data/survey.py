@@ -11,10 +11,10 @@ from ...models.errors import InputError
 from ...models.parallel import World, generator_for, host_generators_restored, reseed_host
 from ...models.preprocessing import Preprocessing
 from ..config import DataConfig
-from .clips import ClipReader
-from .decoding import Decoder, is_finished
-from .files import DamagedSample, File, as_file
-from .labels import item_and_label
+from .decode.clips import ClipReader
+from .decode.decoder import Decoder, is_finished
+from .decode.files import DamagedSample, File, as_file
+from .fields import item_and_label
 from .splits import Samples
 
 _FILES, _OF_A_DATASET = 128, 8  # a Dataset's sample costs a decoding, even if it turns out to have 8 bits

@@ -14,11 +14,11 @@ from ...models.architecture import Architecture
 from ...models.errors import InputError
 from ...models.preprocessing import Preprocessing, is_deep, with_channels
 from ..config import AugmentConfig, DataConfig
-from .augmenting import Turn, colour_steps
-from .clips import ClipReader
-from .decoding import Decoder, Picture, Region, is_finished
-from .files import as_file
-from .images import Box, Size
+from .augment import Turn, colour_steps
+from .decode.clips import ClipReader
+from .decode.decoder import Decoder, Picture, Region, is_finished
+from .decode.files import as_file
+from .decode.images import Box, Size
 
 _ASPECTS = [3 / 4, 4 / 3]
 

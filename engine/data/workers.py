@@ -13,7 +13,7 @@ from typing import Any
 from torch.utils.data import DataLoader, Dataset
 
 from ...models.parallel.torch_internals import loader_timeout, loader_workers
-from ..signals import STOP_SIGNALS, when_parent_dies
+from ..launch import STOP_SIGNALS, when_parent_dies
 from .worker_guard import POLL_SECONDS, WorkerGuard
 
 _MOST_BY_DEFAULT = 32

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor
 
 from ...models.parallel import Place, units_of, weights_held
-from ..assembly import Feed, Network
+from ..build import Network
 from ..data import Batch
-from ..progress import with_progress
+from ..loaders import Feed
+from ..monitoring import with_progress
 from ..tasks import Example, Rows, Task, each_sample
 
 _EXAMPLES = 6

@@ -14,7 +14,7 @@ from ...models import InputError
 from ...models.parallel import World
 from ...models.preprocessing import upright
 from ..data import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Files, Walk, files_under, suffixes_for
-from ..messages import log
+from ..monitoring import log
 
 
 @dataclass(frozen=True)

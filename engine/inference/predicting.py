@@ -11,8 +11,9 @@ from PIL import Image
 
 from ...models import InputError
 from ...models.parallel import Place
-from ..assembly import Feed, Feeder, Network
+from ..build import Network
 from ..data import Windows
+from ..loaders import Feed, Feeder
 from .evaluation import batches_of, evaluating
 from .inputs import Inputs
 

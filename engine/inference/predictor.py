@@ -11,8 +11,9 @@ import numpy as np
 from ...models import Grid, InputError
 from ...models.parallel import World, host_generators_restored
 from ...models.parallel.cpu import DirectTransport
-from ..assembly import Blueprint, Network
+from ..build import Network
 from ..config import Config
+from ..model_builder import Blueprint
 from ..tasks import Classification, Task, task_for
 from ..tasks.features import Attention, Features
 from .inputs import Inputs

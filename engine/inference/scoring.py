@@ -12,21 +12,13 @@ from ...models import InputError
 from ...models.checkpoint import MANIFEST, Checkpoint, Manifest, whole_checkpoints
 from ...models.errors import some_of
 from ...models.parallel import World
-from ...models.weights import Weights
-from ..assembly import (
-    Blueprint,
-    Feeder,
-    Network,
-    as_two_classes,
-    assemble,
-    join_world,
-    match_classes,
-    rows_named,
-    saved_masks,
-)
+from ...models.weights import Weights, as_two_classes, match_classes, rows_named
+from ..build import Network, assemble, saved_masks
 from ..config import Config, DataConfig
 from ..data import LabelKind, Relabelled, Samples, Splits, at_most, checked_label, open_data
-from ..messages import log
+from ..loaders import Feeder
+from ..model_builder import Blueprint, join_world
+from ..monitoring import log
 from ..tasks import NearestNeighbours, Task, task_for
 from .evaluation import Evaluation, batches_of, evaluate, evaluating
 from .trained import trained_network

@@ -8,8 +8,8 @@ from typing import Any
 
 from ...models import InputError
 from ...models.weights import Weights, best_checkpoint
-from ..assembly import recorded_in_config_weights
 from ..config import Config, config_for_opening, load_config
+from ..model_builder import recorded_in_config_weights
 from ..tasks import TASKS
 
 _BATCH_SIZE = 32

@@ -4,7 +4,8 @@ from ...models import InputError
 from ...models.errors import some_of
 from ...models.parallel import World
 from ...models.preprocessing import Preprocessing
-from ..assembly import Blueprint, Network, assemble, saved_masks
+from ..build import Network, assemble, saved_masks
+from ..model_builder import Blueprint
 from ..tasks import Task
 from .settings import CannotPredict
 

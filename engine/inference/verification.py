@@ -12,9 +12,10 @@ from ...models.architecture import Architecture, Role, options
 from ...models.building import compiles
 from ...models.parallel import PRECISIONS, local, slots, torch_seeded
 from ...models.weights import load_opened, timm_model, timm_names
-from ..assembly import Blueprint, join_world, place
 from ..config import Config
-from ..messages import log
+from ..model_builder import Blueprint, join_world
+from ..monitoring import log
+from ..placement import place
 from ..tasks import Classification
 
 TOLERANCE = 1e-9

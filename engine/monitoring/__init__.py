@@ -1,7 +1,26 @@
-"""What a run shows of itself: the terminal, metrics.jsonl, TensorBoard and trackers."""
+"""What a run shows of itself: the terminal, metrics.jsonl, TensorBoard, trackers and traces."""
 
+from .messages import RunLog, launched_rank, log, lost_contact_message, on_terminal
 from .monitor import Monitor, OnLog
+from .profiling import tracing
+from .progress import with_progress
 from .scalars import Record
+from .score_names import score_text, score_title, value_text
 from .trackers import require_trackers
 
-__all__ = ["Monitor", "OnLog", "Record", "require_trackers"]
+__all__ = [
+    "Monitor",
+    "OnLog",
+    "Record",
+    "RunLog",
+    "launched_rank",
+    "log",
+    "lost_contact_message",
+    "on_terminal",
+    "require_trackers",
+    "score_text",
+    "score_title",
+    "tracing",
+    "value_text",
+    "with_progress",
+]

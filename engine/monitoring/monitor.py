@@ -14,11 +14,11 @@ import numpy as np
 import yaml
 from tqdm import tqdm
 
-from ..appending import AppendedFile
-from ..messages import log
-from ..tasks import score_text
+from .appending import AppendedFile
 from .history import rewind_events, rewind_metrics
+from .messages import log
 from .scalars import Record, scalars_of
+from .score_names import score_text
 from .trackers import Tracker
 
 OnLog = Callable[[Record], object]

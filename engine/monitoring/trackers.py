@@ -13,8 +13,8 @@ from typing import Any
 
 from ...models import InputError
 from ...models.atomic import replacing
-from ..messages import log
 from .history import end_of_metrics
+from .messages import log
 from .scalars import Record, scalars_of
 from .tracker_process import CallFailed, TrackerProcess
 

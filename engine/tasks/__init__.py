@@ -8,10 +8,9 @@ from .features import Features
 from .mae import MaskedAutoencoding
 from .multilabel import Multilabel
 from .neighbours import NearestNeighbours
-from .protocol import Example, Rows, Setup, Task
 from .regression import Regression
-from .score_names import score_text, score_title, value_text
 from .segmentation import Segmentation
+from .task import Example, Rows, Setup, Task
 
 __all__ = [
     "TASKS",
@@ -24,10 +23,7 @@ __all__ = [
     "Task",
     "check_built",
     "each_sample",
-    "score_text",
-    "score_title",
     "task_for",
-    "value_text",
 ]
 TASKS: dict[str, type[Task]] = {
     "classification": Classification,

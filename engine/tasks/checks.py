@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ...models import InputError
 from ..data import LABEL_KINDS, Batch
-from .protocol import Task
+from .task import Task
 
 
 def check_new(task: Task) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...models.errors import InputError, did_you_mean
-from .protocol import Setup
+from .task import Setup
 
 
 def class_weights(setup: Setup, balanced: Callable[[np.ndarray], np.ndarray], outputs: int = 0) -> Tensor | None:

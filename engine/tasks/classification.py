@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..data import Batch
 from . import figures
 from .class_weights import class_weights, inverse_shares
-from .protocol import Example, Rows, Setup, Task, precise
+from .task import Example, Rows, Setup, Task, precise
 
 # AUC needs every sample's probability of every class on rank 0, and sorts them class by class.
 _MOST_CLASSES_FOR_AUC = 256

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ...models import VisionTransformer2D, ViTBlock2D
 from ..data import Batch
-from .protocol import Setup, Task, precise
+from .task import Setup, Task, precise
 
 
 class Features(Task):

@@ -12,7 +12,7 @@ from ...models.tokens import select_tokens
 from ..data import Batch, Targets
 from . import figures
 from .dense import whole_patches
-from .protocol import Example, Rows, Setup, Task, chosen, precise
+from .task import Example, Rows, Setup, Task, chosen, precise
 
 # As in facebook/vit-mae-base.
 _USUAL = {

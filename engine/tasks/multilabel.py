@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..data import Batch
 from . import figures
 from .class_weights import class_weights
-from .protocol import Example, Rows, Setup, Task, chosen, precise
+from .task import Example, Rows, Setup, Task, chosen, precise
 
 
 class Multilabel(Task):

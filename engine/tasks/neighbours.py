@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from ..data import Batch
 from .classification import Classification
-from .protocol import Setup, precise
+from .task import Setup, precise
 
 _TEMPERATURE = 0.07
 

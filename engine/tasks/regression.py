@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ...models import InputError
 from ..data import Batch, Targets
 from . import figures
-from .protocol import Example, Rows, Setup, Task, chosen, precise
+from .task import Example, Rows, Setup, Task, chosen, precise
 
 _ERRORS: dict[str, Callable[..., Tensor]] = {"squared": F.mse_loss, "absolute": F.l1_loss, "huber": F.huber_loss}
 

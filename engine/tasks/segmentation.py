@@ -13,7 +13,7 @@ from ..data import IGNORED, Batch, Targets
 from . import figures
 from .class_weights import class_weights, inverse_shares
 from .dense import whole_patches
-from .protocol import Example, Rows, Setup, Task, chosen
+from .task import Example, Rows, Setup, Task, chosen
 
 _USUAL_LAYERS = 4
 _USUAL_DETAIL = 4

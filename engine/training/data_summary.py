@@ -4,8 +4,9 @@ import numpy as np
 
 from ...models.errors import some_of
 from ...models.preprocessing import Preprocessing
-from ..assembly import Feed, Network
+from ..build import Network
 from ..data import known_labels
+from ..loaders import Feed
 from ..printable import printable
 from .training_data import TrainingData
 

@@ -10,12 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from ..config import Config, load_config, with_names
-from ..messages import RunLog, log, on_terminal
-from ..monitoring import OnLog
-from ..signals import stop_with_the_launcher
-from ..slurm import join_tasks
-from .loop import Trainer
+from ..launch import join_tasks, stop_with_the_launcher
+from ..monitoring import OnLog, RunLog, log, on_terminal
 from .setup import opened_run, prepare
+from .trainer import Trainer
 
 _SHORTEST_HIDDEN = 8  # a shorter value may also be a word of the message
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...models.checkpoint import MANIFEST, PINNED_BASE, Base, Checkpoint, Description
 from ...models.parallel import saved_buffers, slots
 from ...models.weights import fingerprint, require_same_base, supplied_by
-from ..assembly import Network
+from ..build import Network
 from .run_folder import link_or_copy
 
 

@@ -12,7 +12,7 @@ from types import FrameType
 from ...models.errors import some_of
 from ...models.parallel import World
 from ...models.parallel.torch_internals import nccl_flight_record
-from ..messages import log
+from ..monitoring import log
 
 # Shares of the timeout without progress. On GPUs, NCCL ends the process as soon as the whole has passed.
 _WRITES_AFTER, _JUDGES_AFTER = 0.8, 0.9

@@ -1,7 +1,7 @@
 """What the start-up summary says of the layout: why it was chosen, its memory, and a clearly faster one."""
 
 from ...models import InputError
-from ..assembly import Network
+from ..build import Network
 from ..config import Config
 from ..planning import Hardware, estimate_for, plan, recommend, size_text
 

@@ -1,6 +1,6 @@
 """Saying once that the loader is what holds a run back."""
 
-from ..messages import log
+from ..monitoring import log
 
 _LEAST_STEPS, _LEAST_SECONDS = 20, 10  # so that the workers' start does not decide
 _TOO_MUCH = 0.25

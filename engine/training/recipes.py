@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...models.checkpoint import Recipe
-from ..assembly import Blueprint
 from ..config import Config
+from ..model_builder import Blueprint
 
 _SMALLEST_BATCH = 16
 _LARGEST_BATCH = 256

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import IO
 
 from ...models import InputError
-from ..messages import log
+from ..monitoring import log
 
 _HEARTBEAT_SECONDS = 5.0
 _SILENT_BEATS = 12  # after which the holder is taken for dead

@@ -11,11 +11,12 @@ from pathlib import Path
 from ...models import InputError
 from ...models.checkpoint import Checkpoint, DamagedCheckpoint, Manifest, Progress
 from ...models.parallel import World
-from ..assembly import Feed, Feeder, Network, assemble, join_world
+from ..build import Network, assemble
 from ..config import Config
 from ..data import Batches
-from ..messages import RunLog, log
-from ..monitoring import Monitor, OnLog, require_trackers
+from ..loaders import Feed, Feeder
+from ..model_builder import join_world
+from ..monitoring import Monitor, OnLog, RunLog, log, require_trackers
 from ..tasks import task_for
 from .cadence import Cadence
 from .changes import changed_since, refuse, task_digest, variable_digests
@@ -24,8 +25,8 @@ from .data_summary import Line, data_lines, window_lines
 from .frozen_base import FrozenBase
 from .goal import Goal
 from .hangs import HangWatch
+from .metrics import Readings
 from .optimization import Optimization
-from .readings import Readings
 from .rescue import RollCall
 from .run_folder import RunFolder, checkpoint_to_resume
 from .status import Status

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ...models import InputError
 from ...models.parallel import Place, Unit, sum_over_ranks, weights_held
-from ..assembly import Network
+from ..build import Network
 from ..data import Batch
 from ..tasks import each_sample
 

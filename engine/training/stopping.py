@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ...models.parallel import World
-from ..signals import STOP_SIGNALS
+from ..launch import STOP_SIGNALS
 
 
 class StopRequests:

@@ -8,10 +8,10 @@ from ...models.building import compiles
 from ...models.checkpoint import Progress, Recipe
 from ...models.errors import some_of
 from ...models.parallel import local
-from ..assembly import Network
+from ..build import Network
 from ..config import Config
 from ..data import Batches
-from ..tasks import value_text
+from ..monitoring import value_text
 from .cadence import Cadence
 from .data_summary import Line, as_text
 from .goal import Goal

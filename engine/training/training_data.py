@@ -9,7 +9,6 @@ import numpy as np
 from ...models import InputError
 from ...models.checkpoint import Checkpoint, Recipe, SplitRecord
 from ...models.parallel import World
-from ..assembly import Blueprint, with_measured_scale
 from ..config import Config
 from ..data import (
     LabelKind,
@@ -22,6 +21,8 @@ from ..data import (
     refuse_unlikely_classes,
     take_probes,
 )
+from ..model_builder import Blueprint
+from ..training.pixel_scale import with_measured_scale
 from .changes import refuse_moved_classes
 from .recipes import choose_recipe
 from .unused_keys import refuse_unread_root, refuse_unused_keys

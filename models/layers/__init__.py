@@ -13,7 +13,7 @@ from .norm import LayerNorm2D, Norm, norm_named
 from .pooling import AttentionPool, pool
 from .quantized import Scheme
 from .rotary import Rotary
-from .swapping import team_size
+from .sequence_parallel import team_size
 from .width import own_width, whole_width
 
 __all__ = [

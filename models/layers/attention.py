@@ -17,7 +17,7 @@ from .branch import Branch, branch_cost, parts_for
 from .dropout import Dropout2D
 from .linear import InputSplitLinear, OutputSplitLinear
 from .norm import InnerNorm, norm_named
-from .swapping import attend_across, swap_cost, swap_parts
+from .sequence_parallel import attend_across, swap_cost, swap_parts
 
 
 class Whereabouts(NamedTuple):

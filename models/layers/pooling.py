@@ -14,7 +14,7 @@ from .branch import Branch, branch_cost
 from .linear import InputSplitLinear, OutputSplitLinear
 from .mlp import ViTMLP2D
 from .norm import LayerNorm2D
-from .swapping import attend_across, swap_cost
+from .sequence_parallel import attend_across, swap_cost
 
 
 def pool(tokens: Tensor, kind: str, spread: Spread, left_out: int) -> Tensor:

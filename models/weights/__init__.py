@@ -6,6 +6,7 @@ from .beside import load_beside
 from .contents import Base, Description, Weights
 from .exporting import default_format, export, require_finished, save_weights
 from .formats import timm_model, timm_names
+from .head import as_two_classes, match_classes, rows_named, with_rows_for
 from .inspection import describe
 from .loading import LoadReport, full_state_dict, load_opened, load_weights
 from .opening import arguments_for, open_weights, recorded_with, require_preprocessing, require_settled
@@ -23,6 +24,7 @@ __all__ = [
     "Weights",
     "WeightsSource",
     "arguments_for",
+    "as_two_classes",
     "best_checkpoint",
     "default_format",
     "dequantize",
@@ -38,6 +40,7 @@ __all__ = [
     "load_opened",
     "load_text_head",
     "load_weights",
+    "match_classes",
     "open_weights",
     "quantize",
     "recorded_with",
@@ -45,9 +48,11 @@ __all__ = [
     "require_preprocessing",
     "require_same_base",
     "require_settled",
+    "rows_named",
     "save_weights",
     "standardised",
     "supplied_by",
     "timm_model",
     "timm_names",
+    "with_rows_for",
 ]

@@ -6,7 +6,7 @@ import warnings
 import pytest
 
 from tests.support.runs import cli, config, train
-from vit2d.engine.messages import on_terminal
+from vit2d.engine.monitoring.messages import on_terminal
 from vit2d.engine.training.entry import run_config
 
 

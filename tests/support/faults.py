@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from unittest.mock import patch
 
-from vit2d.engine.appending import AppendedFile
 from vit2d.engine.config import load_config
-from vit2d.engine.messages import RunLog
-from vit2d.engine.signals import STOP_SIGNALS
-from vit2d.engine.training.loop import Trainer
+from vit2d.engine.launch.signals import STOP_SIGNALS
+from vit2d.engine.monitoring.appending import AppendedFile
+from vit2d.engine.monitoring.messages import RunLog
 from vit2d.engine.training.setup import opened_run, prepare
+from vit2d.engine.training.trainer import Trainer
 from vit2d.models import InputError
 from vit2d.models.checkpoint import checkpoint_folders
 

@@ -1,6 +1,6 @@
 """Pictures as the loader decodes them."""
 
-from vit2d.engine.data.images import opened
+from vit2d.engine.data.decode.images import opened
 from vit2d.models.preprocessing import upright
 
 

@@ -6,8 +6,8 @@ from unittest.mock import patch
 import torch
 from torch.utils.data import TensorDataset
 
-from vit2d.engine.assembly import Blueprint
 from vit2d.engine.config import load_config
+from vit2d.engine.model_builder import Blueprint
 from vit2d.engine.planning import Hardware, estimate_for
 from vit2d.engine.training.optimization import Optimization
 from vit2d.engine.training.setup import prepare

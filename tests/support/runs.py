@@ -19,10 +19,10 @@ from torchvision import datasets
 from vit2d.engine.cli import commands, main
 from vit2d.engine.cli.options import _parser
 from vit2d.engine.config import load_config
-from vit2d.engine.messages import RunLog, on_terminal
 from vit2d.engine.monitoring import Monitor
-from vit2d.engine.training.loop import Trainer
+from vit2d.engine.monitoring.messages import RunLog, on_terminal
 from vit2d.engine.training.setup import opened_run, prepare
+from vit2d.engine.training.trainer import Trainer
 from vit2d.models import full_state_dict
 from vit2d.models.checkpoint import whole_checkpoints
 

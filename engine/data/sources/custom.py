@@ -9,7 +9,7 @@ from torch.utils.data import IterableDataset
 from ....models.errors import InputError, some_of
 from ....models.parallel import host_generators_restored
 from ...config import DataConfig
-from ..labels import LabelKind, item_and_label
+from ..fields import LabelKind, item_and_label
 from ..splits import Splits, held_out_of, hold_out, known_labels, number_names
 from .dict_rows import as_pairs
 

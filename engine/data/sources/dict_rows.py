@@ -9,8 +9,8 @@ from PIL import Image
 
 from ....models.errors import InputError, did_you_mean, some_of
 from ...config import DataConfig
-from ..files import File, as_file
-from ..labels import LabelKind
+from ..decode.files import File, as_file
+from ..fields import LabelKind
 from ..splits import Labelled, class_list
 
 _INPUT_KEYS = ("image", "img", "pixel_values", "video", "jpg", "png", "input", "inputs", "x", "path", "file")

@@ -8,9 +8,8 @@ from itertools import repeat
 from typing import TypeVar, cast
 
 from ....models.parallel import World
-from ...messages import log
+from ...monitoring import log, with_progress
 from ...printable import printable
-from ...progress import with_progress
 
 S = TypeVar("S")
 T = TypeVar("T")

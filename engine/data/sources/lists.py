@@ -9,7 +9,7 @@ import numpy as np
 
 from ....models.errors import InputError, some_of
 from ...config import DataConfig
-from ..labels import LabelKind
+from ..fields import LabelKind
 from ..splits import Files
 from .index import Index
 from .indexing_progress import counted

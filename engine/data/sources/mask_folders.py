@@ -9,8 +9,8 @@ from typing import Any
 from ....models.errors import InputError, some_of
 from ....models.parallel import World
 from ...config import DataConfig
-from ..labels import LabelKind
-from ..masks import MaskCoding
+from ..decode.masks import MaskCoding
+from ..fields import LabelKind
 from ..splits import Files, Splits, held_out_of
 from .indexing_progress import counted
 from .masked import digest, two_splits, with_masks

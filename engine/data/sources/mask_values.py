@@ -10,8 +10,8 @@ import numpy as np
 
 from ....models.errors import InputError, some_of
 from ...config import DataConfig
-from ..files import File
-from ..masks import GREY, MOST_CLASSES, WHITE, MaskCoding, MaskFile, Reading
+from ..decode.files import File
+from ..decode.masks import GREY, MOST_CLASSES, WHITE, MaskCoding, MaskFile, Reading
 
 _MOST_VALUES_A_MASK = 4096
 _MOST_UNNAMED_COLOURS = 64

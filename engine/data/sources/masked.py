@@ -11,9 +11,9 @@ import numpy as np
 from ....models.errors import InputError, some_of
 from ....models.parallel import World
 from ...config import DataConfig
-from ..decoding import possible_sizes
-from ..files import DamagedSample, File
-from ..masks import MaskCoding, StoredMask
+from ..decode.decoder import possible_sizes
+from ..decode.files import DamagedSample, File
+from ..decode.masks import MaskCoding, StoredMask
 from ..splits import Chosen, Files, Labelled, Named, Samples, Splits, hold_out
 from .indexing_progress import share_out_counted
 from .mask_values import Census, choose_coding, take_census

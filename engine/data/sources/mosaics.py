@@ -10,8 +10,8 @@ from ....models.parallel import World, generator_for
 from ....models.preprocessing import Preprocessing
 from ...config import DataConfig
 from ..builtin import Pixels
-from ..labels import LabelKind
-from ..masks import IGNORED
+from ..decode.masks import IGNORED
+from ..fields import LabelKind
 from ..splits import Splits
 from .small_sets import open_torchvision
 

@@ -17,9 +17,9 @@ from braceexpand import braceexpand
 from ....models.errors import InputError, some_of
 from ....models.parallel import World
 from ...config import DataConfig
-from ..files import Member
-from ..labels import LabelKind
-from ..masks import MaskCoding
+from ..decode.files import Member
+from ..decode.masks import MaskCoding
+from ..fields import LabelKind
 from ..splits import Files, Splits, held_out_of, places_of
 from .index import Index
 from .indexing_progress import share_out_counted

@@ -40,8 +40,8 @@ from tests.support.runs import (
     write_idx,
     write_images,
 )
-from vit2d.engine.cli.failure import _message
 from vit2d.engine.config import load_config, shipped_configs
+from vit2d.engine.launch.failure import _message
 from vit2d.engine.training import run_config
 from vit2d.models import create_model, full_state_dict, load_model
 

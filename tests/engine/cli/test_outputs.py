@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.support.runs import SAMPLES, cli, command
-from vit2d.engine import progress
+from vit2d.engine.monitoring import progress
 from vit2d.models import InputError
 
 IMAGES = "data/val/images"

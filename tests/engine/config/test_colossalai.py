@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 
 from tests.support.reference import assert_equal
 from tests.support.runs import SAMPLES, metrics, run_to_end, write_cifar
-from vit2d.engine.assembly import Blueprint
 from vit2d.engine.config import load_config
+from vit2d.engine.model_builder import Blueprint
 from vit2d.engine.training.setup import prepare
 from vit2d.models import Grid, InputError, VisionTransformer2D, load_weights
 

@@ -7,9 +7,9 @@ import yaml
 from pydantic import BaseModel
 
 from tests.support.runs import ROOT, cli
-from vit2d.engine.assembly import Blueprint
 from vit2d.engine.config import load_config, shipped_configs
 from vit2d.engine.config.schema import Config
+from vit2d.engine.model_builder import Blueprint
 from vit2d.models import InputError
 
 CLEAN = "base: quickstart.yaml\noptimizer:\n  lr: 1e-3\ndata:\n  classes: [yes, no, é, 01]\noutput: 123e4567\n"

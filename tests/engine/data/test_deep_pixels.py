@@ -12,7 +12,7 @@ from PIL import Image
 from tests.support.reference import assert_equal
 from tests.support.runs import as_options, cli, losses, metrics, prepared, train
 from vit2d.engine.data import DamagedSample, can_travel_as_bytes
-from vit2d.engine.data.decoding import Decoder
+from vit2d.engine.data.decode.decoder import Decoder
 from vit2d.models import InputError, load_model
 from vit2d.models.architecture import Architecture
 from vit2d.models.preprocessing import Preprocessing

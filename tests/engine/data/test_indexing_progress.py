@@ -10,9 +10,9 @@ import pytest
 from PIL import Image
 
 from tests.support.runs import cli, write_images
-from vit2d.engine import progress
 from vit2d.engine.data.sources import indexing_progress
 from vit2d.engine.data.sources.indexing_progress import counted, share_out_counted
+from vit2d.engine.monitoring import progress
 
 
 class Terminal(io.StringIO):

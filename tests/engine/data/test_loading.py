@@ -17,7 +17,8 @@ from tests.support.images import open_image
 from tests.support.reference import assert_equal
 from tests.support.runs import metrics, prepared, train
 from vit2d.engine.config import AugmentConfig, DataConfig
-from vit2d.engine.data import Transform, batches, cores, transforms, workers
+from vit2d.engine.data import Transform, cores, transforms, workers
+from vit2d.engine.data import loader as batches
 from vit2d.engine.training import loader_watch
 from vit2d.models import InputError
 from vit2d.models.architecture import Architecture

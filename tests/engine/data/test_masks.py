@@ -11,7 +11,7 @@ from tests.support.images import open_image
 from tests.support.tasks import write_masks
 from vit2d.engine.config import AugmentConfig, DataConfig
 from vit2d.engine.data import IGNORED, MaskTransform, Windows, open_data
-from vit2d.engine.data.masks import as_mask
+from vit2d.engine.data.decode.masks import as_mask
 from vit2d.models import InputError
 from vit2d.models.architecture import Architecture
 from vit2d.models.parallel import World, reseed_host

@@ -13,7 +13,7 @@ from tests.support.runs import cli, losses, prepared, train
 from tests.support.shards import encoded, noise, write_tar
 from vit2d.engine.config import DataConfig
 from vit2d.engine.data import Order, open_data
-from vit2d.engine.data.masks import as_mask
+from vit2d.engine.data.decode.masks import as_mask
 from vit2d.engine.data.sources import shard_index
 from vit2d.models import InputError
 from vit2d.models.parallel import World

@@ -8,7 +8,7 @@ import pytest
 from tests.support.runs import cli, config, write_images
 from vit2d.engine.config import DataConfig
 from vit2d.engine.data import open_data
-from vit2d.engine.previewing import Preview
+from vit2d.engine.training import Preview
 from vit2d.models import InputError
 from vit2d.models.parallel import World
 

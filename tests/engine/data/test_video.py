@@ -11,7 +11,7 @@ from torch import nn
 
 from tests.support.reference import AWKWARD, assert_equal, backward, batch, gradients, randomised, timm_model
 from tests.support.runs import cli, losses, train, train_each
-from vit2d.engine.data.clips import ClipReader
+from vit2d.engine.data.decode.clips import ClipReader
 from vit2d.models import Grid, InputError, VisionTransformer2D, dequantize, load_weights, quantize
 from vit2d.models.preprocessing import Preprocessing
 

@@ -15,8 +15,8 @@ from torchvision.datasets import ImageFolder
 
 from tests.support.reference import AWKWARD, assert_equal, randomised
 from tests.support.runs import cli, command, train, write_images
-from vit2d.engine.assembly.class_matching import match_classes, with_rows_for
 from vit2d.models.weights import Weights, open_weights
+from vit2d.models.weights.head import match_classes, with_rows_for
 from vit2d.models.weights.sources import locating
 
 

@@ -3,9 +3,10 @@ import torch
 
 from tests.support.planning import Stepper, counting_messages
 from tests.support.runs import SAMPLES, cli, prepared
-from vit2d.engine.assembly import Blueprint, planned_model
 from vit2d.engine.cli import commands
 from vit2d.engine.config import load_config
+from vit2d.engine.model_builder import Blueprint
+from vit2d.engine.placement import planned_model
 from vit2d.engine.planning import Hardware, plan, recommend
 from vit2d.engine.tasks import task_for
 

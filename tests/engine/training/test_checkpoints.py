@@ -20,7 +20,8 @@ from torch.distributed.checkpoint import filesystem
 from tests.support.processes import on_ranks
 from tests.support.reference import assert_equal
 from tests.support.runs import config, last_checkpoint, losses, metrics, train, train_each
-from vit2d.engine.training import checkpoints, loop
+from vit2d.engine.training import checkpoints
+from vit2d.engine.training import trainer as loop
 from vit2d.engine.training.optimization import Optimization
 from vit2d.engine.training.run_folder import RunFolder
 from vit2d.models import InputError, full_state_dict, load_model

@@ -20,7 +20,7 @@ from tests.support.runs import SAMPLES, cli, config, losses, metrics, write_imag
 from tests.support.tasks import overrides
 from vit2d.engine import Task, train
 from vit2d.engine.data import Order
-from vit2d.engine.training import loop
+from vit2d.engine.training import trainer as loop
 from vit2d.engine.training.cadence import Cadence
 from vit2d.models import InputError, LayerNorm2D, ViTBlock2D, ViTHead2D, ViTPatchEmbedding2D, ViTTokenFuser2D
 from vit2d.models.atomic import replacing

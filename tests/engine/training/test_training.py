@@ -26,7 +26,7 @@ from tests.support.runs import (
     train_each,
     train_in_two_goes,
 )
-from vit2d.engine.data.batches import Batches
+from vit2d.engine.data.loader import Batches
 from vit2d.engine.data.order import Order
 from vit2d.models import InputError, full_state_dict
 

@@ -13,8 +13,8 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.elastic.rendezvous import RendezvousError
 
-from .. import slurm
-from ..signals import STOP_SIGNALS
+from . import slurm
+from .signals import STOP_SIGNALS
 
 _RENDEZVOUS_OPTIONS = ("--nnodes", "--standalone", "--rdzv", "--master", "--node")
 _SECONDS_TO_SAVE = 600

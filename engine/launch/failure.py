@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from ...models.errors import InputError
 from ...models.parallel import lost_contact
-from ..messages import lost_contact_message
+from ..monitoring import lost_contact_message
 from ..printable import printable_lines
 
 _OUT_OF_MEMORY = (

@@ -10,8 +10,8 @@ import torchvision.transforms.v2.functional as vision
 from PIL import Image
 from torch import Tensor
 
-from ...models.errors import InputError
-from ...models.preprocessing import Preprocessing, is_deep, upright, with_channels
+from ....models.errors import InputError
+from ....models.preprocessing import Preprocessing, is_deep, upright, with_channels
 from .files import DamagedSample, File, as_file
 from .images import Box, Size, header_of, reading, upright_size
 from .jpeg import jpeg_region

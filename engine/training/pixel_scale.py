@@ -6,7 +6,7 @@ from typing import Any
 from ...models import InputError
 from ...models.parallel import World
 from ..data import Splits, survey
-from .blueprint import Blueprint
+from ..model_builder import Blueprint
 
 _SOURCES_OF_FILES = ("folder", "list", "masks", "video", "shards", "custom")
 _LEAST_OVERLAP = 0.5  # of two ranges, as a share of their union

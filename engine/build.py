@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from ...models import Grid, InputError, VisionTransformer2D, load_text_head
-from ...models.architecture import Architecture
-from ...models.building import Options, build
-from ...models.errors import some_of
-from ...models.parallel import World, local, slots, torch_seeded, units_of
-from ...models.preprocessing import Preprocessing
-from ...models.weights import (
+from ..models import Grid, InputError, VisionTransformer2D, load_text_head
+from ..models.architecture import Architecture
+from ..models.building import Options, build
+from ..models.errors import some_of
+from ..models.parallel import World, local, slots, torch_seeded, units_of
+from ..models.preprocessing import Preprocessing
+from ..models.weights import (
     DEFAULT_TEMPLATES,
     Description,
     Weights,
@@ -23,13 +23,13 @@ from ...models.weights import (
     load_beside,
     load_opened,
     standardised,
+    with_rows_for,
 )
-from ..data import MaskCoding
-from ..messages import log
-from ..tasks import TASKS, Setup, Task, check_built
-from .blueprint import Blueprint
-from .class_matching import with_rows_for
-from .placing import place
+from .data import MaskCoding
+from .model_builder import Blueprint
+from .monitoring import log
+from .placement import place
+from .tasks import TASKS, Setup, Task, check_built
 
 M = TypeVar("M", bound=nn.Module)
 _LAST_LAYER = re.compile(r"((.*\.)?head|decoder\.linears\.\d+|decoder\.pred)\.weight")

@@ -7,14 +7,14 @@ from typing import Any
 
 from torch import nn
 
-from ...models import Grid
-from ...models.parallel import World, divisors, named_by, slots, squarest
-from ...models.preprocessing import Preprocessing
-from ..config import Config
-from ..data import MaskCoding
-from ..planning import Hardware, Layout, plan, recommend
-from ..tasks import Setup, Task
-from .blueprint import Blueprint
+from ..models import Grid
+from ..models.parallel import World, divisors, named_by, slots, squarest
+from ..models.preprocessing import Preprocessing
+from .config import Config
+from .data import MaskCoding
+from .model_builder import Blueprint
+from .planning import Hardware, Layout, plan, recommend
+from .tasks import Setup, Task
 
 _USUAL_MASK_CLASSES = 20
 _ABOUT_AS_WELL = 1.25

@@ -8,7 +8,7 @@ from torch import Tensor
 from ...models.parallel import reseed_host
 from ...models.preprocessing import Preprocessing
 from ..config import AugmentConfig
-from .images import Size
+from .decode.images import Size
 
 Targets = dict[str, Tensor]
 _ROWS, _COLUMNS = "erased rows", "erased columns"

@@ -8,7 +8,7 @@ from pathlib import Path
 from torch import profiler
 
 from ...models.atomic import replacing
-from ..messages import log
+from .messages import log
 
 _STEPS_BEFORE = 5  # which compile, start the workers and fill the allocator
 

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 
-from ..assembly import Reading, join_world
 from ..config import Config
-from ..data import gives_finished_inputs
+from ..data import Reading, gives_finished_inputs
+from ..model_builder import join_world
 from ..tasks import task_for
-from ..training import TrainingData, as_text, changed_since, data_lines, open_training_data, run_to_continue
+from .changes import changed_since
+from .data_summary import as_text, data_lines
+from .setup import run_to_continue
+from .training_data import TrainingData, open_training_data
 
 _MOST_NAMES = 1000
 

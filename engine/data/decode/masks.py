@@ -8,8 +8,8 @@ from matplotlib import colormaps
 from PIL import Image, ImageOps
 from PIL.TiffImagePlugin import PHOTOMETRIC_INTERPRETATION, TiffImageFile
 
-from ...models.errors import InputError
-from ...models.preprocessing import upright
+from ....models.errors import InputError
+from ....models.preprocessing import upright
 from .files import File, as_file
 from .images import opened, reading
 from .rasters import load_npy, raster_in

@@ -12,8 +12,8 @@ from typing import Any, TextIO
 import torch.distributed as dist
 from tqdm import tqdm
 
+from ..printable import printable_lines
 from .appending import AppendedFile
-from .printable import printable_lines
 
 log = logging.getLogger("vit2d")
 

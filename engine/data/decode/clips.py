@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor
 
-from ...models.errors import InputError
-from ...models.preprocessing import Preprocessing
+from ....models.errors import InputError
+from ....models.preprocessing import Preprocessing
 from .files import DamagedSample, File, check_size
 from .rasters import NPY_MARK, load_npy
 from .videos import read_frames, require_pyav

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...models.errors import InputError
 from ...models.parallel import host_generators_restored
-from .files import DamagedSample
+from .decode.files import DamagedSample
 
 _PARTS, _TRIES_A_PART = 3, 20
 

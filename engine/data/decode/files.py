@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from ...models.errors import InputError
+from ....models.errors import InputError
 
 
 class DamagedSample(InputError):

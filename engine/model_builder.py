@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from ...models import Grid, InputError, VisionTransformer2D, create_model
-from ...models.architecture import Role, options
-from ...models.building import Options
-from ...models.checkpoint import PINNED_BASE, Description, Manifest
-from ...models.layers import Lora
-from ...models.parallel import World, check_token_split, process_count, replica_count
-from ...models.preprocessing import Preprocessing
-from ...models.registry import outline
-from ...models.weights import (
+from ..models import Grid, InputError, VisionTransformer2D, create_model
+from ..models.architecture import Role, options
+from ..models.building import Options
+from ..models.checkpoint import PINNED_BASE, Description, Manifest
+from ..models.layers import Lora
+from ..models.parallel import World, check_token_split, process_count, replica_count
+from ..models.preprocessing import Preprocessing
+from ..models.registry import outline
+from ..models.weights import (
     Weights,
     WeightsSource,
     arguments_for,
@@ -26,9 +26,9 @@ from ...models.weights import (
     require_preprocessing,
     require_settled,
 )
-from ..config import Config
-from ..data import CLASS_COUNTS
-from ..messages import log
+from .config import Config
+from .data import CLASS_COUNTS
+from .monitoring import log
 
 
 @dataclass(frozen=True)

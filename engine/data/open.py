@@ -3,25 +3,25 @@
 import os
 from dataclasses import replace
 
-from ....models.checkpoint import SplitRecord
-from ....models.errors import InputError
-from ....models.parallel import World
-from ...config import DataConfig
-from ..builtin import open_digits
-from ..held_out import held_out_names, is_held_out, with_held_out
-from ..labels import LabelKind
-from ..masks import MaskCoding
-from ..splits import Chosen, Splits, at_most
-from .custom import open_custom
-from .folders import index_folders, index_unlabelled
-from .index import Index
-from .lists import index_lists
-from .mask_folders import open_masks
-from .mosaics import open_mosaics
-from .parting import splits_of
-from .shards import open_shards
-from .small_sets import open_torchvision
-from .walking import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from ...models.checkpoint import SplitRecord
+from ...models.errors import InputError
+from ...models.parallel import World
+from ..config import DataConfig
+from .builtin import open_digits
+from .decode.masks import MaskCoding
+from .fields import LabelKind
+from .held_out import held_out_names, is_held_out, with_held_out
+from .sources.custom import open_custom
+from .sources.folders import index_folders, index_unlabelled
+from .sources.index import Index
+from .sources.lists import index_lists
+from .sources.mask_folders import open_masks
+from .sources.mosaics import open_mosaics
+from .sources.parting import splits_of
+from .sources.shards import open_shards
+from .sources.small_sets import open_torchvision
+from .sources.walking import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from .splits import Chosen, Splits, at_most
 
 # Beside `custom`, which can give any kind. A source that is not named here has one class for each sample.
 _SOURCES_WITH = {

@@ -8,8 +8,8 @@ import torch
 from timm.data import ImageNetInfo, infer_imagenet_subset
 from timm.utils import natural_key
 
-from ...models.errors import InputError, some_of
-from ...models.weights import Weights
+from ..errors import InputError, some_of
+from .contents import Weights
 
 _SORT_KEYS = {"timm": natural_key, "torchvision": str}
 

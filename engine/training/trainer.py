@@ -11,12 +11,10 @@ from ...models.parallel import adopt_first_ranks_buffers, global_norm, local, lo
 from ...models.weights import save_weights
 from ..data import Batch
 from ..inference import evaluate
-from ..messages import log, lost_contact_message
-from ..monitoring import Record
-from ..slurm import ask_for_requeue
+from ..launch import ask_for_requeue
+from ..monitoring import Record, log, lost_contact_message, tracing
 from .cadence import Due
-from .profiling import tracing
-from .readings import Diverged
+from .metrics import Diverged
 from .run_folder import AVERAGED_WEIGHTS, FINAL_WEIGHTS, as_previous
 from .setup import Run
 from .step import accumulate_gradients

@@ -7,13 +7,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...models import InputError
-from ...models.parallel import host_generators_restored
-from ..config import AugmentConfig
-from ..data import (
+from ..models import InputError
+from ..models.parallel import host_generators_restored
+from .build import Network
+from .config import AugmentConfig
+from .data import (
     Batch,
     Batches,
     Order,
+    Read,
+    Reading,
     Samples,
     Targets,
     Windows,
@@ -21,8 +24,6 @@ from ..data import (
     gives_finished_inputs,
     item_and_label,
 )
-from .network import Network
-from .reading import Read, Reading
 
 
 @dataclass(frozen=True)

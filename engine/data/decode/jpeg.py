@@ -7,7 +7,7 @@ from typing import IO
 
 from PIL import ExifTags, Image, ImageFile
 
-from ...models.preprocessing import upright
+from ....models.preprocessing import upright
 from .images import Box, Size, upright_size
 
 _FRAME_MARKERS = (0xC0, 0xC1, 0xC2)  # baseline, extended and progressive

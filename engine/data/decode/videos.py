@@ -6,7 +6,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from ...models.errors import InputError
+from ....models.errors import InputError
 from .files import check_size
 
 Choose = Callable[[int, int, int], list[int]]  # frames' numbers, from a video's length, height and width

@@ -17,7 +17,7 @@ from ...models.architecture import Architecture
 from ...models.errors import InputError
 from ...models.preprocessing import Preprocessing
 from ..config import AugmentConfig
-from .decoding import Picture
+from .decode.decoder import Picture
 
 Step = Callable[[Picture], Picture]
 

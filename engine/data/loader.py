@@ -18,11 +18,11 @@ from ...models.errors import InputError
 from ...models.parallel import Grid, host_generators_restored, reseed_host
 from ..config import DataConfig
 from .cores import cores_of_this_rank
-from .files import DamagedSample
-from .finishing import Finishing, Targets
+from .decode.files import DamagedSample
+from .device_transform import Finishing, Targets
 from .order import Order
 from .packing import Field, pack, unpack
-from .witnesses import Witnesses
+from .storage_check import Witnesses
 from .workers import Workers, default_workers, samples_per_item
 
 _VALID = "is a valid sample"

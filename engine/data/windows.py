@@ -16,12 +16,12 @@ from ...models.errors import InputError
 from ...models.parallel import World, host_generators_restored, reseed_host
 from ...models.preprocessing import Preprocessing
 from ..config import AugmentConfig, DataConfig
-from .augmenting import Turn, colour_steps
-from .decoding import Decoder, Picture, is_finished
-from .files import DamagedSample, File
-from .images import Size
-from .labels import item_and_label
-from .masks import IGNORED, as_mask
+from .augment import Turn, colour_steps
+from .decode.decoder import Decoder, Picture, is_finished
+from .decode.files import DamagedSample, File
+from .decode.images import Size
+from .decode.masks import IGNORED, as_mask
+from .fields import item_and_label
 from .splits import Samples
 from .transforms import as_input, random_box
 

@@ -6,9 +6,8 @@ from itertools import chain
 from torch.utils.data import Dataset
 
 from ...models import InputError
-from ..assembly import Read
-from ..data import Workers, cores_of_the_job
-from ..progress import with_progress
+from ..data import Read, Workers, cores_of_the_job
+from ..monitoring import with_progress
 from .preview import Preview
 
 _SAMPLES_A_CHUNK = 16

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from ...models.errors import InputError
 from ...models.parallel import World, generator_for, host_generators_restored, reseed_host
-from .files import DamagedSample
-from .masks import IGNORED, as_mask
+from .decode.files import DamagedSample
+from .decode.masks import IGNORED, as_mask
 from .splits import Samples, known_labels
 
 LabelKind = Literal["class", "tags", "numbers", "mask", "none", "any"]

@@ -10,16 +10,11 @@ from torch import Tensor
 from ...models.architecture import Architecture
 from ...models.preprocessing import Preprocessing
 from ..config import AugmentConfig, DataConfig
-from ..data import (
-    Finishing,
-    LabelKind,
-    MaskTransform,
-    Samples,
-    Transform,
-    can_travel_as_bytes,
-    checked_label,
-    item_and_label,
-)
+from .device_transform import Finishing
+from .fields import LabelKind, checked_label, item_and_label
+from .splits import Samples
+from .transforms import Transform, can_travel_as_bytes
+from .windows import MaskTransform
 
 Read = Callable[[int], tuple[Tensor, Any]]
 

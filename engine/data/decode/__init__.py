@@ -1,0 +1,1 @@
+"""From a file to pixels: images, rasters, volumes, video and masks."""
