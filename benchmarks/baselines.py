@@ -35,16 +35,16 @@ def tag_frequencies(experiment: Experiment) -> Answer:
 
 
 def mean_numbers(experiment: Experiment) -> Answer:
-    return _always(torch.zeros(len(experiment.network.names)))  # they are standardised
+    return _always(torch.zeros(len(experiment.task_model.names)))  # they are standardised
 
 
 def class_frequencies_at_each_pixel(experiment: Experiment) -> Answer:
-    classes = torch.arange(len(experiment.network.names))[:, None, None]
+    classes = torch.arange(len(experiment.task_model.names))[:, None, None]
     return _always(_mean(experiment, lambda batch: batch.targets["mask"][:, None] == classes).clamp(min=1e-6).log())
 
 
 def mean_image(experiment: Experiment) -> Answer:
-    size, model = experiment.network.input.patch_size, experiment.network.model
+    size, model = experiment.task_model.architecture.patch_size, experiment.task_model.model
     patches = _mean(experiment, lambda batch: batch.inputs).unfold(1, size, size).unfold(2, size, size)
     patches = patches.movedim(0, -1).flatten(2).flatten(0, 1)
     visible: Any = model.visible
@@ -52,7 +52,7 @@ def mean_image(experiment: Experiment) -> Answer:
 
 
 def class_frequencies(experiment: Experiment) -> Answer:
-    classes = torch.arange(len(experiment.network.names))
+    classes = torch.arange(len(experiment.task_model.names))
     return _always(_mean(experiment, lambda batch: batch.targets["label"][:, None] == classes).log())
 
 
@@ -78,8 +78,8 @@ class _Blind(nn.Module):
 
 def scores(name: str, assignments: Sequence[str] = ()) -> dict[str, float]:
     experiment = prepare(load_config(name, assignments))
-    network = replace(experiment.network, model=_Blind(BASELINES[name](experiment)))
-    evaluation = evaluate(network, experiment.validation)
+    task_model = replace(experiment.task_model, model=_Blind(BASELINES[name](experiment)))
+    evaluation = evaluate(task_model, experiment.validation)
     assert evaluation is not None
     return evaluation.scores
 

@@ -22,9 +22,9 @@ import torch
 from tests.support.fake_cuda import Simulator, what_is_missing
 from tests.support.processes import collect_garbage_seldom, on_ranks
 from tests.support.runs import run_to_end
-from vit2d.engine.build import Network
+from vit2d.engine.build import TaskModel
 from vit2d.engine.config import Config, load_config
-from vit2d.engine.model_builder import Blueprint
+from vit2d.engine.model_builder import ModelBuilder
 from vit2d.engine.placement import planned_model
 from vit2d.engine.planning import Estimate, Hardware, plan, recommend
 from vit2d.engine.tasks import task_for
@@ -140,7 +140,7 @@ class _Blanks:
 def choose(job: Job, gpus: int, gigabytes: int) -> Estimate | None:
     """Returns what `vit2d plan` recommends, or None if it finds that nothing fits."""
     config = job.load(f"parallel.device_memory_gb={gigabytes}")
-    model = planned_model(Blueprint.for_training(config), task_for(config.task), [])
+    model = planned_model(ModelBuilder.for_training(config), task_for(config.task), [])
     try:
         return recommend(plan(model, config, gpus, Hardware.of(config.parallel)), config)
     except InputError:
@@ -151,7 +151,7 @@ def peaks(job: Job, options: str) -> tuple[int, int] | None:
     """Trains on blank samples, and returns the most bytes reserved and allocated. None means out of memory."""
     collect_garbage_seldom()
     config = job.load()
-    outputs = Blueprint.for_training(config).outline().num_classes
+    outputs = ModelBuilder.for_training(config).outline().num_classes
     classes = {"segmentation": config.model.num_classes or 20, "mae": 2}.get(config.task.name, outputs)
     config = job.load(data={"classes": list(map(str, range(classes)))})
     size = config.train.batch_size
@@ -164,7 +164,7 @@ def peaks(job: Job, options: str) -> tuple[int, int] | None:
         warnings.catch_warnings(action="ignore"),
         # Drawing, loading and saving billions of values takes the host minutes, and the device no memory.
         patch.object(Init, "fill", lambda _, shard, *__: shard.fill_(0.001)),
-        patch.object(Network, "load"),
+        patch.object(TaskModel, "load"),
         patch.object(Checkpoints, "save"),
         patch.object(Trainer, "_save_weights"),
     ):
@@ -173,7 +173,7 @@ def peaks(job: Job, options: str) -> tuple[int, int] | None:
             experiment = prepare(job.load(settings, data=data))
             for batches in (experiment.batches, experiment.validation.batches):
                 batches.read = lambda _, blank=batches.blank: blank  # type: ignore[misc]
-            vars(experiment.network.task)["pictures"] = lambda *_: {}
+            vars(experiment.task_model.task)["pictures"] = lambda *_: {}
             run_to_end(experiment)
         except torch.OutOfMemoryError:
             return None

@@ -82,7 +82,7 @@ def train(settings: dict[str, Any]) -> tuple[list[float], list[float]]:
     return [
         *peaks[:2],
         _peak_resident(),
-        estimate_for(experiment.network.model, experiment.config, hardware).memory,
+        estimate_for(experiment.task_model.model, experiment.config, hardware).memory,
     ], losses
 
 

@@ -25,7 +25,7 @@ from tests.support.network import bytes_sent
 from tests.support.runs import run_to_end
 from vit2d.engine.config import load_config
 from vit2d.engine.data.loader import Batch
-from vit2d.engine.training.metrics import Readings
+from vit2d.engine.training.metrics import MetricsBuffer
 from vit2d.engine.training.setup import prepare
 from vit2d.models.parallel import PRECISIONS, World, squarest
 from vit2d.models.parallel.cpu import tune_for_cpu
@@ -138,9 +138,9 @@ def trainer_loop(workload: Workload, turns: Turns) -> None:
         experiment = prepare(load_config(None, given=settings))
         losses: list[Tensor] = []
         between, steps = experiment.batches.between, turns.take(World(timeout=_PATIENCE), losses)
-        note = Readings.note
+        note = MetricsBuffer.note
 
-        def noting(readings: Readings, batch: Batch, loss: Tensor, norm: Tensor) -> None:
+        def noting(readings: MetricsBuffer, batch: Batch, loss: Tensor, norm: Tensor) -> None:
             losses.append(loss * experiment.network.grid.batch_axis.size)
             note(readings, batch, loss, norm)
 
@@ -148,7 +148,7 @@ def trainer_loop(workload: Workload, turns: Turns) -> None:
             return (batch for _, batch in zip(steps, between(first, last), strict=False))
 
         with (
-            patch.object(Readings, "note", noting),
+            patch.object(MetricsBuffer, "note", noting),
             patch.object(experiment.batches, "between", in_turn),
             redirect_stdout(nowhere),
             redirect_stderr(nowhere),

@@ -19,7 +19,7 @@ from vit2d.engine.config.schema import DataConfig
 from vit2d.engine.data.sources import IMAGE_SUFFIXES, files_under
 from vit2d.engine.data.transforms import Transform
 from vit2d.models import Grid, load_model, load_text_head
-from vit2d.models.parallel import local, units_of, weights_held
+from vit2d.models.parallel import fsdp_groups, local, weights_held
 from vit2d.models.weights import export, open_weights
 
 from .measuring import timed
@@ -49,7 +49,7 @@ def from_files(
     def run(images: Tensor) -> None:
         outputs.append((model.forward_features if tokens else model)(grid.split(images)).cpu())
 
-    with weights_held(units_of(model)):
+    with weights_held(fsdp_groups(model)):
         for start in range(0, len(paths), BATCH):
             seconds.append(
                 timed(grid.world, partial(run, torch.stack(list(map(transform, paths[start : start + BATCH])))))

@@ -78,7 +78,7 @@ def logistic_regression(settings: Settings) -> float:
     """Returns the top-1 on frozen features, with whichever penalty suits the validation samples best."""
     config = load_config(None, given=settings | {"resume": "never"})
     splits = open_training_data(config, join_world(config), "class", None).splits
-    feeder = Feeder(prepare(config).network)
+    feeder = Feeder(prepare(config).task_model)
     model, _ = load_model(
         settings["model.weights"], img_size=tuple(settings["model.img_size"]), num_classes=0, quiet=True
     )

@@ -1,7 +1,7 @@
 """The planner's estimates for large clusters: python -m benchmarks.scaling"""
 
 from vit2d.engine.config import load_config
-from vit2d.engine.model_builder import Blueprint
+from vit2d.engine.model_builder import ModelBuilder
 from vit2d.engine.planning import Hardware, plan, recommend, size_text
 
 from .report import markdown
@@ -16,7 +16,7 @@ if __name__ == "__main__":
     rows = [["Model", "GPUs", "Recommended", "Memory a GPU", "Sent a step", "Images/s", "Plain data parallelism"]]
     for title, settings in MODELS.items():
         config = load_config(None, f"{COMMON} {settings}".split())
-        outline = Blueprint.for_training(config).outline()
+        outline = ModelBuilder.for_training(config).outline()
         for gpus in (64, 256, 1024):
             estimates = plan(outline, config, gpus, Hardware.of(config.parallel))
             best, plain = recommend(estimates), next(one for one in estimates if one.layout.replicas == gpus)

@@ -13,7 +13,7 @@ from ..models import Grid, InputError, VisionTransformer2D, load_text_head
 from ..models.architecture import Architecture
 from ..models.building import Options, build
 from ..models.errors import some_of
-from ..models.parallel import World, local, slots, torch_seeded, units_of
+from ..models.parallel import World, fsdp_groups, local, slots, torch_seeded
 from ..models.preprocessing import Preprocessing
 from ..models.weights import (
     DEFAULT_TEMPLATES,
@@ -26,7 +26,7 @@ from ..models.weights import (
     with_rows_for,
 )
 from .data import MaskCoding
-from .model_builder import Blueprint
+from .model_builder import ModelBuilder
 from .monitoring import log
 from .placement import place
 from .tasks import TASKS, Setup, Task, check_built
@@ -36,16 +36,16 @@ _LAST_LAYER = re.compile(r"((.*\.)?head|decoder\.linears\.\d+|decoder\.pred)\.we
 
 
 @dataclass(frozen=True)
-class Network:
+class TaskModel:
     """`model` is `backbone`, or holds it, or is made of vit2d's layers without one."""
 
     task: Task
     model: nn.Module
     backbone: VisionTransformer2D | None
     grid: Grid
-    blueprint: Blueprint
+    builder: ModelBuilder
     options: Options
-    input: Architecture  # the backbone's, or else one with the input's shape
+    architecture: Architecture  # the backbone's, or else one with the input's shape
     preprocessing: Preprocessing
     names: list[str]
     masks: MaskCoding | None
@@ -57,8 +57,8 @@ class Network:
 
     @property
     def resizes_masks(self) -> bool:
-        saved = self.blueprint.saved_task(_name(self.task)).get("fit")
-        return (self.blueprint.config.data.fit or saved) == "resize"
+        saved = self.builder.saved_task(_name(self.task)).get("fit")
+        return (self.builder.config.data.fit or saved) == "resize"
 
     @property
     def training_flops(self) -> int | None:
@@ -69,11 +69,11 @@ class Network:
         return getattr(self.model, "training_flops", self.backbone.architecture.training_flops) * products // 3
 
     def describe(self) -> Description:
-        spec = self.backbone.architecture if self.backbone else self.input
+        spec = self.backbone.architecture if self.backbone else self.architecture
         task: dict[str, Any] = {"name": _name(self.task), "state": self.task.state()}
         if self.masks is not None:
             task |= {"masks": self.masks.to_json(), "fit": "resize" if self.resizes_masks else "windows"}
-            task["window_overlap"] = self.blueprint.config.data.window_overlap
+            task["window_overlap"] = self.builder.config.data.window_overlap
         if self.model is self.backbone and self.task.labels == "class" and spec.num_classes and not task["state"]:
             # A classifier, whatever loss it was trained with.
             names = self.names + [str(index) for index in range(len(self.names), spec.num_classes)]
@@ -82,7 +82,7 @@ class Network:
 
     def load(self, whole: bool = False) -> None:
         """Loads the config's weights, if any. If `whole`, no part of the model may start afresh."""
-        settings, weights = self.blueprint.config.model, self.blueprint.weights
+        settings, weights = self.builder.config.model, self.builder.weights
         if weights is None:
             if settings.templates or settings.quantization or settings.bf16_weights:
                 raise InputError("model.templates, quantization and bf16_weights need model.weights to start from")
@@ -106,7 +106,7 @@ class Network:
         log.info("\n".join([*lines, *([f"  starting afresh: {some_of(lacking, 3)}"] if lacking else [])]))
 
     def _load_backbone(self, backbone: VisionTransformer2D, weights: Weights, whole: bool) -> list[str]:
-        settings = self.blueprint.config.model
+        settings = self.builder.config.model
         if not whole and not self._can_keep_head(weights):
             tensors = {name: tensor for name, tensor in weights.tensors.items() if not name.startswith("head.")}
             weights = replace(weights, tensors=tensors, facts=weights.facts | {"num_classes": 0})
@@ -125,7 +125,7 @@ class Network:
         lines = [line for line in str(report).splitlines() if whole or not line.startswith("  preprocessing:")]
         if "head.weight" not in report.loaded:
             self._scale_new_head([f"{self.backbone_prefix}head.weight"])
-        if self.blueprint.makes_head_from_text and backbone.num_classes and self.task.labels == "class":
+        if self.builder.makes_head_from_text and backbone.num_classes and self.task.labels == "class":
             assert settings.weights is not None
             load_text_head(backbone, settings.weights, self.names, settings.templates or DEFAULT_TEMPLATES)
             lines.append(f"  the head is built from the names of {len(self.names)} classes")
@@ -135,36 +135,39 @@ class Network:
 
     def _scale_new_head(self, new: list[str]) -> None:
         """Multiplies the last layer's weights, if they are among the `new` ones, by model.head_init_scale."""
-        scale = self.blueprint.config.model.head_init_scale
+        scale = self.builder.config.model.head_init_scale
         for slot in slots(self.model) if scale != 1 else []:
             if slot.name in new and _LAST_LAYER.fullmatch(slot.name):
                 local(slot.parameter).detach().mul_(scale)
 
     def _can_keep_head(self, weights: Weights) -> bool:
         """Classes' logits are no start for numbers, nor are numbers for classes or for other numbers."""
-        if weights.tensors.get("head.weight") and weights.tensors["head.weight"].shape[-1] != self.input.head_inputs:
+        if (
+            weights.tensors.get("head.weight")
+            and weights.tensors["head.weight"].shape[-1] != self.architecture.head_inputs
+        ):
             return False
         if self.task.labels == "numbers" or gives_numbers(weights):
             return bool(_saved(weights, self.task)) and weights.class_names == self.names
         return True
 
 
-def assemble(
-    blueprint: Blueprint,
+def build_task_model(
+    builder: ModelBuilder,
     world: World,
     task: Task,
     names: list[str],
     of_data: Preprocessing | None = None,
     masks: MaskCoding | None = None,
     training_labels: Callable[[], np.ndarray] | None = None,
-) -> Network:
+) -> TaskModel:
     """The model has its initial weights."""
-    blueprint, grid = place(blueprint, world, task, names, trains=training_labels is not None)
-    options, spec = blueprint.options(), blueprint.outline().architecture
-    preprocessing = blueprint.preprocessing(of_data, spec.in_chans)
+    builder, grid = place(builder, world, task, names, trains=training_labels is not None)
+    options, spec = builder.options(), builder.outline().architecture
+    preprocessing = builder.preprocessing(of_data, spec.in_chans)
     if task.labels == "mask":
         masks = masks or MaskCoding.of_indices(len(names))
-        resizes = (blueprint.config.data.fit or blueprint.saved_task(_name(task)).get("fit")) == "resize"
+        resizes = (builder.config.data.fit or builder.saved_task(_name(task)).get("fit")) == "resize"
         # A mask must stay aligned with its image, so nothing is cropped.
         preprocessing = replace(preprocessing, crop_pct=1.0, squash=resizes, border=False, style="timm")
     backbones: list[VisionTransformer2D] = []
@@ -172,14 +175,14 @@ def assemble(
     def backbone(**overrides: Any) -> VisionTransformer2D:
         if backbones:
             raise InputError("`setup.backbone` can be called once. Make a further ViT with create_model or load_model.")
-        backbones.append(blueprint.of_a_vit().create(grid, **overrides))
+        backbones.append(builder.of_a_vit().create(grid, **overrides))
         return backbones[0]
 
     def shard(model: M) -> M:
         return _on_grid(model, grid, options)
 
-    saved = blueprint.saved_task(_name(task)).get("state", {})
-    setup = Setup(grid, blueprint.config, names, backbone, shard, saved, training_labels, preprocessing, masks)
+    saved = builder.saved_task(_name(task)).get("state", {})
+    setup = Setup(grid, builder.config, names, backbone, shard, saved, training_labels, preprocessing, masks)
     with torch_seeded(torch.device("cpu"), options.seed, "ordinary modules"):
         model = task.build(setup)
     if not isinstance(model, nn.Module):
@@ -192,7 +195,7 @@ def assemble(
             "model.lora and train.freeze_backbone are for the ViT of `setup.backbone`, which this model does not hold"
         )
     spec = held.architecture if held else spec
-    return Network(task, model, held, grid, blueprint, options, spec, preprocessing, names, masks)
+    return TaskModel(task, model, held, grid, builder, options, spec, preprocessing, names, masks)
 
 
 def saved_masks(weights: Weights | None) -> MaskCoding | None:
@@ -201,9 +204,9 @@ def saved_masks(weights: Weights | None) -> MaskCoding | None:
 
 
 def _on_grid(model: M, grid: Grid, options: Options) -> M:
-    placed = {slot.parameter for unit in units_of(model) for slot in unit.slots}
+    placed = {slot.parameter for unit in fsdp_groups(model) for slot in unit.slots}
     if all(slot.parameter in placed for slot in slots(model, grid)):
-        return grid.shard(model) if vars(model).get("grid_unit") is None else model
+        return grid.shard(model) if vars(model).get("fsdp_group") is None else model
     build(model, grid, replace(options, bf16_weights=(), freeze_backbone=False))
     return model
 

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ..models import InputError
 from ..models.parallel import host_generators_restored
-from .build import Network
+from .build import TaskModel
 from .config import AugmentConfig
 from .data import (
     Batch,
-    Batches,
+    Loader,
     Order,
     Read,
     Reading,
@@ -30,7 +30,7 @@ from .data import (
 class Feed:
     """Batches for evaluation. For masks their samples are `windows`, of which a picture may have several."""
 
-    batches: Batches
+    batches: Loader
     samples: int
     windows: Windows | None = None
 
@@ -44,10 +44,10 @@ class Feed:
 
 
 class Feeder:
-    def __init__(self, network: Network) -> None:
-        self._network, self._task, self._config = network, network.task, network.blueprint.config
+    def __init__(self, task_model: TaskModel) -> None:
+        self._task_model, self._task, self._config = task_model, task_model.task, task_model.builder.config
 
-    def for_training(self, samples: Samples, order: Order) -> Batches:
+    def for_training(self, samples: Samples, order: Order) -> Loader:
         augment = self._config.augment
         if (augment.mixup or augment.cutmix) and not self._task.mixes:
             raise InputError(
@@ -59,11 +59,11 @@ class Feeder:
 
     def for_evaluation(self, samples: Samples, labelled: bool = True) -> Feed:
         """In the data's order, and no more at once than a pass of training has."""
-        network, train, data = self._network, self._config.train, self._config.data
+        task_model, train, data = self._task_model, self._config.train, self._config.data
         reading, windows = self._reading(samples, None), None
         if self._task.labels == "mask":
-            classes = len(network.names) if labelled else None
-            windows = Windows(samples, classes, reading.mask_transform(), data.window_overlap, network.grid.world)
+            classes = len(task_model.names) if labelled else None
+            windows = Windows(samples, classes, reading.mask_transform(), data.window_overlap, task_model.grid.world)
             read: Read = windows.read
         else:
             read = reading.whole(samples, self._task.labels if labelled else "none")
@@ -71,22 +71,28 @@ class Feeder:
         return Feed(self._batches(reading, read, samples, order, labelled), len(samples), windows)
 
     def _reading(self, samples: Samples, augment: AugmentConfig | None) -> Reading:
-        network, data = self._network, self._config.data
+        task_model, data = self._task_model, self._config.data
         is_finished = data.source == "custom" and gives_finished_inputs(samples)
         return Reading(
-            network.input, network.preprocessing, data, network.names, network.resizes_masks, augment, is_finished
+            task_model.architecture,
+            task_model.preprocessing,
+            data,
+            task_model.names,
+            task_model.resizes_masks,
+            augment,
+            is_finished,
         )
 
-    def _batches(self, reading: Reading, read: Read, samples: Samples, order: Order, labelled: bool) -> Batches:
+    def _batches(self, reading: Reading, read: Read, samples: Samples, order: Order, labelled: bool) -> Loader:
         def with_targets(index: int) -> tuple[Tensor, Targets]:
             inputs, label = read(index)
             return inputs, self._targets(label, labelled)
 
-        grid, config, trains = self._network.grid, self._config, reading.augment is not None
+        grid, config, trains = self._task_model.grid, self._config, reading.augment is not None
         seed = config.seed if trains else 0
         blank = torch.zeros(reading.spec.sample_shape, dtype=torch.uint8 if reading.as_bytes else torch.float32)
         blanks, finishing = (blank, self._blank_targets(samples, labelled)), reading.finishing(grid.device, seed)
-        return Batches(with_targets, blanks, order, grid, config.data, finishing, trains, seed)
+        return Loader(with_targets, blanks, order, grid, config.data, finishing, trains, seed)
 
     def _targets(self, label: Any, labelled: bool) -> Targets:
         if not labelled and self._task.labels != "none":
@@ -98,10 +104,10 @@ class Feeder:
 
     def _blank_targets(self, samples: Samples, labelled: bool) -> Targets:
         """They also show a rank that has no sample what the others' targets look like."""
-        network, kind = self._network, self._task.labels
+        task_model, kind = self._task_model, self._task.labels
         if not len(samples):
             return {}
-        label = blank_label(kind, network.names, network.input.image_shape)
+        label = blank_label(kind, task_model.names, task_model.architecture.image_shape)
         with host_generators_restored():
             if kind == "any" and labelled:
                 label = item_and_label(samples, 0, kind)[1]

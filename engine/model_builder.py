@@ -32,7 +32,7 @@ from .monitoring import log
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelBuilder:
     """A model's name and arguments, with the weights that it starts from."""
 
     config: Config
@@ -44,7 +44,7 @@ class Blueprint:
     record: Description | None = None  # of the run that is resumed
 
     @classmethod
-    def for_training(cls, config: Config, classes: int | None = None, world: World | None = None) -> "Blueprint":
+    def for_training(cls, config: Config, classes: int | None = None, world: World | None = None) -> "ModelBuilder":
         """Without `classes`, the data is not opened: their number comes from the config, if it tells."""
         model = config.model
         weights = open_config_weights(config, world)
@@ -67,7 +67,7 @@ class Blueprint:
         return cls(config, model.name, arguments, weights).with_text_head(bool(model.templates) or _is_clip(weights))
 
     @classmethod
-    def resuming(cls, config: Config, manifest: Manifest, world: World | None = None) -> "Blueprint":
+    def resuming(cls, config: Config, manifest: Manifest, world: World | None = None) -> "ModelBuilder":
         """The model that a run recorded. Its first weights are opened only if they hold its frozen body."""
         record = manifest.description
         roles = (Role.VARIANT, Role.SIZE, Role.INPUT)
@@ -79,7 +79,7 @@ class Blueprint:
         return cls(config, config.model.name, recorded | config.model.overrides, weights, record=record)
 
     @classmethod
-    def for_inference(cls, config: Config, world: World | None = None) -> "Blueprint":
+    def for_inference(cls, config: Config, world: World | None = None) -> "ModelBuilder":
         """The model that the weights were made for."""
         weights = open_config_weights(config, world)
         if weights is None:
@@ -88,13 +88,13 @@ class Blueprint:
         if trained and asked and Lora.of(asked) != trained:
             log.info(f"model.lora is not used: {weights.origin} keeps the adapters that it was trained with.")
         heads = {} if "num_heads" in weights.facts or not config.model.name else {"num_heads": _heads(config)}
-        blueprint = cls(
+        builder = cls(
             config, None, arguments_for(weights, heads | config.model.overrides, config.model.strict), weights
         )
         is_zero_shot = weights.has_text_tower and not weights.facts["num_classes"]
-        return blueprint.with_text_head(bool(config.model.templates) or _is_clip(weights) or is_zero_shot)
+        return builder.with_text_head(bool(config.model.templates) or _is_clip(weights) or is_zero_shot)
 
-    def with_text_head(self, wanted: bool) -> "Blueprint":
+    def with_text_head(self, wanted: bool) -> "ModelBuilder":
         if not wanted:
             return self
         cosine = {} if self.arguments.get("projection_dim") else {"cosine_head": True}
@@ -119,19 +119,19 @@ class Blueprint:
         saved = self.record or self.weights
         return saved.task if saved is not None and saved.task is not None and saved.task["name"] == name else {}
 
-    def with_values(self, values: Mapping[str, Any]) -> "Blueprint":
-        """Returns the blueprint with these values for the dotted keys that its config leaves unset."""
+    def with_values(self, values: Mapping[str, Any]) -> "ModelBuilder":
+        """Returns the builder with these values for the dotted keys that its config leaves unset."""
         config = self.config.with_values(values)
         gained = {name: value for name, value in config.model.overrides.items() if f"model.{name}" in values}
         return replace(self, config=config, arguments=self.arguments | gained)
 
-    def of_a_vit(self) -> "Blueprint":
+    def of_a_vit(self) -> "ModelBuilder":
         """Itself, unless the config leaves the whole model to a Task."""
         if not self.has_vit:
             raise InputError("this needs a ViT: set model.name (see `vit2d models`) or model.weights")
         return self
 
-    def with_classes(self, count: int) -> "Blueprint":
+    def with_classes(self, count: int) -> "ModelBuilder":
         return replace(self, arguments=self.arguments | {"num_classes": count})
 
     def options(self) -> Options:

@@ -12,7 +12,7 @@ from ..models.parallel import World, divisors, named_by, slots, squarest
 from ..models.preprocessing import Preprocessing
 from .config import Config
 from .data import MaskCoding
-from .model_builder import Blueprint
+from .model_builder import ModelBuilder
 from .planning import Hardware, Layout, plan, recommend
 from .tasks import Setup, Task
 
@@ -21,16 +21,16 @@ _ABOUT_AS_WELL = 1.25
 
 
 def place(
-    blueprint: Blueprint, world: World, task: Task, names: list[str], trains: bool = True
-) -> tuple[Blueprint, Grid]:
-    """Also returns the blueprint with what was chosen in its config."""
-    config, per_node = blueprint.config, world.ranks_a_node()
-    parallel, has_vit = config.parallel, blueprint.has_vit
+    builder: ModelBuilder, world: World, task: Task, names: list[str], trains: bool = True
+) -> tuple[ModelBuilder, Grid]:
+    """Also returns the builder with what was chosen in its config."""
+    config, per_node = builder.config, world.ranks_per_node()
+    parallel, has_vit = config.parallel, builder.has_vit
     if parallel.grid == "auto":
         hardware = Hardware.of(parallel, world.device, per_node)
 
         def choose() -> Layout:
-            model = planned_model(blueprint, task, names)
+            model = planned_model(builder, task, names)
             return recommend(
                 plan(model if trains else model.requires_grad_(False), config, world.size, hardware), config
             ).layout
@@ -43,14 +43,14 @@ def place(
         )
     else:
         split = 1 if parallel.token_split == "auto" else parallel.token_split
-        heads = blueprint.outline().architecture.num_heads if has_vit and parallel.shape is None else None
+        heads = builder.outline().architecture.num_heads if has_vit and parallel.shape is None else None
         rows, cols = parallel.shape or squarest(world.size, heads, per_node, split)
         if parallel.token_split == "auto" and has_vit:
             split = _split_for_idle_rows(config, rows, world.size // cols)
     grid = Grid(
         rows, cols, device=world.device.type, timeout=parallel.timeout, transport=parallel.transport, token_split=split
     )
-    return replace(blueprint, config=config), grid
+    return replace(builder, config=config), grid
 
 
 def _split_for_idle_rows(config: Config, rows: int, rows_in_all: int) -> int:
@@ -62,9 +62,9 @@ def _split_for_idle_rows(config: Config, rows: int, rows_in_all: int) -> int:
     return next(split for split, load in loads.items() if load <= _ABOUT_AS_WELL * min(loads.values()))
 
 
-def planned_model(blueprint: Blueprint, task: Task, names: list[str]) -> nn.Module:
+def planned_model(builder: ModelBuilder, task: Task, names: list[str]) -> nn.Module:
     """An outline that can tell its costs, frozen as the run would be. Of a user's own Task it is the ViT alone."""
-    config, grid = blueprint.of_a_vit().config, Grid(device="meta")
+    config, grid = builder.of_a_vit().config, Grid(device="meta")
 
     def as_it_is(model: Any) -> Any:
         return model
@@ -73,13 +73,13 @@ def planned_model(blueprint: Blueprint, task: Task, names: list[str]) -> nn.Modu
         count = config.model.num_classes or _USUAL_MASK_CLASSES
         names = names or config.data.classes or list(map(str, range(count)))
         unweighted = config.model_copy(update={"task": config.task.model_copy(update={"class_weights": None})})
-        backbone, masks = partial(blueprint.create, grid), MaskCoding.of_indices(len(names))
-        recorded = blueprint.weights.task if blueprint.weights else None
+        backbone, masks = partial(builder.create, grid), MaskCoding.of_indices(len(names))
+        recorded = builder.weights.task if builder.weights else None
         saved = recorded["state"] if recorded and recorded["name"] == config.task.name else {}
         setup = Setup(grid, unweighted, names, backbone, as_it_is, saved, None, Preprocessing(), masks)
         model = type(task)().build(setup)
     else:
-        model = blueprint.outline()
+        model = builder.outline()
     for slot in named_by(slots(model), config.train.freeze, "backbone."):
         slot.parameter.requires_grad_(False)
     return model

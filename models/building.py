@@ -38,7 +38,7 @@ def build(
             add_adapters(block, lora)
     quantize_outline(outline, quantization)
     for block in outline.modules():
-        if isinstance(block, ViTBlock2D) and block.grid_unit is None:
+        if isinstance(block, ViTBlock2D) and block.fsdp_group is None:
             if options.recompute:
                 block.recompute()
             block.compiled = block.compiled or compiles(options.compile, grid.device.type)

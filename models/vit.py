@@ -27,7 +27,7 @@ from .layers import (
     pool,
     whole_width,
 )
-from .parallel import Grid, PartitionedLayer, Place, Spread, outputs_in_order, run_in_order, spared_from_decay
+from .parallel import Grid, PartitionedLayer, RngKey, SequenceShards, outputs_in_order, run_in_order, spared_from_decay
 from .tokens import Selection, TokenLayout
 
 
@@ -164,7 +164,7 @@ class VisionTransformer2D(PartitionedLayer):
 
     def forward_features(self, x: Tensor, step: int | None = None, first_sample: int | None = None) -> Tensor:
         """Every token after the last norm, [samples, tokens, whole width]."""
-        return self.own_unit().run(self._features, x, self.locate(x, step, first_sample))
+        return self.own_fsdp_group().run(self._features, x, self.locate(x, step, first_sample))
 
     def forward_intermediates(
         self,
@@ -197,7 +197,7 @@ class VisionTransformer2D(PartitionedLayer):
                 slices.append(self.norm(final))
             return [self._whole(one, layout) for one in slices]
 
-        outputs = self.own_unit().run(whole_outputs, x)
+        outputs = self.own_fsdp_group().run(whole_outputs, x)
         intermediates: list[Any] = []
         for tokens in outputs[: len(taken)]:
             patches = layout.patches_of(tokens)
@@ -209,7 +209,7 @@ class VisionTransformer2D(PartitionedLayer):
 
     def block_slices(self, x: Tensor, blocks: Sequence[int]) -> list[Tensor]:
         """For vit2d's decoders: these blocks' outputs, each [samples, this row's tokens, this column's width]."""
-        return self.own_unit().run(lambda x: self._block_slices(x, self.locate(x), blocks), x)
+        return self.own_fsdp_group().run(lambda x: self._block_slices(x, self.locate(x), blocks), x)
 
     def encode_patches(self, x: Tensor, chosen: Tensor) -> Tensor:
         """For vit2d's decoders: this row's share of the prefix and the `chosen` patches, after the last norm."""
@@ -219,11 +219,11 @@ class VisionTransformer2D(PartitionedLayer):
             x, where = self._embed(x, place, chosen)
             return self.norm(run_in_order(self.blocks, lambda block, x: block(x, place, False, where), x))
 
-        return self.own_unit().run(encode, x)
+        return self.own_fsdp_group().run(encode, x)
 
-    def spread(self, tokens: int) -> Spread:
+    def spread(self, tokens: int) -> SequenceShards:
         """How the rows that share a sample split a sequence of this length."""
-        return Spread.evenly(self.grid.token_axis, tokens)
+        return SequenceShards.evenly(self.grid.token_axis, tokens)
 
     def cost(self, cut: Cut) -> Cost:
         """For the planner."""
@@ -273,13 +273,13 @@ class VisionTransformer2D(PartitionedLayer):
         plane = (shape[-2] // spec.patch_size, shape[-1] // spec.patch_size)
         return TokenLayout(spec.tokens.prefix, (spec.tokens.patch_grid[0], *plane))
 
-    def _features(self, x: Tensor, place: Place) -> Tensor:
+    def _features(self, x: Tensor, place: RngKey) -> Tensor:
         return self._whole(self.norm(self._encode(x, place, class_token_only=False)), self._layout_of(x))
 
     def _whole(self, x: Tensor, layout: TokenLayout) -> Tensor:
-        return whole_width(self, self.grid.token_axis.gather(x, layout.count, dim=1), self.embed_dim)
+        return whole_width(self, self.grid.token_axis.all_gather(x, layout.count, dim=1), self.embed_dim)
 
-    def _embed(self, x: Tensor, place: Place, chosen: Tensor | None = None) -> tuple[Tensor, Whereabouts | None]:
+    def _embed(self, x: Tensor, place: RngKey, chosen: Tensor | None = None) -> tuple[Tensor, Whereabouts | None]:
         """This row's tokens, of all or of the prefix and the `chosen` patches."""
         layout, rows = self._layout_of(x), self.grid.token_axis
         if rows.size == 1 and chosen is None and tuple(x.shape[1:]) == self.patch_embed.input_shape:
@@ -290,7 +290,7 @@ class VisionTransformer2D(PartitionedLayer):
         if rows.size > 1 and not self._inputs_compared:
             self._compare_inputs(x)
         if x.requires_grad and rows.size > 1:  # no mean over the rows follows for the gradient of an input
-            x = x.detach() + (rows.share_input(x) - x.detach()) / rows.size
+            x = x.detach() + (rows.all_reduce_gradient(x) - x.detach()) / rows.size
         x = self.norm_pre(self.token_fuser(self.patch_embed(x, selection), place, selection))
         rope = None if self.rope is None else selection.of(self.rope.table(layout, x))
         where = Whereabouts(rope, spread if rows.size > 1 else None)
@@ -300,21 +300,21 @@ class VisionTransformer2D(PartitionedLayer):
         """Only in the first pass, since it waits for the device."""
         self._inputs_compared = True
         sums = self.grid.world.collect(x.detach().nan_to_num().abs().sum(dtype=torch.float32).item())
-        copies = self.grid.ranks_a_share
+        copies = self.grid.ranks_per_batch_shard
         if not all(math.isclose(one, sums[rank - rank % copies], rel_tol=1e-4) for rank, one in enumerate(sums)):
             raise InputError("rows that split their tokens must get the same samples, as `grid.split` gives them")
 
-    def _block_slices(self, x: Tensor, place: Place, blocks: Sequence[int]) -> list[Tensor]:
+    def _block_slices(self, x: Tensor, place: RngKey, blocks: Sequence[int]) -> list[Tensor]:
         x, where = self._embed(x, place)
         return outputs_in_order(self.blocks, lambda block, x: block(x, place, False, where), x, blocks)
 
-    def _encode(self, x: Tensor, place: Place, class_token_only: bool) -> Tensor:
+    def _encode(self, x: Tensor, place: RngKey, class_token_only: bool) -> Tensor:
         x, where = self._embed(x, place)
         passed = count(1)
         last = len(self.blocks) if class_token_only else None
         return run_in_order(self.blocks, lambda block, x: block(x, place, next(passed) == last, where), x)
 
-    def _pooled(self, x: Tensor, place: Place, spread: Spread) -> Tensor:
+    def _pooled(self, x: Tensor, place: RngKey, spread: SequenceShards) -> Tensor:
         spec = self.architecture
         left_out = 0 if spec.pool_include_prefix else spec.tokens.prefix
         if spec.global_pool == "token":

@@ -18,7 +18,7 @@ from ...models.weights import Weights, default_format, describe, require_finishe
 from ...models.weights import export as export_weights
 from .. import inference, planning
 from ..config import Config, load_config
-from ..model_builder import Blueprint, join_world, open_config_weights
+from ..model_builder import ModelBuilder, join_world, open_config_weights
 from ..monitoring import launched_rank
 from ..placement import planned_model
 from ..printable import printable, printable_lines
@@ -76,11 +76,11 @@ def plan(options: Namespace) -> None:
     hardware = planning.Hardware.of(config.parallel)
     if config.parallel.device == "cpu":
         hardware = planning.Hardware.of(config.parallel, torch.device("cpu"), options.nproc)
-    blueprint = Blueprint.for_training(config)
-    blueprint = blueprint.with_values(choose_recipe(blueprint, config.data.classes).values)
-    config = blueprint.config
-    estimates = planning.plan(planned_model(blueprint, task_for(config.task), []), config, options.nproc, hardware)
-    spec, train = blueprint.outline().architecture, config.train
+    builder = ModelBuilder.for_training(config)
+    builder = builder.with_values(choose_recipe(builder, config.data.classes).values)
+    config = builder.config
+    estimates = planning.plan(planned_model(builder, task_for(config.task), []), config, options.nproc, hardware)
+    spec, train = builder.outline().architecture, config.train
     trained = "LoRA" if spec.lora else "the head" if train.freeze_backbone else "all weights"
     print(f"Estimates for {config.model.name or config.model.weights}, batch {train.batch_size}, {train.precision}:")
     print(f"{config.task.name} on {'x'.join(map(str, spec.sample_shape))}, training {trained},")
@@ -233,7 +233,7 @@ def _opened(options: Namespace) -> tuple[Weights, dict[str, Any]]:
         raise InputError("set data.mean and data.std together")
     if config.data.mean:
         channels = (weights.facts | config.model.overrides).get("in_chans", 3)
-        weights.preprocessing = Blueprint(config, None, {}, weights).preprocessing(None, channels)
+        weights.preprocessing = ModelBuilder(config, None, {}, weights).preprocessing(None, channels)
     return weights, config.model.overrides
 
 

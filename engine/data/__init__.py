@@ -5,9 +5,9 @@ from .class_checks import are_grouped, refuse_unlikely_classes
 from .cores import cores_of_the_job
 from .decode.files import DamagedSample
 from .decode.masks import IGNORED, MaskCoding
-from .device_transform import Finishing, Targets
+from .device_transform import DeviceTransform, Targets
 from .fields import LABEL_KINDS, LabelKind, blank_label, checked_label, item_and_label, read_labels
-from .loader import Batch, Batches
+from .loader import Batch, Loader
 from .open import open_data
 from .order import Order
 from .probes import are_other_samples, take_probes
@@ -26,11 +26,11 @@ __all__ = [
     "LABEL_KINDS",
     "VIDEO_SUFFIXES",
     "Batch",
-    "Batches",
     "DamagedSample",
+    "DeviceTransform",
     "Files",
-    "Finishing",
     "LabelKind",
+    "Loader",
     "MaskCoding",
     "MaskTransform",
     "Order",

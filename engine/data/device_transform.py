@@ -16,7 +16,7 @@ _ROWS, _COLUMNS = "erased rows", "erased columns"
 _POSITIONS_PER_DRAW = 64
 
 
-class Finishing:
+class DeviceTransform:
     """Positions 2k and 2k+1 of the global batch are partners in mixup and CutMix."""
 
     def __init__(

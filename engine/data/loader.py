@@ -19,10 +19,10 @@ from ...models.parallel import Grid, host_generators_restored, reseed_host
 from ..config import DataConfig
 from .cores import cores_of_this_rank
 from .decode.files import DamagedSample
-from .device_transform import Finishing, Targets
+from .device_transform import DeviceTransform, Targets
 from .order import Order
 from .packing import Field, pack, unpack
-from .storage_check import Witnesses
+from .storage_check import KnownGoodSamples
 from .workers import Workers, default_workers, samples_per_item
 
 _VALID = "is a valid sample"
@@ -70,7 +70,7 @@ class _Piece:
 
 
 @dataclass
-class Batches(Dataset[_Piece | InputError]):
+class Loader(Dataset[_Piece | InputError]):
     """`read` gives the input and targets of a sample by its index. `blank` stands in for a damaged one."""
 
     read: Callable[[int], tuple[Tensor, Targets]]
@@ -78,11 +78,11 @@ class Batches(Dataset[_Piece | InputError]):
     order: Order
     grid: Grid
     data: DataConfig
-    finishing: Finishing
+    finishing: DeviceTransform
     training: bool = False
     seed: int = 0
     _kept: Workers | None = None
-    _witnesses: Witnesses | None = None
+    _witnesses: KnownGoodSamples | None = None
 
     def __post_init__(self) -> None:
         sample_bytes = self.blank[0].nbytes + sum(target.nbytes for target in self.blank[1].values())
@@ -104,10 +104,10 @@ class Batches(Dataset[_Piece | InputError]):
             finally:
                 self._kept = None
 
-    def watch_for_loss(self) -> None:
+    def enable_storage_check(self) -> None:
         """From now on, `data.skip_damaged` does not cover data that has gone away."""
         if self.data.skip_damaged:
-            self._witnesses = Witnesses.among(self.read, self.order.size, required=self.training)
+            self._witnesses = KnownGoodSamples.among(self.read, self.order.size, required=self.training)
 
     def between(self, first_step: int, last_step: int) -> Iterator[Batch]:
         """If any rank cannot load a step, all raise before that step, and so are free to save.
@@ -184,7 +184,7 @@ class Batches(Dataset[_Piece | InputError]):
     def _gathered(self, pieces: list[Tensor], samples: int) -> Tensor:
         """Copies this column's pieces to the device, and all-gathers the row's samples."""
         copies = [piece.to(self.grid.device, non_blocking=True) for piece in pieces]
-        return self.grid.column_axis.gather(copies[0] if len(copies) == 1 else torch.cat(copies), samples, dim=0)
+        return self.grid.column_axis.all_gather(copies[0] if len(copies) == 1 else torch.cat(copies), samples, dim=0)
 
     def _piece(self, step: int, number: int) -> _Piece:
         batch, (share, decoded) = self.order.batch(step), self._spans(step)

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...models.architecture import Architecture
 from ...models.preprocessing import Preprocessing
 from ..config import AugmentConfig, DataConfig
-from .device_transform import Finishing
+from .device_transform import DeviceTransform
 from .fields import LabelKind, checked_label, item_and_label
 from .splits import Samples
 from .transforms import Transform, can_travel_as_bytes
@@ -57,11 +57,11 @@ class Reading:
     def for_training(self, samples: Samples, kind: LabelKind) -> Read:
         return self.masked(samples) if kind == "mask" else self.whole(samples, kind)
 
-    def finishing(self, device: torch.device, seed: int) -> Finishing:
+    def finishing(self, device: torch.device, seed: int) -> DeviceTransform:
         augment = self.augment or AugmentConfig()
         if self.is_finished:
             augment = augment.model_copy(update={"random_erasing": 0})
-        return Finishing(self.preprocessing, self.spec.image_shape, device, augment, seed)
+        return DeviceTransform(self.preprocessing, self.spec.image_shape, device, augment, seed)
 
     def mask_transform(self) -> MaskTransform:
         return MaskTransform(self.spec, self.preprocessing, self.data, self.resizes_masks, self.augment, self.as_bytes)

@@ -13,14 +13,14 @@ _PARTS, _TRIES_A_PART = 3, 20
 
 
 @dataclass(frozen=True)
-class Witnesses:
+class KnownGoodSamples:
     """A few samples from different parts of the data, which could be read when the run began."""
 
     read: Callable[[int], object]
     indices: list[int]
 
     @classmethod
-    def among(cls, read: Callable[[int], object], size: int, required: bool) -> "Witnesses":
+    def among(cls, read: Callable[[int], object], size: int, required: bool) -> "KnownGoodSamples":
         indices, damage = [], None
         spread = np.unique(np.linspace(0, size - 1, min(size, _PARTS * _TRIES_A_PART)).astype(int))
         for part in np.array_split(spread, _PARTS):

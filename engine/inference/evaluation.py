@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...models.parallel import Place, units_of, weights_held
-from ..build import Network
+from ...models.parallel import RngKey, fsdp_groups, weights_held
+from ..build import TaskModel
 from ..data import Batch
 from ..loaders import Feed
 from ..monitoring import with_progress
@@ -42,11 +42,11 @@ class _Share:
 
 
 @contextmanager
-def evaluating(network: Network) -> Iterator[None]:
-    modes = {module: module.training for module in network.model.modules()}
-    network.model.eval()
+def evaluating(task_model: TaskModel) -> Iterator[None]:
+    modes = {module: module.training for module in task_model.model.modules()}
+    task_model.model.eval()
     try:
-        with torch.no_grad(), weights_held(units_of(network.model)):
+        with torch.no_grad(), weights_held(fsdp_groups(task_model.model)):
             yield
     finally:
         for module, was_training in modes.items():
@@ -63,22 +63,22 @@ def batches_of(feed: Feed, title: str | None) -> Iterator[Batch]:
 
 
 def evaluate(
-    network: Network, feed: Feed, interrupted: Callable[[], bool] = lambda: False, title: str | None = None
+    task_model: TaskModel, feed: Feed, interrupted: Callable[[], bool] = lambda: False, title: str | None = None
 ) -> Evaluation | None:
     """Scores the feed's samples. Returns None once all ranks are `interrupted`. With a `title`, progress is shown."""
-    grid = network.grid
-    task = network.task
+    grid = task_model.grid
+    task = task_model.task
     order = feed.batches.order
     share = _Share()
     draws = type(task).pictures is not Task.pictures
     shown = set(np.linspace(0, order.size - 1, _EXAMPLES).astype(int).tolist()) if draws else set()
-    with evaluating(network):
+    with evaluating(task_model):
         for batch in batches_of(feed, title):
             if interrupted():
                 return None
             first = feed.first_index(batch)
-            with grid.at(Place(0, first), seed=0):
-                outputs = task.forward(network.model, batch)
+            with grid.at(RngKey(0, first), seed=0):
+                outputs = task.forward(task_model.model, batch)
                 losses = each_sample(task, "loss", task.loss(outputs, batch), batch)
                 weights = task.weight(batch)
                 weights = torch.ones_like(losses) if weights is None else each_sample(task, "weight", weights, batch)
@@ -90,9 +90,9 @@ def evaluate(
                 {name: each_sample(task, "measure", rows, batch).clone() for name, rows in measured.items()}
             )
             share.damaged += batch.damaged
-            if grid.speaks_for_share:
-                share.examples |= _examples(network, outputs, batch, first, shown)
-    if grid.speaks_for_share:
+            if grid.is_shard_leader:
+                share.examples |= _examples(task_model, outputs, batch, first, shown)
+    if grid.is_shard_leader:
         share.own, share.measured = [_on_host(share.own)], [_on_host(share.measured)]
     else:
         share.own, share.measured = [], []
@@ -100,19 +100,19 @@ def evaluate(
     found: list[Evaluation] = []
 
     def merge() -> dict[str, float]:
-        found.append(replace(_merged(task, feed, shares), names=network.names))
+        found.append(replace(_merged(task, feed, shares), names=task_model.names))
         return found[0].scores
 
     scores = grid.world.on_first_rank(merge)
     return found[0] if found else Evaluation(scores)
 
 
-def _examples(network: Network, outputs: Any, batch: Batch, first: int, shown: set[int]) -> dict[int, Example]:
+def _examples(task_model: TaskModel, outputs: Any, batch: Batch, first: int, shown: set[int]) -> dict[int, Example]:
     rows = [index - first for index in shown if 0 <= index - first < len(batch.inputs) and batch.valid[index - first]]
-    predictions = network.task.predict(outputs, batch) if rows else []
+    predictions = task_model.task.predict(outputs, batch) if rows else []
     return {
         first + row: Example(
-            network.preprocessing.as_picture(batch.inputs[row].cpu()),
+            task_model.preprocessing.as_picture(batch.inputs[row].cpu()),
             {name: _array(target[row]) for name, target in batch.targets.items()},
             predictions[row],
         )

@@ -11,15 +11,15 @@ import numpy as np
 from ...models import Grid, InputError
 from ...models.parallel import World, host_generators_restored
 from ...models.parallel.cpu import DirectTransport
-from ..build import Network
+from ..build import TaskModel
 from ..config import Config
-from ..model_builder import Blueprint
+from ..model_builder import ModelBuilder
 from ..tasks import Classification, Task, task_for
 from ..tasks.features import Attention, Features
 from .inputs import Inputs
 from .predicting import Prediction, Record, records_for
 from .settings import CannotPredict, Request
-from .trained import trained_network
+from .trained import trained_task_model
 
 
 class Predictor:
@@ -64,23 +64,23 @@ class Predictor:
         self._refusal: str | None = None
         with host_generators_restored():
             try:
-                self._network = _load(request.config(request.task_name, data), top)
+                self._task_model = _load(request.config(request.task_name, data), top)
             except CannotPredict as error:
                 self._refusal = str(error)
-                self._network = _load(request.config(None, {}), top=None)
+                self._task_model = _load(request.config(None, {}), top=None)
 
     @classmethod
     def for_command(cls, config: Config, top: int | None) -> Self:
         """Loads the config's weights. Without `top` it loads their ViT alone, for features."""
         predictor = cls.__new__(cls)
         predictor._refusal = None
-        predictor._network = _load(config, top)
+        predictor._task_model = _load(config, top)
         return predictor
 
     @property
     def class_names(self) -> list[str]:
         """Of the classes, tags or numbers, in the model's order."""
-        return list(self._network.names)
+        return list(self._task_model.names)
 
     def __call__(self, images: Any) -> list[Record]:
         """Returns a dict for each image, as `vit2d predict` writes it. That of a file starts with its `path`."""
@@ -89,7 +89,7 @@ class Predictor:
         inputs = self._inputs(images)
         return [
             record if index in inputs.in_memory else {"path": str(inputs.path(index)), **record}
-            for index, record in _all_records(self._network, inputs)
+            for index, record in _all_records(self._task_model, inputs)
         ]
 
     def features(self, images: Any, patches: bool = False) -> np.ndarray:
@@ -101,24 +101,24 @@ class Predictor:
 
         The class token and the registers come first, and then the patches row by row.
         """
-        depth = self._network.input.depth
+        depth = self._task_model.architecture.depth
         if not -depth <= block < depth:
             raise InputError(f"the model's blocks are 0 to {depth - 1}, so block cannot be {block}")
         return self._stacked(Attention(block % depth), images, "attention")
 
     def stream(self, inputs: Inputs, title: str | None, features: Features | None = None) -> Iterator[Prediction]:
         """For the commands: yields the files' predictions or `features` on rank 0, as they are made."""
-        network = self._network if features is None else self._backbone_with(features)
-        for index, record in records_for(network, inputs, on_all_ranks=False, title=title):
+        task_model = self._task_model if features is None else self._backbone_with(features)
+        for index, record in records_for(task_model, inputs, on_all_ranks=False, title=title):
             yield Prediction(inputs.path(index), inputs.name(index), record)
 
     def _inputs(self, images: Any) -> Inputs:
-        return Inputs.of(images, self._network.grid.world, is_video=bool(self._network.input.num_frames))
+        return Inputs.of(images, self._task_model.grid.world, is_video=bool(self._task_model.architecture.num_frames))
 
-    def _backbone_with(self, task: Task) -> Network:
-        if self._network.backbone is None:
+    def _backbone_with(self, task: Task) -> TaskModel:
+        if self._task_model.backbone is None:
             raise InputError("this model holds no ViT, so it has neither features nor attention")
-        return replace(self._network, task=task, model=self._network.backbone)
+        return replace(self._task_model, task=task, model=self._task_model.backbone)
 
     def _stacked(self, task: Task, images: Any, name: str) -> np.ndarray:
         inputs = self._inputs(images)
@@ -130,18 +130,18 @@ class Predictor:
         return np.stack(list(rows.values()))
 
 
-def _load(config: Config, top: int | None) -> Network:
+def _load(config: Config, top: int | None) -> TaskModel:
     world = World(config.parallel.device, config.parallel.timeout)
-    blueprint = Blueprint.for_inference(config, world)
+    builder = ModelBuilder.for_inference(config, world)
     task = Features() if top is None else task_for(config.task)
     if isinstance(task, Classification) and top is not None:
         task.top = top
-    return trained_network(blueprint, world, task, config.data.classes, replace_names=True)
+    return trained_task_model(builder, world, task, config.data.classes, replace_names=True)
 
 
-def _all_records(network: Network, inputs: Inputs) -> list[tuple[int, Record]]:
+def _all_records(task_model: TaskModel, inputs: Inputs) -> list[tuple[int, Record]]:
     with host_generators_restored():  # a DataLoader draws its seed from torch's global generator
-        return list(records_for(network, inputs, on_all_ranks=True))
+        return list(records_for(task_model, inputs, on_all_ranks=True))
 
 
 def _keys_for(grid: Grid | None) -> dict[str, Any]:

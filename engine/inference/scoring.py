@@ -13,15 +13,15 @@ from ...models.checkpoint import MANIFEST, Checkpoint, Manifest, whole_checkpoin
 from ...models.errors import some_of
 from ...models.parallel import World
 from ...models.weights import Weights, as_two_classes, match_classes, rows_named
-from ..build import Network, assemble, saved_masks
+from ..build import TaskModel, build_task_model, saved_masks
 from ..config import Config, DataConfig
 from ..data import LabelKind, Relabelled, Samples, Splits, at_most, checked_label, open_data
 from ..loaders import Feeder
-from ..model_builder import Blueprint, join_world
+from ..model_builder import ModelBuilder, join_world
 from ..monitoring import log
 from ..tasks import NearestNeighbours, Task, task_for
 from .evaluation import Evaluation, batches_of, evaluate, evaluating
-from .trained import trained_network
+from .trained import trained_task_model
 
 
 def score(config: Config, neighbours: int | None = None) -> tuple[Evaluation, list[dict[str, Any]]]:
@@ -30,21 +30,21 @@ def score(config: Config, neighbours: int | None = None) -> tuple[Evaluation, li
     With `neighbours`, so many of the nearest training samples vote, and the weights' head is not used.
     """
     world = join_world(config)
-    blueprint = Blueprint.for_inference(config, world)
+    builder = ModelBuilder.for_inference(config, world)
     if neighbours is None:
-        network, samples = _with_own_head(blueprint, world, task_for(config.task))
+        task_model, samples = _with_own_head(builder, world, task_for(config.task))
     else:
-        network, samples = _with_neighbours(blueprint, world, NearestNeighbours(neighbours))
-    evaluation = evaluate(network, Feeder(network).for_evaluation(samples), title="Scoring")
+        task_model, samples = _with_neighbours(builder, world, NearestNeighbours(neighbours))
+    evaluation = evaluate(task_model, Feeder(task_model).for_evaluation(samples), title="Scoring")
     assert evaluation is not None
     if neighbours is not None:
         evaluation.scores.pop("loss", None)  # a class without votes has none
     has_table = world.rank == 0 and evaluation.scores["samples"]
-    return evaluation, network.task.by_class(evaluation.rows) if has_table else []
+    return evaluation, task_model.task.by_class(evaluation.rows) if has_table else []
 
 
-def _with_own_head(blueprint: Blueprint, world: World, task: Task) -> tuple[Network, Samples]:
-    config, weights = blueprint.config, blueprint.weights
+def _with_own_head(builder: ModelBuilder, world: World, task: Task) -> tuple[TaskModel, Samples]:
+    config, weights = builder.config, builder.weights
     assert weights is not None
     data, known = config.data, weights.class_names
     if task.labels == "mask" and known:
@@ -61,36 +61,36 @@ def _with_own_head(blueprint: Blueprint, world: World, task: Task) -> tuple[Netw
         if len(names) != 2:
             raise InputError(f"the model has one logit, which tells two classes apart, and the data has {len(names)}")
         weights, note = as_two_classes(weights, names, config.model.class_order)
-        blueprint, notes = replace(blueprint, weights=weights).with_classes(2), [*notes, note]
-    if task.labels in ("class", "tags", "numbers") and not (blueprint.makes_head_from_text and weights.task is None):
+        builder, notes = replace(builder, weights=weights).with_classes(2), [*notes, note]
+    if task.labels in ("class", "tags", "numbers") and not (builder.makes_head_from_text and weights.task is None):
         matching = match_classes(names, weights, config.model.class_order)
         names, rows, notes = matching.names, matching.rows, [*notes, *filter(None, [matching.note])]
         if not any(rows) and weights.class_names is None:  # folders may be named by the rows' numbers
             rows = rows_named(splits.classes, names)
     for note in notes:
         log.info(note)
-    network = trained_network(blueprint, world, task, names, of_data=splits.preprocessing)
-    if rows is None or splits.classes == network.names:
-        return network, splits.val
-    return network, _in_the_models_order(splits.val, task.labels, splits.classes, network.names, rows)
+    task_model = trained_task_model(builder, world, task, names, of_data=splits.preprocessing)
+    if rows is None or splits.classes == task_model.names:
+        return task_model, splits.val
+    return task_model, _in_the_models_order(splits.val, task.labels, splits.classes, task_model.names, rows)
 
 
-def _with_neighbours(blueprint: Blueprint, world: World, task: NearestNeighbours) -> tuple[Network, Samples]:
-    assert blueprint.weights is not None
-    splits = _open_as_trained(blueprint.config.data, world, blueprint.weights, "class", None)
+def _with_neighbours(builder: ModelBuilder, world: World, task: NearestNeighbours) -> tuple[TaskModel, Samples]:
+    assert builder.weights is not None
+    splits = _open_as_trained(builder.config.data, world, builder.weights, "class", None)
     if not len(splits.train) or not len(splits.val):
         raise InputError("nearest neighbours need both training and validation samples: see data.val_fraction")
-    network = assemble(blueprint.of_a_vit(), world, task, splits.classes, splits.preprocessing)
-    network.load(whole=True)
+    task_model = build_task_model(builder.of_a_vit(), world, task, splits.classes, splits.preprocessing)
+    task_model.load(whole=True)
     among = f"Looking for the neighbours among {len(splits.train):,} training samples."
-    for note in [*splits.notes, _what_is_scored(splits, blueprint.config.data.source), among]:
+    for note in [*splits.notes, _what_is_scored(splits, builder.config.data.source), among]:
         log.info(note)
-    with evaluating(network):
-        for batch in batches_of(Feeder(network).for_evaluation(splits.train), "Embedding the training samples"):
-            task.remember(network.model, batch)
+    with evaluating(task_model):
+        for batch in batches_of(Feeder(task_model).for_evaluation(splits.train), "Embedding the training samples"):
+            task.remember(task_model.model, batch)
             for damage in batch.damaged:
                 warnings.warn(f"skipped: {damage}", stacklevel=1)
-    return network, splits.val
+    return task_model, splits.val
 
 
 def _open_as_trained(

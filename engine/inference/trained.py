@@ -4,35 +4,35 @@ from ...models import InputError
 from ...models.errors import some_of
 from ...models.parallel import World
 from ...models.preprocessing import Preprocessing
-from ..build import Network, assemble, saved_masks
-from ..model_builder import Blueprint
+from ..build import TaskModel, build_task_model, saved_masks
+from ..model_builder import ModelBuilder
 from ..tasks import Task
 from .settings import CannotPredict
 
 
-def trained_network(
-    blueprint: Blueprint,
+def trained_task_model(
+    builder: ModelBuilder,
     world: World,
     task: Task,
     given_names: list[str],
     replace_names: bool = False,
     of_data: Preprocessing | None = None,
-) -> Network:
-    names = _names(blueprint, task, given_names, replace_names)
-    if blueprint.makes_head_from_text and task.labels == "class":
-        blueprint = blueprint.with_classes(len(names))
-    network = assemble(blueprint, world, task, names, of_data, saved_masks(blueprint.weights))
-    network.load(whole=True)
-    return network
+) -> TaskModel:
+    names = _names(builder, task, given_names, replace_names)
+    if builder.makes_head_from_text and task.labels == "class":
+        builder = builder.with_classes(len(names))
+    task_model = build_task_model(builder, world, task, names, of_data, saved_masks(builder.weights))
+    task_model.load(whole=True)
+    return task_model
 
 
-def _names(blueprint: Blueprint, task: Task, given: list[str], replace: bool) -> list[str]:
-    weights = blueprint.weights
+def _names(builder: ModelBuilder, task: Task, given: list[str], replace: bool) -> list[str]:
+    weights = builder.weights
     assert weights is not None
     if task.labels in ("none", "any"):
         return weights.class_names or []
     count = len(weights.class_names or []) or weights.facts["num_classes"]
-    if blueprint.makes_head_from_text and task.labels == "class" and weights.task is None:
+    if builder.makes_head_from_text and task.labels == "class" and weights.task is None:
         if not given:
             raise CannotPredict(
                 "CLIP and SigLIP weights have no classes of their own: name some with --classes, or classes= in Python"

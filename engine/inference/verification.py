@@ -13,7 +13,7 @@ from ...models.building import compiles
 from ...models.parallel import PRECISIONS, local, slots, torch_seeded
 from ...models.weights import load_opened, timm_model, timm_names
 from ..config import Config
-from ..model_builder import Blueprint, join_world
+from ..model_builder import ModelBuilder, join_world
 from ..monitoring import log
 from ..placement import place
 from ..tasks import Classification
@@ -53,17 +53,17 @@ class Verdict:
 
 def verify(config: Config) -> Verdict:
     """Without dropout, on random images. Rank 0 holds timm's whole model, on the CPU."""
-    world, blueprint = join_world(config), Blueprint.for_training(config).of_a_vit()
+    world, builder = join_world(config), ModelBuilder.for_training(config).of_a_vit()
     with torch.device("meta"):
-        timm_model(blueprint.outline().architecture)  # refuses what timm cannot build, before any work
+        timm_model(builder.outline().architecture)  # refuses what timm cannot build, before any work
     plain: dict[str, Any] = dict.fromkeys(options(Role.TRAINING), 0) | {"quantization": None, "bf16_weights": ()}
     plain |= {"lora": None, "freeze_backbone": False}
-    blueprint, grid = place(blueprint, world, Classification(), [])
-    model = blueprint.create(grid, dtype=torch.float64, precision="fp32", compile=False, **plain)
-    if blueprint.weights is not None:
-        log.info(load_opened(model, blueprint.weights, strict=config.model.strict, quiet=True))
+    builder, grid = place(builder, world, Classification(), [])
+    model = builder.create(grid, dtype=torch.float64, precision="fp32", compile=False, **plain)
+    if builder.weights is not None:
+        log.info(load_opened(model, builder.weights, strict=config.model.strict, quiet=True))
     spec = model.architecture
-    configured = blueprint.create(grid, norm_eps=spec.norm_eps, **plain)
+    configured = builder.create(grid, norm_eps=spec.norm_eps, **plain)
     with torch.no_grad(), torch_seeded(torch.device("cpu"), "verify", grid.rank % (grid.rows * grid.cols)):
         for shard, twin in zip(map(local, model.parameters()), map(local, configured.parameters()), strict=True):
             twin.copy_(shard + 0.02 * torch.randn(shard.shape).to(shard))  # zeros and ones would hide mistakes
@@ -95,7 +95,7 @@ def _on_grid(model: VisionTransformer2D, images: Tensor, labels: Tensor) -> Resu
     loss = F.cross_entropy(logits.double(), grid.split(labels), reduction="sum")
     (loss * _LOSS_SCALE * grid.batch_axis.size / len(images)).backward()
     shares = grid.world.collect(logits.detach().cpu())
-    copies = grid.ranks_a_share
+    copies = grid.ranks_per_batch_shard
     results = {_LOGITS: torch.stack([torch.cat(shares[copy::copies]) for copy in range(copies)])}
     for slot in slots(model):
         gradient = slot.read(slot.parameter.grad)

@@ -114,6 +114,6 @@ def _layouts(config: Config, processes: int, tokens: int) -> Iterator[Layout]:
 def _in_enough_passes(workshop: Workshop, layout: Layout) -> Estimate:
     """Doubles the accumulation until the layout fits, or a pass has one sample."""
     work = workshop.work(layout)
-    while not (estimate := Estimate.of(work)).fits and work.samples_a_pass > 1:
+    while not (estimate := Estimate.of(work)).fits and work.micro_batch_size > 1:
         work = workshop.work(replace(work.layout, accumulation=min(2 * work.layout.accumulation, work.samples)))
     return estimate

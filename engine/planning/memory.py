@@ -28,9 +28,9 @@ def device_bytes(work: Work) -> float:
         earlier_gradients = gradients if layout.saving else layout.rows * work.gradient_bytes
 
     kept = cost.kept + _DEVIATIONS * math.sqrt(cost.kept_variance)
-    activations = work.samples_a_pass * (kept + cost.working) + cost.scratch
+    activations = work.micro_batch_size * (kept + cost.working) + cost.scratch
     at_start = activations + _gathered(work) + earlier_gradients + _of_one_unit(work)
-    at_end = max(gradients, earlier_gradients) + work.samples_a_pass * cost.working + _under_way(work)
+    at_end = max(gradients, earlier_gradients) + work.micro_batch_size * cost.working + _under_way(work)
     if layout.saving:
         at_end += _gathered(work)
     held = (work.state_bytes if on_device else 0) + work.samples * work.input_bytes
@@ -73,7 +73,7 @@ def _blocks_per_unit(work: Work) -> int:
     if work.layout.saving:
         return 1
     elements = work.layout.rows * work.shards.largest_layer // work.cut.element
-    return work.transport.blocks_a_unit(elements, work.spec.depth)
+    return work.transport.blocks_per_group(elements, work.spec.depth)
 
 
 def _under_way(work: Work) -> float:

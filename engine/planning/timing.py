@@ -84,7 +84,7 @@ def _overlapped(computing: float, sending: float, parts: int) -> float:
 def _parts(work: Work) -> tuple[int, int]:
     """Of a branch's input across columns, and of the heads that are swapped for tokens."""
     spec, cut, overlap = work.spec, work.cut, work.config.parallel.overlap
-    whole = work.samples_a_pass * cut.of_tokens(spec.tokens.count) * spec.embed_dim * cut.element
+    whole = work.micro_batch_size * cut.of_tokens(spec.tokens.count) * spec.embed_dim * cut.element
     across, swapped = (
         overlap if isinstance(overlap, int) else work.transport.parts(size, cut.compiled)
         for size in (whole, 3 * whole // cut.cols)

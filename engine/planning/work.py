@@ -88,7 +88,7 @@ class Work:
         return math.ceil(self.config.train.batch_size / self.layout.shares)
 
     @property
-    def samples_a_pass(self) -> int:
+    def micro_batch_size(self) -> int:
         return self.layout.samples_per_pass(self.config.train.batch_size)
 
     @property

@@ -57,7 +57,7 @@ def _pre_logits(vit: VisionTransformer2D, images: Tensor) -> Tensor:
         hook = vit.head.register_forward_pre_hook(lambda _, inputs: slices.append(inputs[0]))
     with hook:
         vit(images)
-    return vit.columns.gather_output(slices[0], vit.head.embed_dim).flatten(1)
+    return vit.columns.all_gather_output(slices[0], vit.head.embed_dim).flatten(1)
 
 
 def _queries_and_keys(vit: VisionTransformer2D, images: Tensor, block: int) -> tuple[Tensor, Tensor]:
@@ -85,8 +85,8 @@ def _queries_and_keys(vit: VisionTransformer2D, images: Tensor, block: int) -> t
         vit.block_slices(images, [block])
 
     def whole(heads: Tensor) -> Tensor:
-        heads = vit.columns.gather(precise(heads), spec.num_heads, dim=1)
-        heads = vit.grid.token_axis.gather(heads, spec.tokens.count, dim=2)
+        heads = vit.columns.all_gather(precise(heads), spec.num_heads, dim=1)
+        heads = vit.grid.token_axis.all_gather(heads, spec.tokens.count, dim=2)
         if vit.rope is None or not len(heads):
             return heads
         return apply_rot_embed_cat(heads, vit.rope.table(spec.tokens, heads)[:, None], attention.rotates_half)

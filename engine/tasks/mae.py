@@ -60,7 +60,7 @@ class MaskedAutoencoding(Task):
     def forward(self, model: nn.Module, batch: Batch) -> Tensor:
         """In training, only this row's hidden patches."""
         pixels = precise(model(batch.inputs, batch.targets["order"]))
-        return pixels if batch.training else self._hidden.axis.gather(pixels, sum(self._hidden.counts), dim=1)
+        return pixels if batch.training else self._hidden.axis.all_gather(pixels, sum(self._hidden.counts), dim=1)
 
     def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
         """Every sample hides as many patches, so the mean over samples is the mean over patches."""
@@ -70,7 +70,7 @@ class MaskedAutoencoding(Task):
             mean, deviation = _mean_and_deviation(wanted)
             wanted = (wanted - mean) / deviation
         losses = (outputs - wanted).square().sum((1, 2)) / (len(every) * outputs.shape[2])
-        return self._hidden.axis.add_up(losses) if batch.training else losses
+        return self._hidden.axis.all_reduce(losses) if batch.training else losses
 
     def predict(self, outputs: Tensor, batch: Batch) -> list[dict[str, Any]]:
         """The visible patches as they were, and the hidden ones as restored."""

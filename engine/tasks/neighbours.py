@@ -28,7 +28,7 @@ class NearestNeighbours(Classification):
         return setup.backbone(num_classes=0)
 
     def remember(self, model: nn.Module, batch: Batch) -> None:
-        own = slice(self._grid.rank % self._grid.ranks_a_share, None, self._grid.ranks_a_share)
+        own = slice(self._grid.rank % self._grid.ranks_per_batch_shard, None, self._grid.ranks_per_batch_shard)
         self._features.append(_directions(model, batch)[batch.valid][own].clone())
         self._labels.append(batch.targets["label"][batch.valid][own].clone())
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from ...models.errors import some_of
 from ...models.preprocessing import Preprocessing
-from ..build import Network
+from ..build import TaskModel
 from ..data import known_labels
 from ..loaders import Feed
 from ..printable import printable
@@ -20,7 +20,7 @@ def as_text(lines: list[Line]) -> str:
 
 
 def data_lines(data: TrainingData, preprocessing: Preprocessing, most_names: int = 12) -> list[Line]:
-    splits, source = data.splits, data.blueprint.config.data.source
+    splits, source = data.splits, data.builder.config.data.source
     notes = [
         f"{title}: {origin}"
         for title, origin, samples in zip(
@@ -40,10 +40,10 @@ def data_lines(data: TrainingData, preprocessing: Preprocessing, most_names: int
     ]
 
 
-def window_lines(network: Network, val: Feed) -> list[Line]:
-    if val.windows is None or not val.samples or network.resizes_masks:
+def window_lines(task_model: TaskModel, val: Feed) -> list[Line]:
+    if val.windows is None or not val.samples or task_model.resizes_masks:
         return []
-    height, width = network.input.image_shape
+    height, width = task_model.architecture.image_shape
     filled = np.mean([min(1, rows / height) * min(1, columns / width) for rows, columns in val.windows.sizes])
     if filled < _MOSTLY_PADDING:
         return [("", f"pictures fill {filled:.0%} of the model's input: lower model.img_size, or set data.fit=resize")]
@@ -64,7 +64,7 @@ def _label_lines(data: TrainingData, most: int) -> list[Line]:
     listing = some_of([f"{name} ({count:,})" for name, count in zip(names, counts, strict=True)], most)
     if data.kind == "tags":
         return [("tags", listing)]
-    lines, settings, filled = [("classes", listing)], data.blueprint.config.task, counts[counts > 0]
+    lines, settings, filled = [("classes", listing)], data.builder.config.task, counts[counts > 0]
     if empty := [name for name, count in zip(names, counts, strict=True) if not count]:
         lines.append(("", f"without training samples: {some_of(empty)}"))
     is_left_alone = settings.best is None and settings.class_weights is None and not settings.balanced_sampling

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...models.checkpoint import MANIFEST, PINNED_BASE, Base, Checkpoint, Description
 from ...models.parallel import saved_buffers, slots
 from ...models.weights import fingerprint, require_same_base, supplied_by
-from ..build import Network
+from ..build import TaskModel
 from .run_folder import link_or_copy
 
 
@@ -17,42 +17,42 @@ from .run_folder import link_or_copy
 class FrozenBase:
     """Without a `base`, nothing is left out."""
 
-    network: Network
+    task_model: TaskModel
     base: Base | None = None
     left_out: frozenset[str] = frozenset()
 
     @classmethod
-    def load(cls, network: Network, resumed_from: Checkpoint | None, folder: Path) -> "FrozenBase":
+    def load(cls, task_model: TaskModel, resumed_from: Checkpoint | None, folder: Path) -> "FrozenBase":
         """Loads the config's weights, unless the checkpoint holds the whole model."""
-        weights, backbone, world = network.blueprint.weights, network.backbone, network.grid.world
+        weights, backbone, world = task_model.builder.weights, task_model.backbone, task_model.grid.world
         recorded = resumed_from.manifest.description.base if resumed_from else None
         if resumed_from is not None and recorded is None:
-            return cls(network)
+            return cls(task_model)
         if resumed_from is not None and recorded is not None:
             assert weights is not None
             require_same_base(recorded, weights, str(resumed_from.folder), world)
-        network.load()
+        task_model.load()
         if weights is None or weights.location is None or backbone is None:
-            return cls(network)
-        if recorded is None and backbone.architecture.lora is None and not network.options.freeze_backbone:
-            return cls(network)
-        supplied = {f"{network.backbone_prefix}{slot.name}" for slot in supplied_by(weights, backbone)}
+            return cls(task_model)
+        if recorded is None and backbone.architecture.lora is None and not task_model.options.freeze_backbone:
+            return cls(task_model)
+        supplied = {f"{task_model.backbone_prefix}{slot.name}" for slot in supplied_by(weights, backbone)}
         # Whatever a checkpoint holds may have been trained, even if it is frozen now.
         left_out = frozenset(supplied - set(resumed_from.manifest.layouts if resumed_from else ()))
-        settings = network.blueprint.config.model
+        settings = task_model.builder.config.model
         digest = recorded.fingerprint if recorded else fingerprint(weights.as_saved, world)
         location = weights.location
         if left_out and _belongs_to_a_run(Path(weights.origin)):
             location = world.on_first_rank_without_limit(partial(_pin, Path(weights.origin), folder))
         base = Base(location, digest, settings.ema, settings.prefix, list(settings.bf16_weights))
-        return cls(network, base if left_out else None, left_out)
+        return cls(task_model, base if left_out else None, left_out)
 
     def describe(self) -> Description:
-        return replace(self.network.describe(), base=self.base)
+        return replace(self.task_model.describe(), base=self.base)
 
     def own_tensors(self) -> dict[str, Tensor]:
         """Whole and in timm's shapes. Every rank calls this."""
-        model = self.network.model
+        model = self.task_model.model
         parameters = {slot.name: slot.read() for slot in slots(model) if slot.name not in self.left_out}
         return parameters | {name: buffer.detach().cpu() for name, buffer in saved_buffers(model).items()}
 

@@ -24,7 +24,7 @@ class Diverged(InputError):
     """The weights can no longer be trusted."""
 
 
-class Readings:
+class MetricsBuffer:
     """`note` each step, `start` a copy to the host at a step to be logged, and `finish` it when it has arrived."""
 
     def __init__(self, grid: Grid, flops: int | None, optimization: Optimization, order: Order, skipped: int) -> None:
@@ -42,7 +42,9 @@ class Readings:
         self._since = time.perf_counter()
 
     def note(self, batch: Batch, loss: Tensor, norm: Tensor) -> None:
-        self._noted.append(torch.stack([loss.double() / self._grid.ranks_a_share, norm / self._grid.world.size]))
+        self._noted.append(
+            torch.stack([loss.double() / self._grid.ranks_per_batch_shard, norm / self._grid.world.size])
+        )
         self._step, self._samples = batch.step, self._samples + batch.global_size
         self._waited += batch.waited
         self._damaged += len(batch.damaged)

@@ -6,15 +6,15 @@ from typing import Any
 from ...models import InputError
 from ...models.parallel import World
 from ..data import Splits, survey
-from ..model_builder import Blueprint
+from ..model_builder import ModelBuilder
 
 _SOURCES_OF_FILES = ("folder", "list", "masks", "video", "shards", "custom")
 _LEAST_OVERLAP = 0.5  # of two ranges, as a share of their union
 
 
-def with_measured_scale(blueprint: Blueprint, splits: Splits, world: World) -> tuple[Blueprint, list[str]]:
+def with_measured_scale(builder: ModelBuilder, splits: Splits, world: World) -> tuple[ModelBuilder, list[str]]:
     """Also returns what the user should know. All ranks call this."""
-    data, spec = blueprint.config.data, blueprint.outline().architecture
+    data, spec = builder.config.data, builder.outline().architecture
     for key, values in (("mean", data.mean), ("std", data.std)):
         if len(values) not in (0, 1, 3, spec.in_chans):
             raise InputError(f"data.{key} has {len(values)} values, and the model takes {spec.in_chans} channels")
@@ -29,9 +29,9 @@ def with_measured_scale(blueprint: Blueprint, splits: Splits, world: World) -> t
         notes = []
         if data.value_range:
             notes.append("data.value_range is for deep pixels, and those that were read have 8 bits")
-        return replace(blueprint, measured={"value_range": None, "assumed_range": None}), notes
+        return replace(builder, measured={"value_range": None, "assumed_range": None}), notes
 
-    of_weights = blueprint.weights.preprocessing if blueprint.weights else None
+    of_weights = builder.weights.preprocessing if builder.weights else None
     if data.value_range is not None:
         span, reason = (data.value_range[0], data.value_range[1]), "set by data.value_range"
     else:
@@ -43,9 +43,9 @@ def with_measured_scale(blueprint: Blueprint, splits: Splits, world: World) -> t
     if of_weights is None or is_rescaled or len(of_weights.mean) != spec.in_chans:
         measured["mean"], measured["std"] = found.mean_and_std(span)
     notes = [f"the files hold {' and '.join(found.types)}, and the range is {reason}"]
-    if blueprint.config.augment.auto_augment:
+    if builder.config.augment.auto_augment:
         notes.append("augment.auto_augment rounds this range to 256 levels")
-    return replace(blueprint, measured=measured), notes
+    return replace(builder, measured=measured), notes
 
 
 def _overlap(one: tuple[float, float], other: tuple[float, float]) -> float:

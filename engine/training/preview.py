@@ -29,9 +29,9 @@ class Preview:
         if resumed is None or changed_since(resumed.manifest, continued):  # then it is shown as a new run
             continued, resumed = config, None
         data = open_training_data(continued, world, task_for(config.task).labels, resumed)
-        config = data.blueprint.config
-        splits, spec = data.splits, data.blueprint.outline().architecture
-        preprocessing = data.blueprint.preprocessing(splits.preprocessing, spec.in_chans)
+        config = data.builder.config
+        splits, spec = data.splits, data.builder.outline().architecture
+        preprocessing = data.builder.preprocessing(splits.preprocessing, spec.in_chans)
         is_finished = config.data.source == "custom" and gives_finished_inputs(splits.train)
         resizes = config.data.fit == "resize"
         return cls(

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...models.checkpoint import Recipe
 from ..config import Config
-from ..model_builder import Blueprint
+from ..model_builder import ModelBuilder
 
 _SMALLEST_BATCH = 16
 _LARGEST_BATCH = 256
@@ -43,24 +43,24 @@ _FROZEN = _Kind("frozen body", "MAE", batch=16, lr=2e-3, epochs=20, weight_decay
 
 
 def choose_recipe(
-    blueprint: Blueprint, names: list[str], samples: int | None = None, can_augment: bool = True
+    builder: ModelBuilder, names: list[str], samples: int | None = None, can_augment: bool = True
 ) -> Recipe:
     """Returns the recipe for a new run on so many training `samples`, or on a large set if they are not known."""
-    config = blueprint.config
+    config = builder.config
     if config.recipe == "none":
         return Recipe("none")
     kind = _kind_of(config)
-    has_new_head = config.model.weights is not None and blueprint.has_new_head(names)
+    has_new_head = config.model.weights is not None and builder.has_new_head(names)
     batch = config.train.batch_size if config.is_set("train.batch_size") else _batch_size(config, kind, samples)
     values: dict[str, Any] = {"train.batch_size": batch}
     if config.train.max_steps is None:
         values["train.epochs"] = kind.epochs
-    values |= _optimizer(blueprint, kind, min(batch, samples or batch), has_new_head)
+    values |= _optimizer(builder, kind, min(batch, samples or batch), has_new_head)
     if samples is not None and not config.is_set("schedule.warmup_epochs"):
         values["schedule.warmup_steps"] = round(_WARMUP_SHARE * _total_steps(config, kind, samples, batch))
     values["train.clip_grad_norm"] = 1.0
     if config.task.own is None:  # what helps a user's own objective is not known
-        values |= _regularisation(blueprint, kind, has_new_head)
+        values |= _regularisation(builder, kind, has_new_head)
         values |= _augmentation(config) if can_augment else {}
     return Recipe(kind.name, kind.source, {key: value for key, value in values.items() if not config.is_set(key)})
 
@@ -91,19 +91,19 @@ def _total_steps(config: Config, kind: _Kind, samples: int, batch: int) -> int:
     return (config.train.epochs or kind.epochs) * math.ceil(samples / batch)
 
 
-def _optimizer(blueprint: Blueprint, kind: _Kind, batch: int, has_new_head: bool) -> dict[str, Any]:
-    config = blueprint.config
+def _optimizer(builder: ModelBuilder, kind: _Kind, batch: int, has_new_head: bool) -> dict[str, Any]:
+    config = builder.config
     values: dict[str, Any] = {}
     if config.optimizer.name in ("adamw", "adam"):  # the rates are no guide to another optimizer's
         scale = math.sqrt(batch / kind.batch)
         narrowness = 1.0
-        if blueprint.has_vit and kind not in (_LORA, _FROZEN):
-            narrowness = _USUAL_WIDTH / blueprint.outline().architecture.embed_dim
+        if builder.has_vit and kind not in (_LORA, _FROZEN):
+            narrowness = _USUAL_WIDTH / builder.outline().architecture.embed_dim
         values["optimizer.lr"] = _rounded(kind.lr * scale * math.sqrt(narrowness))
         # A rate that the user sets is the highest of any parameter.
         if kind.head_lr and has_new_head and not config.is_set("optimizer.lr"):
             values["optimizer.head_lr"] = _rounded(kind.head_lr * scale)
-    if kind.layer_decay and blueprint.has_vit:
+    if kind.layer_decay and builder.has_vit:
         values["optimizer.layer_decay"] = kind.layer_decay
     values["optimizer.weight_decay"] = kind.weight_decay
     if config.task.name == "mae":
@@ -111,9 +111,9 @@ def _optimizer(blueprint: Blueprint, kind: _Kind, batch: int, has_new_head: bool
     return values
 
 
-def _regularisation(blueprint: Blueprint, kind: _Kind, has_new_head: bool) -> dict[str, Any]:
-    config = blueprint.config
-    architecture = blueprint.outline().architecture
+def _regularisation(builder: ModelBuilder, kind: _Kind, has_new_head: bool) -> dict[str, Any]:
+    config = builder.config
+    architecture = builder.outline().architecture
     values: dict[str, Any] = {}
     has_own_rate = architecture.drop_path_rate or "drop_path_rate" in config.model.arguments
     if config.task.name != "mae" and not has_own_rate:

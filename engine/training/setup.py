@@ -11,9 +11,9 @@ from pathlib import Path
 from ...models import InputError
 from ...models.checkpoint import Checkpoint, DamagedCheckpoint, Manifest, Progress
 from ...models.parallel import World
-from ..build import Network, assemble
+from ..build import TaskModel, build_task_model
 from ..config import Config
-from ..data import Batches
+from ..data import Loader
 from ..loaders import Feed, Feeder
 from ..model_builder import join_world
 from ..monitoring import Monitor, OnLog, RunLog, log, require_trackers
@@ -25,7 +25,7 @@ from .data_summary import Line, data_lines, window_lines
 from .frozen_base import FrozenBase
 from .goal import Goal
 from .hangs import HangWatch
-from .metrics import Readings
+from .metrics import MetricsBuffer
 from .optimization import Optimization
 from .rescue import RollCall
 from .run_folder import RunFolder, checkpoint_to_resume
@@ -39,8 +39,8 @@ class Experiment:
     """All that follows from the config and the data. Making it writes nothing."""
 
     config: Config
-    network: Network
-    batches: Batches
+    task_model: TaskModel
+    batches: Loader
     validation: Feed
     cadence: Cadence
     goal: Goal
@@ -58,7 +58,7 @@ class Run:
     optimization: Optimization
     frozen: FrozenBase
     checkpoints: Checkpoints
-    readings: Readings
+    readings: MetricsBuffer
     monitor: Monitor
     status: Status
     hangs: HangWatch
@@ -82,13 +82,15 @@ def prepare(config: Config) -> Experiment:
     if resumed is not None:
         refuse(changed_since(resumed.manifest, config), resumed.folder)
     data = open_training_data(config, world, task.labels, resumed)
-    config = data.blueprint.config
+    config = data.builder.config
     splits = data.splits
-    network = assemble(data.blueprint, world, task, splits.classes, splits.preprocessing, splits.coding, data.labels)
-    feeder = Feeder(network)
+    task_model = build_task_model(
+        data.builder, world, task, splits.classes, splits.preprocessing, splits.coding, data.labels
+    )
+    feeder = Feeder(task_model)
     batches, validation = feeder.for_training(splits.train, data.order), feeder.for_evaluation(splits.val)
-    batches.watch_for_loss()
-    validation.batches.watch_for_loss()
+    batches.enable_storage_check()
+    validation.batches.enable_storage_check()
     cadence = Cadence.of(config, data.order.steps_per_epoch, validates=len(splits.val) > 0)
     goal = Goal.of(task, config)
     manifest = Manifest(
@@ -98,30 +100,30 @@ def prepare(config: Config) -> Experiment:
         world.on_first_rank(data.split_record),
         splits.classes,
         cadence.schedule_steps,
-        network.describe(),
+        task_model.describe(),
         code,
         variable_digests(config),
     )
-    lines = data_lines(data, network.preprocessing) + window_lines(network, validation)
-    return Experiment(config, network, batches, validation, cadence, goal, manifest, lines)
+    lines = data_lines(data, task_model.preprocessing) + window_lines(task_model, validation)
+    return Experiment(config, task_model, batches, validation, cadence, goal, manifest, lines)
 
 
 @contextmanager
 def opened_run(experiment: Experiment, run_log: RunLog, on_log: OnLog | None = None) -> Iterator[Run]:
     """Claims the output folder, and resumes from it or loads the first weights."""
-    config, network, cadence = experiment.config, experiment.network, experiment.cadence
-    world, order = network.grid.world, experiment.batches.order
+    config, task_model, cadence = experiment.config, experiment.task_model, experiment.cadence
+    world, order = task_model.grid.world, experiment.batches.order
     with closing(RunFolder(config, experiment.manifest)) as folder:
         # It may wait for a dead node's lock.
         candidates = world.on_first_rank_without_limit(partial(folder.claim, cadence.last_step))
         status = Status(folder.path, world.rank)
         try:
-            frozen = FrozenBase.load(network, candidates[0] if candidates else None, folder.path)
+            frozen = FrozenBase.load(task_model, candidates[0] if candidates else None, folder.path)
             optimization = Optimization(
-                network.model, config, order.steps_per_epoch, cadence.schedule_steps, network.backbone_prefix
+                task_model.model, config, order.steps_per_epoch, cadence.schedule_steps, task_model.backbone_prefix
             )
             checkpoints = Checkpoints(
-                folder.path / "checkpoints", network.model, optimization, config.checkpoint.keep, frozen.left_out
+                folder.path / "checkpoints", task_model.model, optimization, config.checkpoint.keep, frozen.left_out
             )
             resumed, notices = _restore(checkpoints, candidates, warns=world.rank == 0)
             progress = _progress(resumed, experiment.goal, notices)
@@ -135,10 +137,12 @@ def opened_run(experiment: Experiment, run_log: RunLog, on_log: OnLog | None = N
         restart, attempt = world.on_first_rank(lambda: (status.begin(progress.step), f"{datetime.now():%F-%H%M%S.%f}"))
         run_log.write_to(folder.path / "train.log")
         lines = experiment.data_lines + recipe_lines(experiment.manifest.recipe, config)
-        log.info(start_up_summary(network, experiment.batches, cadence, experiment.goal, lines, config))
+        log.info(start_up_summary(task_model, experiment.batches, cadence, experiment.goal, lines, config))
         for notice in filter(None, [restart, *notices]):
             log.info(notice)
-        readings = Readings(network.grid, network.training_flops, optimization, order, progress.skipped_samples)
+        readings = MetricsBuffer(
+            task_model.grid, task_model.training_flops, optimization, order, progress.skipped_samples
+        )
         logged = progress.step if progress.awaiting_validation is None else progress.step - 1
         monitor = Monitor(
             folder.path,

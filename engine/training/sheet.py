@@ -44,7 +44,7 @@ def write_sheet(preview: Preview, file: Path) -> None:
 
 
 def _samples(preview: Preview) -> Iterator[tuple[np.ndarray, Any]]:
-    config, samples = preview.data.blueprint.config, preview.data.splits.train
+    config, samples = preview.data.builder.config, preview.data.splits.train
     reading = replace(preview.reading, augment=config.augment.model_copy(update={"mixup": 0, "cutmix": 0}))
     read, finishing = (
         reading.for_training(samples, preview.data.kind),

@@ -8,9 +8,9 @@ from ...models.building import compiles
 from ...models.checkpoint import Progress, Recipe
 from ...models.errors import some_of
 from ...models.parallel import local
-from ..build import Network
+from ..build import TaskModel
 from ..config import Config
-from ..data import Batches
+from ..data import Loader
 from ..monitoring import value_text
 from .cadence import Cadence
 from .data_summary import Line, as_text
@@ -21,31 +21,31 @@ _LINE_WIDTH = 100
 
 
 def start_up_summary(
-    network: Network, train: Batches, cadence: Cadence, goal: Goal, of_data: list[Line], as_configured: Config
+    task_model: TaskModel, train: Loader, cadence: Cadence, goal: Goal, of_data: list[Line], as_configured: Config
 ) -> str:
-    config, grid, parameters = network.blueprint.config, network.grid, list(network.model.parameters())
+    config, grid, parameters = task_model.builder.config, task_model.grid, list(task_model.model.parameters())
     whole = sum(parameter.numel() for parameter in parameters)
     trainable = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
     own = sum(local(parameter).numel() for parameter in parameters)
     of_them = f" ({trainable:,} trainable)" if trainable < whole else ""
     compiled = "compiled" if compiles(config.train.compile, grid.device.type) else "not compiled"
-    overlap = "no traffic of activations" if grid.ranks_a_share == 1 else f"overlap {config.parallel.overlap}"
-    task = config.task.name if config.task.own is None else type(network.task).__name__
-    names = f" of {some_of(network.names, 4)}" if network.names else ""
+    overlap = "no traffic of activations" if grid.ranks_per_batch_shard == 1 else f"overlap {config.parallel.overlap}"
+    task = config.task.name if config.task.own is None else type(task_model.task).__name__
+    names = f" of {some_of(task_model.names, 4)}" if task_model.names else ""
     lines = [
         ("task", f"{task}{names}; the best checkpoint goes by {goal.name}"),
-        ("model", _model(network)),
-        ("grid", f"{grid} on {grid.device.type}, {config.train.precision}, {network.options.memory} memory mode"),
+        ("model", _model(task_model)),
+        ("grid", f"{grid} on {grid.device.type}, {config.train.precision}, {task_model.options.memory} memory mode"),
         ("transport", f"{grid.transport.name}, {overlap}, blocks {compiled}"),
         ("parameters", f"{whole:,}{of_them}; {own:,} on rank 0"),
     ]
-    if network.input.lora is not None:
-        lines.append(("adapters", str(network.input.lora)))
-    if config.model.weights is None and (network.input.lora is not None or config.train.freeze_backbone):
+    if task_model.architecture.lora is not None:
+        lines.append(("adapters", str(task_model.architecture.lora)))
+    if config.model.weights is None and (task_model.architecture.lora is not None or config.train.freeze_backbone):
         lines.append(("warning", "the frozen body is random: set model.weights"))
     batch_size = train.order.batch_length(1)
     all_there_is = ", which is all the data" if batch_size < config.train.batch_size else ""
-    lines += layout_lines(network, as_configured, batch_size)
+    lines += layout_lines(task_model, as_configured, batch_size)
     lines += [
         *of_data,
         ("loader", f"{train.workers or 'no'} worker{'' if train.workers == 1 else 's'} a rank (data.workers)"),
@@ -94,11 +94,11 @@ def closing_lines(progress: Progress, goal: Goal, folder: Path, finished: bool) 
     return "\n".join(lines)
 
 
-def _model(network: Network) -> str:
-    spec, settings = network.input, network.blueprint.config.model
+def _model(task_model: TaskModel) -> str:
+    spec, settings = task_model.architecture, task_model.builder.config.model
     shape = "x".join(map(str, spec.sample_shape))
-    if network.backbone is None:
-        return f"{type(network.model).__name__.removeprefix('FSDP')}: input {shape}"
+    if task_model.backbone is None:
+        return f"{type(task_model.model).__name__.removeprefix('FSDP')}: input {shape}"
     sizes = f"width {spec.embed_dim}, {spec.depth} blocks, {spec.num_heads} heads, input {shape}"
-    outputs = f", {len(network.names)} {'classes' if network.task.labels in ('class', 'mask') else 'outputs'}"
-    return f"{settings.name or settings.weights}: {sizes}{outputs if network.names else ''}"
+    outputs = f", {len(task_model.names)} {'classes' if task_model.task.labels in ('class', 'mask') else 'outputs'}"
+    return f"{settings.name or settings.weights}: {sizes}{outputs if task_model.names else ''}"

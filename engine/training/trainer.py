@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from ...models import InputError, full_state_dict
 from ...models.checkpoint import Checkpoint, best_checkpoint, checkpoint_folders
-from ...models.parallel import adopt_first_ranks_buffers, global_norm, local, lost_contact, units_of
+from ...models.parallel import adopt_first_ranks_buffers, fsdp_groups, global_norm, local, lost_contact
 from ...models.weights import save_weights
 from ..data import Batch
 from ..inference import evaluate
@@ -26,8 +26,8 @@ class Trainer:
     def __init__(self, run: Run) -> None:
         self._run, self._progress, self._readings, self._monitor = run, run.progress, run.readings, run.monitor
         self._experiment, self._network = run.experiment, run.experiment.network
-        self._grid, self._train = self._network.grid, self._network.blueprint.config.train
-        self._units = units_of(self._network.model)
+        self._grid, self._train = self._network.grid, self._network.builder.config.train
+        self._units = fsdp_groups(self._network.model)
         self._saved_step, self._is_updating = self._progress.step, False
 
     def train(self) -> bool:

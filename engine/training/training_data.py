@@ -21,7 +21,7 @@ from ..data import (
     refuse_unlikely_classes,
     take_probes,
 )
-from ..model_builder import Blueprint
+from ..model_builder import ModelBuilder
 from ..training.pixel_scale import with_measured_scale
 from .changes import refuse_moved_classes
 from .recipes import choose_recipe
@@ -34,7 +34,7 @@ class TrainingData:
     kind: LabelKind
     labels: Callable[[], np.ndarray]  # of the training samples; all ranks call it
     order: Order
-    blueprint: Blueprint  # with the data's classes and scale, and the recipe's values
+    builder: ModelBuilder  # with the data's classes and scale, and the recipe's values
     pixel_notes: list[str]
     recipe: Recipe
 
@@ -61,14 +61,14 @@ def open_training_data(config: Config, world: World, kind: LabelKind, resumed: C
         raise InputError("train.patience counts validations, and the data has no validation samples")
     labels = cache(partial(read_labels, splits.train, kind, splits.classes, world))
     if resumed is None:
-        blueprint, notes, recipe = _settle(config, world, kind, splits, labels)
+        builder, notes, recipe = _settle(config, world, kind, splits, labels)
     else:
         refuse_moved_classes(resumed.manifest.classes, splits.classes, resumed.folder)
-        blueprint = Blueprint.resuming(config, resumed.manifest, world)
+        builder = ModelBuilder.resuming(config, resumed.manifest, world)
         notes = []
         recipe = resumed.manifest.recipe
 
-    config = blueprint.config
+    config = builder.config
     order = Order(
         len(splits.train),
         config.train.batch_size,
@@ -79,12 +79,12 @@ def open_training_data(config: Config, world: World, kind: LabelKind, resumed: C
         balance=labels() if config.task.balanced_sampling else None,
         shards=None if splits.shards is None or are_grouped(splits) else splits.shards,
     )
-    return TrainingData(splits, kind, labels, order, blueprint, notes, recipe)
+    return TrainingData(splits, kind, labels, order, builder, notes, recipe)
 
 
 def _settle(
     config: Config, world: World, kind: LabelKind, splits: Splits, labels: Callable[[], np.ndarray]
-) -> tuple[Blueprint, list[str], Recipe]:
+) -> tuple[ModelBuilder, list[str], Recipe]:
     """Checks a new run's data, and chooses its recipe and its scale of pixels."""
     is_finished = config.data.source == "custom" and gives_finished_inputs(splits.train)
     refuse_unused_keys(config, kind, is_finished)
@@ -95,7 +95,7 @@ def _settle(
             f"the Dataset's masks hold only one class, in the {len(labels()):,} that were read. They should hold "
             "classes' indices: 255 is ignored."
         )
-    blueprint = Blueprint.for_training(config, len(splits.classes) if kind != "mask" else None, world)
-    recipe = choose_recipe(blueprint, splits.classes, len(splits.train), can_augment=not is_finished)
-    blueprint, notes = with_measured_scale(blueprint.with_values(recipe.values), splits, world)
-    return blueprint, notes, recipe
+    builder = ModelBuilder.for_training(config, len(splits.classes) if kind != "mask" else None, world)
+    recipe = choose_recipe(builder, splits.classes, len(splits.train), can_augment=not is_finished)
+    builder, notes = with_measured_scale(builder.with_values(recipe.values), splits, world)
+    return builder, notes, recipe

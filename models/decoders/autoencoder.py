@@ -13,7 +13,17 @@ from ..architecture import MOST_BLOCKS, Architecture, block_flops
 from ..costs import Cost, Cut
 from ..errors import InputError
 from ..layers import InputSplitLinear, LayerNorm2D, ViTBlock2D, ViTHead2D, Whereabouts
-from ..parallel import Declaration, Grid, Init, Layout, PartitionedLayer, Spread, compute_dtype, run_in_order, slots
+from ..parallel import (
+    Declaration,
+    Grid,
+    Init,
+    Layout,
+    PartitionedLayer,
+    SequenceShards,
+    compute_dtype,
+    run_in_order,
+    slots,
+)
 from ..tokens import Selection
 from ..vit import VisionTransformer2D
 
@@ -68,7 +78,7 @@ class MaskedAutoencoder(PartitionedLayer):
         encoded, shown = self.backbone.spread(layout.prefix + self.visible), order[:, : self.visible]
         own = order[:, self.visible :][:, self.hidden.own.start : self.hidden.own.stop]
         # The blocks do not mind the tokens' order, so each row adds its hidden patches to the tokens that it has.
-        spread = Spread(encoded.axis, tuple(map(sum, zip(encoded.counts, self.hidden.counts, strict=True))))
+        spread = SequenceShards(encoded.axis, tuple(map(sum, zip(encoded.counts, self.hidden.counts, strict=True))))
         seen, unseen = Selection.within(layout, encoded.own, shown), Selection(layout, range(0), own)
         return self.decoder(self.backbone.encode_patches(images, shown), seen, unseen, spread)
 
@@ -113,8 +123,8 @@ class _Decoder(PartitionedLayer):
     def layers_in_order(self) -> Sequence[nn.Module]:
         return list(self.blocks)
 
-    def forward(self, encoded: Tensor, seen: Selection, unseen: Selection, spread: Spread) -> Tensor:
-        x = self.columns.sum_part(self.embed(encoded.to(compute_dtype(encoded))))
+    def forward(self, encoded: Tensor, seen: Selection, unseen: Selection, spread: SequenceShards) -> Tensor:
+        x = self.columns.reduce_scatter(self.embed(encoded.to(compute_dtype(encoded))))
         count, positions = x.shape[1], self.local("pos_embed")[None]
         hidden = self.local("mask_token").expand(len(x), len(spread.own) - count, -1)
         x = torch.cat([x, hidden], dim=1)

@@ -56,14 +56,16 @@ class Segmenter(PartitionedLayer):
 
     def total(self, of_band: Tensor) -> Tensor:
         """The sum over all bands."""
-        return self.grid.token_axis.add_up(self.columns.sum_output(of_band))
+        return self.grid.token_axis.all_reduce(self.columns.all_reduce_output(of_band))
 
     def joined(self, of_band: Tensor) -> Tensor:
         """From [samples, band, width] to [samples, height, width]."""
         spec, rows = self.backbone.architecture, self.grid.token_axis
         height = spec.tokens.patch_grid[1]
         whole = of_band.unflatten(1, (len(self.own_patches), spec.patch_size))
-        return rows.gather(self.columns.gather(whole, len(rows.span(height)), dim=1), height, dim=1).flatten(1, 2)
+        return rows.all_gather(self.columns.all_gather(whole, len(rows.span(height)), dim=1), height, dim=1).flatten(
+            1, 2
+        )
 
     def cost(self, cut: Cut) -> Cost:
         spec, outputs = self.backbone.architecture, self.classes * self.detail**2
@@ -112,4 +114,4 @@ class _Head(PartitionedLayer):
             linear(norm(x).to(compute_dtype(x)))
             for norm, linear, x in zip(self.norms, self.linears, slices, strict=True)
         ]
-        return self.columns.add_up(sum(terms[1:], start=terms[0]))
+        return self.columns.all_reduce(sum(terms[1:], start=terms[0]))

@@ -25,8 +25,8 @@ class StandaloneSegmenter(Segmenter):
         rows = self.grid.token_axis
         band = super().forward(images).unflatten(2, (len(self.own_patches), spec.patch_size))
         # Every column computes the same loss from the result, so this all-gather's backward pass is a slice.
-        of_row = self.columns.gather_output(band.movedim(2, -1), len(rows.span(height))).movedim(-1, 2)
-        return rows.gather(of_row, height, dim=2).flatten(2, 3)
+        of_row = self.columns.all_gather_output(band.movedim(2, -1), len(rows.span(height))).movedim(-1, 2)
+        return rows.all_gather(of_row, height, dim=2).flatten(2, 3)
 
 
 class StandaloneAutoencoder(MaskedAutoencoder):
@@ -60,8 +60,8 @@ class StandaloneAutoencoder(MaskedAutoencoder):
             raise InputError(f"order should have the shape {[len(images), count]}, not {list(order.shape)}")
         order = order.to(images.device)
         hidden = order[:, self.visible :]
-        restored = self.own_unit().run(super().forward, images, order)
-        restored = self.hidden.axis.gather(restored, hidden.shape[1], dim=1).to(images.dtype)
+        restored = self.own_fsdp_group().run(super().forward, images, order)
+        restored = self.hidden.axis.all_gather(restored, hidden.shape[1], dim=1).to(images.dtype)
 
         size = spec.patch_size
         tiles = images.unfold(2, size, size).unfold(3, size, size).movedim(1, -1)

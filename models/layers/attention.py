@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ..costs import Cost, Cut
 from ..errors import InputError
 from ..layer_settings import PLAIN, BlockStyle
-from ..parallel import IN_GRAPH, MOST_OVERLAP, Declaration, Grid, Layout, PartitionedLayer, Place, Spread
+from ..parallel import IN_GRAPH, MOST_OVERLAP, Declaration, Grid, Layout, PartitionedLayer, RngKey, SequenceShards
 from ..parallel.torch_internals import has_hooks
 from .branch import Branch, branch_cost, parts_for
 from .dropout import Dropout2D
@@ -24,10 +24,10 @@ class Whereabouts(NamedTuple):
     """What attention must know of the tokens that it gets, if they are more than a plain whole sequence."""
 
     rope: Tensor | None = None  # their rows of a table of `Rotary`: one for all samples, or one for each
-    spread: Spread | None = None
+    spread: SequenceShards | None = None
 
 
-def first_tokens(spread: Spread | None) -> int:
+def first_tokens(spread: SequenceShards | None) -> int:
     """1 where the sequence's first token is held, and otherwise 0."""
     return 1 if spread is None or spread.axis.index == 0 else 0
 
@@ -81,7 +81,7 @@ class ViTSelfAttention2D(PartitionedLayer):
     def forward(
         self,
         x: Tensor,
-        place: Place | None = None,
+        place: RngKey | None = None,
         norm: nn.Module | None = None,
         class_token_only: bool = False,
         where: Whereabouts | None = None,
@@ -124,7 +124,7 @@ class ViTSelfAttention2D(PartitionedLayer):
         return self.qkv(x, torch.stack([query, torch.zeros_like(query), value], dim=2))
 
     def _attend(
-        self, place: Place | None, class_token_only: bool, where: Whereabouts, parts: int, qkv: Tensor, part: int
+        self, place: RngKey | None, class_token_only: bool, where: Whereabouts, parts: int, qkv: Tensor, part: int
     ) -> Tensor:
         heads = qkv.unflatten(-1, (self.local_heads, 3, self.head_dim)).unbind(3)
         query, key, value = (head.transpose(1, 2) for head in heads)  # each [samples, heads, tokens, head width]
@@ -146,7 +146,7 @@ class ViTSelfAttention2D(PartitionedLayer):
         return mixed if self.norm is None else self.norm(mixed)
 
     def _core(
-        self, place: Place | None, part: int, query: Tensor, key: Tensor, value: Tensor, heads_part: int = 0
+        self, place: RngKey | None, part: int, query: Tensor, key: Tensor, value: Tensor, heads_part: int = 0
     ) -> Tensor:
         if not query.numel():
             return without_attention(query, key)
@@ -157,7 +157,7 @@ class ViTSelfAttention2D(PartitionedLayer):
         return self._attend_seeded(query, key, value, place, part + MOST_OVERLAP * heads_part)
 
     @torch.compiler.disable
-    def _attend_seeded(self, query: Tensor, key: Tensor, value: Tensor, place: Place | None, part: int) -> Tensor:
+    def _attend_seeded(self, query: Tensor, key: Tensor, value: Tensor, place: RngKey | None, part: int) -> Tensor:
         with self.attn_drop.seeded(query, place, part):
             return F.scaled_dot_product_attention(query, key, value, dropout_p=self.attn_drop.rate)
 
@@ -165,10 +165,10 @@ class ViTSelfAttention2D(PartitionedLayer):
         """The folded form reads qkv's weights without calling it, so nothing may depend on that call."""
         if self.has_biases_apart or self.k_norm is not None or self.norm is not None:
             return False
-        plain = type(self.qkv) is OutputSplitLinear and self.qkv.grid_unit is self.grid_unit and self.qkv.lora is None
+        plain = type(self.qkv) is OutputSplitLinear and self.qkv.fsdp_group is self.fsdp_group and self.qkv.lora is None
         return plain and (torch.compiler.is_compiling() or not has_hooks(self.qkv))
 
-    def _attend_folded(self, place: Place | None, x: Tensor) -> Tensor:
+    def _attend_folded(self, place: RngKey | None, x: Tensor) -> Tensor:
         """Attention for the first token alone, which needs no key or value of any token.
 
         q·(Kx) = (Kᵀq)·x and Σ p(Vx) = V Σ px, so the matrices meet one vector a head. The key's bias adds the same

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..costs import Cost, Cut, computed_share
 from ..layer_settings import PLAIN, BlockStyle
-from ..parallel import Grid, PartitionedLayer, Place
+from ..parallel import Grid, PartitionedLayer, RngKey
 from .attention import ViTSelfAttention2D, Whereabouts, first_tokens
 from .branch import parts_for
 from .compiling import run_compiled
@@ -78,7 +78,7 @@ class ViTBlock2D(PartitionedLayer):
         return [[self.norm1, self.attn, self.ls1], [self.norm2, self.mlp, self.ls2]]
 
     def forward(
-        self, x: Tensor, place: Place | None = None, class_token_only: bool = False, where: Whereabouts | None = None
+        self, x: Tensor, place: RngKey | None = None, class_token_only: bool = False, where: Whereabouts | None = None
     ) -> Tensor:
         """With `class_token_only`, gives the first token alone and skips all work that it does not depend on."""
         place, spread = place or self.locate(x), where.spread if where else None
@@ -115,13 +115,13 @@ class ViTBlock2D(PartitionedLayer):
             cost, kept=4 * own * own_width, kept_variance=0, working=attention.kept + mlp.kept + cost.working
         )
 
-    def _pass(self, x: Tensor, place: Place, class_token_only: bool, where: Whereabouts | None) -> Tensor:
+    def _pass(self, x: Tensor, place: RngKey, class_token_only: bool, where: Whereabouts | None) -> Tensor:
         if not self.is_recomputed or not torch.is_grad_enabled():
             return self._residuals(x, place, class_token_only, where)
         in_one_part = parts_for(self, x, self.attn.dim) == 1
         return self.recomputed(lambda x: self._residuals(x, place, class_token_only, where), x, early_stop=in_one_part)
 
-    def _residuals(self, x: Tensor, place: Place, class_token_only: bool, where: Whereabouts | None) -> Tensor:
+    def _residuals(self, x: Tensor, place: RngKey, class_token_only: bool, where: Whereabouts | None) -> Tensor:
         def attend(x: Tensor) -> Tensor:
             return self.ls1(self.attn(x, place, self.norm1, class_token_only, where))
 

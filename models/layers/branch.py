@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..costs import Cost, Cut
-from ..parallel import Arriving, PartitionedLayer, Spread, compute_dtype
+from ..parallel import Arriving, PartitionedLayer, SequenceShards, compute_dtype
 from .linear import SplitLinear
 from .norm import LayerNorm2D
 from .width import own_width, whole_width
@@ -38,7 +38,7 @@ class Branch:
         x = self._normalise_slice(x).to(compute_dtype(x))
         if parts == 1:
             wide = self.layer.recomputed(self._gather_and_widen, x) if self._saves else self._gather_and_widen(x)
-            return columns.sum_part(self.narrow(self.mix(wide, 0)))
+            return columns.reduce_scatter(self.narrow(self.mix(wide, 0)))
 
         cut = 0 if len(x) >= parts or x.ndim < 3 else 1  # the samples, or else the tokens
         parts = max(1, min(parts, x.shape[cut]))
@@ -48,7 +48,7 @@ class Branch:
             mixed = self.mix(torch.cat(list(wides), cut), 0).tensor_split(parts, cut)
         else:
             mixed = (self.mix(wide, number) for number, wide in enumerate(wides))
-        sums = [columns.start_sum_part(self.narrow(part)) for part in mixed]
+        sums = [columns.start_reduce_scatter(self.narrow(part)) for part in mixed]
         return torch.cat([arriving.wait() for arriving in sums], cut)
 
     @property
@@ -72,7 +72,7 @@ class Branch:
         return self.widen(self.norm(whole) if self.norm is not None and self._norm_takes_whole_width else whole)
 
     def _gather_and_widen(self, x: Tensor) -> Tensor:
-        return self._widen_whole(self.layer.columns.gather(x, self.dim))
+        return self._widen_whole(self.layer.columns.all_gather(x, self.dim))
 
     def _widen_parts(self, parts: Sequence[Tensor]) -> Iterable[Tensor]:
         if self._saves and torch.compiler.is_compiling():
@@ -81,7 +81,7 @@ class Branch:
         return self._as_they_arrive(parts, recomputed=self._saves)
 
     def _as_they_arrive(self, parts: Sequence[Tensor], recomputed: bool) -> Iterator[Tensor]:
-        gathers = [self.layer.columns.start_gather(part, self.dim) for part in parts]
+        gathers = [self.layer.columns.start_all_gather(part, self.dim) for part in parts]
         for part in parts:
             if recomputed:
                 yield self.layer.recomputed(self._widening_once([gathers.pop(0)]), part)
@@ -115,7 +115,7 @@ def branch_cost(cut: Cut, dim: int, tokens: int, answers: int, widen: SplitLinea
 
 
 def parts_for(
-    layer: PartitionedLayer, x: Tensor, dim: int, compiled: bool = False, spread: Spread | None = None
+    layer: PartitionedLayer, x: Tensor, dim: int, compiled: bool = False, spread: SequenceShards | None = None
 ) -> int:
     """Into how many parts to cut `x`. All columns get the same answer, whatever their share of the width.
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..parallel import IN_GRAPH, PartitionedLayer, Place, torch_seeded
+from ..parallel import IN_GRAPH, PartitionedLayer, RngKey, torch_seeded
 from ..parallel.torch_internals import children_of, has_hooks, recompile_limit, silence_compiler_notices
 from .dropout import Dropout2D, DropPath
 
@@ -31,7 +31,7 @@ _OPTIONS_FOR_PARTS: dict[str, Any] = {
 
 
 def run_compiled(
-    block: PartitionedLayer, function: Callable[..., Tensor], x: Tensor, place: Place, *args: Any, in_parts: bool
+    block: PartitionedLayer, function: Callable[..., Tensor], x: Tensor, place: RngKey, *args: Any, in_parts: bool
 ) -> Tensor:
     """`function(block, x, place, *args)`. All that depends on the step is drawn or seeded before the graph.
 
@@ -39,12 +39,12 @@ def run_compiled(
     """
     if not len(x):
         return function(block, x, place, *args)
-    drop_paths, drops, unit = [], False, block.own_unit()
+    drop_paths, drops, unit = [], False, block.own_fsdp_group()
     layers = list(children_of(block))
     for layer in layers:
         if layer is None:
             continue
-        if has_hooks(layer) or vars(layer).get("grid_unit", unit) is not unit:
+        if has_hooks(layer) or vars(layer).get("fsdp_group", unit) is not unit:
             return function(block, x, place, *args)
         layers += children_of(layer)
         if isinstance(layer, DropPath):
@@ -55,7 +55,7 @@ def run_compiled(
         unit.receive_whole_vectors()
     for drop_path in drop_paths:
         drop_path.draw(x, place)
-    within_share = block.grid.rank % block.grid.ranks_a_share
+    within_share = block.grid.rank % block.grid.ranks_per_batch_shard
     seeded = torch_seeded(x.device, *block.identity, "dropout", *place, within_share) if drops else nullcontext()
     with seeded, recompile_limit(_MOST_GRAPHS):
         return _compiled(function, in_parts)(block, x, IN_GRAPH, *args)

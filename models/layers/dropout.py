@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..parallel import IN_GRAPH, Grid, PartitionedLayer, Place, generator_for, torch_seeded
+from ..parallel import IN_GRAPH, Grid, PartitionedLayer, RngKey, generator_for, torch_seeded
 from ..parallel.torch_internals import has_hooks
 
 
@@ -29,12 +29,12 @@ class DropPath(PartitionedLayer):
     def active(self) -> bool:
         return self.training and self.drop_prob > 0
 
-    def forward(self, x: Tensor, place: Place | None = None) -> Tensor:
+    def forward(self, x: Tensor, place: RngKey | None = None) -> Tensor:
         if place is IN_GRAPH:
             return x * _for_each_sample(self._drawn, x) if self.training else x
         return x * _for_each_sample(self._factors(self._kept(x, place), x), x) if self.active else x
 
-    def draw(self, x: Tensor, place: Place) -> None:
+    def draw(self, x: Tensor, place: RngKey) -> None:
         """For the compiled call that follows. A rate of 0 draws ones, so that all blocks share one graph."""
         if self.active:
             self._drawn, self._ones_for = self._factors(self._kept(x, place), x), None
@@ -42,7 +42,7 @@ class DropPath(PartitionedLayer):
             self._drawn, self._ones_for = x.new_ones(len(x)), (len(x), x.dtype)
 
     def add_branch(
-        self, residual: Tensor, branch: Callable[[Tensor], Tensor], x: Tensor, place: Place, multiple: int = 1
+        self, residual: Tensor, branch: Callable[[Tensor], Tensor], x: Tensor, place: RngKey, multiple: int = 1
     ) -> Tensor:
         """`residual + self(branch(x))`, without computing or sending most of the samples that are dropped.
 
@@ -59,7 +59,7 @@ class DropPath(PartitionedLayer):
         added = branch(x.index_select(0, rows)) * _for_each_sample(self._factors(kept[chosen], x), x)
         return _IndexAdd.apply(residual, rows, added.to(residual.dtype))
 
-    def _kept(self, x: Tensor, place: Place | None) -> np.ndarray:
+    def _kept(self, x: Tensor, place: RngKey | None) -> np.ndarray:
         step, first = place or self.locate(x)
         return generator_for(*self.identity, "drop path", step).random(first + len(x))[first:] >= self.drop_prob
 
@@ -100,16 +100,16 @@ class Dropout2D(PartitionedLayer):
     def active(self) -> bool:
         return self.training and self.rate > 0
 
-    def seeded(self, x: Tensor, place: Place | None, part: int = 0) -> AbstractContextManager[None]:
+    def seeded(self, x: Tensor, place: RngKey | None, part: int = 0) -> AbstractContextManager[None]:
         where = (*(place or self.locate(x)), self.columns.index, self.grid.token_axis.index, part)
         return torch_seeded(x.device, *self.identity, "dropout", *where)
 
-    def forward(self, x: Tensor, place: Place | None = None, part: int = 0) -> Tensor:
+    def forward(self, x: Tensor, place: RngKey | None = None, part: int = 0) -> Tensor:
         if not self.active:
             return x
         return F.dropout(x, self.rate) if place is IN_GRAPH else self._drop_seeded(x, place, part)
 
     @torch.compiler.disable
-    def _drop_seeded(self, x: Tensor, place: Place | None, part: int) -> Tensor:
+    def _drop_seeded(self, x: Tensor, place: RngKey | None, part: int) -> Tensor:
         with self.seeded(x, place, part):
             return F.dropout(x, self.rate)

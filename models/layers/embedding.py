@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..errors import InputError
-from ..parallel import Declaration, Grid, Init, Layout, PartitionedLayer, Place
+from ..parallel import Declaration, Grid, Init, Layout, PartitionedLayer, RngKey
 from ..tokens import Selection, resized_positions
 from .dropout import Dropout2D
 from .linear import OutputSplitLinear
@@ -47,7 +47,7 @@ class ViTPatchEmbedding2D(PartitionedLayer):
         """With a `selection`, only its patches are read, from images of its layout's size."""
         if selection is None and tuple(images.shape[1:]) != self.input_shape:
             raise InputError(f"this model takes samples of shape {self.input_shape}, not {tuple(images.shape[1:])}")
-        patches, rank, dtype = self.columns.share_input(images), len(self.kernel), self.own_unit().dtype
+        patches, rank, dtype = self.columns.all_reduce_gradient(images), len(self.kernel), self.own_fsdp_group().dtype
         if selection is None:
             patches = patches.to(dtype)
         for dim, step in enumerate(self.kernel, start=2):
@@ -108,7 +108,7 @@ class ViTTokenFuser2D(PartitionedLayer):
         self.interpolate_offset = interpolate_offset
         self.pos_drop = Dropout2D(drop_rate, grid=grid)
 
-    def forward(self, patches: Tensor, place: Place | None = None, selection: Selection | None = None) -> Tensor:
+    def forward(self, patches: Tensor, place: RngKey | None = None, selection: Selection | None = None) -> Tensor:
         """With a `selection`, it takes only that one's patches, and gives only its tokens."""
         tokens, positions = patches, self._positions(selection)
         if torch.is_autocast_enabled(tokens.device.type):

@@ -28,9 +28,9 @@ class ViTHead2D(PartitionedLayer):
 
     def forward(self, x: Tensor) -> Tensor:
         if not self.num_classes:
-            whole = self.columns.gather_output(x, self.embed_dim)
+            whole = self.columns.all_gather_output(x, self.embed_dim)
             return whole.flatten(1) if self.vectors > 1 else whole
         weight, bias = self.local("weight"), own_term(self, self.optional("bias"), self.num_classes)
         if self.vectors > 1:
             x, weight = x.mT.flatten(1), weight.flatten(1)
-        return self.columns.sum_output(F.linear(x.to(compute_dtype(x)), weight, bias))
+        return self.columns.all_reduce_output(F.linear(x.to(compute_dtype(x)), weight, bias))

@@ -70,7 +70,7 @@ class SplitLinear(PartitionedLayer):
         """For a frozen matrix that is stored in fewer bytes than it is used in."""
         if self.scheme is not None:
             return partial(self._decode, *self._coded())
-        stored, dtype = self.weights.get("weight"), self.own_unit().dtype
+        stored, dtype = self.weights.get("weight"), self.own_fsdp_group().dtype
         if stored is None or stored.requires_grad or stored.dtype.itemsize >= dtype.itemsize:
             return None
         return partial(self._widened, stored, dtype)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ..costs import Cost, Cut
 from ..errors import InputError
 from ..layer_settings import PLAIN, BlockStyle, hidden_width
-from ..parallel import Grid, PartitionedLayer, Place
+from ..parallel import Grid, PartitionedLayer, RngKey
 from .branch import Branch, branch_cost, parts_for
 from .dropout import Dropout2D
 from .linear import InputSplitLinear, OutputSplitLinear
@@ -54,7 +54,7 @@ class ViTMLP2D(PartitionedLayer):
         self.fc2 = InputSplitLinear(hidden, dim, grid=grid, heads=runs, bias=style.proj_bias)
         self.drop2 = Dropout2D(drop_rate, grid=grid)
 
-    def forward(self, x: Tensor, place: Place | None = None, norm: nn.Module | None = None) -> Tensor:
+    def forward(self, x: Tensor, place: RngKey | None = None, norm: nn.Module | None = None) -> Tensor:
         """`norm` is called first. A block passes its own, which then needs no collective: see `Branch`."""
 
         def activate(hidden: Tensor, part: int) -> Tensor:

@@ -38,14 +38,14 @@ class Norm(PartitionedLayer):
         if self.centred:
             mean, variance = self._mean_and_variance(precise)
             return ((precise - mean) * (variance + self.eps).rsqrt() * vectors[0] + vectors[1]).to(x.dtype)
-        squares = self.columns.gather(precise.square().sum(-1, keepdim=True), self.columns.size)
+        squares = self.columns.all_gather(precise.square().sum(-1, keepdim=True), self.columns.size)
         return (precise * (squares.sum(-1, keepdim=True) / self.dim + self.eps).rsqrt() * vectors[0]).to(x.dtype)
 
     def _mean_and_variance(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """Columns exchange their own mean and spread about it. E[x²] - E[x]² would cancel for a large mean."""
         own_mean = x.sum(-1, keepdim=True) / max(x.shape[-1], 1)
         own_spread = (x - own_mean).square().sum(-1, keepdim=True)
-        statistics = self.columns.gather(torch.stack([own_mean, own_spread]), self.columns.size)
+        statistics = self.columns.all_gather(torch.stack([own_mean, own_spread]), self.columns.size)
         means, spreads = statistics.unbind()  # each [..., columns]
         longest = self.columns.longest(self.groups) * (self.dim // self.groups)
         starts = longest * torch.arange(self.columns.size, device=x.device, dtype=x.dtype)
@@ -103,12 +103,12 @@ class LayerNorm2D(Norm):
     def _vector(self, name: str, whole: bool) -> Tensor:
         vector, arrives_whole = self.local(name).flatten(), self.declarations[name].use is Use.WHOLE
         if whole:
-            return vector if arrives_whole else self.columns.gather(vector, self.dim)
+            return vector if arrives_whole else self.columns.all_gather(vector, self.dim)
         return self.columns.part(vector) if arrives_whole else vector
 
     def _of_pooled(self, x: Tensor, vectors: list[Tensor]) -> Tensor:
         """One row a sample is so little that gathering it, with the weights as more rows, is the least work."""
-        whole = self.columns.gather(torch.cat([_precise(x), *(vector[None] for vector in vectors)]), self.dim)
+        whole = self.columns.all_gather(torch.cat([_precise(x), *(vector[None] for vector in vectors)]), self.dim)
         return self.columns.part(self._kernel(whole[: len(x)], list(whole[len(x) :]))).to(x.dtype)
 
 

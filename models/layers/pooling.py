@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..costs import Cost, Cut
-from ..parallel import Declaration, Grid, Init, Layout, PartitionedLayer, Place, Spread, Use
+from ..parallel import Declaration, Grid, Init, Layout, PartitionedLayer, RngKey, SequenceShards, Use
 from .attention import first_tokens, without_attention
 from .branch import Branch, branch_cost
 from .linear import InputSplitLinear, OutputSplitLinear
@@ -17,7 +17,7 @@ from .norm import LayerNorm2D
 from .sequence_parallel import attend_across, swap_cost
 
 
-def pool(tokens: Tensor, kind: str, spread: Spread, left_out: int) -> Tensor:
+def pool(tokens: Tensor, kind: str, spread: SequenceShards, left_out: int) -> Tensor:
     """[samples, width], or for `token_avg` [samples, 2, width]. Each channel stands alone, so a slice will do.
 
     `tokens` are this row's of the `spread`, whose first few are `left_out` of a mean or maximum.
@@ -27,23 +27,23 @@ def pool(tokens: Tensor, kind: str, spread: Spread, left_out: int) -> Tensor:
     pooled, rest = _after(tokens, spread, left_out)
     if kind == "max":
         return _maximum(pooled, rest)
-    mean = pooled.mean(1) if spread.axis.size == 1 else spread.axis.add_up(pooled.sum(1) / sum(rest.counts))
+    mean = pooled.mean(1) if spread.axis.size == 1 else spread.axis.all_reduce(pooled.sum(1) / sum(rest.counts))
     if kind == "token_avg":
         return torch.stack([first_token(tokens, spread), mean], dim=1)
     return (_maximum(pooled, rest) + mean) / 2 if kind == "avgmax" else mean
 
 
-def first_token(tokens: Tensor, spread: Spread) -> Tensor:
+def first_token(tokens: Tensor, spread: SequenceShards) -> Tensor:
     """On every row of the spread."""
-    return tokens[:, 0] if spread.axis.size == 1 else spread.axis.add_up(tokens[:, : first_tokens(spread)].sum(1))
+    return tokens[:, 0] if spread.axis.size == 1 else spread.axis.all_reduce(tokens[:, : first_tokens(spread)].sum(1))
 
 
-def _maximum(tokens: Tensor, spread: Spread) -> Tensor:
+def _maximum(tokens: Tensor, spread: SequenceShards) -> Tensor:
     own = tokens.amax(1) if tokens.shape[1] else tokens.sum(1) - math.inf
-    return spread.axis.gather(own[:, None], spread.axis.size, dim=1).amax(1)
+    return spread.axis.all_gather(own[:, None], spread.axis.size, dim=1).amax(1)
 
 
-def _after(tokens: Tensor, spread: Spread, left_out: int) -> tuple[Tensor, Spread]:
+def _after(tokens: Tensor, spread: SequenceShards, left_out: int) -> tuple[Tensor, SequenceShards]:
     rest = spread.within(left_out)
     return tokens[:, tokens.shape[1] - len(rest.own) :], rest
 
@@ -65,7 +65,7 @@ class AttentionPool(PartitionedLayer):
         self.norm = norm.for_whole_width()
         self.mlp = ViTMLP2D(dim, mlp_ratio, grid=grid, act_layer=act_layer)
 
-    def forward(self, x: Tensor, place: Place, spread: Spread, left_out: int) -> Tensor:
+    def forward(self, x: Tensor, place: RngKey, spread: SequenceShards, left_out: int) -> Tensor:
         """The query stands where the sequence's first token does."""
         x, asked = _after(x, spread, left_out)
         attend = partial(self._attend, spread.within(0, 1), asked)
@@ -80,7 +80,7 @@ class AttentionPool(PartitionedLayer):
             return cost + swap_cost(cut, width // self.head_dim, self.head_dim, own, 1, flows)
         return cost + Cost(kept=2 * own * width * cut.element if flows else 0)
 
-    def _attend(self, asking: Spread, asked: Spread, kv: Tensor, part: int) -> Tensor:
+    def _attend(self, asking: SequenceShards, asked: SequenceShards, kv: Tensor, part: int) -> Tensor:
         query = self.q(self.local("latent").view(1, self.dim)).view(1, self.local_heads, 1, self.head_dim)
         query = query.expand(kv.shape[0], -1, -1, -1)[:, :, : len(asking.own)]
         key, value = kv.unflatten(-1, (self.local_heads, 2, self.head_dim)).transpose(1, 2).unbind(3)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..costs import Cost, Cut
-from ..parallel import PartitionedLayer, Spread, Swap
+from ..parallel import PartitionedLayer, SequenceShards, Swap
 
 # From queries, keys and values [samples, heads, tokens, head width] and the part's number.
 Core = Callable[[Tensor, Tensor, Tensor, int], Tensor]
@@ -26,7 +26,7 @@ def team_size(heads: int, rows: int) -> int:
     return 1
 
 
-def swap_parts(layer: PartitionedLayer, key: Tensor, spread: Spread) -> int:
+def swap_parts(layer: PartitionedLayer, key: Tensor, spread: SequenceShards) -> int:
     samples, heads, _, head_dim = key.shape
     swapped_bytes = 3 * samples * max(spread.counts) * heads * head_dim * key.element_size()
     return layer.overlap or layer.grid.transport.parts(swapped_bytes, torch.compiler.is_compiling())
@@ -56,7 +56,7 @@ def swap_cost(cut: Cut, heads: int, head_dim: int, tokens: int, queries: int, fl
 
 
 def attend_across(
-    query: Tensor, key: Tensor, value: Tensor, asking: Spread, asked: Spread, core: Core, parts: int
+    query: Tensor, key: Tensor, value: Tensor, asking: SequenceShards, asked: SequenceShards, core: Core, parts: int
 ) -> Tensor:
     """Gives [samples, this row's queries, heads x head width]. One part of the heads travels while another attends."""
     axis, (samples, heads, own_queries, head_dim) = asked.axis, query.shape

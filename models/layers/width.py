@@ -16,9 +16,9 @@ def own_term(layer: PartitionedLayer, bias: Tensor | None, outputs: int) -> Tens
 
 def whole_width(layer: PartitionedLayer, x: Tensor, dim: int) -> Tensor:
     """`x` with its whole width in every column, for code that knows nothing of the grid."""
-    return layer.columns.gather_output(x, dim)
+    return layer.columns.all_gather_output(x, dim)
 
 
 def own_width(layer: PartitionedLayer, whole: Tensor) -> Tensor:
     """The opposite of `whole_width`."""
-    return layer.columns.part(layer.columns.share_input(whole))
+    return layer.columns.part(layer.columns.all_reduce_gradient(whole))

@@ -6,6 +6,7 @@ from .cpu import DirectTransport
 from .grid import Grid
 from .inventory import (
     adopt_first_ranks_buffers,
+    fsdp_groups,
     grid_of,
     is_named,
     matching,
@@ -13,20 +14,19 @@ from .inventory import (
     saved_buffers,
     slots,
     spared_from_decay,
-    units_of,
     weights_held,
 )
 from .layout import Declaration, Init, Layout, Use, pack_nibbles, unpack_nibbles
-from .mesh import check_token_split, divisors, grid_name, grids_for, replica_count, squarest
+from .mesh import NeedsWholeBatch, check_token_split, divisors, grid_name, grids_for, replica_count, squarest
 from .options import MOST_OVERLAP, PRECISIONS
 from .partitioned import PartitionedLayer, compute_dtype, outputs_in_order, run_in_order
-from .randomness import IN_GRAPH, Place, generator_for, host_generators_restored, reseed_host, torch_seeded
+from .randomness import IN_GRAPH, RngKey, generator_for, host_generators_restored, reseed_host, torch_seeded
 from .slot import Slot
-from .spread import Spread, Swap, overlap
+from .spread import SequenceShards, Swap, overlap
 from .torch_internals import local
 from .totals import global_norm, own_squares, sum_over_ranks
 from .transport import Transport
-from .unit import Unit
+from .unit import FsdpGroup
 from .world import World, lost_contact, process_count
 
 __all__ = [
@@ -37,22 +37,24 @@ __all__ = [
     "Axis",
     "Declaration",
     "DirectTransport",
+    "FsdpGroup",
     "Grid",
     "Init",
     "Layout",
+    "NeedsWholeBatch",
     "PartitionedLayer",
-    "Place",
+    "RngKey",
+    "SequenceShards",
     "Slot",
-    "Spread",
     "Swap",
     "Transport",
-    "Unit",
     "Use",
     "World",
     "adopt_first_ranks_buffers",
     "check_token_split",
     "compute_dtype",
     "divisors",
+    "fsdp_groups",
     "generator_for",
     "global_norm",
     "grid_name",
@@ -79,7 +81,6 @@ __all__ = [
     "squarest",
     "sum_over_ranks",
     "torch_seeded",
-    "units_of",
     "unpack_nibbles",
     "weights_held",
 ]

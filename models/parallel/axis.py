@@ -40,34 +40,34 @@ class Axis:
         span = self.span(whole.shape[dim])
         return whole.narrow(dim, span.start, len(span))
 
-    def gather(self, part: Tensor, total: int, dim: int = -1) -> Tensor:
+    def all_gather(self, part: Tensor, total: int, dim: int = -1) -> Tensor:
         """The whole tensor, of which each rank makes its own use: the ranks' gradients are added."""
         return part if self.size == 1 else _Collective.apply(part, self, "gather", total, dim % part.ndim)
 
-    def sum_part(self, term: Tensor, dim: int = -1) -> Tensor:
+    def reduce_scatter(self, term: Tensor, dim: int = -1) -> Tensor:
         """This rank's part of the sum of all ranks' terms."""
         return term if self.size == 1 else _Collective.apply(term, self, "sum", term.shape[dim], dim % term.ndim)
 
-    def start_gather(self, part: Tensor, total: int) -> "Arriving":
+    def start_all_gather(self, part: Tensor, total: int) -> "Arriving":
         """`gather` along the last dimension, which travels until `wait` is called, in both passes."""
         return Arriving(self, "gather", part, total)
 
-    def start_sum_part(self, term: Tensor) -> "Arriving":
+    def start_reduce_scatter(self, term: Tensor) -> "Arriving":
         return Arriving(self, "sum", term, term.shape[-1])
 
-    def gather_output(self, part: Tensor, total: int) -> Tensor:
+    def all_gather_output(self, part: Tensor, total: int) -> Tensor:
         """The whole tensor, of which every rank makes the same use."""
         return part if self.size == 1 else _GatherOutput.apply(part, self, total)
 
-    def sum_output(self, term: Tensor) -> Tensor:
+    def all_reduce_output(self, term: Tensor) -> Tensor:
         """The sum of all ranks' terms, of which every rank makes the same use."""
         return term if self.size == 1 else _SumOutput.apply(term, self)
 
-    def add_up(self, term: Tensor) -> Tensor:
+    def all_reduce(self, term: Tensor) -> Tensor:
         """The sum of all ranks' terms, of which each rank makes its own use."""
-        return self.share_input(self.sum_output(term))
+        return self.all_reduce_gradient(self.all_reduce_output(term))
 
-    def share_input(self, whole: Tensor) -> Tensor:
+    def all_reduce_gradient(self, whole: Tensor) -> Tensor:
         """Marks a tensor that all ranks hold and use differently, so that its gradient is added up."""
         return _ShareInput.apply(whole, self) if self.size > 1 and whole.requires_grad else whole
 

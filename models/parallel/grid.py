@@ -45,15 +45,16 @@ class Grid(Mesh):
 
         It is differentiable. If every rank computes the same loss from the result, the gradient is that loss's.
         """
+        self.require_whole_batch()
         if self.batch_axis.size == 1:
             return share
         if share.dtype == torch.int16:  # as masks are; neither gloo nor NCCL has this type
             return self.gather(share.int()).short()
-        lengths = self.world.collect(len(share))[:: self.ranks_a_share]
+        lengths = self.world.collect(len(share))[:: self.ranks_per_batch_shard]
         longest = max(lengths)
         whole = torch.cat([share, share.new_zeros(longest - len(share), *share.shape[1:])])
         for axis in (self.row_axis, self.replica_axis):
-            whole = axis.gather(whole, axis.size * len(whole), dim=0)
+            whole = axis.all_gather(whole, axis.size * len(whole), dim=0)
         if self.token_split > 1:
             whole = whole.unflatten(0, (len(lengths), self.token_split, longest))[:, self.token_axis.index].flatten(
                 0, 1

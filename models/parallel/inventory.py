@@ -13,7 +13,7 @@ from .mesh import Mesh
 from .partitioned import PartitionedLayer
 from .slot import Holder, Slot
 from .torch_internals import is_persistent
-from .unit import Unit, unit_of
+from .unit import FsdpGroup, fsdp_group_of
 
 
 def slots(model: nn.Module, grid: Mesh | None = None) -> list[Slot]:
@@ -90,17 +90,17 @@ def grid_of(model: nn.Module) -> Mesh:
     for layer in model.modules():
         if isinstance(layer, PartitionedLayer):
             return layer.grid
-        if unit := unit_of(layer):
+        if unit := fsdp_group_of(layer):
             return unit.grid
     raise InputError(f"{type(model).__name__} holds no vit2d layer")
 
 
-def units_of(model: nn.Module) -> list[Unit]:
-    return list(dict.fromkeys(unit for module in model.modules() if (unit := unit_of(module))))
+def fsdp_groups(model: nn.Module) -> list[FsdpGroup]:
+    return list(dict.fromkeys(unit for module in model.modules() if (unit := fsdp_group_of(module))))
 
 
 @contextmanager
-def weights_held(units: Sequence[Unit]) -> Iterator[None]:
+def weights_held(units: Sequence[FsdpGroup]) -> Iterator[None]:
     """Gathers each weight once for several passes, unless the model saves memory. The shards must not change."""
     keeping = [unit for unit in units if not unit.options.saves_memory]
     for unit in keeping:

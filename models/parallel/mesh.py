@@ -1,7 +1,7 @@
 """The replicas x rows x cols arrangement of ranks."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, Self
@@ -14,9 +14,13 @@ from ..errors import InputError
 from .axis import Axis
 from .cpu import DirectTransport, NativeOnGloo, network_identity
 from .groups import subgroup
-from .randomness import Place, torch_seeded
+from .randomness import RngKey, torch_seeded
 from .transport import Transport
 from .world import World, process_count
+
+
+class NeedsWholeBatch(BaseException):
+    """Code that couples samples was given one of several micro-batches. A user's `except Exception` lets it pass."""
 
 
 class Mesh:
@@ -34,38 +38,56 @@ class Mesh:
         self.row_axis = self._axis("rows", rows, self.rank // cols % rows)
         self.token_axis = self._token_axis()
         # Its ranks have different samples. Gradients are averaged over all rows and replicas, whatever they share.
-        self.batch_axis = Axis(self.replicas * rows // token_split, self.rank // self.ranks_a_share)
+        self.batch_axis = Axis(self.replicas * rows // token_split, self.rank // self.ranks_per_batch_shard)
         self.replica_axis = Axis()
         if self.replicas > 1:
             self.replica_axis = self._axis("replicas", self.replicas, self.rank // (rows * cols))
-        self.place: Place | None = None
+        self.place: RngKey | None = None
+        self.shares: Sequence[int] | None = None
+        self._is_batch_incomplete = False
 
     @property
-    def ranks_a_share(self) -> int:
+    def ranks_per_batch_shard(self) -> int:
         """How many neighbouring ranks work on the same samples, and compute the same outputs and losses."""
         return self.token_split * self.cols
 
     @property
-    def speaks_for_share(self) -> bool:
+    def is_shard_leader(self) -> bool:
         """True on one of them, and on a rank whose peers are simulated."""
-        return self.rank % self.ranks_a_share == 0 or self.world.is_simulated
+        return self.rank % self.ranks_per_batch_shard == 0 or self.world.is_simulated
 
     @property
     def averages_gradients(self) -> bool:
         return self.replicas * self.rows > 1
 
     @contextmanager
-    def at(self, place: Place, seed: int) -> Iterator[None]:
-        """Tells all layers where the passes within stand in the run, and seeds the draws of ordinary torch code.
+    def at(self, place: RngKey, seed: int, shares: Sequence[int] | None = None) -> Iterator[None]:
+        """Tells all layers which micro-batch runs within, and seeds the draws of ordinary torch code.
 
-        Columns repeat that code's work, so they must draw alike.
+        Columns repeat that code's work, so they must draw alike. `shares` has the number of samples that each rank of
+        `batch_axis` has in this micro-batch.
         """
         self.place = place
+        self.shares = shares
         try:
-            with torch_seeded(self.device, seed, "ordinary code", *place):
+            with torch_seeded(self.device, seed, "ordinary code", place.step, place.first_sample):
                 yield
         finally:
             self.place = None
+            self.shares = None
+
+    @contextmanager
+    def batch_incomplete(self) -> Iterator[None]:
+        """Within, a collective over the batch raises `NeedsWholeBatch`, since it would see one micro-batch only."""
+        self._is_batch_incomplete = True
+        try:
+            yield
+        finally:
+            self._is_batch_incomplete = False
+
+    def require_whole_batch(self) -> None:
+        if self._is_batch_incomplete:
+            raise NeedsWholeBatch
 
     @cached_property
     def mesh(self) -> DeviceMesh:
@@ -85,7 +107,7 @@ class Mesh:
     def _choose_transport(self, name: str) -> Transport:
         if transport_name(name, self.device.type) == "native":
             return NativeOnGloo() if self.device.type == "cpu" else Transport()
-        return DirectTransport(self.world.collect(network_identity()), self.ranks_a_share)
+        return DirectTransport(self.world.collect(network_identity()), self.ranks_per_batch_shard)
 
     def _axis(self, name: str, size: int, index: int) -> Axis:
         if self.world.size == 1:

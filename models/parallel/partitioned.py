@@ -13,9 +13,9 @@ from torch.utils.checkpoint import checkpoint
 from ..errors import InputError
 from .layout import Declaration
 from .mesh import Mesh
-from .randomness import Place
+from .randomness import RngKey
 from .torch_internals import in_backward_pass
-from .unit import Unit, unit_of
+from .unit import FsdpGroup, fsdp_group_of
 
 T = TypeVar("T")
 
@@ -37,7 +37,7 @@ class PartitionedLayer(nn.Module):
         self.columns = grid.column_axis
         self.declarations: dict[str, Declaration] = {}
         self.identity: tuple[int, str] = (0, "")  # the seed and this layer's name, which key its random numbers
-        self.grid_unit: Unit | None = None
+        self.fsdp_group: FsdpGroup | None = None
         self.weights: dict[str, Tensor] = {}  # filled by the unit; they stay for a recomputation
         self.saves_memory = False
         self.is_recomputed = False
@@ -49,14 +49,14 @@ class PartitionedLayer(nn.Module):
         outline = torch.empty(declaration.layout.stored_shape, dtype=declaration.dtype, device="meta")
         self.register_parameter(name, nn.Parameter(outline, requires_grad=declaration.dtype is None))
 
-    def own_unit(self) -> Unit:
-        if self.grid_unit is None:
+    def own_fsdp_group(self) -> FsdpGroup:
+        if self.fsdp_group is None:
             raise InputError(f"{type(self).__name__} has no weights yet: call grid.shard(model) after building it")
-        return self.grid_unit
+        return self.fsdp_group
 
     def local(self, name: str) -> Tensor:
         """A weight as a plain tensor, in the dtype to compute in: this column's slice, whole along the rows."""
-        unit = self.own_unit()
+        unit = self.own_fsdp_group()
         if unit.arriving:
             unit.receive_whole_vectors()
         weight = self.weights[name]
@@ -86,10 +86,10 @@ class PartitionedLayer(nn.Module):
 
     def together(self, function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
         """`function`, run with this layer's unit open."""
-        unit = self.own_unit()
+        unit = self.own_fsdp_group()
         return function if unit.is_open else partial(unit.run, function)
 
-    def locate(self, batch: Tensor, step: int | None = None, first_sample: int | None = None) -> Place:
+    def locate(self, batch: Tensor, step: int | None = None, first_sample: int | None = None) -> RngKey:
         """Fills in what the caller left out: from the grid, or else by counting calls and assuming equal shares."""
         if step is None and first_sample is None and self.grid.place is not None:
             return self.grid.place
@@ -97,7 +97,7 @@ class PartitionedLayer(nn.Module):
             if self.training and not in_backward_pass():
                 self._training_calls += 1
             step = self._training_calls
-        return Place(step, self.grid.batch_axis.index * batch.shape[0] if first_sample is None else first_sample)
+        return RngKey(step, self.grid.batch_axis.index * batch.shape[0] if first_sample is None else first_sample)
 
     def recomputed(self, function: Callable[..., T], *args: Any, early_stop: bool = True) -> T:
         """Keeps only `args` for the backward pass, which calls `function` again.
@@ -111,12 +111,12 @@ class PartitionedLayer(nn.Module):
             *args,
             use_reentrant=False,
             preserve_rng_state=False,  # every draw is seeded by its purpose
-            context_fn=lambda: (nullcontext(), self.own_unit().resumed()),
+            context_fn=lambda: (nullcontext(), self.own_fsdp_group().resumed()),
             early_stop=early_stop,
         )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        unit = self.grid_unit
+        unit = self.fsdp_group
         if unit is None or unit.is_open:
             return super().__call__(*args, **kwargs)
         return unit.run(super().__call__, *args, **kwargs)
@@ -130,7 +130,7 @@ def run_in_order(layers: Iterable[nn.Module], call: Callable[[nn.Module, Tensor]
             x = call(layer, x)
         return x
 
-    for unit, members in groupby(layers, key=unit_of):
+    for unit, members in groupby(layers, key=fsdp_group_of):
         neighbours = list(members)
         x = unit.run(partial(run, neighbours), x) if unit and len(unit.modules) > 1 else run(neighbours, x)
     return x
@@ -152,7 +152,7 @@ def outputs_in_order(
                 kept[position] = x
         return kept
 
-    for unit, members in groupby(needed, key=lambda member: unit_of(member[1])):
+    for unit, members in groupby(needed, key=lambda member: fsdp_group_of(member[1])):
         neighbours = list(members)
         kept = unit.run(partial(run, neighbours), x) if unit and len(unit.modules) > 1 else run(neighbours, x)
         x = kept[neighbours[-1][0]]

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 
-class Place(NamedTuple):
+class RngKey(NamedTuple):
     """Where a forward pass stands in the run: its step, and its first sample's position in the global batch."""
 
     step: int
@@ -18,7 +18,7 @@ class Place(NamedTuple):
 
 
 # What a compiled block's layers get for a place. The block has drawn and seeded for them, outside its graph.
-IN_GRAPH = Place(-1, -1)
+IN_GRAPH = RngKey(-1, -1)
 
 
 def seed_for(*purpose: int | str) -> int:

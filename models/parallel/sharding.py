@@ -13,18 +13,18 @@ from ..errors import InputError
 from .allocation import allocate, from_first_rank, initialise
 from .along_rows import needs_fsdp, prefetch_in_order, shard_along_rows
 from .cpu import spare_memory_for
-from .inventory import matching, slots, units_of
+from .inventory import fsdp_groups, matching, slots
 from .mesh import Mesh
 from .options import ShardOptions
 from .partitioned import PartitionedLayer
 from .slot import Slot
-from .unit import Unit, unit_of
+from .unit import FsdpGroup, fsdp_group_of
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 
 
 def shard(grid: Mesh, root: nn.Module, options: ShardOptions) -> None:
-    placed = {(owner, name) for unit in units_of(root) for slot in unit.slots for _, owner, name in slot.holders}
+    placed = {(owner, name) for unit in fsdp_groups(root) for slot in unit.slots for _, owner, name in slot.holders}
     waiting = [slot for slot in slots(root, grid) if not _is_placed(slot, placed)]
     if placed and not waiting and replace(options, seed=0, dtype=torch.float32, bf16_weights=()) != ShardOptions():
         raise InputError(
@@ -40,7 +40,7 @@ def shard(grid: Mesh, root: nn.Module, options: ShardOptions) -> None:
         own = _share_of(modules, waiting)
         taken = set(own)
         waiting = [slot for slot in waiting if slot not in taken]
-        if own or (modules == [root] and unit_of(root) is None):
+        if own or (modules == [root] and fsdp_group_of(root) is None):
             for slot in own:
                 dtype = torch.bfloat16 if slot in halved else options.dtype
                 allocate(slot, dtype, frozen=slot in halved, for_fsdp=needs_fsdp(grid, options))
@@ -48,12 +48,12 @@ def shard(grid: Mesh, root: nn.Module, options: ShardOptions) -> None:
     if waiting:
         raise InputError(f"{waiting[0].name} belongs to no module that is called: put it in an nn.Module of your own")
 
-    if outermost := unit_of(root):
-        for unit in units_of(root):
+    if outermost := fsdp_group_of(root):
+        for unit in fsdp_groups(root):
             unit.root = outermost
         # Only a partitioned layer is known to run its parts in order.
         if not isinstance(root, PartitionedLayer):
-            outermost.seeds_ordinary_layers = grid.ranks_a_share > 1
+            outermost.seeds_ordinary_layers = grid.ranks_per_batch_shard > 1
         elif needs_fsdp(grid, options):
             inner = [unit for unit in made if unit is not outermost]
             prefetch_in_order(grid, options, [unit.modules[0] for unit in inner])
@@ -61,11 +61,11 @@ def shard(grid: Mesh, root: nn.Module, options: ShardOptions) -> None:
                 outermost.fetched_ahead += [unit.fsdp for unit in inner if unit.fsdp is not None]
 
 
-def blocks_a_unit(grid: Mesh, options: ShardOptions, blocks: Sequence[nn.Module]) -> int:
+def blocks_per_group(grid: Mesh, options: ShardOptions, blocks: Sequence[nn.Module]) -> int:
     if options.saves_memory or not blocks:
         return 1
     elements = sum(math.prod(slot.layout.stored_shape) for slot in slots(blocks[0], grid))
-    return grid.transport.blocks_a_unit(elements // grid.cols, len(blocks))
+    return grid.transport.blocks_per_group(elements // grid.cols, len(blocks))
 
 
 def _is_placed(slot: Slot, placed: set[tuple[nn.Module, str]]) -> bool:
@@ -88,14 +88,14 @@ def _prepare_layers(grid: Mesh, root: nn.Module, options: ShardOptions) -> None:
 
 def _has_trained_weights(layer: nn.Module) -> bool:
     """Then its buffers, such as running statistics, meet those weights and need their dtype."""
-    return unit_of(layer) is None and any(True for _ in layer.parameters(recurse=False))
+    return fsdp_group_of(layer) is None and any(True for _ in layer.parameters(recurse=False))
 
 
 def _candidates(module: nn.Module, grid: Mesh, options: ShardOptions) -> Iterator[list[nn.Module]]:
     """Modules whose weights may be gathered together, children first. Each takes what its children have left."""
-    if isinstance(module, PartitionedLayer) and unit_of(module) is None:
+    if isinstance(module, PartitionedLayer) and fsdp_group_of(module) is None:
         in_order: list[nn.Module] = list(module.layers_in_order())
-        size = blocks_a_unit(grid, options, in_order)
+        size = blocks_per_group(grid, options, in_order)
         if module.gathered_as_one or size > 1:
             # Beside large units, the few other layers are not worth one each.
             for ordinary in _ordinary_parts(module):
@@ -113,7 +113,7 @@ def _candidates(module: nn.Module, grid: Mesh, options: ShardOptions) -> Iterato
 
 
 def _is_ours(module: nn.Module) -> bool:
-    return isinstance(module, PartitionedLayer) or unit_of(module) is not None
+    return isinstance(module, PartitionedLayer) or fsdp_group_of(module) is not None
 
 
 def _ordinary_parts(layer: nn.Module) -> Iterator[nn.Module]:
@@ -135,14 +135,14 @@ def _share_of(modules: Sequence[nn.Module], candidates: Sequence[Slot]) -> list[
     return within if all(holders_within(slot) == len(slot.holders) for slot in within) else []
 
 
-def _make_unit(grid: Mesh, options: ShardOptions, modules: list[nn.Module], own: Sequence[Slot]) -> Unit:
-    unit = unit_of(modules[0])
+def _make_unit(grid: Mesh, options: ShardOptions, modules: list[nn.Module], own: Sequence[Slot]) -> FsdpGroup:
+    unit = fsdp_group_of(modules[0])
     if unit is not None and unit.fsdp is not None:
         raise InputError(
             f"{own[0].name} was added to a module that is already on the grid: put it in a module of its own"
         )
     if unit is None:
-        unit = Unit(grid, options, modules)
+        unit = FsdpGroup(grid, options, modules)
         if not isinstance(modules[0], PartitionedLayer):
             unit.surround(modules[0])
     if needs_fsdp(grid, options):
@@ -152,6 +152,6 @@ def _make_unit(grid: Mesh, options: ShardOptions, modules: list[nn.Module], own:
     unit.add(own)
 
     for member in (member for module in modules for member in module.modules()):
-        if unit_of(member) is None:
-            vars(member)["grid_unit"] = unit
+        if fsdp_group_of(member) is None:
+            vars(member)["fsdp_group"] = unit
     return unit

@@ -17,14 +17,14 @@ from .axis import Axis
 
 
 @dataclass(frozen=True)
-class Spread:
+class SequenceShards:
     """How many of a sequence's tokens each row holds, in order. Any count may be 0."""
 
     axis: Axis
     counts: tuple[int, ...]
 
     @classmethod
-    def evenly(cls, axis: Axis, total: int) -> "Spread":
+    def evenly(cls, axis: Axis, total: int) -> "SequenceShards":
         return cls(axis, tuple(len(axis.span(total, row)) for row in range(axis.size)))
 
     @property
@@ -35,10 +35,10 @@ class Spread:
     def own(self) -> range:
         return self.spans[self.axis.index]
 
-    def within(self, start: int, stop: int | None = None) -> "Spread":
+    def within(self, start: int, stop: int | None = None) -> "SequenceShards":
         """Of the tokens from `start` to `stop` alone."""
         wanted = range(start, sum(self.counts) if stop is None else stop)
-        return Spread(self.axis, tuple(len(overlap(span, wanted)) for span in self.spans))
+        return SequenceShards(self.axis, tuple(len(overlap(span, wanted)) for span in self.spans))
 
     def fetch(self, tokens: Tensor, wanted: Sequence[range]) -> Tensor:
         """From this row's [samples, tokens, width] to those that it wants. Rows may want some of the same."""

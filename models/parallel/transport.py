@@ -36,7 +36,7 @@ class Transport:
         """The device must work on a part for longer than the host takes to issue it, which compiling shortens."""
         return (32 if compiled else 96) * 2**20
 
-    def blocks_a_unit(self, elements_a_block: int, blocks: int) -> int:
+    def blocks_per_group(self, elements_a_block: int, blocks: int) -> int:
         """How many blocks have their weights gathered together, given one block's elements in a column."""
         return max(1, min(-(-_ELEMENTS_A_UNIT // max(1, elements_a_block)), blocks // _FEWEST_UNITS))
 

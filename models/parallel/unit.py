@@ -23,7 +23,7 @@ _PASSES_CHECKED = 5
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
-class Unit:
+class FsdpGroup:
     """While it is open, its modules have this column's slices, whole along the rows, in place of their parameters.
 
     At all other times `parameters()` gives the shards that an optimizer needs. FSDP2 alone would leave its gathered
@@ -177,7 +177,9 @@ class Unit:
 
         for position in self._by_hand:
             shape, shard = self.slots[position].column_shape, tensors[position].to(self.grid.device)
-            tensors[position] = shard.reshape(shape) if 0 in shape else self.grid.row_axis.gather(shard, shape[0], 0)
+            tensors[position] = (
+                shard.reshape(shape) if 0 in shape else self.grid.row_axis.all_gather(shard, shape[0], 0)
+            )
         return tensors
 
     def _hand_out(self, tensors: list[Tensor]) -> None:
@@ -197,7 +199,7 @@ class Unit:
             for (vectors, length), positions in self._whole.items():
                 join = torch.cat if vectors == 1 else torch.stack
                 slices = join([tensors[position] for position in positions])  # [positions, ..., this column's length]
-                self.arriving.append((positions, self.grid.column_axis.start_gather(slices.to(self.dtype), length)))
+                self.arriving.append((positions, self.grid.column_axis.start_all_gather(slices.to(self.dtype), length)))
 
     def _give(self, slot: Slot, tensor: Tensor) -> None:
         for _, owner, attribute in slot.holders:
@@ -217,7 +219,7 @@ class Unit:
 class _Resumed:
     """A context that can be entered once for each backward pass through the same graph."""
 
-    def __init__(self, unit: Unit) -> None:
+    def __init__(self, unit: FsdpGroup) -> None:
         self._unit = unit
 
     def __enter__(self) -> None:
@@ -243,5 +245,5 @@ def _without_views(output: Any) -> Any:
     return output.clone() if isinstance(output, Tensor) and output.requires_grad and is_view(output) else output
 
 
-def unit_of(module: nn.Module) -> Unit | None:
-    return vars(module).get("grid_unit")
+def fsdp_group_of(module: nn.Module) -> FsdpGroup | None:
+    return vars(module).get("fsdp_group")

@@ -25,7 +25,7 @@ def watch_for_unsharded_parts(sharded: nn.Module, grid: Mesh) -> None:
         frame = frame.f_back
     synchronised: set[Tensor] = set()
     for module in outermost.modules():
-        if vars(module).get("grid_unit"):
+        if vars(module).get("fsdp_group"):
             synchronised.update(module.parameters(recurse=False))
         elif isinstance(module, DistributedDataParallel | FullyShardedDataParallel | FSDPModule):
             synchronised.update(module.parameters())

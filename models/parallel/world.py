@@ -163,7 +163,7 @@ class World:
 
         return outcome
 
-    def ranks_a_node(self) -> int:
+    def ranks_per_node(self) -> int:
         """As torchrun tells. Of unequal nodes, a number that divides them all."""
         return math.gcd(*self.collect(int(os.environ.get("LOCAL_WORLD_SIZE", self.size))))
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ..errors import InputError, some_of
 from ..layers import Adapter, Norm, SplitLinear, ViTSelfAttention2D
-from ..parallel import Slot, grid_of, initialise, local, saved_buffers, slots, units_of
+from ..parallel import Slot, fsdp_groups, grid_of, initialise, local, saved_buffers, slots
 from ..preprocessing import Preprocessing
 from ..vit import VisionTransformer2D
 from .adaptation import HEAD, Fitted, fit, refuse_other_architecture
@@ -120,7 +120,7 @@ def load_opened(model: nn.Module, weights: Weights, *, strict: bool = True, quie
     for slot in held_as:
         if slot.declaration is None and slot.grid.rows > 1 and local(slot.parameter) is slot.parameter:
             raise InputError(f"{slot.name} is not on the grid: call grid.shard(model) before loading weights")
-    for unit in units_of(model):
+    for unit in fsdp_groups(model):
         unit.release()
     for slot, names in held_as.items():
         if names:

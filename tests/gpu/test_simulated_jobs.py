@@ -30,7 +30,7 @@ SHORT = f"{RECIPE} train.epochs=1"
 def task_in_two_goes(output, task, settings):
     given = task_settings(task, train=32, val=8) | {"model": {"img_size": 12}}
     train(output, f"{SHORT} {settings} train.max_steps=2", **given)
-    return train(output, f"{SHORT} {settings}", **given).experiment.network.grid.device.type
+    return train(output, f"{SHORT} {settings}", **given).experiment.task_model.grid.device.type
 
 
 @pytest.mark.slow
@@ -104,7 +104,7 @@ def stop_and_resume(output):
     settings = f"{SHORT} parallel.grid=2x2 parallel.token_split=2 train.precision=bf16"
     train(output, f"{settings} train.max_steps=2")
     run = train(output, f"{settings} train.max_steps=3")
-    return torch.distributed.get_backend(), str(run.experiment.network.grid.device)
+    return torch.distributed.get_backend(), str(run.experiment.task_model.grid.device)
 
 
 @pytest.mark.slow
@@ -120,7 +120,7 @@ def test_four_ranks_join_over_gloo_and_nccl_save_and_resume(simulator, tmp_path)
 def swap_after_a_pass(output):
     run = train(output, f"{RECIPE} parallel.offload=true train.max_steps=1")
     with torch.no_grad():
-        run.experiment.network.model(torch.zeros(1, 3, 8, 8, device="cuda"))
+        run.experiment.task_model.model(torch.zeros(1, 3, 8, 8, device="cuda"))
     with run.optimization.averaged_weights():
         pass
 

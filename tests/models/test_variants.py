@@ -10,7 +10,7 @@ from tests.support.reference import assert_equal, assert_matches, batch, with_ou
 from tests.support.runs import cli, losses, train
 from tests.support.variants import ROTARY, VARIANTS, variant_pair
 from vit2d.models import Grid, InputError, VisionTransformer2D, full_state_dict, load_model
-from vit2d.models.parallel import Place
+from vit2d.models.parallel import RngKey
 from vit2d.models.preprocessing import Preprocessing
 from vit2d.models.weights import Description, export, open_weights, save_weights
 
@@ -64,7 +64,7 @@ def test_chosen_patches_keep_their_own_angles(grid):
     """As a masked autoencoder's encoder sees them. timm's patch dropout is the reference."""
     reference, model = variant_pair(grid, "dinov3", overlap=2, drop_path_rate=0.5)
     images, chosen = batch(7)[0], torch.rand(7, 9, generator=torch.Generator().manual_seed(0)).argsort(1)[:, :4]
-    place = Place(*with_our_masks(grid, reference, model, 7).values())
+    place = RngKey(*with_our_masks(grid, reference, model, 7).values())
 
     class Keep(torch.nn.Module):
         def forward(self, x):

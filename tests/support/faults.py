@@ -63,7 +63,7 @@ def attempt(output: Path, settings: list[str], fault: Fault) -> str | None:
         return load_sample(step, index, repeat)
 
     experiment.batches._sample = recording
-    is_victim = experiment.network.grid.rank == fault.victim
+    is_victim = experiment.task_model.grid.rank == fault.victim
     with _read_errors(is_victim and fault.kind == "read error"), opened_run(experiment, RunLog()) as run:
         if is_victim:
             threading.Thread(target=_strike, args=(fault, run), daemon=True).start()

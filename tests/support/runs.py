@@ -45,7 +45,7 @@ def prepared(output, settings="", pictures=False, **given):
     """TensorBoard's pictures take longer than all the rest of a tiny run, so a test must ask for them."""
     experiment = prepare(config(output, settings, **given))
     if not pictures:
-        experiment.network.task.pictures = lambda *_: {}
+        experiment.task_model.task.pictures = lambda *_: {}
     return experiment
 
 
@@ -155,7 +155,7 @@ def train_in_two_goes(output, settings):
 
 def assert_same_progress(run, expected_run, settings, share):
     """Compares how far the weights moved. The weights themselves would hardly show a wrong rate."""
-    start = full_state_dict(prepared(run, settings).network.model)
+    start = full_state_dict(prepared(run, settings).task_model.model)
     moved, expected = (
         torch.cat(
             [(tensor - start[name]).flatten() for name, tensor in load_file(folder / "model.safetensors").items()]

@@ -40,7 +40,7 @@ class DirectTransport(Transport):
         """Small parts slow the products. Within a host there is little to win, as the cores move the bytes too."""
         return (1 if self._activations_cross_a_network else 16) * 2**20
 
-    def blocks_a_unit(self, elements_a_block: int, blocks: int) -> int:
+    def blocks_per_group(self, elements_a_block: int, blocks: int) -> int:
         return 1
 
     def route_rows(self, unit: nn.Module, shards: Sequence[nn.Parameter], rows: int, replicas: int, lag: int) -> None:

@@ -12,7 +12,7 @@ from safetensors.torch import load_file
 from tests.support.reference import assert_equal
 from tests.support.runs import SAMPLES, metrics, run_to_end, write_cifar
 from vit2d.engine.config import load_config
-from vit2d.engine.model_builder import Blueprint
+from vit2d.engine.model_builder import ModelBuilder
 from vit2d.engine.training.setup import prepare
 from vit2d.models import Grid, InputError, VisionTransformer2D, load_weights
 
@@ -63,7 +63,7 @@ def train_unchanged(output):
     assert importlib.util.find_spec("colossalai") is None
     experiment = prepare(load_config(str(SAMPLES / "colossalai_config.py"), [f"output={output}", "train.log_every=1"]))
     run_to_end(experiment)
-    return experiment.config, str(experiment.network.grid)
+    return experiment.config, str(experiment.task_model.grid)
 
 
 @pytest.mark.slow
@@ -93,7 +93,7 @@ def test_translation(tmp_path, monkeypatch):
         monkeypatch,
         "del model['token_fusion_cfg']['drop_rate']\nmodel['block_cfg']['mlp_cfg']['dropout_prob'] = 0.3",
     )
-    model = Blueprint.for_training(config).outline()
+    model = ModelBuilder.for_training(config).outline()
     dropouts = (model.token_fuser.pos_drop, model.blocks[0].attn.proj_drop, model.blocks[0].mlp.drop1)
     assert [dropout.rate for dropout in dropouts] == [0, 0.1, 0.3]
     config = translated(tmp_path, monkeypatch, "parallel['pipeline'] = 2\nschedule = dict(num_microbatches=4)", 8)

@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from tests.support.runs import ROOT, cli
 from vit2d.engine.config import load_config, shipped_configs
 from vit2d.engine.config.schema import Config
-from vit2d.engine.model_builder import Blueprint
+from vit2d.engine.model_builder import ModelBuilder
 from vit2d.models import InputError
 
 CLEAN = "base: quickstart.yaml\noptimizer:\n  lr: 1e-3\ndata:\n  classes: [yes, no, é, 01]\noutput: 123e4567\n"
@@ -83,7 +83,7 @@ def test_a_mistake_gets_its_file_line_and_a_hint(tmp_path, name, content, messag
 
 def test_swapping_the_name_is_the_only_edit_needed():
     default, swapped = (load_config("quickstart.yaml", more) for more in ([], ["model.name=vit_small_2d_patch32_384"]))
-    spec = Blueprint.for_training(swapped).outline().architecture
+    spec = ModelBuilder.for_training(swapped).outline().architecture
     assert (spec.img_size, spec.embed_dim, spec.num_classes) == (384, 384, 10)
     assert swapped.output != default.output
 

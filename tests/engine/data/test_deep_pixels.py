@@ -121,7 +121,7 @@ def test_bands_are_standardised_and_statistics_may_be_in_the_files_units(tmp_pat
     values = torch.tensor(tifffile.imread(tmp_path / "data/a/0.tif").astype(np.float32))
     expected = (values.permute(2, 0, 1) - 500) / 200
     assert_equal(next(experiment.batches.one_epoch()).inputs[0], expected, 1e-5)
-    assert_equal(experiment.network.preprocessing.apply(values.numpy(), (8, 8)), expected, 1e-5)
+    assert_equal(experiment.task_model.preprocessing.apply(values.numpy(), (8, 8)), expected, 1e-5)
     with pytest.raises(InputError, match=r"data.mean has 4 values, and the model takes 5"):
         prepared(tmp_path / "run", f"{settings} data.mean=[1,2,3,4]")
 
@@ -129,7 +129,10 @@ def test_bands_are_standardised_and_statistics_may_be_in_the_files_units(tmp_pat
 def test_a_stray_value_does_not_set_the_range_and_two_scales_are_refused(tmp_path):
     settings = write_scans(tmp_path / "data", np.float32)
     tifffile.imwrite(tmp_path / "data/a/0.tif", np.pad(np.ones((6, 6), np.float32) * 100, 1, constant_values=-9999))
-    assert prepared(tmp_path / "run", f"{settings} data.val_fraction=0").network.preprocessing.value_range == (0, 255)
+    assert prepared(tmp_path / "run", f"{settings} data.val_fraction=0").task_model.preprocessing.value_range == (
+        0,
+        255,
+    )
     tifffile.imwrite(tmp_path / "data/a/0.tif", np.full((8, 8), 0.5, np.float32))
     with pytest.raises(InputError, match=r"0\.tif has values up to 0\.5 and .* up to 255"):
         prepared(tmp_path / "run", f"{settings} data.val_fraction=0")

@@ -5,7 +5,7 @@ from tests.support.planning import Stepper, counting_messages
 from tests.support.runs import SAMPLES, cli, prepared
 from vit2d.engine.cli import commands
 from vit2d.engine.config import load_config
-from vit2d.engine.model_builder import Blueprint
+from vit2d.engine.model_builder import ModelBuilder
 from vit2d.engine.placement import planned_model
 from vit2d.engine.planning import Hardware, plan, recommend
 from vit2d.engine.tasks import task_for
@@ -49,7 +49,7 @@ def test_estimates_match_a_measured_step(ranks, settings):
 
 def estimates(settings, processes=8):
     config = load_config("vit_large.yaml", settings.split())
-    model = planned_model(Blueprint.for_training(config), task_for(config.task), [])
+    model = planned_model(ModelBuilder.for_training(config), task_for(config.task), [])
     return plan(model, config, processes, Hardware.of(config.parallel))
 
 

@@ -48,7 +48,7 @@ def test_distillation(ranks, capsys):
     Path("distill.py").write_text(DISTILLATION)
     train("runs/teacher", "optimizer.lr=0.5")
     experiment = prepared("unused", name="distill.py")
-    batch, student = next(experiment.batches.between(1, 1)), in_timm(full_state_dict(experiment.network.model))
+    batch, student = next(experiment.batches.between(1, 1)), in_timm(full_state_dict(experiment.task_model.model))
     logits, taught = student(batch.inputs), in_timm(load_file("runs/teacher/model.safetensors"))(batch.inputs)
     soft = F.kl_div((logits / 2).log_softmax(1), (taught / 2).softmax(1), reduction="batchmean")
     expected = (F.cross_entropy(logits, batch.targets["label"]) + 4 * soft) / 2

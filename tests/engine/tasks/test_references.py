@@ -15,7 +15,7 @@ from vit2d.engine.config import load_config
 from vit2d.engine.inference import evaluate
 from vit2d.engine.training.setup import prepare
 from vit2d.engine.training.step import accumulate_gradients
-from vit2d.models.parallel import slots, units_of
+from vit2d.models.parallel import fsdp_groups, slots
 from vit2d.models.weights import open_weights
 
 slow = pytest.mark.slow
@@ -44,24 +44,24 @@ def on_every_grid(name="", plain=None, fuller=None):
 def step_and_validation(given):
     """Seven samples in three passes, so that on 2x2 and 4x1 rows get unequal shares, or none."""
     experiment = prepare(load_config({"recipe": "none"}, given=given))
-    network, generator = experiment.network, torch.Generator().manual_seed(0)
-    network.load()
-    if network.blueprint.weights is None:
-        for slot in slots(network.model):
+    task_model, generator = experiment.task_model, torch.Generator().manual_seed(0)
+    task_model.load()
+    if task_model.builder.weights is None:
+        for slot in slots(task_model.model):
             slot.write(0.3 * torch.randn(slot.layout.shape, generator=generator))
-    grid, batch = network.grid, next(experiment.batches.between(1, 1))
-    term = accumulate_gradients(network, units_of(network.model), batch, 3, grid.batch_axis.size)
+    grid, batch = task_model.grid, next(experiment.batches.between(1, 1))
+    term = accumulate_gradients(task_model, fsdp_groups(task_model.model), batch, 3, grid.batch_axis.size)
     validation = list(experiment.validation.batches.one_epoch())
     found = {
         "loss": grid.gather(term[None]).sum(),
-        "gradients": gradients(network.model),
-        "state": {slot.name: slot.read() for slot in slots(network.model)},
+        "gradients": gradients(task_model.model),
+        "state": {slot.name: slot.read() for slot in slots(task_model.model)},
         "inputs": grid.gather(batch.inputs).double(),
         "targets": {name: grid.gather(target) for name, target in batch.targets.items()},
         "validation": {
             name: torch.cat([grid.gather(b.targets[name]) for b in validation]) for name in validation[0].targets
         },
-        "scores": evaluate(network, experiment.validation).scores,
+        "scores": evaluate(task_model, experiment.validation).scores,
     }
     return found if grid.rank == 0 else found["scores"]
 

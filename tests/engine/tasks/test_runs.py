@@ -190,12 +190,12 @@ def test_a_run_of_mae_on_a_folder_without_labels_starts_other_tasks(tmp_path, ca
     on_files(tmp_path / "mae", {"name": "mae", **SMALL_DECODER}, {"source": "folder", "root": root})
     assert "6 training and 1 validation" in capsys.readouterr().out
     given = overrides(task, tmp_path / "next") | {"model": {"name": None, "weights": tmp_path / "mae"}}
-    network = prepare(load_config("quickstart.yaml", given=given)).network
-    network.load()
-    trained, loaded = load_file(tmp_path / "mae/model.safetensors"), full_state_dict(network.model)
+    task_model = prepare(load_config("quickstart.yaml", given=given)).task_model
+    task_model.load()
+    trained, loaded = load_file(tmp_path / "mae/model.safetensors"), full_state_dict(task_model.model)
     for name, tensor in trained.items():
         if name.startswith("backbone.") or task == "mae":
-            assert torch.equal(loaded[name.replace("backbone.", network.backbone_prefix)], tensor), name
+            assert torch.equal(loaded[name.replace("backbone.", task_model.backbone_prefix)], tensor), name
     assert train("quickstart.yaml", given | {"train.max_steps": 1, "optimizer.layer_decay": 0.5}).finished
 
 

@@ -165,9 +165,9 @@ def test_the_last_few_and_the_best_are_kept_without_links(tmp_path, monkeypatch)
 def test_a_background_save_holds_the_weights_of_its_own_step(tmp_path, monkeypatch):
     finished, go, write = train(tmp_path), threading.Event(), checkpoints.Checkpoints._write
     monkeypatch.setattr(checkpoints.Checkpoints, "_write", lambda *arguments: go.wait() and write(*arguments))
-    before = full_state_dict(finished.experiment.network.model)
+    before = full_state_dict(finished.experiment.task_model.model)
     finished.checkpoints.save(replace(last_checkpoint(tmp_path)[1], progress=Progress(11)))
-    for parameter in finished.experiment.network.model.parameters():
+    for parameter in finished.experiment.task_model.model.parameters():
         parameter.detach().zero_()
     go.set()
     assert finished.checkpoints.wait()

@@ -44,7 +44,7 @@ def grids_of(folder, cases):
     for settings, per_node in cases:
         with patch.dict(os.environ, LOCAL_WORLD_SIZE=str(per_node)):
             try:
-                found.append(str(prepared(folder, settings).network.grid))
+                found.append(str(prepared(folder, settings).task_model.grid))
             except InputError as error:
                 found.append(str(error))
     return found

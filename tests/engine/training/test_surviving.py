@@ -153,8 +153,8 @@ def test_a_bad_validation_file_does_not_cost_the_epoch(tmp_path):
 
 def fail_in_the_loss(output):
     experiment = prepared(output)
-    loss = experiment.network.task.loss
-    experiment.network.task.loss = lambda outputs, batch: loss(outputs, batch) if batch.step < 4 else 1 / 0
+    loss = experiment.task_model.task.loss
+    experiment.task_model.task.loss = lambda outputs, batch: loss(outputs, batch) if batch.step < 4 else 1 / 0
     with pytest.raises(ZeroDivisionError):
         run_to_end(experiment)
 

@@ -26,7 +26,7 @@ from tests.support.runs import (
     train_each,
     train_in_two_goes,
 )
-from vit2d.engine.data.loader import Batches
+from vit2d.engine.data.loader import Loader
 from vit2d.engine.data.order import Order
 from vit2d.models import InputError, full_state_dict
 
@@ -91,8 +91,8 @@ def test_the_same_run_on_every_grid(ranks, one_process, tmp_path, processes, set
 def test_a_run_equals_a_plain_timm_loop(tmp_path, name, more):
     settings = f"optimizer.name={name} optimizer.lr=0.01 optimizer.eps=1e-4 optimizer.weight_decay=0.3 {more}"
     experiment = prepared(tmp_path, f"{settings} schedule.warmup_steps=3 train.ema_decay=0.4")
-    reference = VisionTransformer(**experiment.network.model.architecture.timm_arguments())
-    reference.load_state_dict(full_state_dict(experiment.network.model))
+    reference = VisionTransformer(**experiment.task_model.model.architecture.timm_arguments())
+    reference.load_state_dict(full_state_dict(experiment.task_model.model))
     run_to_end(experiment)
 
     options = {"sgd": {}, "adamw": {"eps": 1e-4, "layer_decay": 0.6}, "lamb": {"eps": 1e-4, "max_grad_norm": None}}[
@@ -147,7 +147,7 @@ def test_a_slow_average_warms_up_and_is_scored(tmp_path):
 
 def test_frozen_layers_keep_their_weights(tmp_path):
     experiment = prepared(tmp_path, "train.freeze=[patch_embed,blocks.0,pos_embed]")
-    before = full_state_dict(experiment.network.model)
+    before = full_state_dict(experiment.task_model.model)
     run_to_end(experiment)
     for name, tensor in load_file(tmp_path / "model.safetensors").items():
         assert torch.equal(tensor, before[name]) == name.startswith(("patch_embed", "blocks.0", "pos_embed")), name
@@ -156,14 +156,14 @@ def test_frozen_layers_keep_their_weights(tmp_path):
 
 
 def test_a_non_finite_loss_stops_the_run_and_keeps_the_last_checkpoint(tmp_path, monkeypatch):
-    on_device = Batches._on_device
+    on_device = Loader._on_device
 
     def poisoned(self, step, *rest):
         batch = on_device(self, step, *rest)
         batch.inputs.mul_(math.nan if step == 7 else 1)
         return batch
 
-    monkeypatch.setattr(Batches, "_on_device", poisoned)
+    monkeypatch.setattr(Loader, "_on_device", poisoned)
     with pytest.raises(InputError, match="loss is not finite at step 7"):
         train(tmp_path, "checkpoint.every_steps=2 train.log_every=100")
     tensors, manifest = last_checkpoint(tmp_path)

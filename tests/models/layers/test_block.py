@@ -36,7 +36,7 @@ def test_hooks_fire_in_every_block_and_see_what_the_docs_say(grid, options):
     for name in ("attn", "mlp", "mlp.fc1", "mlp.act"):
         assert_equal(ours[name], columns.part(theirs[name]))
     for name in ("attn.proj", "mlp.fc2"):
-        assert_equal(columns.sum_output(ours[name]), theirs[name])
+        assert_equal(columns.all_reduce_output(ours[name]), theirs[name])
     by_head = theirs["attn.qkv"].unflatten(-1, (3, 3, 5)).transpose(2, 3)
     assert_equal(ours["attn.qkv"], columns.part(by_head, dim=2).flatten(2))
 
@@ -44,9 +44,9 @@ def test_hooks_fire_in_every_block_and_see_what_the_docs_say(grid, options):
 @on_grids("1x1", "2x2")
 def test_a_hook_can_change_a_childs_output(grid):
     reference, model = pair(grid)
-    for network in (reference, model):
+    for task_model in (reference, model):
         for name in ("blocks.0.norm1", "blocks.1.attn.qkv", "blocks.1.mlp.fc1"):
-            network.get_submodule(name).register_forward_hook(lambda layer, args, output: 2 * output)
+            task_model.get_submodule(name).register_forward_hook(lambda layer, args, output: 2 * output)
     assert_matches(grid, reference, model)
 
 

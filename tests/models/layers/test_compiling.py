@@ -20,7 +20,7 @@ from tests.support.reference import (
 from tests.support.runs import losses, train
 from vit2d import models
 from vit2d.models import Grid, VisionTransformer2D
-from vit2d.models.parallel import Place
+from vit2d.models.parallel import RngKey
 from vit2d.models.parallel.torch_internals import inductor_cache_folder
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
@@ -71,10 +71,10 @@ def test_generated_code_overlaps_and_repeats_its_dropout_masks(grid):
     block = grid.shard(models.ViTBlock2D(16, 4, grid=grid, compile=True, drop_rate=0.3), overlap=4)
     x = torch.ones(4, 5, 8).cumsum(-1).requires_grad_()
     with graphs(1, kernels=True):
-        first, other = block(x, Place(1, 0)), block(x, Place(2, 0))
+        first, other = block(x, RngKey(1, 0)), block(x, RngKey(2, 0))
         first.sum().backward()
         with traced() as forward:
-            again = block(x, Place(1, 0))
+            again = block(x, RngKey(1, 0))
         with traced() as backward_pass:
             again.sum().backward()
     assert torch.equal(first, again)

@@ -26,7 +26,7 @@ from tests.support.reference import (
 )
 from vit2d import models
 from vit2d.models import Grid, InputError, VisionTransformer2D, full_state_dict, load_weights
-from vit2d.models.parallel import units_of
+from vit2d.models.parallel import fsdp_groups
 
 
 class WithOwnHead(nn.Module):
@@ -44,7 +44,7 @@ def test_an_ordinary_head_trains_and_clips(grid):
     reference, body = pair(grid, num_classes=0)
     reference, model = WithOwnHead(reference), grid.shard(WithOwnHead(body), dtype=torch.float64)
     assert_matches(grid, reference, model)
-    norms = [torch.nn.utils.clip_grad_norm_(network.parameters(), 0.1) for network in (model, reference)]
+    norms = [torch.nn.utils.clip_grad_norm_(task_model.parameters(), 0.1) for task_model in (model, reference)]
     assert_equal(norms[0].full_tensor(), norms[1])
 
 
@@ -117,8 +117,8 @@ def test_weights_tied_between_our_layers_stay_tied(grid):
 
     tied, apart = stack(tie=True), stack(tie=False)
     load_weights(apart, full_state_dict(tied), quiet=True)
-    for network in (tied, apart):
-        network(torch.ones(2, 3, 3, dtype=torch.float64).cumsum(1)).square().sum().backward()
+    for task_model in (tied, apart):
+        task_model(torch.ones(2, 3, 3, dtype=torch.float64).cumsum(1)).square().sum().backward()
     expected = gradients(apart)
     expected["0.fc1.weight"] += expected.pop("1.fc1.weight")
     assert_equal(gradients(tied), expected, 1e-15)
@@ -156,7 +156,7 @@ def test_an_unsharded_module_that_does_not_train_is_no_error(grid):
 @on_grids("2x2 native", slow=["1x2 on 4 native"])
 def test_blocks_share_units_under_the_native_transport(grid, options):
     reference, model = pair(grid, options, depth=7)
-    assert [len(unit.modules) for unit in units_of(model)] == [1, 2, 2, 2, 1]
+    assert [len(unit.modules) for unit in fsdp_groups(model)] == [1, 2, 2, 2, 1]
     for size in (7, 4):
         assert_matches(grid, reference, model, size)
 
@@ -179,7 +179,7 @@ def across_hosts(options):
     reference, model = pair(grid, options, init_values=0.5)
     for size in (7, 4):
         assert_matches(grid, reference, model, size)
-    return model.blocks[0].attn.grid_unit is not model.blocks[0].mlp.grid_unit
+    return model.blocks[0].attn.fsdp_group is not model.blocks[0].mlp.fsdp_group
 
 
 @pytest.mark.parametrize(("options", "halved"), [({"overlap": 2}, True), ({"recompute": True}, False)], ids=str)

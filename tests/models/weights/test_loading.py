@@ -182,7 +182,9 @@ def test_preprocessing_follows_the_weights_into_training(tmp_path):
     settings = f"model.name=null model.embed_dim=null model.weights={tmp_path}/vit"
     experiment = prepared(tmp_path / "run", settings)
     image = Image.open(write_images(tmp_path, {"a": 1}, size=(31, 20)) / "a/0.png")
-    transform = Transform(experiment.network.input, experiment.network.preprocessing, experiment.config.data)
+    transform = Transform(
+        experiment.task_model.architecture, experiment.task_model.preprocessing, experiment.config.data
+    )
     assert_equal(transform(image), processor(image, return_tensors="pt")["pixel_values"][0], 1e-6)
     run_to_end(experiment)
     assert load_model(tmp_path / "run")[1].preprocessing.mean == (0.5, 0.5, 0.5)

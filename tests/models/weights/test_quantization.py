@@ -161,7 +161,7 @@ def test_both_forms_of_scaled_fp8_and_what_is_refused(tmp_path):
 
 @pytest.mark.slow
 def test_quantized_exports_serve_eval_predict_and_fine_tuning(ranks, tmp_path, capsys):
-    trained, images = train(tmp_path / "run").experiment.network.model.eval(), torch.randn(2, 3, 8, 8)
+    trained, images = train(tmp_path / "run").experiment.task_model.model.eval(), torch.randn(2, 3, 8, 8)
     for scheme in SCHEMES:
         assert cli(capsys, "export", tmp_path / "run", tmp_path / scheme, "--quantize", scheme)[0] == 0
         model, _ = load_model(tmp_path / scheme)

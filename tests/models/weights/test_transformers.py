@@ -114,8 +114,8 @@ def test_a_run_keeps_the_pooling_that_it_was_begun_with(tmp_path):
     content = json.loads(manifest.read_text())
     del content["config"]["model"]["global_pool"], content["checksum"], content["file_checksums"]
     manifest.write_text(json.dumps(content))
-    assert train(tmp_path / "run", settings).experiment.network.input.global_pool == "token"
-    assert prepared(tmp_path / "new", settings).network.input.global_pool == "token_avg"
+    assert train(tmp_path / "run", settings).experiment.task_model.architecture.global_pool == "token"
+    assert prepared(tmp_path / "new", settings).task_model.architecture.global_pool == "token_avg"
 
 
 @pytest.fixture(scope="module")
