@@ -1,86 +1,269 @@
-"""The kinds of label that a task can ask the data for."""
+"""The named fields that a sample can have beside its image, and what the engine needs to know of each.
 
-from typing import Any, Literal, get_args
+A sample is a dict. A source fills in the fields that a Task names in `labels`, and the rest of the engine asks the
+`Field` how to check, summarise or show a value. A new kind of label is one subclass here.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torchvision import tv_tensors
 
-from ...models.errors import InputError
+from ...models.errors import InputError, some_of
 from ...models.parallel import World, generator_for, host_generators_restored, reseed_host
 from .decode.files import DamagedSample
 from .decode.masks import IGNORED, as_mask
-from .splits import Samples, known_labels
+from .splits import Sample, Samples, known_labels
 
-LabelKind = Literal["class", "tags", "numbers", "mask", "none", "any"]
-LABEL_KINDS: tuple[LabelKind, ...] = get_args(LabelKind)
-# Of a Dataset, whose labels cost a decoding each. A mean or a share of pixels needs no more.
-_MOST_READ = {"numbers": 4096, "mask": 1024}
+Line = tuple[str, str]  # of a summary: a title, and its text
+_TEXT_LENGTH = 60  # of a wrong value in a message
 
 
-def item_and_label(samples: Samples, index: int, kind: LabelKind) -> tuple[Any, Any]:
-    sample: Any = samples[index]
-    is_sequence = isinstance(sample, tuple | list)
-    if kind == "none":
-        return sample[0] if is_sequence and sample else sample, None
-    if not is_sequence or len(sample) != 2:
-        raise InputError(f"a Dataset should give (image, label) or a dict, and sample {index} is neither")
-    return sample[0], sample[1]
+class Field:
+    """A field that the engine passes on as the data has it."""
+
+    has_names = False  # whether its values refer to a list of classes, tags or numbers
+    has_head_rows = False  # whether a linear head has one row for each of those names
+    is_one_of_names = False  # whether a value is exactly one of the names, as in classification
+    has_units = False  # whether a head that was trained on other data is no start for it
+    is_dense = False  # whether it has a value for each pixel
+    outputs = "outputs"  # what a summary calls its names
+    most_read: int | None = None  # samples that are read for statistics, where each costs a decoding
+
+    def __init__(self, name: str, key: str | None = None, description: str | None = None) -> None:
+        self.name = name  # in `Task.labels` and in a source's `fields`
+        self.key = key or name  # in a sample
+        self.description = description or f"a field '{name}'"  # completes "this task needs ... for each image"
+
+    def checked(self, value: Any, names: list[str], index: int) -> Any:
+        """Returns the value of sample `index` in the form that a Task gets, or raises InputError."""
+        return value
+
+    def blank(self, names: list[str], image_shape: tuple[int, int]) -> Any:
+        """Returns a harmless value for a damaged sample, or None if only the data knows the form."""
+        return None
+
+    def statistic(self, value: Any, names: list[str]) -> np.ndarray:
+        """Returns a checked value as its row of `Setup.training_labels`."""
+        return np.asarray(value)
+
+    def summary(self, labels: np.ndarray, names: list[str], most: int) -> list[Line]:
+        """Returns lines that describe the training labels, with up to `most` names."""
+        return []
+
+    def caption(self, value: Any, names: list[str]) -> str:
+        """Returns a checked value as text, for the preview sheet."""
+        return str(value)
+
+    def reordered(self, value: Any, rows: list[int], count: int) -> Any:
+        """Returns a checked value for a model with `count` names, of which the data's are number `rows`."""
+        raise NotImplementedError
+
+    def absent_note(self, absent: str) -> str | None:
+        """Returns what to say if the data lacks some of a model's names, or raises if it cannot be scored then."""
+        return None
 
 
-def checked_label(kind: LabelKind, label: Any, names: list[str], index: int) -> Any:
-    """What a task's `targets` gets: a class's index, a 0 or 1 for each tag, numbers, or a class for each pixel."""
-    if kind == "class":
-        if not hasattr(label, "__index__") or np.asarray(label).size != 1 or not 0 <= label < len(names):
-            raise InputError(f"sample {index} has the label {label!r}, which is not from 0 to {len(names) - 1}")
-        return torch.tensor(int(label))
-    if kind == "mask":
-        return torch.from_numpy(as_mask(label, len(names), index))
-    if kind == "tags":
-        if isinstance(label, list | tuple | set) and all(isinstance(tag, str) and tag in names for tag in label):
-            label = [name in label for name in names]
-        flags = _numbers(label)
+class _Class(Field):
+    """The index of one class."""
+
+    has_names = True
+    has_head_rows = True
+    is_one_of_names = True
+    outputs = "classes"
+
+    def checked(self, value: Any, names: list[str], index: int) -> Tensor:
+        if not hasattr(value, "__index__") or np.asarray(value).size != 1 or not 0 <= value < len(names):
+            raise InputError(f"sample {index} has the label {value!r}, which is not from 0 to {len(names) - 1}")
+        return torch.tensor(int(value))
+
+    def blank(self, names: list[str], image_shape: tuple[int, int]) -> Tensor:
+        return torch.tensor(0)
+
+    def summary(self, labels: np.ndarray, names: list[str], most: int) -> list[Line]:
+        counts = np.bincount(labels, minlength=len(names))
+        lines = [("classes", _counted(names, counts, most))]
+        empty = [name for name, count in zip(names, counts, strict=True) if not count]
+        if empty:
+            lines.append(("", f"without training samples: {some_of(empty)}"))
+        return lines
+
+    def caption(self, value: Tensor, names: list[str]) -> str:
+        return names[value]
+
+    def reordered(self, value: Tensor, rows: list[int], count: int) -> int:
+        return rows[value]
+
+
+class _Vector(Field):
+    """One number for each name."""
+
+    has_names = True
+    has_head_rows = True
+
+    def reordered(self, value: Tensor, rows: list[int], count: int) -> np.ndarray:
+        values = np.zeros(count)
+        values[rows] = value.numpy()
+        return values
+
+
+class _Tags(_Vector):
+    """A 0 or 1 for each tag."""
+
+    def checked(self, value: Any, names: list[str], index: int) -> Tensor:
+        if isinstance(value, list | tuple | set) and all(isinstance(tag, str) and tag in names for tag in value):
+            value = [name in value for name in names]
+        flags = _as_numbers(value)
         if flags is None or len(flags) != len(names) or not ((flags >= 0) & (flags <= 1)).all():
             wanted = f"a 0 or 1 for each of the {len(names)} tags, or a list of their names"
-            raise InputError(f"sample {index} has the label {label!r}, and should have {wanted}")
+            raise InputError(f"sample {index} has the label {value!r}, and should have {wanted}")
         return flags.float()
-    if kind == "numbers":
-        numbers = _numbers(label)
+
+    def blank(self, names: list[str], image_shape: tuple[int, int]) -> Tensor:
+        return torch.zeros(len(names))
+
+    def summary(self, labels: np.ndarray, names: list[str], most: int) -> list[Line]:
+        return [("tags", _counted(names, np.count_nonzero(labels, axis=0), most))]
+
+    def caption(self, value: Tensor, names: list[str]) -> str:
+        return ", ".join(name for name, flag in zip(names, value, strict=True) if flag) or "(no tag)"
+
+    def absent_note(self, absent: str) -> str:
+        return f"The data never has {absent}, which count as absent."
+
+
+class _Numbers(_Vector):
+    """Finite numbers, in the data's own units."""
+
+    has_units = True
+    most_read = 4096
+
+    def checked(self, value: Any, names: list[str], index: int) -> Tensor:
+        numbers = _as_numbers(value)
         if numbers is None or len(numbers) != len(names) or not numbers.isfinite().all():
-            raise InputError(f"sample {index} has the label {label!r}, and should have {len(names)} finite numbers")
+            raise InputError(f"sample {index} has the label {value!r}, and should have {len(names)} finite numbers")
         return numbers
-    return label
+
+    def blank(self, names: list[str], image_shape: tuple[int, int]) -> Tensor:
+        return torch.zeros(len(names), dtype=torch.float64)
+
+    def summary(self, labels: np.ndarray, names: list[str], most: int) -> list[Line]:
+        ranges = zip(names, labels.min(0), labels.max(0), strict=True)
+        return [("numbers", some_of([f"{name} from {low:g} to {high:g}" for name, low, high in ranges], most))]
+
+    def caption(self, value: Tensor, names: list[str]) -> str:
+        return ", ".join(f"{name} {number:.4g}" for name, number in zip(names, value.tolist(), strict=True))
+
+    def absent_note(self, absent: str) -> None:
+        raise InputError(f"the data lacks the model's {absent}")
 
 
-def blank_label(kind: LabelKind, names: list[str], image_shape: tuple[int, int]) -> Tensor | None:
-    return {
-        "class": torch.tensor(0),
-        "tags": torch.zeros(len(names)),
-        "numbers": torch.zeros(len(names), dtype=torch.float64),
-        "mask": torch.full(image_shape, IGNORED, dtype=torch.int16),
-    }.get(kind)
+class _Mask(Field):
+    """A class's index for each pixel, or IGNORED."""
+
+    has_names = True
+    is_dense = True
+    outputs = "classes"
+    most_read = 1024
+
+    def checked(self, value: Any, names: list[str], index: int) -> Tensor:
+        return tv_tensors.Mask(as_mask(value, len(names), index))
+
+    def blank(self, names: list[str], image_shape: tuple[int, int]) -> Tensor:
+        return torch.full(image_shape, IGNORED, dtype=torch.int16)
+
+    def statistic(self, value: Tensor, names: list[str]) -> np.ndarray:
+        """Returns the number of pixels in each class."""
+        classes = value.numpy()
+        return np.bincount(classes[classes != IGNORED], minlength=len(names))
+
+    def caption(self, value: Tensor, names: list[str]) -> str:
+        return some_of([names[index] for index in value.unique().tolist() if index != IGNORED])
 
 
-def read_labels(samples: Samples, kind: LabelKind, names: list[str], world: World) -> np.ndarray:
-    """A row for each sample; of a mask, its pixels in each class. All ranks call this, and share the reading."""
-    if (known := known_labels(samples)) is not None:
+class _Text(Field):
+    """A caption."""
+
+    def checked(self, value: Any, names: list[str], index: int) -> str:
+        if not isinstance(value, str):
+            raise InputError(f"sample {index} should have text, and has {str(value)[:_TEXT_LENGTH]}")
+        return value
+
+
+_BUILT_IN = (
+    _Class("class", "label", "one class"),
+    _Tags("tags", description="tags"),
+    _Numbers("numbers", description="numbers"),
+    _Mask("mask", description="a mask"),
+    _Text("text", description="text"),
+    Field("any", "label", "a label of its own"),
+)
+FIELDS = {field.name: field for field in _BUILT_IN}
+
+
+@dataclass(frozen=True)
+class Fields:
+    """The fields that a Task needs. At most one of them has names."""
+
+    members: tuple[Field, ...] = ()
+
+    @classmethod
+    def of(cls, labels: str | Sequence[str]) -> "Fields":
+        """Returns the fields that `Task.labels` names. A name that is not built in is a key of the user's Dataset."""
+        names = [labels] if isinstance(labels, str) else labels
+        return cls(tuple(FIELDS.get(name) or Field(name) for name in names if name != "none"))
+
+    def __iter__(self) -> Iterator[Field]:
+        return iter(self.members)
+
+    def __len__(self) -> int:
+        return len(self.members)
+
+    @property
+    def main(self) -> Field:
+        """The field that the data's names belong to; else the first; else one that has no properties."""
+        named = [field for field in self if field.has_names]
+        return (*named, *self, Field("none"))[0]
+
+    def checked(self, sample: Sample, names: list[str], index: int) -> Sample:
+        """Returns the image and these fields of sample `index`, in the form that a Task gets."""
+        checked = {"image": sample["image"]}
+        for field in self:
+            if field.key not in sample:
+                raise InputError(f"this task needs {field.description} for each image, which sample {index} lacks")
+            checked[field.key] = field.checked(sample[field.key], names, index)
+        return checked
+
+
+def read_labels(samples: Samples, field: Field, names: list[str], world: World) -> np.ndarray:
+    """Returns `field.statistic` of each sample, or of a seeded few. All ranks call this, and share the reading."""
+    known = known_labels(samples)
+    if known is not None:
         return known
-    indices = np.sort(generator_for("labels").permutation(len(samples))[: _MOST_READ.get(kind)]).tolist()
+    indices = np.sort(generator_for("labels").permutation(len(samples))[: field.most_read]).tolist()
 
     def read(index: int) -> np.ndarray:
         reseed_host("labels", index)
         try:
-            label = checked_label(kind, item_and_label(samples, index, kind)[1], names, index).numpy()
+            sample = Fields((field,)).checked(samples[index], names, index)
         except DamagedSample as error:
             raise InputError(str(error)) from None
-        return np.bincount(label[label != IGNORED], minlength=len(names)) if kind == "mask" else label
+        return field.statistic(sample[field.key], names)
 
     with host_generators_restored():
         return np.stack(world.share_out(read, indices))
 
 
-def _numbers(label: Any) -> Tensor | None:
+def _counted(names: list[str], counts: np.ndarray, most: int) -> str:
+    return some_of([f"{name} ({count:,})" for name, count in zip(names, counts, strict=True)], most)
+
+
+def _as_numbers(value: Any) -> Tensor | None:
     try:
-        return torch.from_numpy(np.array(label, dtype=np.float64).reshape(-1))
+        return torch.from_numpy(np.array(value, dtype=np.float64).reshape(-1))
     except (TypeError, ValueError):
         return None

@@ -15,11 +15,14 @@ from ...models.preprocessing import Preprocessing
 from .decode.masks import MaskCoding
 
 
+Sample = dict[str, Any]  # an `image`, and fields by their keys: see fields.py
+
+
 class Samples(Protocol):
     def __len__(self) -> int: ...
 
-    def __getitem__(self, index: int, /) -> tuple[Any, Any]:
-        """A file's path, a PIL image, an array, or a tensor that is ready for the model; and its label."""
+    def __getitem__(self, index: int, /) -> Sample:
+        """Returns a sample. Its image is a file, a PIL image, an array, or a tensor that is ready for the model."""
 
 
 @dataclass(frozen=True)

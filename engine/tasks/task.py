@@ -1,6 +1,6 @@
 """What the engine asks of a task. docs/extending.md builds one."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ...models import Grid, InputError, VisionTransformer2D
 from ...models.preprocessing import Preprocessing
 from ..config import Config, TaskObject
-from ..data import Batch, LabelKind, MaskCoding, Targets
+from ..data import Batch, Fields, ImageTransform, MaskCoding, Sample, Targets
 
 Rows = dict[str, np.ndarray]  # each has a row for every validation sample, in the data's order
 M = TypeVar("M", bound=nn.Module)
@@ -23,17 +23,23 @@ class _Shard(Protocol):
 
 @dataclass(frozen=True)
 class Setup:
-    """What `Task.build` gets."""
+    """What `Task.build` and `Task.transform` get."""
 
     grid: Grid
     config: Config
     names: list[str]  # of the classes, tags or numbers
-    backbone: Callable[..., VisionTransformer2D]  # builds the config's ViT; any of its arguments can be overridden
+    backbone: Callable[..., VisionTransformer2D]  # builds the config's ViT, or with `weights=` another, at each call
     shard: _Shard  # `grid.shard` with the config's options, for a task that needs the weights within `build`
     saved: dict[str, Any]  # the `state` that came with the weights, if they are from this task
     training_labels: Callable[[], np.ndarray] | None  # a row for each sample; None in eval and predict
     preprocessing: Preprocessing
+    image_transform: Callable[[bool], ImageTransform]  # for training or not; `Task.transform` builds on it
     masks: MaskCoding | None = None
+    steps: int = 0  # of the whole run; 0 in eval and predict
+
+    def decode(self, image: Any) -> Any:
+        """Returns a sample's `image` as a PIL image, or deep pixels as floats [channels, height, width] from 0 to 1."""
+        return self.image_transform(False).decode(image)
 
 
 @dataclass(frozen=True)
@@ -51,7 +57,7 @@ class Task(TaskObject):
     The trainer owns accumulation, the grid's scaling, damaged samples and the division by the global weight.
     """
 
-    labels: LabelKind = "class"  # what to read from the data
+    labels: str | Sequence[str] = "class"  # the field or fields that the data must have: see data/fields.py
     best = "val_loss"  # the score that keeps the best checkpoint, unless `task.best` names another
     lower_is_better: Collection[str] = ("val_loss",)
     score_names: Collection[str] = ()  # if listed, a misspelt `task.best` is refused before the first step
@@ -61,20 +67,46 @@ class Task(TaskObject):
         """The model to train and save. The trainer puts it on the grid and loads its weights."""
         return setup.backbone()
 
+    def after_load(self, model: nn.Module) -> None:
+        """Runs once the weights are there: on a first start, on a resume, and in eval and predict."""
+
+    def transform(self, setup: Setup, training: bool) -> Callable[[Sample], Sample]:
+        """Returns the function that turns a sample of the data into the model's `image` and the other targets.
+
+        It runs in the loader, with the global generators seeded for the sample, and leaves its input alone.
+        """
+        image_transform = setup.image_transform(training)
+        keys = [field.key for field in Fields.of(self.labels)]
+
+        def usual(sample: Sample) -> Sample:
+            sample = image_transform(sample)
+            if any(key not in sample for key in keys):  # as in predict
+                return sample
+            label = label_of({key: sample.pop(key) for key in keys})
+            return sample | checked_targets(self, label)
+
+        return usual
+
     def targets(self, label: Any) -> Targets:
-        """One sample's. It runs in the loader, with the global generators seeded for the sample."""
+        """Returns one sample's tensors, from its field, or from a dict of its several fields. Text is left out."""
         if label is None:
             return {}
-        if isinstance(label, dict):
-            return {name: torch.as_tensor(value) for name, value in label.items()}
-        return {"label": torch.as_tensor(label)}
+        values = label if isinstance(label, dict) else {"label": label}
+        return {name: torch.as_tensor(value) for name, value in values.items() if not isinstance(value, str)}
 
     def forward(self, model: nn.Module, batch: Batch) -> Any:
         return model(batch.inputs)
 
-    def loss(self, outputs: Any, batch: Batch) -> Tensor:
-        """[samples]: each one's sum. The step's loss is their total over that of the weights."""
+    def loss(self, outputs: Any, batch: Batch) -> Tensor | dict[str, Tensor]:
+        """Returns each sample's loss as [samples], or named terms of that shape, which are added up and logged.
+
+        The step's loss is the total over the global batch, divided by that of the weights. A loss that calls
+        `grid.gather`, `grid.sum` or `grid.mean` gets the whole batch, also under accumulation.
+        """
         raise NotImplementedError
+
+    def after_step(self, model: nn.Module, step: int) -> None:
+        """Runs without gradients after each update. `step` counts from 1 to `Setup.steps`."""
 
     def weight(self, batch: Batch) -> Tensor | None:
         """[samples]: what each counts for, such as its labelled pixels. None counts samples, with no communication."""
@@ -105,6 +137,20 @@ class Task(TaskObject):
     def state(self) -> dict[str, Any]:
         """JSON that is saved with the weights, and comes back as `Setup.saved`."""
         return {}
+
+
+def label_of(values: dict[str, Any]) -> Any:
+    """Returns what `Task.targets` gets for these fields' values: None, the only one, or all by their keys."""
+    if len(values) > 1:
+        return values
+    return next(iter(values.values()), None)
+
+
+def checked_targets(task: Task, label: Any) -> Targets:
+    targets = task.targets(label)
+    if not isinstance(targets, dict) or not all(isinstance(target, Tensor) for target in targets.values()):
+        raise InputError(f"{type(task).__name__}.targets should return a dict of tensors")
+    return targets
 
 
 def precise(outputs: Tensor) -> Tensor:
