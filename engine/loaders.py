@@ -1,114 +1,176 @@
-"""Samples as a task's batches."""
+"""Building a task's data loaders: its `transform` on the host, and the rest of the augmentation on the device."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..models import InputError
-from ..models.parallel import host_generators_restored
+from ..models.parallel import host_generators_restored, reseed_host
 from .build import TaskModel
 from .config import AugmentConfig
 from .data import (
     Batch,
+    DamagedSample,
+    DeviceTransform,
+    Fields,
     Loader,
     Order,
-    Read,
-    Reading,
+    Sample,
     Samples,
     Targets,
     Windows,
-    blank_label,
     gives_finished_inputs,
-    item_and_label,
+    source_for,
 )
+from .tasks import has_own_transform, targets_for
+
+_MOST_TRIES_FOR_A_BLANK = 256
 
 
 @dataclass(frozen=True)
-class Feed:
-    """Batches for evaluation. For masks their samples are `windows`, of which a picture may have several."""
+class EvalLoader:
+    """The batches of one evaluation. For a dense task their samples are `windows`, several to an image."""
 
     batches: Loader
     samples: int
     windows: Windows | None = None
 
     def first_index(self, batch: Batch) -> int:
-        """Of this row's share, among all that the batches give."""
+        """Returns the index of the batch's first sample among all that the loader gives."""
         return (batch.step - 1) * self.batches.order.batch_size + batch.first_sample
 
     def count(self, indices: np.ndarray) -> int:
-        """How many of the data's samples these are."""
-        return len(indices if self.windows is None else np.unique(self.windows.pictures_of(indices)))
+        """Returns how many of the data's samples these indices stand for."""
+        if self.windows is None:
+            return len(indices)
+        return len(np.unique(self.windows.images_of(indices)))
 
 
-class Feeder:
-    def __init__(self, task_model: TaskModel) -> None:
-        self._task_model, self._task, self._config = task_model, task_model.task, task_model.builder.config
-
-    def for_training(self, samples: Samples, order: Order) -> Loader:
-        augment = self._config.augment
-        if (augment.mixup or augment.cutmix) and not self._task.mixes:
-            raise InputError(
-                "augment.mixup and augment.cutmix are for classification, multilabel and Tasks that set `mixes`. "
-                "Set both to 0."
-            )
-        reading = self._reading(samples, augment)
-        return self._batches(reading, reading.for_training(samples, self._task.labels), samples, order, True)
-
-    def for_evaluation(self, samples: Samples, labelled: bool = True) -> Feed:
-        """In the data's order, and no more at once than a pass of training has."""
-        task_model, train, data = self._task_model, self._config.train, self._config.data
-        reading, windows = self._reading(samples, None), None
-        if self._task.labels == "mask":
-            classes = len(task_model.names) if labelled else None
-            windows = Windows(samples, classes, reading.mask_transform(), data.window_overlap, task_model.grid.world)
-            read: Read = windows.read
-        else:
-            read = reading.whole(samples, self._task.labels if labelled else "none")
-        order = Order(len(samples if windows is None else windows), -(-train.batch_size // train.accumulation))
-        return Feed(self._batches(reading, read, samples, order, labelled), len(samples), windows)
-
-    def _reading(self, samples: Samples, augment: AugmentConfig | None) -> Reading:
-        task_model, data = self._task_model, self._config.data
-        is_finished = data.source == "custom" and gives_finished_inputs(samples)
-        return Reading(
-            task_model.architecture,
-            task_model.preprocessing,
-            data,
-            task_model.names,
-            task_model.resizes_masks,
-            augment,
-            is_finished,
+def build_train_loader(task_model: TaskModel, samples: Samples, order: Order) -> Loader:
+    augment = task_model.config.augment
+    if (augment.mixup or augment.cutmix) and not task_model.task.mixes:
+        raise InputError(
+            "augment.mixup and augment.cutmix are for classification, multilabel and Tasks that set `mixes`. "
+            "Set both to 0."
         )
+    fields = task_model.fields
 
-    def _batches(self, reading: Reading, read: Read, samples: Samples, order: Order, labelled: bool) -> Loader:
-        def with_targets(index: int) -> tuple[Tensor, Targets]:
-            inputs, label = read(index)
-            return inputs, self._targets(label, labelled)
+    def read(index: int) -> Sample:
+        return fields.checked(samples[index], task_model.names, index)
 
-        grid, config, trains = self._task_model.grid, self._config, reading.augment is not None
-        seed = config.seed if trains else 0
-        blank = torch.zeros(reading.spec.sample_shape, dtype=torch.uint8 if reading.as_bytes else torch.float32)
-        blanks, finishing = (blank, self._blank_targets(samples, labelled)), reading.finishing(grid.device, seed)
-        return Loader(with_targets, blanks, order, grid, config.data, finishing, trains, seed)
+    return _build_loader(task_model, samples, read, fields, order, training=True)
 
-    def _targets(self, label: Any, labelled: bool) -> Targets:
-        if not labelled and self._task.labels != "none":
-            return {}
-        targets = self._task.targets(label)
-        if not isinstance(targets, dict) or not all(isinstance(target, Tensor) for target in targets.values()):
-            raise InputError(f"{type(self._task).__name__}.targets should return a dict of tensors")
-        return targets
 
-    def _blank_targets(self, samples: Samples, labelled: bool) -> Targets:
-        """They also show a rank that has no sample what the others' targets look like."""
-        task_model, kind = self._task_model, self._task.labels
-        if not len(samples):
-            return {}
-        label = blank_label(kind, task_model.names, task_model.architecture.image_shape)
-        with host_generators_restored():
-            if kind == "any" and labelled:
-                label = item_and_label(samples, 0, kind)[1]
-            return self._targets(label, labelled)
+def build_eval_loader(
+    task_model: TaskModel, samples: Samples, labelled: bool = True, whole_batches: bool = True
+) -> EvalLoader:
+    """Returns a loader of the samples in order, in batches of the training's size or of one micro-batch of it."""
+    config = task_model.config
+    fields = task_model.fields if labelled else Fields()
+
+    def check(sample: Sample, index: int) -> Sample:
+        return fields.checked(sample, task_model.names, index)
+
+    windows = None
+    transform = task_model.setup.image_transform(False)
+    if transform.fit != "crop":
+        windows = Windows(samples, check, transform, config.data.window_overlap, task_model.grid.world)
+
+    def read(index: int) -> Sample:
+        return check(samples[index], index) if windows is None else windows[index]
+
+    batch_size = config.train.batch_size if whole_batches else micro_batch_size(task_model)
+    order = Order(len(samples if windows is None else windows), batch_size)
+    return EvalLoader(_build_loader(task_model, samples, read, fields, order, training=False), len(samples), windows)
+
+
+def micro_batch_size(task_model: TaskModel) -> int:
+    """Returns how many samples all rows together may run at once."""
+    train = task_model.config.train
+    return math.ceil(train.batch_size / train.accumulation)
+
+
+def _build_loader(
+    task_model: TaskModel,
+    samples: Samples,
+    read: Callable[[int], Sample],
+    fields: Fields,
+    order: Order,
+    training: bool,
+) -> Loader:
+    task = task_model.task
+    config = task_model.config
+    architecture = task_model.architecture
+    if source_for(config.data.source).is_video and not architecture.num_frames:
+        raise InputError(f"data.source {config.data.source} needs a video model: set model.num_frames")
+    # It is looked up on the class, since a Task may keep a torchvision transform in `self.transform`.
+    transform = type(task).transform(task, task_model.setup, training)
+    if not callable(transform):
+        raise InputError(f"{type(task).__name__}.transform should return a function from a sample to a sample")
+
+    def read_transformed(index: int) -> tuple[Tensor, Targets]:
+        return _inputs_and_targets(transform(read(index)), type(task).__name__)
+
+    are_tensors = gives_finished_inputs(samples)
+    augment = config.augment if training else AugmentConfig()
+    if are_tensors or has_own_transform(task):  # a tensor is used as it is, and each view of an own transform is erased
+        augment = augment.model_copy(update={"random_erasing": 0})
+    seed = config.seed if training else 0
+    grid = task_model.grid
+    device_transform = DeviceTransform(task_model.preprocessing, architecture.image_shape, grid.device, augment, seed)
+    with host_generators_restored():
+        blank = _blank_sample(task_model, read_transformed, fields, order.size, training, are_tensors)
+    return Loader(read_transformed, blank, order, grid, config.data, device_transform, training, seed)
+
+
+def _inputs_and_targets(sample: Sample, task_name: str) -> tuple[Tensor, Targets]:
+    """Returns a transformed sample's `image`, and its other fields as tensors."""
+    if not isinstance(sample, dict) or not isinstance(sample.get("image"), Tensor):
+        raise InputError(f"the function of {task_name}.transform should return a dict whose `image` is a tensor")
+    tensors = {}
+    for name, value in sample.items():
+        if not isinstance(value, Tensor | np.ndarray | np.generic | int | float):
+            raise InputError(
+                f"the function of {task_name}.transform gives '{name}' as a {type(value).__name__}. A batch holds "
+                "tensors: convert it, or leave it out."
+            )
+        tensors[name] = torch.as_tensor(value)
+    return tensors.pop("image"), tensors
+
+
+def _blank_sample(
+    task_model: TaskModel,
+    read: Callable[[int], tuple[Tensor, Targets]],
+    fields: Fields,
+    count: int,
+    training: bool,
+    are_tensors: bool,
+) -> tuple[Tensor, Targets]:
+    """Returns the stand-in for a damaged sample. It also shows a rank without samples what the others' look like."""
+    task = task_model.task
+    architecture = task_model.architecture
+    as_bytes = task_model.setup.image_transform(training).as_bytes and not are_tensors
+    image = torch.zeros(architecture.sample_shape, dtype=torch.uint8 if as_bytes else torch.float32)
+    if not count:
+        return image, {}
+    values = {field.key: field.blank(task_model.names, architecture.image_shape) for field in fields}
+    if not has_own_transform(task) and all(value is not None for value in values.values()):
+        is_unlabelled = len(fields) < len(task_model.fields)
+        return image, {} if is_unlabelled else targets_for(task, values)
+
+    # Only a real sample shows what the Task makes of it.
+    for index in range(min(count, _MOST_TRIES_FOR_A_BLANK)):
+        reseed_host("blank", index)
+        try:
+            inputs, targets = read(index)
+        except DamagedSample as damage:
+            if not task_model.config.data.skip_damaged:
+                raise damage.refusal() from None
+            problem = damage
+        else:
+            return torch.zeros_like(inputs), targets
+    raise InputError(f"none of the first {index + 1} samples can be read: {problem}")

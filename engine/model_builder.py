@@ -1,4 +1,4 @@
-"""The config's ViT before it is built: its arguments, its weights and its grid."""
+"""The config's ViT before it is built: its arguments, its weights and its preprocessing."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -27,13 +27,14 @@ from ..models.weights import (
     require_settled,
 )
 from .config import Config
-from .data import CLASS_COUNTS
+from .data import Fields, Fit, source_for
 from .monitoring import log
+from .tasks import Task, task_name
 
 
 @dataclass(frozen=True)
 class ModelBuilder:
-    """A model's name and arguments, with the weights that it starts from."""
+    """Creates the config's ViT: it holds its name and arguments, and the weights that it starts from."""
 
     config: Config
     name: str | None
@@ -45,11 +46,12 @@ class ModelBuilder:
 
     @classmethod
     def for_training(cls, config: Config, classes: int | None = None, world: World | None = None) -> "ModelBuilder":
-        """Without `classes`, the data is not opened: their number comes from the config, if it tells."""
+        """Returns the builder for a new run. Without a number of `classes`, that comes from the config, if it tells."""
         model = config.model
         weights = open_config_weights(config, world)
         arguments = model.overrides
-        if count := classes or len(config.data.classes) or CLASS_COUNTS.get(config.data.source):
+        count = classes or len(config.data.classes) or source_for(config.data.source).class_count
+        if count:
             arguments = {"num_classes": count} | arguments
         if classes and arguments["num_classes"] < classes:
             raise InputError(
@@ -68,7 +70,7 @@ class ModelBuilder:
 
     @classmethod
     def resuming(cls, config: Config, manifest: Manifest, world: World | None = None) -> "ModelBuilder":
-        """The model that a run recorded. Its first weights are opened only if they hold its frozen body."""
+        """Returns the builder for the model that a run recorded. Its first weights are opened only as its base."""
         record = manifest.description
         roles = (Role.VARIANT, Role.SIZE, Role.INPUT)
         recorded = {name: getattr(record.architecture, name) for role in roles for name in options(role)}
@@ -80,14 +82,15 @@ class ModelBuilder:
 
     @classmethod
     def for_inference(cls, config: Config, world: World | None = None) -> "ModelBuilder":
-        """The model that the weights were made for."""
+        """Returns the builder for the model that the config's weights were made for."""
         weights = open_config_weights(config, world)
         if weights is None:
             raise InputError("name the weights: a file, a folder, a run, a Hugging Face id or a timm name")
-        trained, asked = weights.facts.get("lora"), config.model.overrides.get("lora")
+        trained = weights.facts.get("lora")
+        asked = config.model.overrides.get("lora")
         if trained and asked and Lora.of(asked) != trained:
             log.info(f"model.lora is not used: {weights.origin} keeps the adapters that it was trained with.")
-        heads = {} if "num_heads" in weights.facts or not config.model.name else {"num_heads": _heads(config)}
+        heads = {} if "num_heads" in weights.facts or not config.model.name else {"num_heads": _configured_heads(config)}
         builder = cls(
             config, None, arguments_for(weights, heads | config.model.overrides, config.model.strict), weights
         )
@@ -95,6 +98,7 @@ class ModelBuilder:
         return builder.with_text_head(bool(config.model.templates) or _is_clip(weights) or is_zero_shot)
 
     def with_text_head(self, wanted: bool) -> "ModelBuilder":
+        """Returns a builder whose head is made from the classes' names by the weights' text tower, if `wanted`."""
         if not wanted:
             return self
         cosine = {} if self.arguments.get("projection_dim") else {"cosine_head": True}
@@ -114,10 +118,18 @@ class ModelBuilder:
             return True
         return set(map(str.casefold, self.weights.class_names or [])) != set(map(str.casefold, names))
 
-    def saved_task(self, name: str) -> dict[str, Any]:
-        """Returns what the resumed run, or else the weights, record of their task, if it is the one of this name."""
+    def saved_task(self, task: Task) -> dict[str, Any]:
+        """Returns what the resumed run, or else the weights, record of their task, if it is this one."""
         saved = self.record or self.weights
-        return saved.task if saved is not None and saved.task is not None and saved.task["name"] == name else {}
+        if saved is None or saved.task is None or saved.task["name"] != task_name(task):
+            return {}
+        return saved.task
+
+    def fit(self, task: Task) -> Fit:
+        """Returns how images reach the model's size. A task with a value for each pixel must see all of them."""
+        if not Fields.of(task.labels).main.is_dense:
+            return "crop"
+        return self.config.data.fit or self.saved_task(task).get("fit") or "windows"
 
     def with_values(self, values: Mapping[str, Any]) -> "ModelBuilder":
         """Returns the builder with these values for the dotted keys that its config leaves unset."""
@@ -126,7 +138,7 @@ class ModelBuilder:
         return replace(self, config=config, arguments=self.arguments | gained)
 
     def of_a_vit(self) -> "ModelBuilder":
-        """Itself, unless the config leaves the whole model to a Task."""
+        """Returns itself, and raises if the config names no ViT, but leaves the whole model to a Task."""
         if not self.has_vit:
             raise InputError("this needs a ViT: set model.name (see `vit2d models`) or model.weights")
         return self
@@ -135,7 +147,8 @@ class ModelBuilder:
         return replace(self, arguments=self.arguments | {"num_classes": count})
 
     def options(self) -> Options:
-        train, parallel = self.config.train, self.config.parallel
+        train = self.config.train
+        parallel = self.config.parallel
         return Options(
             seed=self.config.seed,
             dtype=self.arguments.get("dtype", torch.float32),
@@ -156,27 +169,35 @@ class ModelBuilder:
         return create_model(self.name, grid=grid, **arguments)
 
     def outline(self) -> VisionTransformer2D:
+        """Returns the ViT on the meta device."""
         return self.create(Grid(device="meta"))
 
-    def preprocessing(self, of_data: Preprocessing | None, channels: int) -> Preprocessing:
-        """It follows the config, then what was measured, then the resumed run or the weights, then the data set."""
+    def preprocessing(self, data_default: Preprocessing | None, channels: int, fit: Fit = "crop") -> Preprocessing:
+        """Returns what the config sets; else what was measured; else that of the run, the weights or the data set."""
         data = self.config.data
-        of_weights = None if self.weights is None else self.weights.preprocessing or self.weights.usual_resizing
+        saved = None
         if self.record is not None:
-            of_weights = self.record.preprocessing
-        elif self.weights is not None and "mean" not in self.measured and not (data.mean and data.std):
-            require_preprocessing(self.weights)
-        usual = replace(of_weights or of_data or Preprocessing(), **self.measured)
+            saved = self.record.preprocessing
+        elif self.weights is not None:
+            saved = self.weights.preprocessing or self.weights.usual_resizing
+            if "mean" not in self.measured and not (data.mean and data.std):
+                require_preprocessing(self.weights)
+        default = replace(saved or data_default or Preprocessing(), **self.measured)
+
         given = {name: getattr(data, name) for name in ("mean", "std", "crop_pct", "interpolation", "value_range")}
-        if (span := data.value_range or usual.value_range) and not all(0 <= mean <= 1 for mean in data.mean):
-            low, high = span  # both are in the files' own units
+        value_range = data.value_range or default.value_range
+        if value_range and not all(0 <= mean <= 1 for mean in data.mean):
+            low, high = value_range  # the mean and the deviation are in the files' own units
             given["mean"] = [(mean - low) / (high - low) for mean in data.mean]
             given["std"] = [std / (high - low) for std in data.std]
-        return replace(usual, **{name: value for name, value in given.items() if value}).for_channels(channels)
+        chosen = replace(default, **{name: value for name, value in given.items() if value}).for_channels(channels)
+        if fit == "crop":
+            return chosen
+        return replace(chosen, crop_pct=1.0, squash=fit == "resize", border=False, style="timm")
 
 
 def join_world(config: Config) -> World:
-    """Also refuses a grid that does not fit the job, before any data is read."""
+    """Joins the job's processes. A grid that does not fit them is refused here, before any data is read."""
     parallel = config.parallel
     if parallel.shape is not None:
         replica_count(*parallel.shape, process_count())
@@ -190,17 +211,17 @@ def join_world(config: Config) -> World:
 
 
 def open_config_weights(config: Config, world: World | None = None) -> Weights | None:
-    """In a `world`, rank 0 alone looks for them, so that all ranks open the same and one calls the hub."""
+    """Opens model.weights. In a `world`, rank 0 alone looks for them, so that all open the same and one asks the hub."""
     model = config.model
     if model.weights is None:
         return None
     try:
-        source = _found(model.weights, world)
+        source = _find_on_first_rank(model.weights, world)
     except InputError as error:
         if model.base is None:
             raise
         raise InputError(f"{error}. If it has moved, change model.weights: model.base is for a run's base.") from None
-    return open_weights(source, ema=model.ema, num_heads=_heads(config), prefix=model.prefix, base=model.base)
+    return open_weights(source, ema=model.ema, num_heads=_configured_heads(config), prefix=model.prefix, base=model.base)
 
 
 def _open_base(config: Config, manifest: Manifest, world: World | None) -> Weights:
@@ -230,16 +251,16 @@ def recorded_in_config_weights(config: Config) -> Weights:
     """Joins the ranks, and opens the weights without their base."""
     assert config.model.weights is not None
     world = World(config.parallel.device, config.parallel.timeout)
-    return recorded_with(_found(config.model.weights, world), config.model.prefix)
+    return recorded_with(_find_on_first_rank(config.model.weights, world), config.model.prefix)
 
 
-def _found(weights: str, world: World | None) -> WeightsSource:
+def _find_on_first_rank(weights: str, world: World | None) -> WeightsSource:
     look = partial(find, weights)
     return look() if world is None else world.on_first_rank_without_limit(look)
 
 
 def _variant_of(weights: Weights, strict: bool) -> dict[str, Any]:
-    """The fields in which a named model follows its weights. Unless `strict`, bare keys may simply be missing."""
+    """Returns the fields in which a named model follows its weights. Unless `strict`, keys may simply be missing."""
     known = weights.assumed | weights.facts
     variant = {name: known[name] for name in options(Role.VARIANT) if name in known}
     if not strict and "global_pool" in weights.assumed:
@@ -255,7 +276,7 @@ def _is_clip(weights: Weights | None) -> bool:
     return bool(weights.facts.get("projection_dim")) and not weights.facts["num_classes"]
 
 
-def _heads(config: Config) -> int | None:
+def _configured_heads(config: Config) -> int | None:
     model = config.model
     if model.num_heads or model.name is None:
         return model.num_heads

@@ -11,50 +11,71 @@ from ..models import Grid
 from ..models.parallel import World, divisors, named_by, slots, squarest
 from ..models.preprocessing import Preprocessing
 from .config import Config
-from .data import MaskCoding
+from .data import ImageTransform, MaskCoding
 from .model_builder import ModelBuilder
 from .planning import Hardware, Layout, plan, recommend
-from .tasks import Setup, Task
+from .tasks import Setup, Task, task_name
 
-_USUAL_MASK_CLASSES = 20
+_USUAL_CLASSES = 20  # for planning a dense head without the data
 _ABOUT_AS_WELL = 1.25
 
 
-def place(
+def choose_grid(
     builder: ModelBuilder, world: World, task: Task, names: list[str], trains: bool = True
 ) -> tuple[ModelBuilder, Grid]:
-    """Also returns the builder with what was chosen in its config."""
-    config, per_node = builder.config, world.ranks_per_node()
-    parallel, has_vit = config.parallel, builder.has_vit
+    """Returns the builder, with what the planner chose in its config, and the grid."""
+    config = builder.config
+    parallel = config.parallel
+    ranks_per_node = world.ranks_per_node()
     if parallel.grid == "auto":
-        hardware = Hardware.of(parallel, world.device, per_node)
-
-        def choose() -> Layout:
-            model = planned_model(builder, task, names)
-            return recommend(
-                plan(model if trains else model.requires_grad_(False), config, world.size, hardware), config
-            ).layout
-
-        layout = world.on_first_rank(choose)
-        rows, cols, split = layout.rows, layout.cols, layout.token_split
+        hardware = Hardware.of(parallel, world.device, ranks_per_node)
+        layout = world.on_first_rank(partial(_best_layout, builder, task, names, trains, world.size, hardware))
+        rows = layout.rows
+        cols = layout.cols
+        token_split = layout.token_split
         train = config.train.model_copy(update={"accumulation": layout.accumulation, "recompute": layout.recompute})
-        config = config.model_copy(
-            update={"train": train, "parallel": parallel.model_copy(update={"memory": layout.mode})}
-        )
+        chosen = parallel.model_copy(update={"memory": layout.mode})
+        config = config.model_copy(update={"train": train, "parallel": chosen})
     else:
-        split = 1 if parallel.token_split == "auto" else parallel.token_split
-        heads = builder.outline().architecture.num_heads if has_vit and parallel.shape is None else None
-        rows, cols = parallel.shape or squarest(world.size, heads, per_node, split)
-        if parallel.token_split == "auto" and has_vit:
-            split = _split_for_idle_rows(config, rows, world.size // cols)
+        token_split = 1 if parallel.token_split == "auto" else parallel.token_split
+        heads = builder.outline().architecture.num_heads if builder.has_vit and parallel.shape is None else None
+        rows, cols = parallel.shape or squarest(world.size, heads, ranks_per_node, token_split)
+        if parallel.token_split == "auto" and builder.has_vit:
+            token_split = _split_for_idle_rows(config, rows, world.size // cols)
     grid = Grid(
-        rows, cols, device=world.device.type, timeout=parallel.timeout, transport=parallel.transport, token_split=split
+        rows,
+        cols,
+        device=world.device.type,
+        timeout=parallel.timeout,
+        transport=parallel.transport,
+        token_split=token_split,
     )
     return replace(builder, config=config), grid
 
 
+def planned_model(builder: ModelBuilder, task: Task, names: list[str]) -> nn.Module:
+    """Returns the model on the meta device, frozen as the run would be. Of a user's own Task it is one ViT alone."""
+    config = builder.of_a_vit().config
+    if config.task.own is None and type(task).plans_whole_model:
+        model = type(task)().build(_planning_setup(builder, task, names))
+    else:
+        model = builder.outline()
+    for slot in named_by(slots(model), config.train.freeze, "backbone."):
+        slot.parameter.requires_grad_(False)
+    return model
+
+
+def _best_layout(
+    builder: ModelBuilder, task: Task, names: list[str], trains: bool, devices: int, hardware: Hardware
+) -> Layout:
+    model = planned_model(builder, task, names)
+    if not trains:
+        model.requires_grad_(False)
+    return recommend(plan(model, builder.config, devices, hardware), builder.config).layout
+
+
 def _split_for_idle_rows(config: Config, rows: int, rows_in_all: int) -> int:
-    """Only if a pass has fewer samples than there are rows: the least that spreads them about as well as any."""
+    """Returns the least token split that spreads a micro-batch about as well as any, if it has too few samples."""
     samples = math.ceil(config.train.batch_size / config.train.accumulation)
     if samples >= rows_in_all:
         return 1
@@ -62,24 +83,28 @@ def _split_for_idle_rows(config: Config, rows: int, rows_in_all: int) -> int:
     return next(split for split, load in loads.items() if load <= _ABOUT_AS_WELL * min(loads.values()))
 
 
-def planned_model(builder: ModelBuilder, task: Task, names: list[str]) -> nn.Module:
-    """An outline that can tell its costs, frozen as the run would be. Of a user's own Task it is the ViT alone."""
-    config, grid = builder.of_a_vit().config, Grid(device="meta")
+def _planning_setup(builder: ModelBuilder, task: Task, names: list[str]) -> Setup:
+    """Returns a Setup on the meta device, which needs no data."""
+    config = builder.config
+    grid = Grid(device="meta")
+    names = names or config.data.classes or [str(index) for index in range(config.model.num_classes or _USUAL_CLASSES)]
+    recorded = builder.weights.task if builder.weights else None
 
-    def as_it_is(model: Any) -> Any:
+    def unsharded(model: Any) -> Any:
         return model
 
-    if config.task.own is None and task.labels in ("mask", "none"):
-        count = config.model.num_classes or _USUAL_MASK_CLASSES
-        names = names or config.data.classes or list(map(str, range(count)))
-        unweighted = config.model_copy(update={"task": config.task.model_copy(update={"class_weights": None})})
-        backbone, masks = partial(builder.create, grid), MaskCoding.of_indices(len(names))
-        recorded = builder.weights.task if builder.weights else None
-        saved = recorded["state"] if recorded and recorded["name"] == config.task.name else {}
-        setup = Setup(grid, unweighted, names, backbone, as_it_is, saved, None, Preprocessing(), masks)
-        model = type(task)().build(setup)
-    else:
-        model = builder.outline()
-    for slot in named_by(slots(model), config.train.freeze, "backbone."):
-        slot.parameter.requires_grad_(False)
-    return model
+    def image_transform(training: bool) -> ImageTransform:
+        return ImageTransform(builder.outline().architecture, Preprocessing(), config.data)
+
+    return Setup(
+        grid=grid,
+        config=config,
+        names=names,
+        backbone=partial(builder.create, grid),
+        shard=unsharded,
+        saved=recorded["state"] if recorded and recorded["name"] == task_name(task) else {},
+        training_labels=None,
+        preprocessing=Preprocessing(),
+        image_transform=image_transform,
+        masks=MaskCoding.of_indices(len(names)),
+    )

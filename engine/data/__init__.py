@@ -1,66 +1,20 @@
-"""Samples in: sources, their order, decoding and augmentation, and batches for the grid."""
+"""From files to batches: sources, splits, order, decoding, transforms and the loader."""
 
-from .builtin import CLASS_COUNTS
-from .class_checks import are_grouped, refuse_unlikely_classes
-from .cores import cores_of_the_job
+from .batch import Batch
+from .class_checks import are_grouped
 from .decode.files import DamagedSample
 from .decode.masks import IGNORED, MaskCoding
 from .device_transform import DeviceTransform, Targets
-from .fields import LABEL_KINDS, LabelKind, blank_label, checked_label, item_and_label, read_labels
-from .loader import Batch, Loader
-from .open import open_data
+from .fields import FIELDS, Field, Fields, Line, read_labels
+from .loader import Loader
+from .open import as_recorded, data_at, open_data, refuse_unread_root, unused_data_keys
 from .order import Order
+from .preview import TransformedSamples, unreadable_samples, write_sheet
 from .probes import are_other_samples, take_probes
-from .reading import Read, Reading
-from .sources import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Walk, files_under, suffixes_for
-from .splits import Files, Relabelled, Samples, Splits, at_most, known_labels
-from .survey import Survey, gives_finished_inputs, survey
-from .transforms import Transform, can_travel_as_bytes
-from .windows import MaskTransform, Window, Windows
-from .workers import Workers
+from .sources import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Walk, files_under, source_for, suffixes_for
+from .splits import Files, Relabelled, Sample, Samples, Splits, at_most, known_labels
+from .survey import gives_finished_inputs, survey
+from .transforms import Fit, ImageTransform, fits_in_bytes
+from .windows import Windows
 
-__all__ = [
-    "CLASS_COUNTS",
-    "IGNORED",
-    "IMAGE_SUFFIXES",
-    "LABEL_KINDS",
-    "VIDEO_SUFFIXES",
-    "Batch",
-    "DamagedSample",
-    "DeviceTransform",
-    "Files",
-    "LabelKind",
-    "Loader",
-    "MaskCoding",
-    "MaskTransform",
-    "Order",
-    "Read",
-    "Reading",
-    "Relabelled",
-    "Samples",
-    "Splits",
-    "Survey",
-    "Targets",
-    "Transform",
-    "Walk",
-    "Window",
-    "Windows",
-    "Workers",
-    "are_grouped",
-    "are_other_samples",
-    "at_most",
-    "blank_label",
-    "can_travel_as_bytes",
-    "checked_label",
-    "cores_of_the_job",
-    "files_under",
-    "gives_finished_inputs",
-    "item_and_label",
-    "known_labels",
-    "open_data",
-    "read_labels",
-    "refuse_unlikely_classes",
-    "suffixes_for",
-    "survey",
-    "take_probes",
-]
+__all__ = ['Batch', 'DamagedSample', 'DeviceTransform', 'FIELDS', 'Field', 'Fields', 'Files', 'Fit', 'IGNORED', 'IMAGE_SUFFIXES', 'ImageTransform', 'Line', 'Loader', 'MaskCoding', 'Order', 'Relabelled', 'Sample', 'Samples', 'Splits', 'Targets', 'TransformedSamples', 'VIDEO_SUFFIXES', 'Walk', 'Windows', 'are_grouped', 'are_other_samples', 'as_recorded', 'at_most', 'data_at', 'files_under', 'fits_in_bytes', 'gives_finished_inputs', 'known_labels', 'open_data', 'read_labels', 'refuse_unread_root', 'source_for', 'suffixes_for', 'survey', 'take_probes', 'unreadable_samples', 'unused_data_keys', 'write_sheet']

@@ -1,10 +1,7 @@
-"""What follows the crop, with timm's and torchvision's augmentations. All draw from the global generators."""
+"""Colour jitter and auto-augment policies, from torchvision and timm. They draw from the global generators."""
 
-import random
 from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import chain
-from typing import Any
 
 import torchvision.transforms.v2.functional as vision
 from PIL import Image
@@ -22,32 +19,8 @@ from .decode.decoder import Picture
 Step = Callable[[Picture], Picture]
 
 
-@dataclass(frozen=True)
-class Turn:
-    """Flips and quarter turns, for a picture and its mask alike."""
-
-    is_mirrored: bool
-    is_upside_down: bool
-    quarters: int
-
-    @classmethod
-    def draw(cls, augment: AugmentConfig, is_mirrored: bool) -> "Turn":
-        is_upside_down = random.random() < augment.vflip
-        return cls(is_mirrored, is_upside_down, random.randrange(4) if augment.quarter_turns else 0)
-
-    def __call__(self, picture: Any) -> Any:
-        if self.is_mirrored:
-            picture = vision.horizontal_flip(picture)
-        if self.is_upside_down:
-            picture = vision.vertical_flip(picture)
-        if not self.quarters:
-            return picture
-        is_image = isinstance(picture, Image.Image)
-        return picture.rotate(90 * self.quarters) if is_image else picture.rot90(self.quarters, (-2, -1))
-
-
 def colour_steps(model: Architecture, preprocessing: Preprocessing, augment: AugmentConfig) -> list[Step]:
-    """Also refuses the augmentations that cannot work on this model's input."""
+    """Returns the steps that follow the crop and the flips. Refuses augmentations that the model's input rules out."""
     if model.num_frames and (augment.auto_augment or augment.random_erasing or augment.color_jitter):
         raise InputError("augment.auto_augment, color_jitter and random_erasing work on images, not on clips")
     if model.in_chans not in (1, 3) and (augment.auto_augment or augment.color_jitter):
@@ -59,16 +32,16 @@ def colour_steps(model: Architecture, preprocessing: Preprocessing, augment: Aug
         raise InputError("augment.quarter_turns needs a square model.img_size")
     steps: list[Step] = []
     if augment.auto_augment:
-        steps += [_as_image, _policy(augment.auto_augment, model, preprocessing)]
+        steps += [_as_pil_image, _policy(augment.auto_augment, model, preprocessing)]
     if augment.color_jitter:
         steps.append(transforms.ColorJitter(*[augment.color_jitter] * 3))
     return steps
 
 
-def _as_image(picture: Picture) -> Image.Image:
-    if not isinstance(picture, Tensor):
-        return picture
-    return vision.to_pil_image((255 * picture).round().clamp(0, 255).byte())
+def _as_pil_image(image: Picture) -> Image.Image:
+    if not isinstance(image, Tensor):
+        return image
+    return vision.to_pil_image((255 * image).round().clamp(0, 255).byte())
 
 
 def _policy(name: str, model: Architecture, preprocessing: Preprocessing) -> Step:

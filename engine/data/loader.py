@@ -1,13 +1,13 @@
-"""Batches for one grid row. Each column decodes a part of the row's samples, and the row puts them together.
+"""The data loader of one grid row. Each column decodes a part of the row's samples, and they all-gather the rest.
 
-Rows that split the same samples' tokens each decode them, which is cheaper than sending images of that size.
+Under sequence parallelism several rows have the same samples. Each decodes them, which is cheaper than sending them.
 """
 
 import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, nullcontext
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import torch
@@ -17,6 +17,7 @@ from torch.utils.data import Dataset
 from ...models.errors import InputError
 from ...models.parallel import Grid, host_generators_restored, reseed_host
 from ..config import DataConfig
+from .batch import Batch
 from .cores import cores_of_this_rank
 from .decode.files import DamagedSample
 from .device_transform import DeviceTransform, Targets
@@ -26,36 +27,12 @@ from .storage_check import KnownGoodSamples
 from .workers import Workers, default_workers, samples_per_item
 
 _VALID = "is a valid sample"
-_SHARE_OF_THE_TIMEOUT = 0.7  # that workers get for a batch. After the whole, the waiting ranks could no longer save.
-
-
-@dataclass(frozen=True)
-class Batch:
-    """This row's samples of a step, on the device. There may be none."""
-
-    inputs: Tensor  # [samples, channels, height, width]
-    targets: Targets  # each [samples, ...]
-    valid: Tensor  # [samples]; False for a damaged file, which has blank inputs and targets
-    training: bool
-    step: int
-    first_sample: int  # its position in the global batch
-    global_size: int
-    damaged: list[str] = field(default_factory=list)  # what this rank found
-    waited: float = 0  # seconds for which the loader held up this step
-
-    def parts(self, count: int) -> Iterator["Batch"]:
-        start = 0
-        for inputs in self.inputs.tensor_split(count):
-            rows = slice(start, start + len(inputs))
-            targets = {name: target[rows] for name, target in self.targets.items()}
-            yield replace(
-                self, inputs=inputs, targets=targets, valid=self.valid[rows], first_sample=self.first_sample + start
-            )
-            start = rows.stop
+# Workers get this much of the collectives' timeout for a batch. After all of it, the waiting ranks could not save.
+_SHARE_OF_THE_TIMEOUT = 0.7
 
 
 @dataclass
-class _Piece:
+class _Chunk:
     """What a worker delivers: a column's samples of one step, or some of them if they are many bytes."""
 
     inputs: Tensor
@@ -64,28 +41,42 @@ class _Piece:
     drawn: dict[str, Tensor]
     damaged: list[str]
 
-    def pin_memory(self) -> "_Piece":
+    def pin_memory(self) -> "_Chunk":
         drawn = {name: tensor.pin_memory() for name, tensor in self.drawn.items()}
         return replace(self, inputs=self.inputs.pin_memory(), packed=self.packed.pin_memory(), drawn=drawn)
 
 
 @dataclass
-class Loader(Dataset[_Piece | InputError]):
-    """`read` gives the input and targets of a sample by its index. `blank` stands in for a damaged one."""
+class _Fetched:
+    """A step's chunks, or the error that came in their place, and the ranks' vote on whether any had one."""
+
+    chunks: list[_Chunk]
+    error: Exception | None
+    any_rank_failed: Callable[[], bool]
+
+
+@dataclass
+class Loader(Dataset[_Chunk | InputError]):
+    """Gives this row's batch for any step. It is also the Dataset of chunks that its workers read.
+
+    `read` gives the input and targets of a sample by its index. `blank` stands in for a damaged sample, and shows what
+    all samples must look like.
+    """
 
     read: Callable[[int], tuple[Tensor, Targets]]
     blank: tuple[Tensor, Targets]
     order: Order
     grid: Grid
     data: DataConfig
-    finishing: DeviceTransform
+    device_transform: DeviceTransform
     training: bool = False
     seed: int = 0
-    _kept: Workers | None = None
-    _witnesses: KnownGoodSamples | None = None
+    _persistent_workers: Workers | None = None
+    _known_good: KnownGoodSamples | None = None
 
     def __post_init__(self) -> None:
-        sample_bytes = self.blank[0].nbytes + sum(target.nbytes for target in self.blank[1].values())
+        blank_input, blank_targets = self.blank
+        sample_bytes = blank_input.nbytes + sum(target.nbytes for target in blank_targets.values())
         if self.data.workers is not None:
             self.workers = self.data.workers
         elif self.grid.transport.runs_ahead:
@@ -93,110 +84,131 @@ class Loader(Dataset[_Piece | InputError]):
         else:
             self.workers = 0
         most_samples = self.grid.column_axis.longest(self.grid.batch_axis.longest(self.order.batch_size))
-        self._pieces_per_step = math.ceil(most_samples / samples_per_item(self.workers, sample_bytes))
+        self._chunks_per_step = math.ceil(most_samples / samples_per_item(self.workers, sample_bytes))
 
     @contextmanager
-    def workers_kept(self, steps: int, hurried: Callable[[], bool] = lambda: False) -> Iterator[None]:
-        """For fetches of up to `steps`. They start when first needed, and get little time once the job is `hurried`."""
-        with closing(self._new_workers(steps, hurried)) as self._kept:
+    def workers_kept(self, steps: int, is_stopping: Callable[[], bool] = lambda: False) -> Iterator[None]:
+        """Keeps one set of workers for all calls of `between` within, each of up to `steps`.
+
+        They start when first needed, and get little time to answer once the job `is_stopping`.
+        """
+        with closing(self._new_workers(steps, is_stopping)) as self._persistent_workers:
             try:
                 yield
             finally:
-                self._kept = None
+                self._persistent_workers = None
 
     def enable_storage_check(self) -> None:
-        """From now on, `data.skip_damaged` does not cover data that has gone away."""
+        """From now on, `data.skip_damaged` covers a corrupt file, and not storage that has gone away."""
         if self.data.skip_damaged:
-            self._witnesses = KnownGoodSamples.among(self.read, self.order.size, required=self.training)
+            self._known_good = KnownGoodSamples.among(self.read, self.order.size, required=self.training)
 
     def between(self, first_step: int, last_step: int) -> Iterator[Batch]:
-        """If any rank cannot load a step, all raise before that step, and so are free to save.
+        """Yields the batches of these steps, both included.
 
-        They vote on each step a step ahead, so that none waits for the vote.
+        If any rank cannot load a step, all raise before that step, and so are free to save. They vote on each step one
+        step ahead, so that none waits for the vote.
         """
-        steps, world = range(first_step, last_step + 1), self.grid.world
+        steps = range(first_step, last_step + 1)
         if not steps:
             return
-        owned = nullcontext(self._kept) if self._kept else closing(self._new_workers(len(steps)))
-        items = range(first_step * self._pieces_per_step, (last_step + 1) * self._pieces_per_step)
+        kept = self._persistent_workers
+        owned = nullcontext(kept) if kept else closing(self._new_workers(len(steps)))
+        items = range(first_step * self._chunks_per_step, (last_step + 1) * self._chunks_per_step)
         with owned as workers, closing(workers.fetch(items)) as arriving:
-
-            def fetched() -> tuple[list[_Piece], Exception | None, Callable[[], bool]]:
-                pieces = []
-                failure = None
-                try:
-                    for piece in islice(arriving, self._pieces_per_step):
-                        if isinstance(piece, InputError):
-                            raise piece
-                        pieces.append(piece)
-                except Exception as error:
-                    failure = error
-                return pieces, failure, world.start_vote(failure is not None)
-
-            asked = time.perf_counter()
-            following = fetched()
+            asked_at = time.perf_counter()
+            following = self._fetch(arriving)
             for step in steps:
-                pieces, failure, any_failed = following
-                if any_failed():
-                    world.raise_together(failure)
+                fetched = following
+                if fetched.any_rank_failed():
+                    self.grid.world.raise_together(fetched.error)
                 if step < last_step:
-                    following = fetched()
-                yield self._on_device(step, pieces, time.perf_counter() - asked)
-                asked = time.perf_counter()
+                    following = self._fetch(arriving)
+                yield self._on_device(step, fetched.chunks, time.perf_counter() - asked_at)
+                asked_at = time.perf_counter()
 
     def one_epoch(self) -> Iterator[Batch]:
         return self.between(1, self.order.steps_per_epoch)
 
-    def __getitem__(self, item: int) -> _Piece | InputError:
-        """A complaint is returned. Raised in a loader's worker, it would reach the user wrapped in a traceback."""
+    def __getitem__(self, item: int) -> _Chunk | InputError:
+        """Returns a chunk, or the user's mistake. Raised in a worker, that would reach the user within a traceback."""
+        step, number = divmod(item, self._chunks_per_step)
         try:
             with host_generators_restored():
-                return self._piece(*divmod(item, self._pieces_per_step))
+                return self._read_chunk(step, number)
         except InputError as error:
             return InputError(str(error))
 
-    def _new_workers(self, steps: int, hurried: Callable[[], bool] = lambda: False) -> Workers:
+    def _new_workers(self, steps: int, is_stopping: Callable[[], bool] = lambda: False) -> Workers:
         patience = _SHARE_OF_THE_TIMEOUT * self.grid.world.timeout.total_seconds()
-        count = min(self.workers, steps * self._pieces_per_step)
-        return Workers(self, count, self.grid.device.type == "cuda", patience, hurried)
+        count = min(self.workers, steps * self._chunks_per_step)
+        return Workers(self, count, self.grid.device.type == "cuda", patience, is_stopping)
 
-    def _spans(self, step: int) -> tuple[range, range]:
-        """The row's positions in the global batch; and those that it decodes, with the partners at its edges."""
+    def _fetch(self, arriving: Iterator[_Chunk | InputError]) -> _Fetched:
+        chunks = []
+        failure = None
+        try:
+            for chunk in islice(arriving, self._chunks_per_step):
+                if isinstance(chunk, InputError):
+                    raise chunk
+                chunks.append(chunk)
+        except Exception as error:
+            failure = error
+        return _Fetched(chunks, failure, self.grid.world.start_vote(failure is not None))
+
+    def _positions(self, step: int) -> tuple[range, range]:
+        """Returns the row's positions in the global batch, and those that it decodes: also the partners in a mix."""
         size = self.order.batch_length(step)
         share = self.grid.batch_axis.span(size)
-        if not self.finishing.mixes or not share:
+        if not self.device_transform.mixes or not share:
             return share, share
         return share, range(share.start // 2 * 2, min(size, share.stop + share.stop % 2))
 
-    def _on_device(self, step: int, pieces: list[_Piece], waited: float) -> Batch:
-        share, decoded = self._spans(step)
-        inputs = self._gathered([piece.inputs for piece in pieces], len(decoded))
-        targets = unpack(self._gathered([piece.packed for piece in pieces], len(decoded)), pieces[0].fields)
+    def _on_device(self, step: int, chunks: list[_Chunk], waited: float) -> Batch:
+        share, decoded = self._positions(step)
+        inputs = self._all_gather([chunk.inputs for chunk in chunks], len(decoded))
+        packed = self._all_gather([chunk.packed for chunk in chunks], len(decoded))
+        targets = unpack(packed, chunks[0].fields)
         valid = targets.pop(_VALID)
-        drawn = {name: tensor.to(self.grid.device, non_blocking=True) for name, tensor in pieces[0].drawn.items()}
-        inputs, targets = self.finishing.finish(inputs, targets, valid, drawn, decoded.start)
+        drawn = {name: tensor.to(self.grid.device, non_blocking=True) for name, tensor in chunks[0].drawn.items()}
+        inputs, targets = self.device_transform(inputs, targets, valid, drawn, decoded.start)
+
         own = slice(share.start - decoded.start, share.stop - decoded.start)
-        targets = {name: target[own] for name, target in targets.items()}
         size = self.order.batch_length(step)
-        damaged = [damage for piece in pieces for damage in piece.damaged]
-        return Batch(inputs[own], targets, valid[own], self.training, step, share.start, size, damaged, waited)
+        rows = self.grid.batch_axis
+        return Batch(
+            inputs=inputs[own],
+            targets={name: target[own] for name, target in targets.items()},
+            valid=valid[own],
+            training=self.training,
+            step=step,
+            first_sample=share.start,
+            global_size=size,
+            damaged=[damage for chunk in chunks for damage in chunk.damaged],
+            waited=waited,
+            shares=_shares(size, rows.size),
+        )
 
-    def _gathered(self, pieces: list[Tensor], samples: int) -> Tensor:
-        """Copies this column's pieces to the device, and all-gathers the row's samples."""
-        copies = [piece.to(self.grid.device, non_blocking=True) for piece in pieces]
-        return self.grid.column_axis.all_gather(copies[0] if len(copies) == 1 else torch.cat(copies), samples, dim=0)
+    def _all_gather(self, chunks: list[Tensor], samples: int) -> Tensor:
+        """Copies this column's chunks to the device, and all-gathers the row's samples."""
+        copies = [chunk.to(self.grid.device, non_blocking=True) for chunk in chunks]
+        own = copies[0] if len(copies) == 1 else torch.cat(copies)
+        return self.grid.column_axis.all_gather(own, samples, dim=0)
 
-    def _piece(self, step: int, number: int) -> _Piece:
-        batch, (share, decoded) = self.order.batch(step), self._spans(step)
-        part = self.grid.column_axis.span(len(decoded))
-        length = math.ceil(len(part) / self._pieces_per_step)
-        positions = decoded[part.start : part.stop][number * length : (number + 1) * length]
-        blank_input = self.blank[0]
-        blank_targets = self.blank[1] | {
-            name: torch.zeros_like(t) for name, t in self.finishing.draw_for_sample().items()
-        }
-        inputs, each = blank_input.new_zeros(len(positions), *blank_input.shape), [blank_targets] * len(positions)
-        is_read, damaged = [False] * len(positions), []
+    def _read_chunk(self, step: int, number: int) -> _Chunk:
+        batch = self.order.batch(step)
+        share, decoded = self._positions(step)
+        column_part = self.grid.column_axis.span(len(decoded))
+        length = math.ceil(len(column_part) / self._chunks_per_step)
+        positions = decoded[column_part.start : column_part.stop][number * length : (number + 1) * length]
+
+        blank_input, blank_targets = self.blank
+        no_erasing = {name: torch.zeros_like(drawn) for name, drawn in self.device_transform.draw_for_sample().items()}
+        blank_targets = blank_targets | no_erasing
+        inputs = blank_input.new_zeros(len(positions), *blank_input.shape)
+        each_targets = [blank_targets] * len(positions)
+        valid = torch.zeros(len(positions), dtype=torch.bool)
+        damaged = []
         for row, position in enumerate(positions):
             try:
                 inputs[row], targets = self._sample_tried_twice(step, *batch[position])
@@ -206,35 +218,50 @@ class Loader(Dataset[_Piece | InputError]):
                 if position in share and self.grid.token_axis.index == 0:
                     damaged.append(str(error))
             else:
-                each[row], is_read[row] = targets | self.finishing.draw_for_sample(), True
-        targets = {name: _stacked([one[name] for one in each], blank) for name, blank in blank_targets.items()}
-        packed, fields = pack(targets | {_VALID: torch.tensor(is_read, dtype=torch.bool)})
-        drawn = self.finishing.draw_for_step(step, decoded) if number == 0 else {}
-        return _Piece(inputs, packed, fields, drawn, damaged)
+                each_targets[row] = targets | self.device_transform.draw_for_sample()
+                valid[row] = True
+
+        stacked = {name: _stack([one[name] for one in each_targets], blank) for name, blank in blank_targets.items()}
+        packed, fields = pack(stacked | {_VALID: valid})
+        drawn = self.device_transform.draw_for_step(step, decoded) if number == 0 else {}
+        return _Chunk(inputs, packed, fields, drawn, damaged)
 
     def _sample_tried_twice(self, step: int, index: int, repeat: int) -> tuple[Tensor, Targets]:
-        """A read error may pass."""
+        """Reads a sample, and once more if that fails, since a read error may pass."""
         try:
             return self._sample(step, index, repeat)
         except DamagedSample:
-            if self._witnesses is not None:
-                self._witnesses.require_present()
+            if self._known_good is not None:
+                self._known_good.require_present()
         return self._sample(step, index, repeat)
 
     def _sample(self, step: int, index: int, repeat: int) -> tuple[Tensor, Targets]:
         reseed_host(self.seed, "sample", self.order.epoch(step), index, repeat)
         inputs, targets = self.read(index)
-        if inputs.dtype != self.blank[0].dtype:
+        blank_input, blank_targets = self.blank
+        if inputs.dtype != blank_input.dtype:
             raise InputError(f"sample {index} of the Dataset is a float tensor and others are not. Make them alike.")
-        if _forms(targets) != _forms(self.blank[1]):
+        if inputs.shape != blank_input.shape:
+            raise InputError(
+                f"all samples' images must be alike, and sample {index} has the shape {list(inputs.shape)} "
+                f"where {list(blank_input.shape)} was expected"
+            )
+        if _forms(targets) != _forms(blank_targets):
             raise InputError(
                 f"all samples' targets must be alike, and sample {index} has {_forms(targets)} "
-                f"where {_forms(self.blank[1])} was expected"
+                f"where {_forms(blank_targets)} was expected"
             )
         return inputs, targets
 
 
-def _stacked(rows: list[Tensor], blank: Tensor) -> Tensor:
+def _shares(samples: int, rows: int) -> tuple[int, ...]:
+    """Returns each row's number of samples, as `Axis.span` cuts them, without a Python loop over many rows."""
+    longest = math.ceil(samples / rows)
+    full, rest = divmod(samples, longest)
+    return ((longest,) * full + (rest,) + (0,) * rows)[:rows]
+
+
+def _stack(rows: list[Tensor], blank: Tensor) -> Tensor:
     return torch.stack(rows) if rows else blank.new_zeros(0, *blank.shape)
 
 

@@ -1,9 +1,11 @@
-"""The data, and the way in which training would read it."""
+"""What `vit2d data` shows: a config's data as a run would read it."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
-from ..config import Config
-from ..data import Reading, gives_finished_inputs
+from ...models.preprocessing import Preprocessing
+from ..config import AugmentConfig, Config
+from ..data import ImageTransform, Samples, TransformedSamples, unreadable_samples, write_sheet
 from ..model_builder import join_world
 from ..tasks import task_for
 from .changes import changed_since
@@ -16,27 +18,46 @@ _MOST_NAMES = 1000
 
 @dataclass(frozen=True)
 class Preview:
+    """The training data, without a model. A Task's own `transform` needs the model, and so is not applied."""
+
     data: TrainingData
-    reading: Reading
+    preprocessing: Preprocessing
 
     @classmethod
     def of(cls, config: Config) -> "Preview":
-        """In this one process and on the CPU, whatever grid the config is for."""
+        """Opens the data in this one process and on the CPU, whatever grid the config is for."""
         alone = config.parallel.model_copy(update={"grid": None, "token_split": "auto", "device": "cpu"})
         config = config.model_copy(update={"parallel": alone})
         world = join_world(config)
         continued, resumed = run_to_continue(config, world)
         if resumed is None or changed_since(resumed.manifest, continued):  # then it is shown as a new run
-            continued, resumed = config, None
-        data = open_training_data(continued, world, task_for(config.task).labels, resumed)
-        config = data.builder.config
-        splits, spec = data.splits, data.builder.outline().architecture
-        preprocessing = data.builder.preprocessing(splits.preprocessing, spec.in_chans)
-        is_finished = config.data.source == "custom" and gives_finished_inputs(splits.train)
-        resizes = config.data.fit == "resize"
-        return cls(
-            data, Reading(spec, preprocessing, config.data, splits.classes, resizes, config.augment, is_finished)
-        )
+            continued = config
+            resumed = None
+        task = task_for(config.task)
+        data = open_training_data(continued, world, task, resumed)
+        channels = data.builder.outline().architecture.in_chans
+        return cls(data, data.builder.preprocessing(data.splits.preprocessing, channels, data.builder.fit(task)))
 
     def summary(self) -> str:
-        return as_text(data_lines(self.data, self.reading.preprocessing, _MOST_NAMES))
+        return as_text(data_lines(self.data, self.preprocessing, _MOST_NAMES))
+
+    def unreadable_samples(self) -> list[str]:
+        """Returns a line for each sample that cannot be read.
+
+        Samples are read as in evaluation, which decodes all of an image, where a training crop may not need to.
+        """
+        splits = self.data.splits
+        problems = unreadable_samples(self._transformed(splits.train, None), "checking training")
+        return problems + unreadable_samples(self._transformed(splits.val, None), "checking validation")
+
+    def write_sheet(self, file: Path) -> None:
+        """Draws training samples as the model gets them, but for mixup and CutMix."""
+        config = self.data.builder.config
+        write_sheet(self._transformed(self.data.splits.train, config.augment), config.seed, file)
+
+    def _transformed(self, samples: Samples, augment: AugmentConfig | None) -> TransformedSamples:
+        builder = self.data.builder
+        architecture = builder.outline().architecture
+        fit = builder.fit(self.data.task)
+        transform = ImageTransform(architecture, self.preprocessing, builder.config.data, augment, fit=fit, erases=True)
+        return TransformedSamples(samples, self.data.fields, self.data.splits.classes, transform)
