@@ -9,13 +9,17 @@ import torch.nn.functional as F
 from timm.loss import BinaryCrossEntropy
 from torch import Tensor, nn
 
+from ..config import Config
 from ..data import Batch
 from . import figures
 from .class_weights import class_weights, inverse_shares
+from .recipe import TaskRecipe
 from .task import Example, Rows, Setup, Task, precise
 
 # AUC needs every sample's probability of every class on rank 0, and sorts them class by class.
 _MOST_CLASSES_FOR_AUC = 256
+# The `unused_keys` of a task with another loss.
+CLASSIFICATION_KEYS = dict.fromkeys(("train.loss", "train.bce_threshold"), "it is for classification")
 
 
 class Classification(Task):
@@ -23,6 +27,17 @@ class Classification(Task):
     score_names = ("top1", "top5", "balanced_accuracy", "precision", "recall", "f1", "auc")
     mixes = True
     top = 3  # how many classes a prediction names
+    predicts_images = False
+
+    @classmethod
+    def default_recipe(cls, config: Config) -> TaskRecipe:
+        """Returns smoothing and a mild crop. There is no flip, which would change a label that names a side."""
+        values: dict[str, Any] = {}
+        if config.train.loss == "ce":
+            values["train.label_smoothing"] = 0.1
+        if not config.is_set("augment.crop"):
+            values |= {"augment.crop": "resized", "augment.scale": [0.7, 1.0]}
+        return TaskRecipe(values, uses_drop_path=True, shrinks_new_head=True)
 
     def build(self, setup: Setup) -> nn.Module:
         model = setup.backbone()

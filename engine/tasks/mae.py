@@ -9,9 +9,12 @@ from torch import Tensor, nn
 from ...models import InputError
 from ...models.decoders import DecoderSize, MaskedAutoencoder
 from ...models.tokens import select_tokens
+from ..config import Config
 from ..data import Batch, Targets
 from . import figures
+from .classification import CLASSIFICATION_KEYS
 from .dense import whole_patches
+from .recipe import Hyperparameters, TaskRecipe
 from .task import Example, Rows, Setup, Task, chosen, precise
 
 # As in facebook/vit-mae-base.
@@ -30,6 +33,19 @@ _HIDDEN_GREY = 128
 class MaskedAutoencoding(Task):
     labels = "none"
     score_names = ("loss",)
+    predicts_images = True
+    plans_whole_model = True
+    unused_keys = CLASSIFICATION_KEYS | {"train.label_smoothing": "mae has no labels to smooth"}
+
+    @classmethod
+    def default_recipe(cls, config: Config) -> TaskRecipe:
+        """Returns the MAE paper's optimizer and augmentation."""
+        values: dict[str, Any] = {"optimizer.betas": [0.9, 0.95]}
+        if not config.is_set("augment.crop"):
+            values |= {"augment.crop": "resized", "augment.scale": [0.2, 1.0]}
+        values["augment.hflip"] = 0.5
+        from_scratch = Hyperparameters("from scratch", "MAE", batch_size=4096, lr=2.4e-3, epochs=100)
+        return TaskRecipe(values, from_scratch)
 
     def build(self, setup: Setup) -> nn.Module:
         backbone = setup.backbone(num_classes=0)

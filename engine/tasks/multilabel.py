@@ -7,9 +7,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ..config import Config
 from ..data import Batch
 from . import figures
 from .class_weights import class_weights
+from .classification import CLASSIFICATION_KEYS
+from .recipe import TaskRecipe
 from .task import Example, Rows, Setup, Task, chosen, precise
 
 
@@ -18,6 +21,14 @@ class Multilabel(Task):
     best = "val_map"
     score_names = ("map", "auc", "precision", "recall", "f1")
     mixes = True
+    predicts_images = False
+    unused_keys = CLASSIFICATION_KEYS
+    keys_free_on_resume = ("task.threshold",)
+
+    @classmethod
+    def default_recipe(cls, config: Config) -> TaskRecipe:
+        """Returns a recipe without augmentation, since a crop can cut off a tagged thing."""
+        return TaskRecipe(uses_drop_path=True, shrinks_new_head=True)
 
     def build(self, setup: Setup) -> nn.Module:
         self._names, self._smoothing = setup.names, setup.config.train.label_smoothing

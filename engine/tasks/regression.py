@@ -10,8 +10,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...models import InputError
+from ..config import Config
 from ..data import Batch, Targets
 from . import figures
+from .classification import CLASSIFICATION_KEYS
+from .recipe import TaskRecipe
 from .task import Example, Rows, Setup, Task, chosen, precise
 
 _ERRORS: dict[str, Callable[..., Tensor]] = {"squared": F.mse_loss, "absolute": F.l1_loss, "huber": F.huber_loss}
@@ -22,6 +25,13 @@ class Regression(Task):
     best = "val_r2"
     lower_is_better = ("val_loss", "val_mae", "val_rmse")
     score_names = ("mae", "rmse", "r2")
+    predicts_images = False
+    unused_keys = CLASSIFICATION_KEYS | {"train.label_smoothing": "regression has no labels to smooth"}
+
+    @classmethod
+    def default_recipe(cls, config: Config) -> TaskRecipe:
+        """Returns a recipe without augmentation, since a crop can cut off a counted thing, and a flip swaps sides."""
+        return TaskRecipe(uses_drop_path=True, shrinks_new_head=True)
 
     def build(self, setup: Setup) -> nn.Module:
         self._names, self._error = setup.names, chosen(setup, "error", "squared")

@@ -9,10 +9,13 @@ from torch import Tensor, nn
 
 from ...models import InputError
 from ...models.decoders import Segmenter
+from ..config import Config
 from ..data import IGNORED, Batch, Targets
 from . import figures
 from .class_weights import class_weights, inverse_shares
+from .classification import CLASSIFICATION_KEYS
 from .dense import whole_patches
+from .recipe import TaskRecipe
 from .task import Example, Rows, Setup, Task, chosen
 
 _USUAL_LAYERS = 4
@@ -28,6 +31,14 @@ class Segmentation(Task):
     labels = "mask"
     best = "val_miou"
     score_names = ("miou", "dice", "pixel_accuracy")
+    predicts_images = True
+    plans_whole_model = True
+    unused_keys = CLASSIFICATION_KEYS
+
+    @classmethod
+    def default_recipe(cls, config: Config) -> TaskRecipe:
+        """Returns a recipe with a small batch, since each image gives thousands of labels."""
+        return TaskRecipe(largest_batch_size=16, uses_drop_path=True, shrinks_new_head=True)
 
     def build(self, setup: Setup) -> nn.Module:
         assert setup.masks is not None

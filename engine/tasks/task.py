@@ -1,8 +1,8 @@
 """What the engine asks of a task. docs/extending.md builds one."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, TypeVar
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from ...models import Grid, InputError, VisionTransformer2D
 from ...models.preprocessing import Preprocessing
 from ..config import Config, TaskObject
 from ..data import Batch, Fields, ImageTransform, MaskCoding, Sample, Targets
+from .recipe import TaskRecipe
 
 Rows = dict[str, np.ndarray]  # each has a row for every validation sample, in the data's order
 M = TypeVar("M", bound=nn.Module)
@@ -62,6 +63,17 @@ class Task(TaskObject):
     lower_is_better: Collection[str] = ("val_loss",)
     score_names: Collection[str] = ()  # if listed, a misspelt `task.best` is refused before the first step
     mixes = False  # whether `loss` understands mixup's `partner_*` and `own_weight` targets
+
+    # The engine reads these and `default_recipe` from the class, so an instance may use their names for other things.
+    predicts_images: ClassVar[bool | None] = None  # whether `predict` gives a `picture` or `mask`; None if unknown
+    plans_whole_model: ClassVar[bool] = False  # whether the planner calls `build` on the meta device, or takes the ViT
+    unused_keys: ClassVar[Mapping[str, str]] = {}  # dotted keys that a config may not set, each with the reason
+    keys_free_on_resume: ClassVar[Collection[str]] = ()  # dotted keys of its own that do not change what is trained
+
+    @classmethod
+    def default_recipe(cls, config: Config) -> TaskRecipe:
+        """Returns this task's part of the recipe. Keys that the config sets keep their values."""
+        return TaskRecipe()
 
     def build(self, setup: Setup) -> nn.Module:
         """The model to train and save. The trainer puts it on the grid and loads its weights."""

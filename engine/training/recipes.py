@@ -1,139 +1,115 @@
 """The values of the keys that a config leaves unset, for each kind of job. docs/recipes.md has their sources."""
 
 import math
-from dataclasses import dataclass
 from typing import Any
 
 from ...models.checkpoint import Recipe
 from ..config import Config
 from ..model_builder import ModelBuilder
+from ..tasks import Hyperparameters, Task, TaskRecipe
 
 _SMALLEST_BATCH = 16
-_LARGEST_BATCH = 256
-_SEGMENTATION_BATCH = 16  # each image gives thousands of labels
-_FEWEST_STEPS = 500  # the batch grows only while the run keeps this many
-_FEWEST_STEPS_AN_EPOCH = 16  # likewise, where the length is given in steps
+_MIN_STEPS = 500  # the batch grows only while the run keeps this many
+_MIN_STEPS_PER_EPOCH = 16  # the same limit, for a run whose length is given in steps
 _WARMUP_SHARE = 0.05
-_SHALLOWEST_WITH_DROP_PATH = 12
-_USUAL_WIDTH = 768  # a narrower body bears a higher rate
+_MIN_DEPTH_FOR_DROP_PATH = 12
+_REFERENCE_WIDTH = 768  # a narrower backbone bears a higher rate
+_NEW_HEAD_SCALE = 0.001
 
-
-@dataclass(frozen=True)
-class _Kind:
-    """Its rates are AdamW's at `batch`, and follow the batch's square root."""
-
-    name: str
-    source: str
-    batch: int
-    lr: float
-    epochs: int
-    head_lr: float | None = None
-    layer_decay: float | None = None
-    weight_decay: float = 0.05
-    drop_path_rate: float = 0.0
-
-
-_SCRATCH = _Kind("from scratch", "DeiT", batch=1024, lr=1e-3, epochs=100, drop_path_rate=0.1)
-_MAE = _Kind("from scratch", "MAE", batch=4096, lr=2.4e-3, epochs=100)
-_FINE_TUNING = _Kind(
-    "fine-tuning", "EoMT, DINOv2 and MAE", batch=16, lr=3.5e-5, epochs=20, head_lr=1e-3, layer_decay=0.9
+_FROM_SCRATCH = Hyperparameters("from scratch", "DeiT", batch_size=1024, lr=1e-3, epochs=100, drop_path_rate=0.1)
+_FINE_TUNING = Hyperparameters(
+    "fine-tuning", "EoMT, DINOv2 and MAE", batch_size=16, lr=3.5e-5, epochs=20, head_lr=1e-3, layer_decay=0.9
 )
-_LORA = _Kind("LoRA", "PEFT", batch=16, lr=9e-4, epochs=20, head_lr=1e-3)
-_FROZEN = _Kind("frozen body", "MAE", batch=16, lr=2e-3, epochs=20, weight_decay=0.0)
+_LORA = Hyperparameters("LoRA", "PEFT", batch_size=16, lr=9e-4, epochs=20, head_lr=1e-3)
+_FROZEN = Hyperparameters("frozen body", "MAE", batch_size=16, lr=2e-3, epochs=20, weight_decay=0.0)
 
 
 def choose_recipe(
-    builder: ModelBuilder, names: list[str], samples: int | None = None, can_augment: bool = True
+    builder: ModelBuilder, task: Task, names: list[str], samples: int | None = None, can_augment: bool = True
 ) -> Recipe:
     """Returns the recipe for a new run on so many training `samples`, or on a large set if they are not known."""
     config = builder.config
     if config.recipe == "none":
         return Recipe("none")
-    kind = _kind_of(config)
+    task_recipe = type(task).default_recipe(config)
+    job = _hyperparameters(config, task_recipe)
     has_new_head = config.model.weights is not None and builder.has_new_head(names)
-    batch = config.train.batch_size if config.is_set("train.batch_size") else _batch_size(config, kind, samples)
-    values: dict[str, Any] = {"train.batch_size": batch}
+    batch_size = _batch_size(config, job, samples, task_recipe.largest_batch_size)
+
+    values: dict[str, Any] = {"train.batch_size": batch_size}
     if config.train.max_steps is None:
-        values["train.epochs"] = kind.epochs
-    values |= _optimizer(builder, kind, min(batch, samples or batch), has_new_head)
+        values["train.epochs"] = job.epochs
+    values |= _optimizer_values(builder, job, min(batch_size, samples or batch_size), has_new_head)
     if samples is not None and not config.is_set("schedule.warmup_epochs"):
-        values["schedule.warmup_steps"] = round(_WARMUP_SHARE * _total_steps(config, kind, samples, batch))
+        values["schedule.warmup_steps"] = round(_WARMUP_SHARE * _total_steps(config, job, samples, batch_size))
     values["train.clip_grad_norm"] = 1.0
-    if config.task.own is None:  # what helps a user's own objective is not known
-        values |= _regularisation(builder, kind, has_new_head)
-        values |= _augmentation(config) if can_augment else {}
-    return Recipe(kind.name, kind.source, {key: value for key, value in values.items() if not config.is_set(key)})
+    if task_recipe.uses_drop_path:
+        values |= _drop_path_values(builder, job)
+    if task_recipe.shrinks_new_head and has_new_head:
+        values["model.head_init_scale"] = _NEW_HEAD_SCALE
+    for key, value in task_recipe.values.items():
+        if can_augment or not key.startswith("augment."):
+            values[key] = value
+    return Recipe(job.name, job.source, {key: value for key, value in values.items() if not config.is_set(key)})
 
 
-def _kind_of(config: Config) -> _Kind:
+def _hyperparameters(config: Config, task_recipe: TaskRecipe) -> Hyperparameters:
     if config.model.weights is None:
-        return _MAE if config.task.name == "mae" else _SCRATCH
+        return task_recipe.from_scratch or _FROM_SCRATCH
     if config.model.overrides.get("lora"):
         return _LORA
     return _FROZEN if config.train.freeze_backbone else _FINE_TUNING
 
 
-def _batch_size(config: Config, kind: _Kind, samples: int | None) -> int:
-    largest = _SEGMENTATION_BATCH if config.task.name == "segmentation" else _LARGEST_BATCH
+def _batch_size(config: Config, job: Hyperparameters, samples: int | None, largest: int) -> int:
+    """Returns the config's batch size, or else the largest power of two that leaves the run enough steps."""
+    if config.is_set("train.batch_size"):
+        return config.train.batch_size
     if samples is None:
         ideal = float(largest)
     elif config.train.epochs is None and config.train.max_steps is not None:
-        ideal = samples / _FEWEST_STEPS_AN_EPOCH
+        ideal = samples / _MIN_STEPS_PER_EPOCH
     else:
-        ideal = samples * (config.train.epochs or kind.epochs) / _FEWEST_STEPS
-    batch = 2 ** math.floor(math.log2(min(max(ideal, _SMALLEST_BATCH), largest)))
-    return max(batch, config.train.accumulation)
+        ideal = samples * (config.train.epochs or job.epochs) / _MIN_STEPS
+    bounded = min(max(ideal, _SMALLEST_BATCH), largest)
+    batch_size: int = 2 ** math.floor(math.log2(bounded))
+    return max(batch_size, config.train.accumulation)
 
 
-def _total_steps(config: Config, kind: _Kind, samples: int, batch: int) -> int:
+def _total_steps(config: Config, job: Hyperparameters, samples: int, batch_size: int) -> int:
     if config.train.epochs is None and config.train.max_steps is not None:
         return config.train.max_steps
-    return (config.train.epochs or kind.epochs) * math.ceil(samples / batch)
+    return (config.train.epochs or job.epochs) * math.ceil(samples / batch_size)
 
 
-def _optimizer(builder: ModelBuilder, kind: _Kind, batch: int, has_new_head: bool) -> dict[str, Any]:
+def _optimizer_values(
+    builder: ModelBuilder, job: Hyperparameters, batch_size: int, has_new_head: bool
+) -> dict[str, Any]:
     config = builder.config
     values: dict[str, Any] = {}
     if config.optimizer.name in ("adamw", "adam"):  # the rates are no guide to another optimizer's
-        scale = math.sqrt(batch / kind.batch)
-        narrowness = 1.0
-        if builder.has_vit and kind not in (_LORA, _FROZEN):
-            narrowness = _USUAL_WIDTH / builder.outline().architecture.embed_dim
-        values["optimizer.lr"] = _rounded(kind.lr * scale * math.sqrt(narrowness))
+        batch_scale = math.sqrt(batch_size / job.batch_size)
+        width_scale = 1.0
+        if builder.has_vit and job not in (_LORA, _FROZEN):
+            width_scale = math.sqrt(_REFERENCE_WIDTH / builder.outline().architecture.embed_dim)
+        values["optimizer.lr"] = _two_digits(job.lr * batch_scale * width_scale)
         # A rate that the user sets is the highest of any parameter.
-        if kind.head_lr and has_new_head and not config.is_set("optimizer.lr"):
-            values["optimizer.head_lr"] = _rounded(kind.head_lr * scale)
-    if kind.layer_decay and builder.has_vit:
-        values["optimizer.layer_decay"] = kind.layer_decay
-    values["optimizer.weight_decay"] = kind.weight_decay
-    if config.task.name == "mae":
-        values["optimizer.betas"] = [0.9, 0.95]
+        if job.head_lr and has_new_head and not config.is_set("optimizer.lr"):
+            values["optimizer.head_lr"] = _two_digits(job.head_lr * batch_scale)
+    if job.layer_decay and builder.has_vit:
+        values["optimizer.layer_decay"] = job.layer_decay
+    values["optimizer.weight_decay"] = job.weight_decay
     return values
 
 
-def _regularisation(builder: ModelBuilder, kind: _Kind, has_new_head: bool) -> dict[str, Any]:
-    config = builder.config
+def _drop_path_values(builder: ModelBuilder, job: Hyperparameters) -> dict[str, Any]:
+    """Returns the rate of drop-path, unless the model has one of its own."""
     architecture = builder.outline().architecture
-    values: dict[str, Any] = {}
-    has_own_rate = architecture.drop_path_rate or "drop_path_rate" in config.model.arguments
-    if config.task.name != "mae" and not has_own_rate:
-        values["model.drop_path_rate"] = kind.drop_path_rate if architecture.depth >= _SHALLOWEST_WITH_DROP_PATH else 0
-    if config.task.name == "classification" and config.train.loss == "ce":
-        values["train.label_smoothing"] = 0.1
-    if has_new_head and config.task.name != "mae":
-        values["model.head_init_scale"] = 0.001
-    return values
+    if architecture.drop_path_rate or "drop_path_rate" in builder.config.model.arguments:
+        return {}
+    is_deep = architecture.depth >= _MIN_DEPTH_FOR_DROP_PATH
+    return {"model.drop_path_rate": job.drop_path_rate if is_deep else 0}
 
 
-def _augmentation(config: Config) -> dict[str, Any]:
-    """Returns only what cannot change a label. A crop can cut off a tag or a counted thing, and a flip swaps sides."""
-    if config.task.name == "mae":
-        crop = {"augment.crop": "resized", "augment.scale": [0.2, 1.0]}
-        return ({} if config.is_set("augment.crop") else crop) | {"augment.hflip": 0.5}
-    if config.task.name == "classification" and not config.is_set("augment.crop"):
-        return {"augment.crop": "resized", "augment.scale": [0.7, 1.0]}
-    return {}
-
-
-def _rounded(rate: float) -> float:
+def _two_digits(rate: float) -> float:
     return float(f"{rate:.2g}")

@@ -1,67 +1,49 @@
-"""Refusing keys that are set and would have no effect."""
+"""The check for keys that are set and would have no effect."""
 
-from functools import reduce
-from pathlib import Path
+from operator import attrgetter
 
 from ...models import InputError
 from ..config import Config
-from ..data import LabelKind
+from ..data import Fields, unused_data_keys
+from ..tasks import Task
 
-_TRANSFORMS = ("crop", "hflip", "vflip", "quarter_turns", "color_jitter", "auto_augment", "random_erasing")
-
-
-def refuse_unread_root(config: Config) -> None:
-    """Refuses a folder of the user's beside a source that they did not choose, and that would not read it."""
-    data = config.data
-    named = [key for key in ("root", "train", "val") if getattr(data, key) is not None]
-    own = [f"data.{key}" for key in named if f"data.{key}" not in config.provenance.shipped]
-    is_unread = data.source == "digits"
-    if data.source.startswith("fashion_") and "data.source" in config.provenance.shipped and data.root is not None:
-        root = Path(data.root).expanduser()
-        has_its_files = any(any(root.glob(f"{below}*-ubyte*")) for below in ("", "FashionMNIST/raw/"))
-        is_unread = any(root.glob("*")) and not has_its_files
-    if own and is_unread:
-        raise InputError(
-            f"{own[0]} is set, and data.source is {data.source}, which would not train on those files. Set data.source "
-            "to folder for a folder of classes, or to list, masks, video, shards or custom."
-        )
+_DENSE_KEYS = ("data.fit", "data.window_overlap", "data.mask_values", "data.ignore_value")
+_IMAGE_AUGMENTATION_KEYS = (
+    "augment.crop",
+    "augment.hflip",
+    "augment.vflip",
+    "augment.quarter_turns",
+    "augment.color_jitter",
+    "augment.auto_augment",
+    "augment.random_erasing",
+)
+_SGD_KEYS = ("optimizer.momentum", "optimizer.nesterov")
 
 
-def refuse_unused_keys(config: Config, kind: LabelKind, has_finished_inputs: bool) -> None:
-    """Passes over keys at their defaults, and those of a shipped config, which also serves as a base for other jobs."""
+def refuse_unused_keys(config: Config, task: Task, has_finished_inputs: bool) -> None:
+    """Raises InputError for the first key that is set and that this run would not read.
+
+    A key at its default passes, and so does one from a shipped config, which also serves as a base for other jobs.
+    """
     defaults = Config.model_construct()
-    for key, reason in _without_effect(config, kind, has_finished_inputs).items():
-        value, default = (reduce(getattr, key.split("."), settings) for settings in (config, defaults))
-        if value != default and key not in config.provenance.shipped:
+    for key, reason in _unused_keys(config, task, has_finished_inputs).items():
+        value_in = attrgetter(key)
+        if value_in(config) != value_in(defaults) and key not in config.provenance.shipped:
             raise InputError(f"{key} would have no effect: {reason}. Leave it out.")
 
 
-def _without_effect(config: Config, kind: LabelKind, has_finished_inputs: bool) -> dict[str, str]:
-    source = config.data.source
-    task = config.task.name if config.task.own is None else None
-    reasons: dict[str, str] = {}
-
-    def unused(reason: str, *keys: str) -> None:
-        reasons.update(dict.fromkeys(keys, reason))
-
-    if kind != "mask":
-        unused("it is for segmentation", "data.fit", "data.window_overlap", "data.mask_values", "data.ignore_value")
-    elif source == "custom":
-        unused(
-            "a Dataset's masks should hold the classes' indices, and 255 where a pixel is ignored",
-            "data.mask_values",
-            "data.ignore_value",
-        )
-    if kind == "mask" and config.data.crop_pct != 1:
-        unused("segmentation does not crop", "data.crop_pct")
-    if source not in ("list", "shards", "custom"):
-        unused(f"data.source {source} has no columns", "data.columns", "data.tag_separator")
-    if has_finished_inputs and kind != "mask":
-        unused("the Dataset gives float tensors, which are used as they are", *(f"augment.{k}" for k in _TRANSFORMS))
-    if task not in (None, "classification"):
-        unused("it is for classification", "train.loss", "train.bce_threshold")
-    if task in ("regression", "mae"):
-        unused(f"{task} has no labels to smooth", "train.label_smoothing")
+def _unused_keys(config: Config, task: Task, has_finished_inputs: bool) -> dict[str, str]:
+    """Returns the dotted keys that this run would not read, each with the reason."""
+    reasons = dict(unused_data_keys(config.data))
+    if Fields.of(task.labels).main.is_dense:
+        if config.data.crop_pct != 1:
+            reasons["data.crop_pct"] = "segmentation does not crop"
+    else:
+        reasons |= dict.fromkeys(_DENSE_KEYS, "it is for segmentation")
+        if has_finished_inputs:
+            reason = "the Dataset gives float tensors, which are used as they are"
+            reasons |= dict.fromkeys(_IMAGE_AUGMENTATION_KEYS, reason)
+    reasons |= type(task).unused_keys
     if config.optimizer.name != "sgd":
-        unused("it is for sgd", "optimizer.momentum", "optimizer.nesterov")
+        reasons |= dict.fromkeys(_SGD_KEYS, "it is for sgd")
     return reasons

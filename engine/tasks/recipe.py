@@ -1,0 +1,31 @@
+"""A task's part of the recipe, which gives values to the keys that a config leaves unset."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Hyperparameters:
+    """The settings for one kind of job. Its rates are AdamW's at `batch_size`, and follow the batch's square root."""
+
+    name: str
+    source: str  # the paper or project that they come from
+    batch_size: int
+    lr: float
+    epochs: int
+    head_lr: float | None = None
+    layer_decay: float | None = None
+    weight_decay: float = 0.05
+    drop_path_rate: float = 0.0
+
+
+@dataclass(frozen=True)
+class TaskRecipe:
+    """What a task adds to the recipe. The defaults add nothing, since what helps an unknown objective is unknown."""
+
+    values: Mapping[str, Any] = field(default_factory=dict)  # by dotted key
+    from_scratch: Hyperparameters | None = None  # in place of DeiT's, for a run without weights
+    largest_batch_size: int = 256
+    uses_drop_path: bool = False  # at the job's rate, in a ViT that is deep enough
+    shrinks_new_head: bool = False  # whether a new head on pretrained weights starts near zero
