@@ -11,6 +11,8 @@ KeyPath = tuple[str, ...]
 
 @dataclass
 class Document:
+    """Nested dicts of settings, with the place where each key was written."""
+
     values: dict[str, Any] = field(default_factory=dict)
     origins: dict[KeyPath, str] = field(default_factory=dict)  # where each key was written, such as "a.yaml:3"
     expansions: dict[str, dict[str, str]] = field(default_factory=dict)  # of ${NAME}, by dotted key
@@ -21,7 +23,7 @@ class Document:
 
     @classmethod
     def of_overrides(cls, overrides: Mapping[str, Any]) -> "Document":
-        """From keys such as `optimizer.lr`."""
+        """Returns the document for sections, or dotted keys such as `optimizer.lr`, that a program gives."""
         document = cls()
         for key, value in overrides.items():
             document = document.overlaid_with(cls.of_key(str(key), value, f"overrides[{key!r}]"))
@@ -29,18 +31,24 @@ class Document:
 
     @classmethod
     def of_key(cls, key: str, value: Any, origin: str) -> "Document":
+        """Returns the document that sets one dotted key."""
         path = tuple(key.split("."))
         for part in reversed(path):
             value = {part: value}
         return cls(value, {path[:length]: origin for length in range(1, len(path) + 1)})
 
     def overlaid_with(self, other: "Document") -> "Document":
+        """Returns both documents merged, section by section. The values of `other` win."""
         return Document(
             _merged(self.values, other.values), self.origins | other.origins, self.expansions | other.expansions
         )
 
     def origin(self, path: KeyPath) -> str | None:
-        return next((self.origins[path[:n]] for n in range(len(path), 0, -1) if path[:n] in self.origins), None)
+        """Returns where this key was written, or else the nearest section around it."""
+        for length in range(len(path), 0, -1):
+            if path[:length] in self.origins:
+                return self.origins[path[:length]]
+        return None
 
 
 def _merged(base: dict[str, Any], top: dict[str, Any]) -> dict[str, Any]:

@@ -10,14 +10,17 @@ _PRIVATE_KEYS = ("data.root", "data.train", "data.val", "model.weights", "model.
 
 @dataclass(frozen=True)
 class Provenance:
-    """Two configs with the same values are equal, wherever these came from."""
+    """The keys that a shipped config set, and the environment variables that were expanded.
+
+    It takes no part in comparisons: two configs with the same values are equal, wherever these came from.
+    """
 
     shipped: frozenset[str] = field(default=frozenset(), compare=False)  # keys that a shipped config set
     expansions: dict[str, dict[str, str]] = field(default_factory=dict, compare=False)  # of ${NAME}, by key
 
     @property
     def variables(self) -> dict[str, str]:
-        """Returns the values that a run's files and messages give as ${NAME}, by name."""
+        """The values that a run's files and messages give as ${NAME}, by name."""
         private = [self.expansions.get(key, {}) for key in _PRIVATE_KEYS]
         return {name: value for expanded in private for name, value in expanded.items() if value}
 

@@ -1,11 +1,13 @@
 """Every config key, with its type and default. docs/config.md explains them."""
 
 import json
+import os
+import pkgutil
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import fields
 from functools import reduce
-from typing import Annotated, Any, Literal, TypeVar, get_args
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -17,35 +19,39 @@ from pydantic import (
 )
 
 from ...models.architecture import Architecture
-from ...models.layer_settings import MOST_OVERLAP, Target
+from ...models.layer_settings import MOST_OVERLAP, Lora, Target
+from ..registry import SOURCES
 from .provenance import Provenance
 from .task_schema import TaskConfig
 from .values import (
-    Amount,
     AnyCase,
     BelowOne,
-    Chance,
-    Count,
-    Positive,
+    NonNegativeFloat,
+    NonNegativeInt,
+    OneOrMany,
+    PositiveFloat,
+    PositiveInt,
+    Probability,
     Section,
     Text,
     Texts,
-    Whole,
-    as_list,
     as_text,
     auto_or,
-    composed,
+    nfc_normalized,
+    one_of,
 )
-
-_architecture_keys: dict[str, Any] = {field.name: (field.type | None, None) for field in fields(Architecture)}  # type: ignore[operator]
 
 
 class LoraConfig(Section):
-    rank: Count = 8
-    alpha: Positive | None = None
-    targets: Annotated[list[Target], BeforeValidator(as_list), Field(min_length=1)] = list(get_args(Target))
+    """The fields of `Lora`, with the types that turn a config's text into numbers."""
+
+    rank: PositiveInt = Lora.rank
+    alpha: PositiveFloat | None = Lora.alpha
+    targets: Annotated[list[Target], OneOrMany, Field(min_length=1)] = list(Lora.targets)
 
 
+# Each field of `Architecture` is a key. None leaves it to the model's name or weights.
+_architecture_keys: dict[str, Any] = {field.name: (field.type | None, None) for field in fields(Architecture)}  # type: ignore[operator]
 _architecture_keys["lora"] = (LoraConfig | None, None)
 _ArchitectureKeys: Any = create_model("_ArchitectureKeys", __base__=Section, **_architecture_keys)
 
@@ -60,11 +66,12 @@ class ModelConfig(_ArchitectureKeys):
     class_order: Annotated[Literal["data", "listed", "timm", "torchvision"], AnyCase] = "data"
     bf16_weights: Texts = []
     templates: Texts = []
-    head_init_scale: Amount = 1.0
+    head_init_scale: NonNegativeFloat = 1.0
     arguments: dict[str, Any] = {}
 
     @property
     def overrides(self) -> dict[str, Any]:
+        """The model's keyword arguments: the architecture's keys that are set, and `arguments`."""
         given = {name: getattr(self, name) for name in _architecture_keys if getattr(self, name) is not None}
         if self.lora is not None:
             given["lora"] = self.lora.model_dump()
@@ -78,45 +85,33 @@ class ParallelConfig(Section):
     transport: Annotated[Literal["auto", "native", "direct"], AnyCase] = "auto"
     overlap: Annotated[
         Literal["auto"] | int,
-        auto_or(Annotated[Count, Field(le=MOST_OVERLAP)], f"a whole number from 1 to {MOST_OVERLAP}"),
+        auto_or(Annotated[PositiveInt, Field(le=MOST_OVERLAP)], f"a whole number from 1 to {MOST_OVERLAP}"),
     ] = "auto"
-    token_split: Annotated[Literal["auto"] | int, auto_or(Count, "a whole number from 1")] = "auto"
+    token_split: Annotated[Literal["auto"] | int, auto_or(PositiveInt, "a whole number from 1")] = "auto"
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
-    timeout: Positive = 600
-    device_memory_gb: Positive | None = None
-    device_tflops: Positive | None = None
-    bandwidth_gbit: Positive | None = None
-    node_bandwidth_gbit: Positive | None = None
-    gpus_per_node: Count | None = None
+    timeout: PositiveFloat = 600
+    device_memory_gb: PositiveFloat | None = None
+    device_tflops: PositiveFloat | None = None
+    bandwidth_gbit: PositiveFloat | None = None
+    node_bandwidth_gbit: PositiveFloat | None = None
+    gpus_per_node: PositiveInt | None = None
 
     @property
     def shape(self) -> tuple[int, int] | None:
+        """The grid's rows and columns, or None if they are left to be chosen."""
         rows, _, cols = (self.grid or "").partition("x")
         return (int(rows), int(cols)) if cols else None
 
     @field_validator("grid")
     @classmethod
-    def _rows_by_columns(cls, grid: str | None) -> str | None:
+    def _parse_grid(cls, grid: str | None) -> str | None:
         tidy = grid and re.sub(r"\s*[x*\u00d7]\s*", "x", grid.strip().lower())
         if tidy is not None and not re.fullmatch(r"auto|[1-9]\d*x[1-9]\d*", tidy):
             raise ValueError("should be auto, or rows x columns such as 2x2")
         return tidy
 
 
-SourceName = Literal[
-    "digits",
-    "cifar10",
-    "cifar100",
-    "mnist",
-    "fashion_mnist",
-    "fashion_mosaics",
-    "folder",
-    "list",
-    "masks",
-    "video",
-    "shards",
-    "custom",
-]
+SourceName: Any = one_of(SOURCES)
 
 
 class ColumnsConfig(Section):
@@ -126,7 +121,7 @@ class ColumnsConfig(Section):
 
 
 def _mask_value(value: Any) -> Any:
-    """A grey level or index stays a number. A colour becomes #rrggbb."""
+    """Returns a grey level or an index as a number, and a colour as #rrggbb."""
     if isinstance(value, list | tuple) and len(value) == 3 and all(re.fullmatch(r"\d{1,3}", str(v)) for v in value):
         value = "#" + "".join(f"{int(part):02x}" for part in value)
     text = str(value).lower()
@@ -142,53 +137,53 @@ def _ignore_value(value: Any) -> Any:
     return word if word in ("auto", "none") else _mask_value(value)
 
 
-def _rising(bounds: list[float] | None) -> list[float] | None:
+def _check_range(bounds: list[float] | None) -> list[float] | None:
     if bounds is not None and (len(bounds) != 2 or bounds[0] >= bounds[1]):
         raise ValueError("should be [lowest, highest]")
     return bounds
 
 
 class DataConfig(Section):
-    source: Annotated[SourceName, AnyCase] = "digits"
+    source: SourceName = "digits"
     root: Text | None = None
     train: Any = None
     val: Any = None
-    classes: Annotated[Texts, AfterValidator(composed)] = []
+    classes: Annotated[Texts, AfterValidator(nfc_normalized)] = []
     val_fraction: BelowOne = 0.1
-    max_train_samples: Count | None = None
-    max_val_samples: Count | None = None
+    max_train_samples: PositiveInt | None = None
+    max_val_samples: PositiveInt | None = None
     download: bool = True
-    workers: Whole | None = None
+    workers: NonNegativeInt | None = None
     skip_damaged: bool = False
-    max_pixels: Count = 100_000_000
-    frame_stride: Count = 1
+    max_pixels: PositiveInt = 100_000_000
+    frame_stride: PositiveInt = 1
     columns: ColumnsConfig = ColumnsConfig()
     tag_separator: Annotated[str, Field(min_length=1)] | None = None
-    mask_values: Annotated[list[Annotated[int | str, BeforeValidator(_mask_value)]], BeforeValidator(as_list)] = []
+    mask_values: Annotated[list[Annotated[int | str, BeforeValidator(_mask_value)]], OneOrMany] = []
     ignore_value: Annotated[int | str, BeforeValidator(_ignore_value)] = "auto"
     fit: Annotated[Literal["windows", "resize"], AnyCase] | None = None
     window_overlap: Annotated[float, Field(ge=0, le=0.9)] = 0.25
-    value_range: Annotated[list[float] | None, AfterValidator(_rising)] = None
-    mean: Annotated[list[float], BeforeValidator(as_list)] = []
-    std: Annotated[list[Positive], BeforeValidator(as_list)] = []
+    value_range: Annotated[list[float] | None, AfterValidator(_check_range)] = None
+    mean: Annotated[list[float], OneOrMany] = []
+    std: Annotated[list[PositiveFloat], OneOrMany] = []
     crop_pct: Annotated[float, Field(gt=0, le=1)] | None = None
     interpolation: Annotated[Literal["bicubic", "bilinear", "nearest"], AnyCase] | None = None
 
 
 class AugmentConfig(Section):
     crop: Annotated[Literal["none", "resized", "padded"], AnyCase] = "none"
-    scale: tuple[Positive, Chance] = (0.08, 1.0)
-    padding: Whole = 4
-    hflip: Chance = 0.0
-    vflip: Chance = 0.0
+    scale: tuple[PositiveFloat, Probability] = (0.08, 1.0)
+    padding: NonNegativeInt = 4
+    hflip: Probability = 0.0
+    vflip: Probability = 0.0
     quarter_turns: bool = False
-    color_jitter: Amount = 0.0
+    color_jitter: NonNegativeFloat = 0.0
     auto_augment: str | None = None
-    random_erasing: Chance = 0.0
-    mixup: Amount = 0.0
-    cutmix: Amount = 0.0
-    mix_prob: Chance = 1.0
-    repeats: Count = 1
+    random_erasing: Probability = 0.0
+    mixup: NonNegativeFloat = 0.0
+    cutmix: NonNegativeFloat = 0.0
+    mix_prob: Probability = 1.0
+    repeats: PositiveInt = 1
 
 
 def _steps_to_profile(value: Any) -> Any:
@@ -196,40 +191,40 @@ def _steps_to_profile(value: Any) -> Any:
 
 
 class TrainConfig(Section):
-    batch_size: Count = 256
-    epochs: Count | None = None
-    max_steps: Count | None = None
-    accumulation: Count = 1
+    batch_size: PositiveInt = 256
+    epochs: PositiveInt | None = None
+    max_steps: PositiveInt | None = None
+    accumulation: PositiveInt = 1
     precision: Annotated[Literal["fp32", "bf16", "fp16"], AnyCase] = "fp32"
-    initial_scale: Positive = 65536
+    initial_scale: PositiveFloat = 65536
     tf32: bool = True
     recompute: bool = False
     compile: Annotated[Literal["auto"] | bool, auto_or(bool, "true or false")] = False
     loss: Annotated[Literal["ce", "bce"], AnyCase] = "ce"
     label_smoothing: BelowOne = 0.0
     bce_threshold: BelowOne | None = None
-    clip_grad_norm: Positive | None = None
+    clip_grad_norm: PositiveFloat | None = None
     ema_decay: BelowOne | None = None
     freeze: Texts = []
     freeze_backbone: bool = False
     shuffle: bool = True
     drop_last: bool = False
-    log_every: Count = 10
-    eval_every_epochs: Count = 1
-    eval_every_steps: Count | None = None
-    patience: Count | None = None
-    profile: Annotated[Whole, BeforeValidator(_steps_to_profile)] = 0
-    trackers: Annotated[list[Annotated[Literal["wandb", "mlflow"], AnyCase]], BeforeValidator(as_list)] = []
+    log_every: PositiveInt = 10
+    eval_every_epochs: PositiveInt = 1
+    eval_every_steps: PositiveInt | None = None
+    patience: PositiveInt | None = None
+    profile: Annotated[NonNegativeInt, BeforeValidator(_steps_to_profile)] = 0
+    trackers: Annotated[list[Annotated[Literal["wandb", "mlflow"], AnyCase]], OneOrMany] = []
 
 
 class OptimizerConfig(Section):
     name: Annotated[Literal["adamw", "adam", "sgd", "lamb"], AnyCase] = "adamw"
-    lr: Amount = 1e-3
-    head_lr: Amount | None = None
-    weight_decay: Amount = 0.05
+    lr: NonNegativeFloat = 1e-3
+    head_lr: NonNegativeFloat | None = None
+    weight_decay: NonNegativeFloat = 0.05
     decay_everything: bool = False
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
-    eps: Positive = 1e-8
+    eps: PositiveFloat = 1e-8
     momentum: BelowOne = 0.9
     nesterov: bool = False
     layer_decay: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -237,20 +232,21 @@ class OptimizerConfig(Section):
 
 class ScheduleConfig(Section):
     name: Annotated[Literal["cosine", "linear", "constant"], AnyCase] = "cosine"
-    warmup_epochs: Amount = 0
-    warmup_steps: Whole | None = None
-    min_lr: Amount = 0.0
+    warmup_epochs: NonNegativeFloat = 0
+    warmup_steps: NonNegativeInt | None = None
+    min_lr: NonNegativeFloat = 0.0
     by_epoch: bool = False
 
 
 class CheckpointConfig(Section):
-    every_steps: Count | None = 500
-    every_epochs: Count | None = None
-    keep: Count = 3
+    every_steps: PositiveInt | None = 500
+    every_epochs: PositiveInt | None = None
+    keep: PositiveInt = 3
     allow_changes: Texts = []
 
 
 def _none_as_word(value: Any) -> Any:
+    """Returns YAML's null as the word `none`."""
     return "none" if value is None else value
 
 
@@ -259,6 +255,8 @@ def _name_of(value: Any) -> str:
 
 
 class Config(Section):
+    """All settings of a run."""
+
     task: TaskConfig = TaskConfig()
     model: ModelConfig = ModelConfig()
     parallel: ParallelConfig = ParallelConfig()
@@ -269,7 +267,7 @@ class Config(Section):
     schedule: ScheduleConfig = ScheduleConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     recipe: Annotated[Literal["auto", "none"], BeforeValidator(_none_as_word), AnyCase] = "auto"
-    seed: Whole = 0
+    seed: NonNegativeInt = 0
     output: Text | None = None
     resume: Text = "auto"
     notice: str | None = None
@@ -277,12 +275,14 @@ class Config(Section):
 
     @field_validator("resume", mode="before")
     @classmethod
-    def _yes_or_no(cls, resume: Any) -> Any:
-        words = {"true": "auto", "auto": "auto"} | dict.fromkeys(("false", "no", "none", "never"), "never")
-        return words.get(str(resume).lower(), resume)
+    def _parse_resume(cls, resume: Any) -> Any:
+        word = str(resume).lower()
+        if word in ("true", "auto"):
+            return "auto"
+        return "never" if word in ("false", "no", "none", "never") else resume
 
     @model_validator(mode="after")
-    def _consistent(self) -> "Config":
+    def _check_combinations(self) -> "Config":
         if self.model.name is None and self.model.weights is None and self.task.own is None:
             raise ValueError("set model.name (see `vit2d models`) or model.weights")
         if self.train.accumulation > self.train.batch_size:
@@ -299,7 +299,7 @@ class Config(Section):
     def provenance(self) -> Provenance:
         return self._provenance
 
-    def note_provenance(self, provenance: Provenance) -> None:
+    def set_provenance(self, provenance: Provenance) -> None:
         self._provenance = provenance
 
     def is_set(self, key: str) -> bool:
@@ -321,28 +321,36 @@ class Config(Section):
         return self._provenance.unexpanded(self.plain())
 
     def plain(self) -> dict[str, Any]:
-        """For YAML and JSON. A user's Dataset or Task is replaced by its class's name."""
-        settings = self.model_dump(
-            mode="json", exclude={"data": {"train", "val"}, "task": {"own"}, "model": {"arguments"}}
-        )
+        """Returns the settings as plain data, for YAML and JSON. A user's Dataset or Task becomes its class's name."""
+        objects = {"data": {"train", "val"}, "task": {"own"}, "model": {"arguments"}}
+        settings = self.model_dump(mode="json", exclude=objects)
         settings["model"]["arguments"] = json.loads(json.dumps(self.model.arguments, default=_name_of))
-        own = self.task.own
-        settings["task"]["own"] = own if own is None or isinstance(own, str) else type(own).__name__
-        for split, value in (("train", self.data.train), ("val", self.data.val)):
-            if self.data.source == "shards" and isinstance(value, list | tuple):
-                settings["data"][split] = list(map(str, value))
-                continue
-            value = as_text(value)
-            settings["data"][split] = value if value is None or isinstance(value, str) else type(value).__name__
         settings["model"] = {name: value for name, value in settings["model"].items() if value is not None}
+        settings["task"]["own"] = _text_or_class_name(self.task.own)
+        settings["data"]["train"] = _plain_split(self.data.train, self.data.source)
+        settings["data"]["val"] = _plain_split(self.data.val, self.data.source)
         return settings
+
+
+def _plain_split(split: Any, source: str) -> str | list[str] | None:
+    """Returns `data.train` or `data.val` as a path, a list of paths, or the name of a Dataset's class."""
+    is_list_of_paths = isinstance(split, list | tuple) and all(isinstance(entry, str | os.PathLike) for entry in split)
+    if is_list_of_paths and not pkgutil.resolve_name(SOURCES[source]).wraps_dataset:  # a list can be a Dataset too
+        return [str(entry) for entry in split]
+    return _text_or_class_name(as_text(split))
+
+
+def _text_or_class_name(value: Any) -> str | None:
+    return value if value is None or isinstance(value, str) else type(value).__name__
 
 
 S = TypeVar("S", bound=Section)
 
 
 def _with_value(section: S, path: list[str], value: Any) -> S:
+    """Returns a copy of `section` with the key at `path` set to `value`, which is validated."""
     name, *rest = path
     if rest:
         return section.model_copy(update={name: _with_value(getattr(section, name), rest, value)})
-    return section.model_copy(update={name: getattr(type(section).model_validate({name: value}), name)})
+    validated = type(section).model_validate({name: value})
+    return section.model_copy(update={name: getattr(validated, name)})

@@ -1,66 +1,91 @@
-"""The keys of the `task` section."""
+"""The `task` section: the keys that all tasks share, and those that each declares as `Keys` in its own file.
 
-from typing import Annotated, Any, Literal
+A task's file imports torch. The names of its keys are therefore read from its source, and it is imported only to check
+their values.
+"""
 
-from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, field_validator, model_validator
+import ast
+import pkgutil
+from pathlib import Path
+from typing import Any
 
-from .values import Amount, AnyCase, Count, Positive, Section, Text, as_list, composed
+from pydantic import ValidationInfo, create_model, field_validator, model_validator
 
-TaskName = Literal["classification", "multilabel", "regression", "segmentation", "mae"]
-Fraction = Annotated[float, Field(gt=0, lt=1)]
-_TASKS_WITH_KEY = {
-    "class_weights": ("classification", "multilabel", "segmentation"),
-    "threshold": ("multilabel",),
-    "error": ("regression",),
-    "layers": ("segmentation",),
-    "detail": ("segmentation",),
-    "mask_ratio": ("mae",),
-    "normalize_patches": ("mae",),
-    "decoder_dim": ("mae",),
-    "decoder_depth": ("mae",),
-    "decoder_heads": ("mae",),
-    "decoder_mlp_ratio": ("mae",),
-}
+from .. import registry
+from .values import Section, Text, one_of
+
+WITHOUT_TORCH = "without torch"  # a validation context, in which the values of a task's own keys go unchecked
 
 
 class TaskObject:
-    """The base of `vit2d.engine.Task`, by which a config knows one."""
+    """The base of `vit2d.engine.Task`, by which a config knows one without importing torch."""
 
 
 def is_task(value: Any) -> bool:
-    """Also for the class, so that forgetting to call it gets a message."""
+    """Returns whether `value` is a Task. Its class counts too, so that forgetting to call it gets a message."""
     return isinstance(value, TaskObject) or (isinstance(value, type) and issubclass(value, TaskObject))
 
 
 def as_section(task: Any) -> Any:
-    """`task` may also be just a name, or just a Task."""
+    """Returns a config's `task` as a dict of keys. It may be written as just a name, or just a Task."""
     if isinstance(task, str):
         return {"name": task}
     return {"own": task} if is_task(task) else task
 
 
-class TaskConfig(Section):
-    """A key that is None follows the weights, or else has the value that docs/tasks.md gives."""
+def is_unset(value: Any) -> bool:
+    """Returns whether this value leaves one of a task's own keys unset. Stored configs hold both forms."""
+    return value is None or (isinstance(value, list | tuple) and not value)
 
-    name: Annotated[TaskName, AnyCase] = "classification"
+
+def _module_name(task: str) -> str:
+    return registry.TASKS[task].partition(":")[0]
+
+
+def _declared_keys(task: str) -> list[str]:
+    """Returns the names in the body of the class `Keys` in a task's file, without importing the file."""
+    below_engine = _module_name(task).removeprefix("vit2d.engine.").split(".")
+    path = Path(registry.__file__).parent.joinpath(*below_engine).with_suffix(".py")
+    for node in ast.parse(path.read_bytes()).body:
+        if isinstance(node, ast.ClassDef) and node.name == "Keys":
+            return [ast.unparse(line.target) for line in node.body if isinstance(line, ast.AnnAssign)]
+    return []
+
+
+def _tasks_by_key() -> dict[str, list[str]]:
+    tasks_by_key: dict[str, list[str]] = {}
+    for task in registry.TASKS:
+        for key in _declared_keys(task):
+            tasks_by_key.setdefault(key, []).append(task)
+    return tasks_by_key
+
+
+_TASKS_BY_KEY = _tasks_by_key()
+TaskName: Any = one_of(registry.TASKS)
+
+
+class _SharedKeys(Section):
+    name: TaskName = "classification"
     own: Any = None  # a Task; in a run's config.yaml, its class's name
     best: Text | None = None
     balanced_sampling: bool = False
-    class_weights: Literal["balanced"] | list[float] | dict[str, float] | None = None
-    threshold: Fraction | None = None
-    error: Annotated[Literal["squared", "absolute", "huber"], AnyCase] | None = None
-    layers: Annotated[list[int], BeforeValidator(as_list)] = []
-    detail: Count | None = None
-    mask_ratio: Fraction | None = None
-    normalize_patches: bool | None = None
-    decoder_dim: Count | None = None
-    decoder_depth: Count | None = None
-    decoder_heads: Count | None = None
-    decoder_mlp_ratio: Positive | None = None
+
+
+_declared_fields: dict[str, Any] = dict.fromkeys(_TASKS_BY_KEY, (Any, None))
+_AllKeys: Any = create_model("_AllKeys", __base__=_SharedKeys, **_declared_fields)
+
+
+class TaskConfig(_AllKeys):
+    """The shared keys, and every task's own. Those are None unless they are set: `Setup.task_keys` fills them in."""
+
+    @property
+    def given_keys(self) -> dict[str, Any]:
+        """The task's own keys that are set, with their values."""
+        return {key: getattr(self, key) for key in _TASKS_BY_KEY if not is_unset(getattr(self, key))}
 
     @field_validator("own")
     @classmethod
-    def _an_instance(cls, own: Any) -> Any:
+    def _require_instance(cls, own: Any) -> Any:
         if own is not None and not isinstance(own, TaskObject | str):
             raise ValueError("should be an instance of vit2d.engine.Task, as in `task = Mine()`")
         return own
@@ -70,29 +95,18 @@ class TaskConfig(Section):
     def _as_logged(cls, best: str | None) -> str | None:
         return best and "val_" + best.removeprefix("val_").removeprefix("val/")
 
-    @field_validator("class_weights", mode="before")
-    @classmethod
-    def _one_message(cls, weights: Any) -> Any:
-        if weights is None or str(weights).lower() == "balanced":
-            return weights and "balanced"
-        try:
-            if isinstance(weights, dict):
-                return dict(
-                    zip(composed(list(map(str, weights))), _NUMBERS.validate_python(weights.values()), strict=True)
-                )
-            return _NUMBERS.validate_python(weights)
-        except ValidationError:
-            raise ValueError("should be balanced, or numbers from 0: one for each class, or some by name") from None
-
     @model_validator(mode="after")
-    def _keys_of_this_task(self) -> "TaskConfig":
-        name = self.name if self.own is None else "a Task of your own"
-        for key, tasks in _TASKS_WITH_KEY.items():
-            if getattr(self, key) not in (None, []) and name not in tasks:
-                raise ValueError(f"task.{key} is for {' or '.join(tasks)}, and this is {name}")
-        if self.balanced_sampling and self.class_weights == "balanced":
-            raise ValueError("task.balanced_sampling and balanced task.class_weights would correct twice: choose one")
+    def _check_declared_keys(self, info: ValidationInfo) -> "TaskConfig":
+        """Refuses another task's keys, and gives this task's keys the types that its `Keys` declares."""
+        given = self.given_keys
+        task = self.name if self.own is None else "a Task of your own"
+        for key in given:
+            if task not in _TASKS_BY_KEY[key]:
+                raise ValueError(f"task.{key} is for {' or '.join(_TASKS_BY_KEY[key])}, and this is {task}")
+        values = dict.fromkeys(_TASKS_BY_KEY)
+        if given and info.context != WITHOUT_TORCH:
+            keys_class = pkgutil.resolve_name(f"{_module_name(task)}:Keys")
+            keys = keys_class.model_validate(given, context=self)  # its validators may read the shared keys
+            values |= {key: getattr(keys, key) for key in given}
+        vars(self).update(values)  # the section is frozen
         return self
-
-
-_NUMBERS = TypeAdapter(list[Amount])

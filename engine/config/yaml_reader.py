@@ -10,8 +10,8 @@ import yaml
 from ...models.errors import InputError
 from .document import Document, KeyPath
 
-_MOST_VALUES = 200_000  # a few aliases can expand without end
-_LETTERS_A_VALUE = 100  # a long text counts for several
+_MAX_VALUES = 200_000  # a few aliases can expand without end
+_CHARACTERS_PER_VALUE = 100  # a long text counts for several
 RUN_HEADER = "# vit2d run folder"
 _RUN_FORMAT = 2
 
@@ -28,6 +28,7 @@ def is_run_config(text: str, name: str) -> bool:
 
 
 def read_yaml(text: str, name: str) -> Document:
+    """Returns the settings in a YAML file's text. `name` stands for the file in messages."""
     if is_run_config(text, name):
         listed = text.partition("\n")[0].partition("; variables:")[2].split()
         reader = _Reader(name, only=set(listed) & set(os.environ))  # one that is unset may not be needed any more
@@ -42,7 +43,7 @@ def read_yaml(text: str, name: str) -> Document:
 
 
 def read_assignment(assignment: str) -> Document:
-    """One `--set section.key=value`."""
+    """Returns the setting of one `--set section.key=value`."""
     key, equals, text = (part.strip() for part in assignment.partition("="))
     if not equals or not key:
         raise InputError(f"--set {assignment}: expected key=value, such as train.epochs=10")
@@ -58,23 +59,26 @@ class _TooManyValues(Exception):
 
 
 class _CountingLoader(yaml.SafeLoader):
+    """Stops parsing at the limit of values."""
+
     _nodes = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
         self._nodes += 1
-        if self._nodes > _MOST_VALUES:
+        if self._nodes > _MAX_VALUES:
             raise _TooManyValues
         return super().compose_node(parent, index)
 
 
 class _Reader:
+    """Turns YAML into dicts, lists and text. It expands the environment variables in `only`, or else all."""
+
     def __init__(self, name: str, only: Collection[str] | None = None) -> None:
-        """Expands `only` these variables, or else all."""
         self.origins: dict[KeyPath, str] = {}
         self.expansions: dict[str, dict[str, str]] = {}
         self._name = name
         self._only = only
-        self._values = 0
+        self._value_count = 0
 
     def read(self, text: str) -> Any:
         try:
@@ -88,13 +92,15 @@ class _Reader:
         except yaml.YAMLError as error:
             raise InputError(f"{self._name} is not YAML: {str(error).splitlines()[0]}") from None
         except _TooManyValues:
-            raise InputError(f"{self._name} holds more than the limit of {_MOST_VALUES:,} values") from None
+            raise InputError(f"{self._name} holds more than the limit of {_MAX_VALUES:,} values") from None
         except RecursionError:
             raise InputError(f"{self._name} is nested without end") from None
 
     def _value(self, node: yaml.Node, path: KeyPath) -> Any:
-        self._values += 1 + (len(node.value) // _LETTERS_A_VALUE if isinstance(node, yaml.ScalarNode) else 0)
-        if self._values > _MOST_VALUES:
+        self._value_count += 1
+        if isinstance(node, yaml.ScalarNode):
+            self._value_count += len(node.value) // _CHARACTERS_PER_VALUE
+        if self._value_count > _MAX_VALUES:
             raise _TooManyValues
         if not re.fullmatch(r"tag:yaml.org,2002:\w+", node.tag):
             raise InputError(f"{self._where(node)}: the tag {node.tag} is not allowed in a config")
@@ -128,6 +134,7 @@ class _Reader:
         return merged | own
 
     def _variable(self, name: str, node: yaml.Node, path: KeyPath) -> str:
+        """Returns the text that takes the place of ${name}, and records it."""
         if self._only is not None and name not in self._only:
             return f"${{{name}}}"
         if name not in os.environ:

@@ -6,23 +6,37 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from pydantic import ValidationInfo, model_validator
 from timm.loss import BinaryCrossEntropy
 from torch import Tensor, nn
 
-from ..config import Config
+from ..config import Config, Section
 from ..data import Batch
 from . import figures
-from .class_weights import class_weights, inverse_shares
+from .class_weights import ClassWeights, class_weight_tensor, inverse_frequencies
 from .recipe import TaskRecipe
 from .task import Example, Rows, Setup, Task, precise
 
 # AUC needs every sample's probability of every class on rank 0, and sorts them class by class.
-_MOST_CLASSES_FOR_AUC = 256
+_MAX_CLASSES_FOR_AUC = 256
 # The `unused_keys` of a task with another loss.
 CLASSIFICATION_KEYS = dict.fromkeys(("train.loss", "train.bce_threshold"), "it is for classification")
 
 
+class Keys(Section):
+    class_weights: ClassWeights = None
+
+    @model_validator(mode="after")
+    def _balance_once(self, info: ValidationInfo) -> "Keys":
+        section = info.context
+        if self.class_weights == "balanced" and section is not None and section.balanced_sampling:
+            raise ValueError("task.balanced_sampling and balanced task.class_weights would correct twice: choose one")
+        return self
+
+
 class Classification(Task):
+    """Cross-entropy, or timm's binary cross-entropy, on smoothed and mixed labels."""
+
     best = "val_top1"
     score_names = ("top1", "top5", "balanced_accuracy", "precision", "recall", "f1", "auc")
     mixes = True
@@ -41,59 +55,73 @@ class Classification(Task):
 
     def build(self, setup: Setup) -> nn.Module:
         model = setup.backbone()
-        self.describe_classes(setup, model.num_classes)
+        self.set_up_classes(setup, model.num_classes)
         return model
 
-    def describe_classes(self, setup: Setup, outputs: int) -> None:
-        settings, self._train = setup.config.task, setup.config.train
-        self.names = setup.names + [str(index) for index in range(len(setup.names), outputs)]
-        self._weights = class_weights(
-            setup, lambda labels: inverse_shares(np.bincount(labels, minlength=len(setup.names))), outputs
-        )
-        self._wants_auc = outputs <= _MOST_CLASSES_FOR_AUC or (settings.best or "").endswith("_auc")
-        if settings.class_weights is not None or settings.balanced_sampling:
+    def set_up_classes(self, setup: Setup, num_outputs: int) -> None:
+        """Names and weights the model's outputs. Those beyond the data's classes are named by their index."""
+        section = setup.config.task
+        keys = setup.task_keys(Keys)
+
+        def balance(labels: np.ndarray) -> np.ndarray:
+            return inverse_frequencies(np.bincount(labels, minlength=len(setup.names)))
+
+        self.names = setup.names + [str(index) for index in range(len(setup.names), num_outputs)]
+        self._train_config = setup.config.train
+        self._class_weights = class_weight_tensor(keys.class_weights, setup, balance, num_outputs)
+        self._scores_auc = num_outputs <= _MAX_CLASSES_FOR_AUC or (section.best or "").endswith("_auc")
+        if keys.class_weights is not None or section.balanced_sampling:
             self.best = "val_balanced_accuracy"
 
     def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
         logits = precise(outputs)
         if not batch.training:
             return F.cross_entropy(logits, batch.targets["label"], reduction="none")
-        wanted = self._soft_targets(batch, logits)
-        if self._train.loss == "ce":
-            weights = None if self._weights is None else self._weights.to(logits.dtype)
-            return F.cross_entropy(logits, wanted, weights, reduction="none")
-        losses = BinaryCrossEntropy(0.0, self._train.bce_threshold, reduction="none")(logits, wanted).mean(1)
-        return losses if (weight := self.weight(batch)) is None else losses * weight.to(losses.dtype)
+        targets = self._soft_targets(batch, logits)
+        if self._train_config.loss == "ce":
+            class_weights = None if self._class_weights is None else self._class_weights.to(logits.dtype)
+            return F.cross_entropy(logits, targets, class_weights, reduction="none")
+        criterion = BinaryCrossEntropy(0.0, self._train_config.bce_threshold, reduction="none")
+        losses: Tensor = criterion(logits, targets).mean(1)
+        sample_weights = self.weight(batch)
+        return losses if sample_weights is None else losses * sample_weights.to(losses.dtype)
 
     def weight(self, batch: Batch) -> Tensor | None:
-        if self._weights is None or not batch.training:
+        if self._class_weights is None or not batch.training:
             return None
-        weights = self._weights[batch.targets["label"]]
+        weights = self._class_weights[batch.targets["label"]]
         if "own_weight" in batch.targets:
-            weights = torch.lerp(self._weights[batch.targets["partner_label"]], weights, batch.targets["own_weight"])
+            partner_weights = self._class_weights[batch.targets["partner_label"]]
+            weights = torch.lerp(partner_weights, weights, batch.targets["own_weight"])
         return weights
 
     def measure(self, outputs: Tensor, batch: Batch) -> dict[str, Tensor]:
-        logits, labels = precise(outputs), batch.targets["label"]
+        logits = precise(outputs)
+        labels = batch.targets["label"]
         top5 = logits.topk(min(5, logits.shape[1])).indices
         rows = {"label": labels, "predicted": logits.argmax(1), "in_top5": (top5 == labels[:, None]).any(1)}
-        if self._wants_auc:
+        if self._scores_auc:
             rows["probabilities"] = logits.double().softmax(1)  # in fp32, confident answers would tie at 1
         return rows
 
     def scores(self, rows: Rows) -> dict[str, float]:
         from sklearn import metrics  # slow to import, and only rank 0 needs it
 
-        labels, predicted, present = rows["label"], rows["predicted"], np.unique(rows["label"])
+        labels = rows["label"]
+        predicted = rows["predicted"]
+        present = np.unique(labels)
         with warnings.catch_warnings(action="ignore"):  # that many classes with few samples each look like regression
             precision, recall, f1, _ = metrics.precision_recall_fscore_support(labels, predicted, average="macro")
             balanced = metrics.recall_score(labels, predicted, labels=present, average="macro")
-        scores = {"top1": 100 * int((labels == predicted).sum()) / len(labels)}
-        scores["top5"] = 100 * int(rows["in_top5"].sum()) / len(labels)
-        shares = {"balanced_accuracy": balanced, "precision": precision, "recall": recall, "f1": f1}
+        fractions = {"balanced_accuracy": balanced, "precision": precision, "recall": recall, "f1": f1}
         if "probabilities" in rows and len(present) > 1 and np.isfinite(rows["probabilities"]).all():
-            shares["auc"] = np.mean([metrics.roc_auc_score(labels == c, rows["probabilities"][:, c]) for c in present])
-        return scores | {name: 100 * float(share) for name, share in shares.items()}
+            per_class = [metrics.roc_auc_score(labels == index, rows["probabilities"][:, index]) for index in present]
+            fractions["auc"] = np.mean(per_class)
+        return {
+            "top1": 100 * int((labels == predicted).sum()) / len(labels),
+            "top5": 100 * int(rows["in_top5"].sum()) / len(labels),
+            **{name: 100 * float(fraction) for name, fraction in fractions.items()},
+        }
 
     def by_class(self, rows: Rows) -> list[dict[str, Any]]:
         from sklearn import metrics
@@ -114,7 +142,8 @@ class Classification(Task):
 
     def predict(self, outputs: Tensor, batch: Batch) -> list[dict[str, Any]]:
         logits = precise(outputs)
-        best = (logits.sigmoid() if logits.shape[1] == 1 else logits.softmax(1)).topk(min(self.top, len(self.names)))
+        distribution = logits.sigmoid() if logits.shape[1] == 1 else logits.softmax(1)
+        best = distribution.topk(min(self.top, len(self.names)))
         predictions = []
         for classes, probabilities in zip(best.indices.tolist(), best.values.tolist(), strict=True):
             top = [{"label": self.names[c], "probability": p} for c, p in zip(classes, probabilities, strict=True)]
@@ -124,24 +153,27 @@ class Classification(Task):
     def pictures(self, examples: list[Example], rows: Rows) -> dict[str, np.ndarray]:
         cells = []
         for example in examples:
-            predicted, true = example.prediction["label"], self.names[example.targets["label"]]
-            lines = (
-                [(predicted, figures.RIGHT)]
-                if predicted == true
-                else [(predicted, figures.WRONG), (f"is {true}", figures.PLAIN)]
-            )
+            predicted = example.prediction["label"]
+            true = self.names[example.targets["label"]]
+            if predicted == true:
+                lines = [(predicted, figures.RIGHT)]
+            else:
+                lines = [(predicted, figures.WRONG), (f"is {true}", figures.PLAIN)]
             cells.append((example.image, lines))
         return {
             "predictions": figures.captioned(cells),
             "confusion_matrix": figures.confusion_matrix(rows["label"], rows["predicted"], self.names),
         }
 
-    def _soft_targets(self, batch: Batch, like: Tensor) -> Tensor:
-        smoothing, targets = self._train.label_smoothing, batch.targets
-        wanted = torch.full_like(like, smoothing / like.shape[1])
-        if "own_weight" not in targets:
-            return wanted.scatter_(1, targets["label"][:, None], 1 - smoothing + smoothing / like.shape[1])
-        own = targets["own_weight"].to(like.dtype)
-        for labels, share in ((targets["label"], own), (targets["partner_label"], 1 - own)):
-            wanted.scatter_add_(1, labels[:, None], (1 - smoothing) * share[:, None])
-        return wanted
+    def _soft_targets(self, batch: Batch, logits: Tensor) -> Tensor:
+        """Returns the labels as distributions [samples, classes], after mixup and smoothing."""
+        smoothing = self._train_config.label_smoothing
+        floor = smoothing / logits.shape[1]
+        labels = batch.targets["label"][:, None]
+        targets = torch.full_like(logits, floor)
+        if "own_weight" not in batch.targets:
+            return targets.scatter_(1, labels, 1 - smoothing + floor)
+        own_weight = batch.targets["own_weight"].to(logits.dtype)[:, None]
+        targets.scatter_add_(1, labels, (1 - smoothing) * own_weight)
+        targets.scatter_add_(1, batch.targets["partner_label"][:, None], (1 - smoothing) * (1 - own_weight))
+        return targets

@@ -61,22 +61,22 @@ def _pre_logits(vit: VisionTransformer2D, images: Tensor) -> Tensor:
 
 
 def _queries_and_keys(vit: VisionTransformer2D, images: Tensor, block: int) -> tuple[Tensor, Tensor]:
-    """Returns them whole, as attention multiplies them: each [samples, heads, tokens, head width]."""
-    spec = vit.architecture
+    """Returns a block's queries and keys as attention multiplies them, each [samples, heads, tokens, head width]."""
+    architecture = vit.architecture
     attention = cast(ViTBlock2D, vit.blocks[block]).attn
-    own_tokens = len(vit.spread(spec.tokens.count).own)
+    own_tokens = len(vit.spread(architecture.tokens.count).own)
     parts: list[Tensor] = []
-    own: list[Tensor] = []
+    local: list[Tensor] = []
 
     def normalise(*_: Any) -> None:
-        """It runs as a hook, since the norms have their weights only while the block runs."""
+        """Keeps this rank's queries and keys after their norms, which have weights only while the block runs."""
         is_cut_by_samples = parts[0].shape[1] == own_tokens
         qkv = torch.cat(parts, dim=0 if is_cut_by_samples else 1)
         query, key, _value = qkv.unflatten(-1, (attention.local_heads, 3, attention.head_dim)).transpose(1, 2).unbind(3)
         if attention.q_norm is not None and attention.k_norm is not None:
             query = attention.q_norm(query)
             key = attention.k_norm(key)
-        own.extend([query, key])
+        local.extend([query, key])
 
     with (
         attention.qkv.register_forward_hook(lambda _, __, output: parts.append(output)),
@@ -84,11 +84,12 @@ def _queries_and_keys(vit: VisionTransformer2D, images: Tensor, block: int) -> t
     ):
         vit.block_slices(images, [block])
 
-    def whole(heads: Tensor) -> Tensor:
-        heads = vit.columns.all_gather(precise(heads), spec.num_heads, dim=1)
-        heads = vit.grid.token_axis.all_gather(heads, spec.tokens.count, dim=2)
+    def gathered(heads: Tensor) -> Tensor:
+        """Returns all heads and tokens, with the rotary positions applied."""
+        heads = vit.columns.all_gather(precise(heads), architecture.num_heads, dim=1)
+        heads = vit.grid.token_axis.all_gather(heads, architecture.tokens.count, dim=2)
         if vit.rope is None or not len(heads):
             return heads
-        return apply_rot_embed_cat(heads, vit.rope.table(spec.tokens, heads)[:, None], attention.rotates_half)
+        return apply_rot_embed_cat(heads, vit.rope.table(architecture.tokens, heads)[:, None], attention.rotates_half)
 
-    return whole(own[0]), whole(own[1])
+    return gathered(local[0]), gathered(local[1])

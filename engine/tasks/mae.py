@@ -9,28 +9,31 @@ from torch import Tensor, nn
 from ...models import InputError
 from ...models.decoders import DecoderSize, MaskedAutoencoder
 from ...models.tokens import select_tokens
-from ..config import Config
+from ..config import Config, Fraction, PositiveFloat, PositiveInt, Section
 from ..data import Batch, Targets
 from . import figures
 from .classification import CLASSIFICATION_KEYS
-from .dense import whole_patches
 from .recipe import Hyperparameters, TaskRecipe
-from .task import Example, Rows, Setup, Task, chosen, precise
+from .task import Example, Rows, Setup, Task, precise, require_whole_patches
 
-# As in facebook/vit-mae-base.
-_USUAL = {
-    "mask_ratio": 0.75,
-    "normalize_patches": False,
-    "decoder_dim": 512,
-    "decoder_depth": 8,
-    "decoder_heads": 16,
-    "decoder_mlp_ratio": 4.0,
-}
 _VARIANCE_EPS = 1e-6
 _HIDDEN_GREY = 128
 
 
+class Keys(Section):
+    """The defaults are those of facebook/vit-mae-base."""
+
+    mask_ratio: Fraction = 0.75
+    normalize_patches: bool = False
+    decoder_dim: PositiveInt = 512
+    decoder_depth: PositiveInt = 8
+    decoder_heads: PositiveInt = 16
+    decoder_mlp_ratio: PositiveFloat = 4.0
+
+
 class MaskedAutoencoding(Task):
+    """The mean squared error of the hidden patches, which a small decoder restores from the visible ones."""
+
     labels = "none"
     score_names = ("loss",)
     predicts_images = True
@@ -48,56 +51,64 @@ class MaskedAutoencoding(Task):
         return TaskRecipe(values, from_scratch)
 
     def build(self, setup: Setup) -> nn.Module:
+        keys = setup.task_keys(Keys)
         backbone = setup.backbone(num_classes=0)
-        self._spec, self._preprocessing = whole_patches(backbone, "mae"), setup.preprocessing
-        self._settings = settings = {key: chosen(setup, key, usual) for key, usual in _USUAL.items()}
-        patches = self._spec.tokens.patches
-        self._visible = int(patches * (1 - settings["mask_ratio"]))
-        if not 0 < self._visible < patches:
+        architecture = backbone.architecture
+        require_whole_patches(architecture, "mae")
+        num_patches = architecture.tokens.patches
+        num_visible = int(num_patches * (1 - keys.mask_ratio))
+        if not 0 < num_visible < num_patches:
+            raise InputError(f"task.mask_ratio {keys.mask_ratio} leaves {num_visible} of {num_patches} patches visible")
+        if keys.decoder_dim % keys.decoder_heads:
             raise InputError(
-                f"task.mask_ratio {settings['mask_ratio']} leaves {self._visible} of {patches} patches visible"
+                f"task.decoder_dim {keys.decoder_dim} is not a multiple of task.decoder_heads {keys.decoder_heads}"
             )
-        size = DecoderSize(*(settings[f"decoder_{name}"] for name in ("dim", "depth", "heads", "mlp_ratio")))
-        if size.width % size.heads:
-            raise InputError(f"task.decoder_dim {size.width} is not a multiple of task.decoder_heads {size.heads}")
-        if min(size.width, self._spec.embed_dim) < 4:
+        if min(keys.decoder_dim, architecture.embed_dim) < 4:
             raise InputError("mae's fixed positions need widths of at least 4")
-        model = setup.shard(MaskedAutoencoder(backbone, size, self._visible))
+
+        size = DecoderSize(keys.decoder_dim, keys.decoder_depth, keys.decoder_heads, keys.decoder_mlp_ratio)
+        model = setup.shard(MaskedAutoencoder(backbone, size, num_visible))
         model.fix_positions()
-        self._hidden = model.hidden
+        self._keys = keys
+        self._architecture = architecture
+        self._preprocessing = setup.preprocessing
+        self._num_visible = num_visible
+        self._num_hidden = num_patches - num_visible
+        self._hidden_shards = model.hidden  # how sequence parallelism shares out the hidden patches
         return model
 
     def state(self) -> dict[str, Any]:
-        return self._settings
+        return dict(self._keys)
 
     def targets(self, label: None) -> Targets:
-        return {"order": torch.randperm(self._spec.tokens.patches)}
+        """Returns a random order of the patches, of which the first are visible."""
+        return {"order": torch.randperm(self._architecture.tokens.patches)}
 
     def forward(self, model: nn.Module, batch: Batch) -> Tensor:
-        """In training, only this row's hidden patches."""
-        pixels = precise(model(batch.inputs, batch.targets["order"]))
-        return pixels if batch.training else self._hidden.axis.all_gather(pixels, sum(self._hidden.counts), dim=1)
+        """Returns the hidden patches as restored, [samples, patches, values]. In training it has only this rank's."""
+        restored = precise(model(batch.inputs, batch.targets["order"]))
+        if batch.training:
+            return restored
+        return self._hidden_shards.axis.all_gather(restored, self._num_hidden, dim=1)
 
     def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
-        """Every sample hides as many patches, so the mean over samples is the mean over patches."""
-        every = range(sum(self._hidden.counts))
-        wanted = self._hidden_patches(batch, self._hidden.own if batch.training else every).to(outputs.dtype)
-        if self._settings["normalize_patches"]:
-            mean, deviation = _mean_and_deviation(wanted)
-            wanted = (wanted - mean) / deviation
-        losses = (outputs - wanted).square().sum((1, 2)) / (len(every) * outputs.shape[2])
-        return self._hidden.axis.all_reduce(losses) if batch.training else losses
+        """Returns each sample's mean squared error. All hide as many patches, so their mean is that over patches."""
+        span = self._hidden_shards.own if batch.training else range(self._num_hidden)
+        targets = self._hidden_patches(batch, span).to(outputs.dtype)
+        if self._keys.normalize_patches:
+            mean, std = _mean_and_std(targets)
+            targets = (targets - mean) / std
+        losses = (outputs - targets).square().sum((1, 2)) / (self._num_hidden * outputs.shape[2])
+        return self._hidden_shards.axis.all_reduce(losses) if batch.training else losses
 
     def predict(self, outputs: Tensor, batch: Batch) -> list[dict[str, Any]]:
-        """The visible patches as they were, and the hidden ones as restored."""
-        if self._settings["normalize_patches"]:  # the model does not learn a patch's brightness and contrast
-            mean, deviation = _mean_and_deviation(self._hidden_patches(batch, range(outputs.shape[1])))
-            outputs = outputs * deviation + mean
-        hidden = batch.targets["order"][:, self._visible :, None].expand_as(outputs)
-        patches = self._patches(batch.inputs).scatter(1, hidden, outputs.to(batch.inputs.dtype))
-        size, (_, rows, columns) = self._spec.patch_size, self._spec.tokens.patch_grid
-        images = patches.view(len(patches), rows, columns, size, size, self._spec.in_chans).permute(0, 5, 1, 3, 2, 4)
-        return [{"picture": self._preprocessing.as_picture(image)} for image in images.flatten(4).flatten(2, 3).cpu()]
+        """Returns images with the visible patches as they were, and the hidden ones as restored."""
+        if self._keys.normalize_patches:  # the model does not learn a patch's brightness and contrast
+            mean, std = _mean_and_std(self._hidden_patches(batch, range(self._num_hidden)))
+            outputs = outputs * std + mean
+        hidden = batch.targets["order"][:, self._num_visible :, None].expand_as(outputs)
+        patches = self._patchify(batch.inputs).scatter(1, hidden, outputs.to(batch.inputs.dtype))
+        return [{"picture": self._preprocessing.as_picture(image)} for image in self._unpatchify(patches).cpu()]
 
     def pictures(self, examples: list[Example], rows: Rows) -> dict[str, np.ndarray]:
         shown = {
@@ -108,21 +119,33 @@ class MaskedAutoencoding(Task):
         return {"predictions": figures.compared(shown)}
 
     def _masked(self, example: Example) -> np.ndarray:
-        is_seen = np.argsort(example.targets["order"]).reshape(self._spec.tokens.patch_grid[1:]) < self._visible
-        is_seen = is_seen.repeat(self._spec.patch_size, 0).repeat(self._spec.patch_size, 1)
-        return np.where(is_seen[..., None], example.image, _HIDDEN_GREY).astype(np.uint8)
+        """Returns the example's image with its hidden patches in grey."""
+        size = self._architecture.patch_size
+        _, rows, columns = self._architecture.tokens.patch_grid
+        is_visible = np.argsort(example.targets["order"]).reshape(rows, columns) < self._num_visible
+        is_visible = is_visible.repeat(size, 0).repeat(size, 1)
+        return np.where(is_visible[..., None], example.image, _HIDDEN_GREY).astype(np.uint8)
 
     def _hidden_patches(self, batch: Batch, span: range) -> Tensor:
-        chosen = batch.targets["order"][:, self._visible + span.start : self._visible + span.stop]
-        return select_tokens(self._patches(batch.inputs), chosen)
+        """Returns the true pixels of this `span` of each sample's hidden patches."""
+        indices = batch.targets["order"][:, self._num_visible + span.start : self._num_visible + span.stop]
+        return select_tokens(self._patchify(batch.inputs), indices)
 
-    def _patches(self, images: Tensor) -> Tensor:
-        """[samples, patches, height x width x channels of a patch]"""
-        size = self._spec.patch_size
+    def _patchify(self, images: Tensor) -> Tensor:
+        """Returns images as [samples, patches, height x width x channels of a patch]."""
+        size = self._architecture.patch_size
         return images.unfold(2, size, size).unfold(3, size, size).movedim(1, -1).flatten(3).flatten(1, 2)
 
+    def _unpatchify(self, patches: Tensor) -> Tensor:
+        """Returns the images [samples, channels, height, width] that `_patchify` cut into these patches."""
+        size = self._architecture.patch_size
+        _, rows, columns = self._architecture.tokens.patch_grid
+        patches = patches.view(len(patches), rows, columns, size, size, self._architecture.in_chans)
+        return patches.permute(0, 5, 1, 3, 2, 4).flatten(4).flatten(2, 3)
 
-def _mean_and_deviation(patches: Tensor) -> tuple[Tensor, Tensor]:
+
+def _mean_and_std(patches: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns each patch's mean and unbiased standard deviation."""
     mean = patches.mean(-1, keepdim=True)
     variance = (patches - mean).square().sum(-1, keepdim=True) / max(1, patches.shape[-1] - 1)
     return mean, (variance + _VARIANCE_EPS).sqrt()

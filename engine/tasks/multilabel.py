@@ -7,16 +7,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..config import Config
+from ..config import Config, Fraction, Section
 from ..data import Batch
 from . import figures
-from .class_weights import class_weights
+from .class_weights import ClassWeights, class_weight_tensor
 from .classification import CLASSIFICATION_KEYS
 from .recipe import TaskRecipe
-from .task import Example, Rows, Setup, Task, chosen, precise
+from .task import Example, Rows, Setup, Task, precise
+
+_TABLE_COLUMNS = {"map": "ap", "auc": "auc", "precision": "precision", "recall": "recall", "f1": "f1"}  # by score
+
+
+class Keys(Section):
+    class_weights: ClassWeights = None
+    threshold: Fraction = 0.5  # the probability from which a tag is predicted
 
 
 class Multilabel(Task):
+    """Binary cross-entropy on each tag."""
+
     labels = "tags"
     best = "val_map"
     score_names = ("map", "auc", "precision", "recall", "f1")
@@ -31,24 +40,29 @@ class Multilabel(Task):
         return TaskRecipe(uses_drop_path=True, shrinks_new_head=True)
 
     def build(self, setup: Setup) -> nn.Module:
-        self._names, self._smoothing = setup.names, setup.config.train.label_smoothing
-        self._threshold = chosen(setup, "threshold", 0.5)
-        self._positive_weights = class_weights(setup, _absent_over_present)
+        keys = setup.task_keys(Keys)
+        self._names = setup.names
+        self._smoothing = setup.config.train.label_smoothing
+        self._threshold = keys.threshold
+        self._pos_weight = class_weight_tensor(keys.class_weights, setup, _negatives_per_positive)
         return setup.backbone(num_classes=len(setup.names))
 
     def state(self) -> dict[str, Any]:
         return {"threshold": self._threshold}
 
     def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
-        logits, weights = precise(outputs), None
-        wanted = batch.targets["label"].to(logits.dtype)
+        logits = precise(outputs)
+        targets = batch.targets["label"].to(logits.dtype)
         if "own_weight" in batch.targets:
-            partners, own = (batch.targets[name].to(logits.dtype) for name in ("partner_label", "own_weight"))
-            wanted = torch.lerp(partners, wanted, own[:, None])
+            partner_targets = batch.targets["partner_label"].to(logits.dtype)
+            own_weight = batch.targets["own_weight"].to(logits.dtype)
+            targets = torch.lerp(partner_targets, targets, own_weight[:, None])
+        pos_weight = None
         if batch.training:
-            wanted = wanted * (1 - self._smoothing) + self._smoothing / 2
-            weights = None if self._positive_weights is None else self._positive_weights.to(logits.dtype)
-        return F.binary_cross_entropy_with_logits(logits, wanted, pos_weight=weights, reduction="none").mean(1)
+            targets = targets * (1 - self._smoothing) + self._smoothing / 2
+            if self._pos_weight is not None:
+                pos_weight = self._pos_weight.to(logits.dtype)
+        return F.binary_cross_entropy_with_logits(logits, targets, pos_weight=pos_weight, reduction="none").mean(1)
 
     def measure(self, outputs: Tensor, batch: Batch) -> dict[str, Tensor]:
         logits = precise(outputs)
@@ -59,16 +73,12 @@ class Multilabel(Task):
         }
 
     def scores(self, rows: Rows) -> dict[str, float]:
-        """Each is a mean over the tags for which it is defined."""
-        table, scores = self.by_class(rows), {}
-        for name, column in {
-            "map": "ap",
-            "auc": "auc",
-            "precision": "precision",
-            "recall": "recall",
-            "f1": "f1",
-        }.items():
-            if values := [line[column] for line in table if line[column] is not None]:
+        """Returns each score's mean over the tags for which it is defined."""
+        table = self.by_class(rows)
+        scores = {}
+        for name, column in _TABLE_COLUMNS.items():
+            values = [line[column] for line in table if line[column] is not None]
+            if values:
                 scores[name] = float(np.mean(values))
         return scores
 
@@ -83,14 +93,14 @@ class Multilabel(Task):
             precision, recall, f1, _ = metrics.precision_recall_fscore_support(
                 true, predicted, average="binary", zero_division=0
             )
-            shares = {
+            fractions = {
                 "ap": metrics.average_precision_score(true, logits) if true.any() else None,
                 "auc": metrics.roc_auc_score(true, logits) if true.any() and not true.all() else None,
                 "precision": precision,
                 "recall": recall,
                 "f1": f1,
             }
-            percent = {score: None if share is None else 100 * float(share) for score, share in shares.items()}
+            percent = {score: None if value is None else 100 * float(value) for score, value in fractions.items()}
             table.append({"name": name, **percent, "samples": int(true.sum())})
         return table
 
@@ -99,9 +109,8 @@ class Multilabel(Task):
         for row in precise(outputs).sigmoid().tolist():
             probabilities = dict(zip(self._names, row, strict=True))
             tags = [name for name, probability in probabilities.items() if probability >= self._threshold]
-            predictions.append(
-                {"tags": sorted(tags, key=probabilities.__getitem__, reverse=True), "probabilities": probabilities}
-            )
+            tags.sort(key=probabilities.__getitem__, reverse=True)
+            predictions.append({"tags": tags, "probabilities": probabilities})
         return predictions
 
     def pictures(self, examples: list[Example], rows: Rows) -> dict[str, np.ndarray]:
@@ -117,6 +126,8 @@ class Multilabel(Task):
         return {"predictions": figures.captioned(cells), "ap_by_tag": figures.bars(scored, "average precision")}
 
 
-def _absent_over_present(tags: np.ndarray) -> np.ndarray:
-    present = tags.sum(0, dtype=np.float64)
-    return np.where((present > 0) & (present < len(tags)), (len(tags) - present) / np.maximum(present, 1e-9), 1.0)
+def _negatives_per_positive(tags: np.ndarray) -> np.ndarray:
+    """Returns the `balanced` weight of each tag, from flags [samples, tags]. A tag that never varies gets 1."""
+    positives = tags.sum(0, dtype=np.float64)
+    negatives = len(tags) - positives
+    return np.where((positives > 0) & (negatives > 0), negatives / np.maximum(positives, 1e-9), 1.0)

@@ -1,4 +1,4 @@
-"""Classifying by the k nearest training samples, as DINO scores a backbone. Nothing is trained."""
+"""Classification by the k nearest training samples, as DINO scores a backbone. Nothing is trained."""
 
 import torch
 import torch.nn.functional as F
@@ -24,29 +24,34 @@ class NearestNeighbours(Classification):
 
     def build(self, setup: Setup) -> nn.Module:
         self._grid = setup.grid
-        self.describe_classes(setup, len(setup.names))
+        self.set_up_classes(setup, len(setup.names))
         return setup.backbone(num_classes=0)
 
     def remember(self, model: nn.Module, batch: Batch) -> None:
-        own = slice(self._grid.rank % self._grid.ranks_per_batch_shard, None, self._grid.ranks_per_batch_shard)
-        self._features.append(_directions(model, batch)[batch.valid][own].clone())
+        """Keeps the features and labels of training samples. The ranks that hold the same samples share them out."""
+        ranks = self._grid.ranks_per_batch_shard
+        own = slice(self._grid.rank % ranks, None, ranks)
+        self._features.append(_unit_features(model, batch)[batch.valid][own].clone())
         self._labels.append(batch.targets["label"][batch.valid][own].clone())
 
     def forward(self, model: nn.Module, batch: Batch) -> Tensor:
-        """The logarithm of each class's share of the votes."""
+        """Returns the logarithm of each class's share of the votes."""
         if len(self._features) > 1:
-            self._features, self._labels = [torch.cat(self._features)], [torch.cat(self._labels)]
-        grid, queries = self._grid, self._grid.gather(_directions(model, batch))
-        own = (queries @ self._features[0].T).topk(min(self._k, len(self._features[0])))
-        found = grid.world.collect((own.values.cpu().numpy(), self._labels[0][own.indices].cpu().numpy()))
-        similarities, labels = (
-            grid.split(torch.cat([torch.from_numpy(of_rank[part]) for of_rank in found], dim=1)) for part in range(2)
-        )
+            self._features = [torch.cat(self._features)]
+            self._labels = [torch.cat(self._labels)]
+        grid = self._grid
+        queries = grid.gather(_unit_features(model, batch))
+        local = (queries @ self._features[0].T).topk(min(self._k, len(self._features[0])))
+        local_labels = self._labels[0][local.indices]
+        per_rank = grid.world.collect((local.values.cpu().numpy(), local_labels.cpu().numpy()))
+        # Both are [this row's samples, the candidates of all ranks].
+        similarities = grid.split(torch.cat([torch.from_numpy(values) for values, _ in per_rank], dim=1))
+        labels = grid.split(torch.cat([torch.from_numpy(classes) for _, classes in per_rank], dim=1))
         nearest = similarities.topk(min(self._k, similarities.shape[1]))
         votes = torch.zeros(len(labels), len(self.names), dtype=torch.float64, device=grid.device)
         votes.scatter_add_(1, labels.gather(1, nearest.indices), (nearest.values.double() / _TEMPERATURE).softmax(1))
         return votes.log()
 
 
-def _directions(model: nn.Module, batch: Batch) -> Tensor:
+def _unit_features(model: nn.Module, batch: Batch) -> Tensor:
     return F.normalize(precise(model(batch.inputs)), dim=1)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
@@ -10,17 +10,24 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...models import InputError
-from ..config import Config
+from ..config import AnyCase, Config, Section
 from ..data import Batch, Targets
 from . import figures
 from .classification import CLASSIFICATION_KEYS
 from .recipe import TaskRecipe
-from .task import Example, Rows, Setup, Task, chosen, precise
+from .task import Example, Rows, Setup, Task, precise
 
-_ERRORS: dict[str, Callable[..., Tensor]] = {"squared": F.mse_loss, "absolute": F.l1_loss, "huber": F.huber_loss}
+_LOSSES: dict[str, Callable[..., Tensor]] = {"squared": F.mse_loss, "absolute": F.l1_loss, "huber": F.huber_loss}
+_MAX_SCATTER_PLOTS = 4
+
+
+class Keys(Section):
+    error: Annotated[Literal["squared", "absolute", "huber"], AnyCase] = "squared"
 
 
 class Regression(Task):
+    """A squared, absolute or Huber loss on standardised numbers. Scores and predictions are in the data's units."""
+
     labels = "numbers"
     best = "val_r2"
     lower_is_better = ("val_loss", "val_mae", "val_rmse")
@@ -34,34 +41,35 @@ class Regression(Task):
         return TaskRecipe(uses_drop_path=True, shrinks_new_head=True)
 
     def build(self, setup: Setup) -> nn.Module:
-        self._names, self._error = setup.names, chosen(setup, "error", "squared")
+        self._names = setup.names
+        self._error = setup.task_keys(Keys).error
         if setup.saved.get("names") == setup.names or setup.training_labels is None:
             # The head is kept, and so are its units. Another program's head records none.
             mean = setup.saved.get("mean", [0.0] * len(setup.names))
-            deviation = setup.saved.get("deviation", [1.0] * len(setup.names))
+            std = setup.saved.get("deviation", [1.0] * len(setup.names))
         else:
-            mean, deviation = _mean_and_deviation(setup.training_labels(), setup.names)
-        self._mean, self._deviation = (torch.tensor(values, dtype=torch.float64) for values in (mean, deviation))
-        self._on_device = (self._mean.to(setup.grid.device), self._deviation.to(setup.grid.device))
+            mean, std = _mean_and_std(setup.training_labels(), setup.names)
+        self._units = {"mean": list(map(float, mean)), "deviation": list(map(float, std))}
+        self._mean = torch.tensor(mean, dtype=torch.float64, device=setup.grid.device)
+        self._std = torch.tensor(std, dtype=torch.float64, device=setup.grid.device)
         return setup.backbone(num_classes=len(setup.names))
 
     def state(self) -> dict[str, Any]:
-        units = {"mean": self._mean.tolist(), "deviation": self._deviation.tolist()}
-        return {"names": self._names, "error": self._error, **units}
+        return {"names": self._names, "error": self._error, **self._units}
 
     def targets(self, label: Tensor) -> Targets:
         return {"numbers": label}
 
     def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
-        mean, deviation = self._on_device
-        found = precise(outputs)
-        wanted = ((batch.targets["numbers"] - mean) / deviation).to(found.dtype)
-        return _ERRORS[self._error](found, wanted, reduction="none").mean(1)
+        outputs = precise(outputs)
+        targets = (batch.targets["numbers"] - self._mean) / self._std
+        return _LOSSES[self._error](outputs, targets.to(outputs.dtype), reduction="none").mean(1)
 
     def measure(self, outputs: Tensor, batch: Batch) -> dict[str, Tensor]:
         return {"true": batch.targets["numbers"], "predicted": self._in_units(outputs)}
 
     def scores(self, rows: Rows) -> dict[str, float]:
+        """Returns each score's mean over the numbers, if it is defined for all of them."""
         table = self.by_class(rows)
         defined = [name for name in self.score_names if all(line[name] is not None for line in table)]
         return {name: float(np.mean([line[name] for line in table])) for name in defined}
@@ -86,27 +94,34 @@ class Regression(Task):
         cells = []
         for example in examples:
             pairs = zip(example.prediction["values"].values(), example.targets["numbers"], strict=True)
-            cells.append(
-                (example.image, [(f"{figures.short(p)}, is {figures.short(t)}", figures.PLAIN) for p, t in pairs])
-            )
+            lines = [(f"{_short(predicted)}, is {_short(true)}", figures.PLAIN) for predicted, true in pairs]
+            cells.append((example.image, lines))
         pictures = {"predictions": figures.captioned(cells)}
-        for column, name in enumerate(self._names[: figures.MOST_SCATTERS]):
-            pictures[f"scatter_{column + 1}"] = figures.scatter(
-                rows["true"][:, column], rows["predicted"][:, column], name
-            )
+        for column, name in enumerate(self._names[:_MAX_SCATTER_PLOTS]):
+            plot = figures.scatter(rows["true"][:, column], rows["predicted"][:, column], name)
+            pictures[f"scatter_{column + 1}"] = plot
         return pictures
 
     def _in_units(self, outputs: Tensor) -> Tensor:
-        mean, deviation = self._on_device
-        return outputs.double() * deviation + mean
+        """Returns the model's standardised outputs in the data's units."""
+        return outputs.double() * self._std + self._mean
 
 
-def _mean_and_deviation(numbers: np.ndarray, names: list[str]) -> tuple[list[float], list[float]]:
-    """Exact sums, so that a run finds the same on whichever machine it resumes."""
-    means, deviations = [], []
+def _mean_and_std(numbers: np.ndarray, names: list[str]) -> tuple[list[float], list[float]]:
+    """Returns the mean and standard deviation of each column of [samples, numbers].
+
+    The sums are exact, so that a run finds the same on whichever machine it resumes.
+    """
+    means = []
+    stds = []
     for name, column in zip(names, numbers.T, strict=True):
         if column.min() == column.max():
             raise InputError(f"{name} is {column[0]:g} in every training sample. Leave it out of data.columns.label.")
-        means.append(math.fsum(column) / len(column))
-        deviations.append(math.sqrt(math.fsum((column - means[-1]) ** 2) / len(column)))
-    return means, deviations
+        mean = math.fsum(column) / len(column)
+        means.append(mean)
+        stds.append(math.sqrt(math.fsum((column - mean) ** 2) / len(column)))
+    return means, stds
+
+
+def _short(number: float) -> str:
+    return f"{number:.0f}" if 1000 <= abs(number) < 1e6 else f"{number:.3g}"

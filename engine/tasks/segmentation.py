@@ -1,33 +1,43 @@
 """A class for each pixel."""
 
-from typing import Any, NamedTuple
+import math
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from pydantic import Field
 from torch import Tensor, nn
 
 from ...models import InputError
 from ...models.decoders import Segmenter
-from ..config import Config
+from ..config import Config, OneOrMany, PositiveInt, Section
 from ..data import IGNORED, Batch, Targets
 from . import figures
-from .class_weights import class_weights, inverse_shares
+from .class_weights import ClassWeights, class_weight_tensor, inverse_frequencies
 from .classification import CLASSIFICATION_KEYS
-from .dense import whole_patches
 from .recipe import TaskRecipe
-from .task import Example, Rows, Setup, Task, chosen
+from .task import Example, Rows, Setup, Task, require_whole_patches
 
-_USUAL_LAYERS = 4
-_USUAL_DETAIL = 4
+_DEFAULT_LAYER_COUNT = 4
+_IGNORED_COLOUR = (255, 255, 255)
+
+
+class Keys(Section):
+    class_weights: ClassWeights = None
+    # The blocks that the head reads. By default, they are evenly spaced.
+    layers: Annotated[list[int], OneOrMany] = Field(default_factory=list)
+    detail: PositiveInt = 4  # the cells that a token predicts along each side of its patch
 
 
 class _Outputs(NamedTuple):
-    logits: Tensor  # of this rank's band
-    predicted: Tensor | None  # [samples, height, width], except in training
+    logits: Tensor  # [samples, classes, this rank's band of the height, width]
+    predicted: Tensor | None  # [samples, height, width]; None in training
 
 
 class Segmentation(Task):
+    """Cross-entropy over the labelled pixels, with a linear head on several blocks' outputs."""
+
     labels = "mask"
     best = "val_miou"
     score_names = ("miou", "dice", "pixel_accuracy")
@@ -42,17 +52,16 @@ class Segmentation(Task):
 
     def build(self, setup: Setup) -> nn.Module:
         assert setup.masks is not None
+        keys = setup.task_keys(Keys)
         backbone = setup.backbone(num_classes=0)
-        spec = whole_patches(backbone, "segmentation")
-        evenly = {-(-spec.depth * number // _USUAL_LAYERS) - 1 for number in range(1, _USUAL_LAYERS + 1)}
-        layers = chosen(setup, "layers", evenly)
-        if not all(-spec.depth <= layer < spec.depth for layer in layers):
-            raise InputError(f"task.layers is {layers}, and the model's blocks are 0 to {spec.depth - 1}")
-        self._layers = sorted({layer % spec.depth for layer in layers})
-        self._detail = min(chosen(setup, "detail", _USUAL_DETAIL), spec.patch_size)
-        self._names, self._colours = setup.names, setup.masks.shown_colours()
+        architecture = backbone.architecture
+        require_whole_patches(architecture, "segmentation")
+        self._layers = _block_indices(keys.layers, architecture.depth)
+        self._detail = min(keys.detail, architecture.patch_size)
+        self._names = setup.names
+        self._colours = setup.masks.shown_colours()
         self._smoothing = setup.config.train.label_smoothing
-        self._weights = class_weights(setup, lambda pixels: inverse_shares(pixels.sum(0)))
+        self._class_weights = class_weight_tensor(keys.class_weights, setup, _balanced_by_pixels)
         self._model = Segmenter(backbone, len(setup.names), self._layers, self._detail)
         return self._model
 
@@ -64,14 +73,18 @@ class Segmentation(Task):
 
     def forward(self, model: nn.Module, batch: Batch) -> _Outputs:
         logits = model(batch.inputs)
-        return _Outputs(logits, None if batch.training else self._model.joined(logits.argmax(1).int()))
+        if batch.training:
+            return _Outputs(logits, None)
+        return _Outputs(logits, self._model.joined(logits.argmax(1).int()))
 
     def loss(self, outputs: _Outputs, batch: Batch) -> Tensor:
-        weights = self._weights.to(outputs.logits.dtype) if batch.training and self._weights is not None else None
+        class_weights = None
+        if batch.training and self._class_weights is not None:
+            class_weights = self._class_weights.to(outputs.logits.dtype)
         losses = F.cross_entropy(
             outputs.logits.flatten(2),
             batch.targets["mask"][:, self._model.band].flatten(1).long(),
-            weights,
+            class_weights,
             ignore_index=IGNORED,
             reduction="none",
             label_smoothing=self._smoothing if batch.training else 0.0,
@@ -80,41 +93,46 @@ class Segmentation(Task):
 
     def weight(self, batch: Batch) -> Tensor:
         mask = batch.targets["mask"]
-        if self._weights is None or not batch.training:
+        if self._class_weights is None or not batch.training:
             return (mask != IGNORED).sum((1, 2))
-        return torch.where(mask != IGNORED, self._weights[mask.long()], 0).sum((1, 2))
+        return torch.where(mask != IGNORED, self._class_weights[mask.long()], 0).sum((1, 2))
 
     def measure(self, outputs: _Outputs, batch: Batch) -> dict[str, Tensor]:
-        """Pixels by class. They add up over samples, so the scores are those of all pixels together."""
+        """Returns counts of pixels, [samples, classes]. They add up, so the scores are those of all pixels together."""
         assert outputs.predicted is not None
-        true, predicted = batch.targets["mask"].flatten(1).long(), outputs.predicted.flatten(1).long()
+        true = batch.targets["mask"].flatten(1).long()
+        predicted = outputs.predicted.flatten(1).long()
 
-        def pixels(classes: Tensor, counted: Tensor) -> Tensor:
-            return true.new_zeros(len(true), len(self._names)).scatter_add_(1, classes, counted.long())
+        def count_by_class(classes: Tensor, is_counted: Tensor) -> Tensor:
+            return true.new_zeros(len(true), len(self._names)).scatter_add_(1, classes, is_counted.long())
 
-        labelled = true != IGNORED
+        is_labelled = true != IGNORED
         return {
-            "both": pixels(predicted, predicted == true),
-            "predicted": pixels(predicted, labelled),
-            "true": pixels(true.clamp(min=0), labelled),
+            "intersection": count_by_class(predicted, predicted == true),
+            "predicted": count_by_class(predicted, is_labelled),
+            "true": count_by_class(true.clamp(min=0), is_labelled),
         }
 
     def scores(self, rows: Rows) -> dict[str, float]:
-        if not (table := self.by_class(rows)):
+        table = self.by_class(rows)
+        if not table:
             return {}
-        miou, dice = (float(np.mean([line[name] for line in table])) for name in ("iou", "dice"))
-        return {"miou": miou, "dice": dice, "pixel_accuracy": 100 * float(rows["both"].sum() / rows["true"].sum())}
+        return {
+            "miou": float(np.mean([line["iou"] for line in table])),
+            "dice": float(np.mean([line["dice"] for line in table])),
+            "pixel_accuracy": 100 * float(rows["intersection"].sum() / rows["true"].sum()),
+        }
 
     def by_class(self, rows: Rows) -> list[dict[str, Any]]:
-        totals = (rows[name].sum(0).tolist() for name in ("both", "predicted", "true"))
+        totals = (rows[name].sum(0).tolist() for name in ("intersection", "predicted", "true"))
         return [
             {
                 "name": name,
-                "iou": 100 * both / (predicted + true - both),
-                "dice": 200 * both / (predicted + true),
+                "iou": 100 * intersection / (predicted + true - intersection),
+                "dice": 200 * intersection / (predicted + true),
                 "pixels": true,
             }
-            for name, both, predicted, true in zip(self._names, *totals, strict=True)
+            for name, intersection, predicted, true in zip(self._names, *totals, strict=True)
             if predicted or true
         ]
 
@@ -123,7 +141,7 @@ class Segmentation(Task):
         return [{"mask": mask} for mask in outputs.predicted.to(torch.int16).cpu().numpy()]
 
     def pictures(self, examples: list[Example], rows: Rows) -> dict[str, np.ndarray]:
-        colours = np.concatenate([self._colours, [figures.IGNORED_COLOUR]]).astype(np.uint8)
+        colours = np.concatenate([self._colours, [_IGNORED_COLOUR]]).astype(np.uint8)  # IGNORED is -1
         shown = {
             "image": [example.image for example in examples],
             "true": [colours[example.targets["mask"]] for example in examples],
@@ -132,3 +150,18 @@ class Segmentation(Task):
         scored = {line["name"]: line["iou"] for line in self.by_class(rows)}
         legend = dict(zip(self._names, self._colours, strict=True))
         return {"predictions": figures.compared(shown), "iou_by_class": figures.bars(scored, "IoU", legend)}
+
+
+def _block_indices(layers: list[int], depth: int) -> list[int]:
+    """Returns `task.layers` in order and counted from 0, or else evenly spaced blocks up to the last."""
+    if not layers:
+        parts = range(1, _DEFAULT_LAYER_COUNT + 1)
+        layers = [math.ceil(depth * part / _DEFAULT_LAYER_COUNT) - 1 for part in parts]
+    if not all(-depth <= layer < depth for layer in layers):
+        raise InputError(f"task.layers is {layers}, and the model's blocks are 0 to {depth - 1}")
+    return sorted({layer % depth for layer in layers})
+
+
+def _balanced_by_pixels(pixel_counts: np.ndarray) -> np.ndarray:
+    """Returns the `balanced` weight of each class, from counts [samples, classes]."""
+    return inverse_frequencies(pixel_counts.sum(0))

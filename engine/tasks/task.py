@@ -9,13 +9,15 @@ import torch
 from torch import Tensor, nn
 
 from ...models import Grid, InputError, VisionTransformer2D
+from ...models.architecture import Architecture
 from ...models.preprocessing import Preprocessing
-from ..config import Config, TaskObject
+from ..config import Config, Section, TaskObject
 from ..data import Batch, Fields, ImageTransform, MaskCoding, Sample, Targets
 from .recipe import TaskRecipe
 
 Rows = dict[str, np.ndarray]  # each has a row for every validation sample, in the data's order
 M = TypeVar("M", bound=nn.Module)
+K = TypeVar("K", bound=Section)
 
 
 class _Shard(Protocol):
@@ -41,6 +43,11 @@ class Setup:
     def decode(self, image: Any) -> Any:
         """Returns a sample's `image` as a PIL image, or deep pixels as floats [channels, height, width] from 0 to 1."""
         return self.image_transform(False).decode(image)
+
+    def task_keys(self, keys_class: type[K]) -> K:
+        """Returns a built-in task's `Keys`. Each is the config's if it is set, or else the weights', or its default."""
+        saved = {key: value for key, value in self.saved.items() if key in keys_class.model_fields}
+        return keys_class.model_construct(**(saved | self.config.task.given_keys))
 
 
 @dataclass(frozen=True)
@@ -76,7 +83,7 @@ class Task(TaskObject):
         return TaskRecipe()
 
     def build(self, setup: Setup) -> nn.Module:
-        """The model to train and save. The trainer puts it on the grid and loads its weights."""
+        """Returns the model to train and save. The trainer puts it on the grid and loads its weights."""
         return setup.backbone()
 
     def after_load(self, model: nn.Module) -> None:
@@ -107,6 +114,7 @@ class Task(TaskObject):
         return {name: torch.as_tensor(value) for name, value in values.items() if not isinstance(value, str)}
 
     def forward(self, model: nn.Module, batch: Batch) -> Any:
+        """Returns the outputs that `loss`, `measure` and `predict` get."""
         return model(batch.inputs)
 
     def loss(self, outputs: Any, batch: Batch) -> Tensor | dict[str, Tensor]:
@@ -121,33 +129,36 @@ class Task(TaskObject):
         """Runs without gradients after each update. `step` counts from 1 to `Setup.steps`."""
 
     def weight(self, batch: Batch) -> Tensor | None:
-        """[samples]: what each counts for, such as its labelled pixels. None counts samples, with no communication."""
+        """Returns what each sample counts for, as [samples], such as its number of labelled pixels.
+
+        None counts each sample once, and needs no communication.
+        """
         return None
 
     def measure(self, outputs: Any, batch: Batch) -> dict[str, Tensor]:
-        """In validation: tensors [samples, ...] from which `scores` follow. Rank 0 gets those of all samples."""
+        """Returns the tensors [samples, ...] from which `scores` follow. Validation gathers them on rank 0."""
         return {}
 
     def scores(self, rows: Rows) -> dict[str, float]:
-        """On rank 0. They are logged with `val_` before their names."""
+        """Returns the validation's scores, on rank 0. They are logged with `val_` before their names."""
         return {name: float(values.mean()) for name, values in rows.items() if values.ndim == 1}
 
     def by_class(self, rows: Rows) -> list[dict[str, Any]]:
-        """On rank 0: the lines of `vit2d eval`'s table, each with a `name`."""
+        """Returns the lines of `vit2d eval`'s table, each with a `name`. It runs on rank 0."""
         return []
 
     def predict(self, outputs: Any, batch: Batch) -> list[dict[str, Any]]:
-        """For each sample, what `vit2d predict` writes: numbers, text and lists, or a `picture` as bytes."""
+        """Returns what `vit2d predict` writes for each sample: numbers, text and lists, or a `picture` as bytes."""
         if not isinstance(outputs, Tensor):
             raise InputError(f"{type(self).__name__} needs a method `predict`, since its outputs are not one tensor")
         return [{"output": output} for output in precise(outputs).tolist()]
 
     def pictures(self, examples: list[Example], rows: Rows) -> dict[str, np.ndarray]:
-        """On rank 0, for TensorBoard: bytes as [height, width, 3], by name."""
+        """Returns images for TensorBoard by name, as bytes [height, width, 3]. It runs on rank 0."""
         return {}
 
     def state(self) -> dict[str, Any]:
-        """JSON that is saved with the weights, and comes back as `Setup.saved`."""
+        """Returns JSON that is saved with the weights, and comes back as `Setup.saved`."""
         return {}
 
 
@@ -166,11 +177,16 @@ def checked_targets(task: Task, label: Any) -> Targets:
 
 
 def precise(outputs: Tensor) -> Tensor:
-    """At least fp32."""
+    """Returns the tensor in at least fp32."""
     return outputs.to(torch.promote_types(outputs.dtype, torch.float32))
 
 
-def chosen(setup: Setup, key: str, usual: Any) -> Any:
-    """A key of the `task` section: as the config has it, or else the weights, or else `usual`."""
-    given = getattr(setup.config.task, key)
-    return setup.saved.get(key, usual) if given in (None, []) else given
+def require_whole_patches(architecture: Architecture, task: str) -> None:
+    """Refuses a ViT whose patches do not tile one image, as a task with a value for each pixel needs."""
+    if architecture.num_frames:
+        raise InputError(f"{task} works on images, and model.num_frames makes this a video model")
+    patch_size = architecture.patch_size
+    if any(side % patch_size for side in architecture.image_shape):
+        raise InputError(
+            f"{task} needs whole patches, and model.img_size {architecture.img_size} is no multiple of {patch_size}"
+        )

@@ -1,4 +1,4 @@
-"""Telling whether a config and its data are those of the run in its output folder."""
+"""The checks that a config and its data are those of the run in its output folder."""
 
 import ast
 import hashlib
@@ -13,13 +13,14 @@ from typing import Any
 from ...models import InputError
 from ...models.checkpoint import Manifest
 from ...models.errors import some_of
-from ..config import Config
+from ..config import Config, is_unset
 from ..data import are_other_samples
-from ..tasks import Task
+from ..tasks import Task, task_class
 
-Changes = dict[str, str]  # how each key differs
+Changes = dict[str, str]  # by dotted key, a phrase that says how it differs
 
 # These change how fast or where a run goes, and what it writes, but not what it computes.
+# A name that ends in a dot stands for its whole section.
 _FREE_TO_CHANGE = (
     "parallel.",
     "checkpoint.",
@@ -45,11 +46,11 @@ _FREE_TO_CHANGE = (
     "train.patience",
     "train.profile",
     "train.trackers",
-    "task.threshold",
 )
 
 
 def refuse(changes: Changes, where: Path) -> None:
+    """Raises InputError if there are changes, with the setting that would allow them."""
     if changes:
         raise InputError(
             f"{where} belongs to a different run: {'; '.join(changes.values())}. Set another output for a new run, or "
@@ -58,23 +59,31 @@ def refuse(changes: Changes, where: Path) -> None:
 
 
 def changed_settings(recorded: Mapping[str, Any], config: Config, digests: Mapping[str, str] | None = None) -> Changes:
-    """Compares `config` with `recorded` settings. `digests` stand for the values that those hold as ${NAME}."""
+    """Returns the keys in which `config` differs from the `recorded` settings, and may not.
+
+    `digests` stand for the values that the record holds as ${NAME}.
+    """
     before = _flat(recorded)
     now = _flat(config.plain())
-    shown = _flat(config.for_records())
+    unexpanded = _flat(config.for_records())
     changes = {}
-    for key in {**before, **now}:
-        if digests is not None and key in digests:
-            is_same = before.get(key) == now.get(key) or digests[key] == _digest(now.get(key))
+    for key in before | now:
+        old = before.get(key)
+        if old == now.get(key) or _may_change(key, config):
+            continue
+        if digests is None and old == unexpanded.get(key):
+            continue
+        if digests is not None and digests.get(key) == _digest(now.get(key)):
+            continue
+        if old == unexpanded.get(key):
+            changes[key] = f"{key} has another value than before"
         else:
-            is_same = before.get(key) == now.get(key) or (digests is None and before.get(key) == shown.get(key))
-        if not is_same and not _may_change(key, config):
-            how = f"was {_short(before.get(key))} and is {_short(shown.get(key))}"
-            changes[key] = f"{key} {'has another value than before' if before.get(key) == shown.get(key) else how}"
+            changes[key] = f"{key} was {_short(old)} and is {_short(unexpanded.get(key))}"
     return changes
 
 
 def changed_since(earlier: Manifest, config: Config) -> Changes:
+    """Returns the keys in which `config` differs from a checkpoint's run, apart from those that change nothing."""
     changes = changed_settings(earlier.config, config, earlier.variable_digests)
     if earlier.description.base is not None:  # its fingerprint decides, so it may move
         changes.pop("model.weights", None)
@@ -88,7 +97,7 @@ def changed_since(earlier: Manifest, config: Config) -> Changes:
 
 
 def changed_facts(earlier: Manifest, now: Manifest, config: Config) -> Changes:
-    """Compares what the two found out from their data and their Task."""
+    """Returns how two runs differ in what they found in their data, and in their Task's code."""
     pairs = {
         "facts.classes": (earlier.classes, now.classes),
         "facts.train_samples": (earlier.splits.train_samples, now.splits.train_samples),
@@ -124,17 +133,18 @@ def variable_digests(config: Config) -> dict[str, str]:
 def task_digest(task: Task) -> str:
     """Returns a digest of a user's Task: its code without comments, and the numbers that it was given or names."""
     parts: list[Any] = []
-    for kind in type(task).__mro__:
-        if kind is object or kind.__module__.startswith("vit2d."):
+    for cls in type(task).__mro__:
+        if cls is object or cls.__module__.startswith("vit2d."):
             continue
         try:
-            tree = ast.parse(textwrap.dedent(inspect.getsource(kind)))
+            tree = ast.parse(textwrap.dedent(inspect.getsource(cls)))
         except (OSError, TypeError, SyntaxError):  # as for a class that was typed at a prompt
             continue
         names = {node.id for node in ast.walk(tree) if isinstance(node, ast.Name)}
-        parts += [ast.unparse(tree), _numbers(vars(sys.modules[kind.__module__]), names)]
+        parts += [ast.unparse(tree), _numbers(vars(sys.modules[cls.__module__]), names)]
     arguments = inspect.signature(type(task).__init__).parameters
-    return _digest([*parts, _numbers(vars(task), {*arguments, *(f"_{name}" for name in arguments)})])
+    attributes = {*arguments, *(f"_{name}" for name in arguments)}
+    return _digest([*parts, _numbers(vars(task), attributes)])
 
 
 def _numbers(namespace: Mapping[str, Any], names: set[str]) -> dict[str, float]:
@@ -146,20 +156,32 @@ def _digest(value: Any) -> str:
 
 
 def _may_change(key: str, config: Config) -> bool:
-    free = [*_FREE_TO_CHANGE, *config.checkpoint.allow_changes]
+    free = [*_FREE_TO_CHANGE, *task_class(config.task.name).keys_free_on_resume, *config.checkpoint.allow_changes]
     return any(key == name or (name.endswith(".") and key.startswith(name)) for name in free)
 
 
 def _flat(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the values by dotted key, with defaults for those that are absent."""
-    flat: dict[str, Any] = {}
-    for layer in (Config.model_construct().plain(), settings):
-        for name, value in layer.items():
-            for key, inner in value.items() if isinstance(value, dict) else [("", value)]:
-                dotted = f"{name}.{key}" if key else name
-                flat[dotted] = flat[dotted] | inner if isinstance(flat.get(dotted), dict) and inner else inner
+    flat = _by_dotted_key(Config.model_construct().plain())
+    for key, value in _by_dotted_key(settings).items():
+        if isinstance(flat.get(key), dict) and value:
+            value = flat[key] | value
+        if key.startswith("task.") and is_unset(value):
+            value = None
+        flat[key] = value
     return flat
 
 
+def _by_dotted_key(settings: Mapping[str, Any]) -> dict[str, Any]:
+    values = {}
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            values |= {f"{name}.{key}": inner for key, inner in value.items()}
+        else:
+            values[name] = value
+    return values
+
+
 def _short(value: Any) -> str:
-    return text if len(text := str(value)) < 60 else f"{text[:57]}..."
+    text = str(value)
+    return text if len(text) < 60 else f"{text[:57]}..."

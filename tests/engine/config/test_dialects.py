@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from tests.support.runs import cli, train, write_images
-from vit2d.engine.config import load_config, loading, yaml_reader
+from vit2d.engine.config import load_config, loader, yaml_reader
 from vit2d.models import InputError
 
 NAMES = ["yes", "01", "1e3", "a: b", "#1", "caf\u00e9", "it's", 'x "y"', "a, b", "[z]", "null", "-", "1.50", "C:\\d"]
@@ -69,7 +69,7 @@ LAUGHS = "a0: &a0 [x, x, x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'
     ids=["key", "aliases", "values"],
 )
 def test_huge_work_is_refused(tmp_path, monkeypatch, text, message):
-    monkeypatch.setattr(yaml_reader, "_MOST_VALUES", 1000)
+    monkeypatch.setattr(yaml_reader, "_MAX_VALUES", 1000)
     (tmp_path / "a.yaml").write_text(text)
     with pytest.raises(InputError, match=message):
         load_config(str(tmp_path / "a.yaml"))
@@ -79,8 +79,8 @@ def test_a_base_that_is_named_again_is_read_once(tmp_path, monkeypatch):
     (tmp_path / "0.yaml").write_text("model: {name: vit_micro_2d_patch4_8}\nseed: 5\n")
     for number in range(1, 9):
         (tmp_path / f"{number}.yaml").write_text(f"base: [{number - 1}.yaml, {number - 1}.yaml]\n")
-    read, read_yaml = [], loading.read_yaml
-    monkeypatch.setattr(loading, "read_yaml", lambda *arguments: read.append(1) or read_yaml(*arguments))
+    read, read_yaml = [], loader.read_yaml
+    monkeypatch.setattr(loader, "read_yaml", lambda *arguments: read.append(1) or read_yaml(*arguments))
     assert load_config(str(tmp_path / "8.yaml")).seed == 5
     assert len(read) == 9
 
