@@ -154,10 +154,11 @@ def _translate_optimizer(optimizer: _Entry, settings: Settings) -> None:
     ours = {
         "name": _OPTIMIZERS[kind],
         "decay_everything": True,
-        "momentum": 0.0,
         "weight_decay": 0.01 if kind == "AdamW" else 0.0,
         "eps": 1e-6 if kind == "Lamb" else 1e-8,
     }
+    if kind == "SGD":  # for another optimizer, the key would be refused as unused
+        ours["momentum"] = 0.0
     settings["optimizer"] = ours | optimizer.take_all(_same_names("lr weight_decay betas eps momentum nesterov"))
     optimizer.finish()
 
