@@ -1,4 +1,4 @@
-"""What each task's shipped config scores without looking at the picture: python -m benchmarks.baselines
+"""What each task's shipped config scores without looking at the image: python -m benchmarks.baselines
 
 Arguments such as data.root=PATH apply to every config.
 """
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from vit2d.engine.config import load_config
 from vit2d.engine.data import Batch
 from vit2d.engine.inference import evaluate
-from vit2d.engine.tasks import score_text
+from vit2d.engine.monitoring import score_text
 from vit2d.engine.training.setup import Experiment, prepare
 from vit2d.models.tokens import select_tokens
 
@@ -22,11 +22,13 @@ Answer = Callable[..., Tensor]  # takes what the task gives its model
 
 
 def _mean(experiment: Experiment, values: Callable[[Batch], Tensor]) -> Tensor:
+    """Returns the mean of `values` over the training samples."""
     total = sum(values(batch).double().sum(0) for batch in experiment.batches.one_epoch())
     return torch.as_tensor(total / experiment.batches.order.size).float()
 
 
 def _always(outputs: Tensor) -> Answer:
+    """Returns the answer that is the same for every image."""
     return lambda images: outputs.expand(len(images), *outputs.shape)
 
 
@@ -44,10 +46,10 @@ def class_frequencies_at_each_pixel(experiment: Experiment) -> Answer:
 
 
 def mean_image(experiment: Experiment) -> Answer:
-    size, model = experiment.task_model.architecture.patch_size, experiment.task_model.model
+    size = experiment.task_model.architecture.patch_size
     patches = _mean(experiment, lambda batch: batch.inputs).unfold(1, size, size).unfold(2, size, size)
     patches = patches.movedim(0, -1).flatten(2).flatten(0, 1)
-    visible: Any = model.visible
+    visible: Any = experiment.task_model.model.visible
     return lambda images, order: select_tokens(_always(patches)(images), order[:, visible:])
 
 
@@ -65,7 +67,7 @@ BASELINES = {
 }
 
 
-class _Blind(nn.Module):
+class _BlindModel(nn.Module):
     """Takes the model's place, so that the task treats its answers as it treats a model's."""
 
     def __init__(self, answer: Answer) -> None:
@@ -77,8 +79,9 @@ class _Blind(nn.Module):
 
 
 def scores(name: str, assignments: Sequence[str] = ()) -> dict[str, float]:
+    """Returns the validation scores of the baseline for the shipped config with this name."""
     experiment = prepare(load_config(name, assignments))
-    task_model = replace(experiment.task_model, model=_Blind(BASELINES[name](experiment)))
+    task_model = replace(experiment.task_model, model=_BlindModel(BASELINES[name](experiment)))
     evaluation = evaluate(task_model, experiment.validation)
     assert evaluation is not None
     return evaluation.scores

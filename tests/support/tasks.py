@@ -13,7 +13,7 @@ SMALL_DECODER = {"decoder_dim": 10, "decoder_depth": 2, "decoder_heads": 2, "dec
 
 
 def samples(task, count, seed, size=(12, 12)):
-    """Pairs of a picture and a label. Masks ignore very unequal shares of their pixels, and the second one all."""
+    """Returns (image, label) pairs. Masks ignore very unequal shares of their pixels, and the second one all."""
     generator = np.random.default_rng(seed)
     images = generator.integers(256, size=(count, *size, 3), dtype=np.uint8)
     if task == "classification":
@@ -33,14 +33,14 @@ def samples(task, count, seed, size=(12, 12)):
 
 
 def settings(task, train=21, val=11, size=(12, 12), **task_keys):
-    """Sections to give to `runs.config`."""
+    """Returns a config's task and data sections."""
     data = {"source": "custom", "train": samples(task, train, 0, size), "val": samples(task, val, 1, size)}
     data |= {"classes": [] if task == "mae" else NAMES, "mean": 0.5, "std": 0.25, "crop_pct": 1}
     return {"task": {"name": task, **(SMALL_DECODER if task == "mae" else {}), **task_keys}, "data": data}
 
 
 def overrides(task, output, **task_keys):
-    """For `vit2d.engine.train` on quickstart.yaml: three steps an epoch."""
+    """Returns overrides of quickstart.yaml for `vit2d.engine.train`, with three steps per epoch."""
     train = {"batch_size": 8, "epochs": 2, "log_every": 1}
     optimizer = {"name": "adamw", "lr": 0.003, "eps": 1e-4}
     model = MODEL | {"drop_path_rate": 0.3}
@@ -62,8 +62,9 @@ def as_inputs(pairs):
 
 
 def write_masks(root, count=6, size=(12, 12), save=None, splits=("train", "val")):
-    """Random pictures, and masks of three classes that `save(classes, path without its ending)` writes."""
-    generator, masks = np.random.default_rng(0), {}
+    """Writes random images, and masks of three classes through `save(classes, path without its ending)`."""
+    generator = np.random.default_rng(0)
+    masks = {}
     for split in splits:
         for kind in ("images", "masks"):
             (root / split / kind).mkdir(parents=True)

@@ -1,15 +1,19 @@
 import re
 import subprocess
 import sys
+from importlib import import_module
+from pathlib import Path
 
 import pytest
 import yaml
 from pydantic import BaseModel
 
-from tests.support.runs import ROOT, cli
-from vit2d.engine.config import load_config, shipped_configs
+from tests.support.runs import ROOT, SAMPLES, cli
+from vit2d.engine.config import Section, load_config, shipped_configs, task_schema
 from vit2d.engine.config.schema import Config
 from vit2d.engine.model_builder import ModelBuilder
+from vit2d.engine.registry import TASKS
+from vit2d.engine.training.changes import changed_settings
 from vit2d.models import InputError
 
 CLEAN = "base: quickstart.yaml\noptimizer:\n  lr: 1e-3\ndata:\n  classes: [yes, no, é, 01]\noutput: 123e4567\n"
@@ -148,13 +152,57 @@ def test_the_docs_give_the_true_defaults():
 
 
 @pytest.mark.parametrize(
-    ("name", "text"),
-    [("a.yaml", "base: quickstart\ntrain: {epoch: 3}"), ("a.py", "import torch\ntrain = dict(epoch=torch.pi)")],
+    ("name", "text", "message"),
+    [
+        ("a.yaml", "base: quickstart\ntrain: {epoch: 3}", "unknown key 'train.epoch'. Did you mean 'epochs'?\n"),
+        ("a.py", "import torch\ntrain = dict(epoch=torch.pi)", "unknown key 'train.epoch'. Did you mean 'epochs'?\n"),
+        ("a.yaml", "base: mae\ntask: {mask_rato: 0.5}", "unknown key 'task.mask_rato'. Did you mean 'mask_ratio'?\n"),
+        ("a.yaml", "base: mae\ntask: {threshold: 0.5}", "task.threshold is for multilabel, and this is mae\n"),
+        ("a.yaml", "base: mae\ntask: {name: mea}", "task.name should be 'classification', 'multilabel', "),
+        ("a.yaml", "base: mae\nsed: 1", "unknown key 'sed'. Did you mean 'seed'?\n"),
+    ],
+    ids=["key", "python", "task's key", "other task's key", "task's name", "beside a task's keys"],
 )
-def test_a_typo_is_reported_before_torch_is_imported(tmp_path, name, text):
+def test_a_typo_is_reported_before_torch_is_imported(tmp_path, name, text, message):
     (tmp_path / name).write_text(text)
     program = "import sys; from vit2d.engine.cli import main; print(main(sys.argv[1:]), 'torch' in sys.modules)"
     command = [sys.executable, "-c", program, "train", "--nproc", "2", "--config", name]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert result.stdout == "1 False\n"
-    assert result.stderr == f"error: {name}:2: unknown key 'train.epoch'. Did you mean 'epochs'?\n"
+    assert result.stderr.startswith(f"error: {name}:2: {message}")
+    assert result.stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_the_keys_read_from_a_tasks_source_are_those_of_its_class(task):
+    """They differ if `Keys` inherits a key, or annotates a name that is none."""
+    keys_class = getattr(import_module(TASKS[task].partition(":")[0]), "Keys", Section)
+    assert task_schema._declared_keys(task) == list(keys_class.model_fields)
+
+
+def test_a_tasks_keys_get_the_types_that_it_declares(tmp_path):
+    text = "base: quickstart\ntask:\n  name: segmentation\n  detail: 2\n  layers: -1\n  threshold: null\n"
+    assert load(tmp_path, text).task.given_keys == {"layers": [-1], "detail": 2}
+    with pytest.raises(InputError, match=r"a.yaml:4: task.detail should be greater than or equal to 1, not '0'"):
+        load(tmp_path, text.replace("2", "0"))
+
+
+@pytest.mark.parametrize("task", ["multilabel", "regression", "segmentation", "mae"])
+def test_a_stored_config_with_every_tasks_keys_is_the_same_run(task):
+    path = SAMPLES / "format-2" / task / "config.yaml"
+    recorded = yaml.safe_load(path.read_text())
+    assert changed_settings(recorded, load_config(path)) == {}
+    changes = {
+        "multilabel": ("task.threshold=0.1", []),  # it does not change what is trained
+        "regression": ("task.error=huber", ["task.error"]),
+        "segmentation": ("task.layers=[0]", ["task.layers"]),
+        "mae": ("task.mask_ratio=0.5", ["task.mask_ratio"]),
+    }
+    assignment, refused = changes[task]
+    assert list(changed_settings(recorded, load_config(path, [assignment]))) == refused
+
+
+@pytest.mark.parametrize(("source", "recorded"), [("shards", ["a", "b"]), ("custom", "list")])
+def test_a_list_of_paths_is_recorded_unless_it_is_a_dataset(source, recorded):
+    config = load_config("quickstart", given={"data": {"source": source, "train": [Path("a"), "b"]}})
+    assert config.plain()["data"]["train"] == recorded

@@ -42,7 +42,7 @@ def on_every_grid(name="", plain=None, fuller=None):
 
 
 def step_and_validation(given):
-    """Seven samples in three passes, so that on 2x2 and 4x1 rows get unequal shares, or none."""
+    """Seven samples in three micro-batches, so that on 2x2 and 4x1 rows get unequal shares, or none."""
     experiment = prepare(load_config({"recipe": "none"}, given=given))
     task_model, generator = experiment.task_model, torch.Generator().manual_seed(0)
     task_model.load()
@@ -68,8 +68,8 @@ def step_and_validation(given):
 
 @pytest.fixture
 def on_grid(ranks, processes, parallel):
-    def run(sections, **more):
-        train = {"batch_size": 7, "shuffle": False, "label_smoothing": SMOOTHING} | more.pop("train", {})
+    def run(sections, smoothing=SMOOTHING, **more):
+        train = {"batch_size": 7, "shuffle": False, "label_smoothing": smoothing}
         model = more.pop("model", {"name": "vit_micro_2d_patch4_8", **MODEL}) | {"arguments": {"dtype": torch.float64}}
         found, *others = ranks(
             processes, step_and_validation, sections | {"model": model, "train": train, "parallel": parallel, **more}
@@ -153,7 +153,7 @@ def test_multilabel(on_grid):
 
 @on_every_grid()
 def test_regression(on_grid):
-    found = on_grid(settings("regression"))
+    found = on_grid(settings("regression"), smoothing=0)
     model, numbers = in_timm(found["state"]), labels_of("regression", 21, 0)
     scaler = StandardScaler().fit(numbers)
     assert_step(
@@ -207,7 +207,7 @@ def test_mae(on_grid, tmp_path, normalised):
     reference = transformers_mae(norm_pix_loss=normalised)
     reference.save_pretrained(tmp_path)
     sections = settings("mae") | {"task": {"name": "mae"}}  # all else follows the weights
-    found = on_grid(sections, model={"weights": str(tmp_path)})
+    found = on_grid(sections, smoothing=0, model={"weights": str(tmp_path)})
     reference.double()
 
     loss = reference(found["inputs"], noise=found["targets"]["order"].argsort(1).double()).loss

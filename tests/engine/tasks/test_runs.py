@@ -2,6 +2,10 @@
 
 import csv
 import json
+import os
+import shutil
+import subprocess
+import sys
 from contextlib import nullcontext
 
 import numpy as np
@@ -14,7 +18,7 @@ from sklearn import metrics as sklearn_metrics
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.support.reference import assert_equal
-from tests.support.runs import cli, losses, metrics, without_pictures, write_images
+from tests.support.runs import ROOT, cli, losses, metrics, without_pictures, write_images
 from tests.support.tasks import MODEL, SMALL_DECODER, TASKS, overrides, transformers_mae, write_masks
 from vit2d.engine import train
 from vit2d.engine.cli import commands
@@ -22,6 +26,7 @@ from vit2d.engine.cli.options import _parser
 from vit2d.engine.config import load_config
 from vit2d.engine.training.setup import prepare
 from vit2d.models import InputError, full_state_dict, load_model
+from vit2d.models.weights import open_weights
 
 AUGMENT = {"crop": "resized", "scale": [0.5, 1], "hflip": 0.5, "color_jitter": 0.2}
 PICTURES = {
@@ -143,7 +148,7 @@ def segment(run, root, output):
 
 @pytest.mark.parametrize("processes", [1, pytest.param(4, marks=pytest.mark.slow)])
 def test_written_masks_have_the_scores_that_eval_gives(ranks, tmp_path, processes):
-    """Pictures larger and smaller than the model, with masks in colour."""
+    """The images are larger and smaller than the model's input, with masks in colour."""
     colours = np.array([[0, 0, 0], [0, 200, 0], [255, 0, 9]], dtype=np.uint8)
     sizes = [(12, 12), (31, 20), (7, 40), (5, 9), (13, 12)]
     root = tmp_path / "data"
@@ -224,7 +229,7 @@ def test_mae_shows_the_visible_patches_as_they_were(tmp_path, capsys):
         ("regression", {"task.balanced_sampling": True}, "needs one class for each image"),
         ("regression", {"task.best": "val_r3"}, "does not score. Did you mean 'val_r2'"),
         ("regression", {"task.mask_ratio": 0.5}, "task.mask_ratio is for mae, and this is regression"),
-        ("regression", {"data.source": "digits"}, "needs numbers for each image"),
+        ("regression", {"data.source": "digits", "data.train": None, "data.val": None}, "needs numbers for each image"),
         ("multilabel", {"task.class_weights": {"f": 2}}, "names 'f', which is no class"),
         ("classification", {"task.class_weights": [1, 2]}, "has 2 numbers, for 5 classes"),
         ("classification", {"task.class_weights": "equal"}, "should be balanced, or numbers"),
@@ -233,6 +238,8 @@ def test_mae_shows_the_visible_patches_as_they_were(tmp_path, capsys):
         ("segmentation", {"augment.auto_augment": "3a"}, "not its mask's"),
         ("segmentation", {"task.layers": [2]}, "blocks are 0 to 1"),
         ("segmentation", {"model.img_size": 13}, "needs whole patches"),
+        ("segmentation", {"train.loss": "bce"}, "train.loss would have no effect: it is for classification"),
+        ("mae", {"train.label_smoothing": 0.2}, "would have no effect: mae has no labels to smooth"),
         ("mae", {"task.mask_ratio": 0.95}, "leaves 0 of 9 patches visible"),
     ],
 )
@@ -240,3 +247,72 @@ def test_settings_that_do_not_suit_the_task_are_refused(tmp_path, task, change, 
     with pytest.raises(InputError, match=message):
         train("quickstart.yaml", overrides(task, tmp_path / "run") | change)
     assert not (tmp_path / "run").exists()
+
+
+BRIGHTNESS = '''"""The mean brightness of each image."""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..config import Config, PositiveFloat, Section
+from ..data import Batch
+from .classification import CLASSIFICATION_KEYS
+from .recipe import TaskRecipe
+from .task import Setup, Task, precise
+
+
+class Keys(Section):
+    delta: PositiveFloat = 1.0
+
+
+class Brightness(Task):
+    labels = "none"
+    predicts_images = False
+    unused_keys = CLASSIFICATION_KEYS
+
+    @classmethod
+    def default_recipe(cls, config: Config) -> TaskRecipe:
+        return TaskRecipe({"augment.hflip": 0.5}, uses_drop_path=True)
+
+    def build(self, setup: Setup) -> nn.Module:
+        self._keys = setup.task_keys(Keys)
+        return setup.backbone(num_classes=1)
+
+    def state(self) -> dict[str, float]:
+        return dict(self._keys)
+
+    def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
+        brightness = batch.inputs.mean((1, 2, 3))
+        return F.huber_loss(precise(outputs)[:, 0], brightness, reduction="none", delta=self._keys.delta)
+'''
+
+
+@pytest.mark.slow
+def test_a_built_in_task_takes_one_file_and_one_line(tmp_path):
+    package = tmp_path / "vit2d"
+    for folder in ("configs", "engine", "models"):
+        shutil.copytree(ROOT / folder, package / folder)
+    (package / "engine/tasks/brightness.py").write_text(BRIGHTNESS)
+    registry = package / "engine/registry.py"
+    line = '    "brightness": "vit2d.engine.tasks.brightness:Brightness",\n'
+    registry.write_text(registry.read_text().replace("TASKS = {\n", "TASKS = {\n" + line))
+    root = write_images(tmp_path / "data", {".": 6})
+    (tmp_path / "a.yaml").write_text(
+        "task: {name: brightness, delta: 0.5}\nmodel: {name: vit_micro_2d_patch4_8, depth: 1}\n"
+        "data: {source: folder, root: data, workers: 0}\ntrain: {max_steps: 1}\noutput: run\n"
+    )
+    program = """
+from vit2d.engine.cli import main
+assert main("train --config a.yaml --set task.delt=1".split()) == 1
+assert main("train --config a.yaml".split()) == 0
+assert main("predict run data --output predicted.jsonl".split()) == 0
+"""
+    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    result = subprocess.run(
+        [sys.executable, "-c", program], cwd=tmp_path, env=environment, capture_output=True, text=True
+    )
+    assert result.returncode == 0, result.stderr
+    assert "unknown key 'task.delt'. Did you mean 'delta'?" in result.stderr
+    assert "augment.hflip=0.5" in result.stdout
+    assert open_weights(tmp_path / "run").task == {"name": "brightness", "state": {"delta": 0.5}}
+    assert len((tmp_path / "predicted.jsonl").read_text().splitlines()) == len(list(root.iterdir()))

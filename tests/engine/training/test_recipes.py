@@ -95,6 +95,10 @@ def test_a_stopped_run_keeps_the_recipe_that_it_began_with(job, tmp_path, monkey
 
 def test_a_task_of_ones_own_gets_no_augmentation_or_smoothing(job):
     class Mine(Task):
+        def __init__(self):
+            self.default_recipe = "a name that the engine reads from the class"
+            self.unused_keys = {"train.epochs": "so is this"}
+
         def loss(self, outputs, batch):
             return torch.nn.functional.cross_entropy(outputs, batch.targets["label"], reduction="none")
 
