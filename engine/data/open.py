@@ -11,11 +11,11 @@ from .builtin import open_digits
 from .decode.masks import MaskCoding
 from .fields import LabelKind
 from .held_out import held_out_names, is_held_out, with_held_out
-from .sources.custom import open_custom
-from .sources.folders import index_folders, index_unlabelled
+from .sources.dataset import open_custom
+from .sources.folder import index_folders, index_unlabelled
 from .sources.index import Index
-from .sources.lists import index_lists
-from .sources.mask_folders import open_masks
+from .sources.table import index_lists
+from .sources.masks import open_masks
 from .sources.mosaics import open_mosaics
 from .sources.parting import splits_of
 from .sources.shards import open_shards

@@ -24,7 +24,7 @@ from ..splits import Files, Splits, held_out_of, places_of
 from .index import Index
 from .indexing_progress import share_out_counted
 from .list_classes import ListLabels
-from .lists import read_labels_in
+from .table import read_labels_in
 from .masked import with_masks
 from .parting import splits_of
 from .shard_index import ShardIndex, Wanted, index_shard
