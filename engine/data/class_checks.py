@@ -13,41 +13,49 @@ _IF_MEANT = "If this is meant, list the classes in data.classes."
 _OF_OTHER_TASKS = {"regression": r"-?\d*[.,]\d+", "multilabel": r".*\w[;|] ?\w.*|\[.*\]"}
 
 
-def refuse_unlikely_classes(splits: Splits, data: DataConfig) -> None:
-    """Classes that were found, and that nobody can have meant."""
-    names, origin = splits.classes, splits.origins[0]
-    if data.classes or data.source not in ("folder", "video", "list", "shards"):
+def check_folder_classes(splits: Splits, data: DataConfig) -> None:
+    """Raises InputError if the folders that were taken for classes are unlikely to be classes."""
+    if data.classes:
         return
-    is_folder = data.source in ("folder", "video")
-    if len(names) == 1:
-        advice = (
-            f"If the classes lie in '{names[0]}', point data.root there." if is_folder else "See data.columns.label."
+    _refuse_one_class(splits, f"If the classes lie in '{splits.classes[0]}', point data.root there.")
+    _refuse_class_per_sample(splits, data, "Point data.root at the class folders")
+
+
+def check_column_classes(splits: Splits, data: DataConfig, unlabelled: str | None = None) -> None:
+    """Raises InputError if a column's values are unlikely to be classes. `unlabelled` is one more mark for no label."""
+    if data.classes:
+        return
+    names = splits.classes
+    origin = splits.origins[0]
+    _refuse_one_class(splits, "See data.columns.label.")
+    for task, pattern in _OF_OTHER_TASKS.items():
+        odd = [name for name in names if re.fullmatch(pattern, name)]
+        if 3 * len(odd) > len(names) or any(_is_made_of_others(name, set(names)) for name in odd[:100]):
+            raise InputError(f"{origin} has labels such as '{odd[0]}', which are for task.name={task}. {_IF_MEANT}")
+    missing = [name for name in names if name.lower() in _MISSING or name == unlabelled]
+    if missing:
+        raise InputError(
+            f"{origin} has the label '{missing[0]}', which tends to mean that there is none. Remove those rows. "
+            f"{_IF_MEANT}"
         )
-        raise InputError(f"{origin} has only the class '{names[0]}'. {advice} Without labels, set task.name=mae.")
-    if not is_folder:
-        for task, pattern in _OF_OTHER_TASKS.items():
-            odd = [name for name in names if re.fullmatch(pattern, name)]
-            if 3 * len(odd) > len(names) or any(_is_made_of_others(name, set(names)) for name in odd[:100]):
-                raise InputError(f"{origin} has labels such as '{odd[0]}', which are for task.name={task}. {_IF_MEANT}")
-        if missing := [name for name in names if name.lower() in _MISSING or _is_unlabelled(name, names, data)]:
-            raise InputError(
-                f"{origin} has the label '{missing[0]}', which tends to mean that there is none. Remove those rows. "
-                f"{_IF_MEANT}"
-            )
+    _refuse_class_per_sample(splits, data, "Name the labels' column in data.columns.label")
+
+
+def _refuse_one_class(splits: Splits, advice: str) -> None:
+    if len(splits.classes) == 1:
+        raise InputError(
+            f"{splits.origins[0]} has only the class '{splits.classes[0]}'. {advice} Without labels, set task.name=mae."
+        )
+
+
+def _refuse_class_per_sample(splits: Splits, data: DataConfig, advice: str) -> None:
+    names = splits.classes
     is_whole = data.max_train_samples is None
     if is_whole and len(names) > 3 and len(splits.train) + len(splits.val) < 1.1 * len(names):
-        advice = (
-            "Point data.root at the class folders" if is_folder else "Name the labels' column in data.columns.label"
-        )
         raise InputError(
-            f"{origin} has about as many classes as samples: {some_of(names, 3)}. {advice}, or set task.name to "
-            f"regression or mae. {_IF_MEANT}"
+            f"{splits.origins[0]} has about as many classes as samples: {some_of(names, 3)}. {advice}, or set "
+            f"task.name to regression or mae. {_IF_MEANT}"
         )
-
-
-def _is_unlabelled(name: str, names: list[str], data: DataConfig) -> bool:
-    """Hugging Face's mark, which its shards keep."""
-    return data.source == "shards" and name == "-1" and "0" in names
 
 
 def _is_made_of_others(name: str, names: set[str]) -> bool:

@@ -1,117 +1,118 @@
-"""Opening the data that a config names."""
+"""Opens the data that a config names, and answers the questions that depend on its source."""
 
-import os
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from ...models.checkpoint import SplitRecord
 from ...models.errors import InputError
 from ...models.parallel import World
-from ..config import DataConfig
-from .builtin import open_digits
+from ..config import Config, DataConfig
+from ..registry import SOURCES
 from .decode.masks import MaskCoding
-from .fields import LabelKind
+from .fields import Fields
 from .held_out import held_out_names, is_held_out, with_held_out
-from .sources.dataset import open_custom
-from .sources.folder import index_folders, index_unlabelled
-from .sources.index import Index
-from .sources.table import index_lists
-from .sources.masks import open_masks
-from .sources.mosaics import open_mosaics
-from .sources.parting import splits_of
-from .sources.shards import open_shards
-from .sources.small_sets import open_torchvision
-from .sources.walking import IMAGE_SUFFIXES, VIDEO_SUFFIXES
-from .splits import Chosen, Splits, at_most
-
-# Beside `custom`, which can give any kind. A source that is not named here has one class for each sample.
-_SOURCES_WITH = {
-    "tags": ("list", "shards", "fashion_mosaics"),
-    "numbers": ("list", "shards", "fashion_mosaics"),
-    "mask": ("masks", "shards", "fashion_mosaics"),
-    "any": (),
-}
-_NEEDS = {"class": "one class", "tags": "tags", "numbers": "numbers", "mask": "a mask", "any": "a label of its own"}
+from .sources import Request, Source, source_for
+from .splits import Chosen, Samples, Splits, at_most
 
 
 def open_data(
     data: DataConfig,
     world: World,
-    kind: LabelKind = "class",
+    fields: Fields,
     coding: MaskCoding | None = None,
     names: list[str] | None = None,
     settled: SplitRecord | None = None,
 ) -> Splits:
-    """Without a ready split, `val_fraction` of the data is held out. `coding` and `names` are a trained model's.
+    """Returns the training and validation samples, with these fields. All ranks call this.
 
-    The splits follow what a run has `settled`, and not today's reading of its files.
+    `coding` and `names` are a trained model's. The splits follow what a run has `settled`, even if its files would
+    now be split otherwise.
     """
-    _refuse_other_labels(data.source, kind)
-    if data.source == "digits":
-        splits = open_digits()
-    elif data.source == "custom":
-        splits = open_custom(data, kind)
-    elif data.source == "shards":
-        splits = open_shards(data, world, kind, coding, names or [])
-    elif data.source == "fashion_mosaics":
-        splits = open_mosaics(data, world, kind)
-    elif data.source in ("folder", "video", "list", "masks"):
-        if not all(value is None or isinstance(value, str | os.PathLike) for value in (data.train, data.val)):
-            raise InputError("data.train and data.val should be paths here. For a Dataset, set data.source to custom.")
-        splits = (
-            open_masks(data, world, kind, coding)
-            if data.source == "masks"
-            else _from_files(data, world, kind, names or [], settled)
-        )
-    else:
-        splits = open_torchvision(data, world)
+    source = source_for(data.source)
+    _require_fields(source, fields)
+    splits = source.open(Request(data, world, fields, coding, names or [], settled))
     if settled is not None and settled.held_out is not None:
         splits = replace(with_held_out(splits, settled.held_out), held_out=settled.held_out)
     else:
         splits = replace(splits, held_out=held_out_names(splits))
-    splits = _within_limits(replace(splits, is_held_out=is_held_out(splits)), data)
-    if kind == "none":
+    splits = replace(splits, is_held_out=is_held_out(splits))
+    splits = _within_limits(splits, data)
+    if not any(field.has_names or field.name == "any" for field in fields):
         return replace(splits, classes=[])
     if data.classes and len(data.classes) != len(splits.classes):
         raise InputError(f"data.classes has {len(data.classes)} names, and {data.source} has {len(splits.classes)}")
     return replace(splits, classes=list(data.classes) or splits.classes)
 
 
-def _refuse_other_labels(source: str, kind: LabelKind) -> None:
-    if source == "custom" or kind == "none":
-        return
-    if kind == "class" and source in ("masks", "fashion_mosaics"):
+def unused_data_keys(data: DataConfig) -> dict[str, str]:
+    """Returns the dotted keys that have no effect with this source, each with the reason."""
+    return source_for(data.source).unused_keys()
+
+
+def refuse_unread_root(config: Config) -> None:
+    """Raises InputError if the user names files beside a source that would not read them."""
+    data = config.data
+    set_keys = [f"data.{key}" for key in ("root", "train", "val") if getattr(data, key) is not None]
+    users_keys = [key for key in set_keys if key not in config.provenance.shipped]
+    if users_keys and source_for(data.source).ignores_paths(config):
         raise InputError(
-            f"data.source {source} does not have one class for each image. Set task.name, as to segmentation."
+            f"{users_keys[0]} is set, and data.source is {data.source}, which would not train on those files. Set "
+            "data.source to folder for a folder of classes, or to list, masks, video, shards or custom."
         )
-    if kind != "class" and source not in _SOURCES_WITH[kind]:
-        others = " or ".join([*_SOURCES_WITH[kind][:1], "custom"])
+
+
+def as_recorded(data: DataConfig, recorded: dict[str, Any]) -> DataConfig | None:
+    """Returns `data` as a run read it, or None if it is other data. `recorded` is that run's `data` section."""
+    if recorded["source"] != data.source or recorded["val_fraction"] != data.val_fraction:
+        return None
+    return source_for(data.source).as_recorded(data, recorded)
+
+
+def data_at(path: str, fields: Fields, is_video: bool) -> dict[str, Any]:
+    """Returns the data keys that open a file, a folder or a pattern of shards."""
+    keys = {"root": path, "train": None, "val": None}
+    for name in SOURCES:
+        own_keys = source_for(name).keys_for(path)
+        if own_keys is not None:
+            return {"source": name, **keys, **own_keys}
+    if Path(path).is_file():
+        return {"source": "list", **keys}
+    if fields.main.is_dense:
+        return {"source": "masks", **keys}
+    return {"source": "video" if is_video else "folder", **keys}
+
+
+def _require_fields(source: Source, fields: Fields) -> None:
+    for field in fields:
+        if source.has(field):
+            continue
+        if field.is_one_of_names and "mask" in source.fields:
+            raise InputError(
+                f"data.source {source.name} does not have one class for each image. Set task.name, as to segmentation."
+            )
+        others = [name for name in SOURCES if source_for(name).has(field)]
         raise InputError(
-            f"this task needs {_NEEDS[kind]} for each image, which {source} lacks. Set data.source to {others}."
+            f"this task needs {field.description} for each image, which {source.name} lacks. Set data.source to "
+            f"{' or '.join(others)}."
         )
-
-
-def _from_files(
-    data: DataConfig, world: World, kind: LabelKind, names: list[str], settled: SplitRecord | None
-) -> Splits:
-    suffixes = VIDEO_SUFFIXES if data.source == "video" else IMAGE_SUFFIXES
-
-    def index() -> Index:
-        if data.source == "list":
-            return index_lists(data, kind, names)
-        return (index_unlabelled if kind == "none" else index_folders)(data, suffixes, settled)
-
-    groups_rows = settled is None or settled.groups_rows
-    splits = splits_of(world.on_first_rank(index), data.val_fraction, world, data.source == "list" and groups_rows)
-    return replace(splits, groups_rows=groups_rows)
 
 
 def _within_limits(splits: Splits, data: DataConfig) -> Splits:
-    train, val = at_most(splits.train, data.max_train_samples), at_most(splits.val, data.max_val_samples)
-    origins, shards = list(splits.origins), splits.shards
-    for place, (kept, whole, key) in enumerate([(train, splits.train, "train"), (val, splits.val, "val")]):
-        if kept is not whole:
-            chosen = f"a fixed sample out of {len(whole):,} (data.max_{key}_samples)"
-            origins[place] = f"{chosen}, from {origins[place]}" if origins[place] else chosen
-    if shards is not None and train is not splits.train and isinstance(train, Chosen):
+    """Applies data.max_train_samples and data.max_val_samples."""
+    train, train_origin = _limited(splits.train, splits.origins[0], data.max_train_samples, "max_train_samples")
+    val, val_origin = _limited(splits.val, splits.origins[1], data.max_val_samples, "max_val_samples")
+    shards = splits.shards
+    if shards is not None and train is not splits.train:
+        assert isinstance(train, Chosen)
         shards = shards[train.indices]
-    return replace(splits, train=train, val=val, origins=(origins[0], origins[1]), shards=shards)
+    return replace(splits, train=train, val=val, origins=(train_origin, val_origin), shards=shards)
+
+
+def _limited(samples: Samples, origin: str, limit: int | None, key: str) -> tuple[Samples, str]:
+    """Returns at most `limit` of the samples, and where those are from."""
+    kept = at_most(samples, limit)
+    if kept is samples:
+        return samples, origin
+    choice = f"a fixed sample out of {len(samples):,} (data.{key})"
+    return kept, f"{choice}, from {origin}" if origin else choice

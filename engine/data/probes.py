@@ -40,10 +40,7 @@ def are_other_samples(earlier: Mapping[str, list[Probe]], now: Mapping[str, list
 def _probe(samples: Samples, index: int) -> Probe:
     reseed_host("probe", index)
     try:
-        sample: Any = samples[index]
-        numbers = [
-            number for part in (sample if isinstance(sample, tuple | list) else [sample]) for number in _brief(part)
-        ]
+        numbers = [number for part in samples[index].values() for number in _brief(part)]
     except Exception:  # the loader says what is wrong, or passes over it
         return None
     return [number if math.isfinite(number) else 0.0 for number in numbers]

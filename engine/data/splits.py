@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
+from PIL import Image
 
 from ...models.errors import InputError
 from ...models.parallel import generator_for
 from ...models.preprocessing import Preprocessing
 from .decode.masks import MaskCoding
-
 
 Sample = dict[str, Any]  # an `image`, and fields by their keys: see fields.py
 
@@ -51,23 +51,26 @@ class Chosen:
     def __len__(self) -> int:
         return len(self.indices)
 
-    def __getitem__(self, index: int) -> tuple[Any, Any]:
+    def __getitem__(self, index: int) -> Sample:
         return self.samples[int(self.indices[index])]
 
 
 @dataclass(frozen=True)
 class Relabelled:
+    """Samples with the value of one key changed."""
+
     samples: Samples
-    change: Callable[[Any, int], Any]  # of a label and its sample's index
+    key: str
+    change: Callable[[Any, int], Any]  # takes the value and its sample's index
 
     def __len__(self) -> int:
         return len(self.samples)
 
-    def __getitem__(self, index: int) -> Any:
-        sample: Any = self.samples[index]
-        if not isinstance(sample, tuple | list) or len(sample) != 2:
-            return sample  # for its reader to refuse
-        return sample[0], self.change(sample[1], index)
+    def __getitem__(self, index: int) -> Sample:
+        sample = self.samples[index]
+        if self.key not in sample:
+            return sample  # `Fields.checked` refuses it
+        return sample | {self.key: self.change(sample[self.key], index)}
 
 
 class Labelled:
@@ -104,6 +107,7 @@ class Files(Labelled, Named):
     names: bytes
     ends: np.ndarray
     labels: np.ndarray  # [files] of classes, or [files, tags or numbers]
+    key: str = field(default="label", kw_only=True)  # of the label in a sample
 
     @classmethod
     def of(cls, root: Path, entries: Iterable[tuple[str, int]]) -> "Files":
@@ -117,11 +121,29 @@ class Files(Labelled, Named):
     def __len__(self) -> int:
         return len(self.ends)
 
-    def __getitem__(self, index: int) -> tuple[Any, Any]:
-        return self.root / self.name(index), self.labels[index]
+    def __getitem__(self, index: int) -> Sample:
+        return {"image": self.path(index), self.key: self.labels[index]}
+
+    def path(self, index: int) -> Any:
+        """Returns the file, in a form that the decoders open."""
+        return self.root / self.name(index)
 
     def name(self, index: int) -> str:
         return self.names[self.ends[index - 1] if index else 0 : self.ends[index]].decode(errors="surrogateescape")
+
+
+@dataclass(frozen=True)
+class ImageArray(Labelled):
+    """Images in memory, each with a class."""
+
+    images: np.ndarray  # bytes, [samples, height, width] or [samples, height, width, 3]
+    labels: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> Sample:
+        return {"image": Image.fromarray(self.images[index]), "label": int(self.labels[index])}
 
 
 def hold_out(samples: Samples, labels: np.ndarray, fraction: float) -> tuple[Chosen, Chosen]:

@@ -14,7 +14,7 @@ from ..config import DataConfig
 from .decode.clips import ClipReader
 from .decode.decoder import Decoder, is_finished
 from .decode.files import DamagedSample, File, as_file
-from .fields import item_and_label
+from .sources import source_for
 from .splits import Samples
 
 _FILES, _OF_A_DATASET = 128, 8  # a Dataset's sample costs a decoding, even if it turns out to have 8 bits
@@ -59,10 +59,13 @@ class _Seen:
 
 def survey(samples: Samples, model: Architecture, data: DataConfig, world: World) -> Survey | None:
     """None if they all have 8 bits. All ranks call this, and share the reading."""
+    source = source_for(data.source)
+    if not source.may_have_deep_pixels:
+        return None
     indices = generator_for("survey").permutation(len(samples))[:_FILES].tolist()
     look = partial(_look_at, samples, model, data)
     with host_generators_restored():
-        if data.source == "custom" and not any(world.share_out(look, indices[:_OF_A_DATASET])):
+        if source.wraps_dataset and not any(world.share_out(look, indices[:_OF_A_DATASET])):
             return None
         found = world.share_out(look, indices)
     if found and all(isinstance(one, str) for one in found):
@@ -80,7 +83,7 @@ def gives_finished_inputs(samples: Samples) -> bool:
     with host_generators_restored():
         for index in generator_for("survey").permutation(len(samples))[:_OF_A_DATASET].tolist():
             reseed_host("survey", index)
-            if is_finished(item_and_label(samples, index, "none")[0]):
+            if is_finished(samples[index]["image"]):
                 return True
     return False
 
@@ -89,7 +92,7 @@ def _look_at(samples: Samples, model: Architecture, data: DataConfig, index: int
     """Text tells of damage."""
     reseed_host("survey", index)
     try:
-        item = as_file(item_and_label(samples, index, "none")[0])
+        item = as_file(samples[index]["image"])
         values = None if is_finished(item) else _own_values(item, model, data)
     except DamagedSample as damage:
         return str(damage)

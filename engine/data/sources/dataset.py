@@ -1,6 +1,7 @@
-"""A user's own Dataset."""
+"""The source `custom`: a user's own Dataset, of tuples, bare images or dicts."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,42 +10,86 @@ from torch.utils.data import IterableDataset
 from ....models.errors import InputError, some_of
 from ....models.parallel import host_generators_restored
 from ...config import DataConfig
-from ..fields import LabelKind, item_and_label
-from ..splits import Splits, held_out_of, hold_out, known_labels, number_names
-from .dict_rows import as_pairs
+from ..fields import Field
+from ..splits import Sample, Samples, Splits, held_out_of, hold_out, known_labels, number_names
+from .dict_rows import DictRows, open_dict_rows
+from .source import Request, Source
 
 
-def open_custom(data: DataConfig, kind: LabelKind) -> Splits:
-    _refuse_unusable("train", data.train)
-    if data.val is not None:
-        _refuse_unusable("val", data.val)
-    train, val, notes = data.train, data.val, []
-    names = data.classes or [str(name) for name in getattr(train, "classes", [])]
-    with host_generators_restored():
-        if len(train) and isinstance(train[0], Mapping):
-            train = as_pairs(train, data, kind, names)
-            labels = f"; labels from {some_of(train.label_keys, 8)}" if train.label_keys else ""
-            names, notes = train.names, [f"images from {train.input_key}{labels}"]
-        if val is not None and len(val) and isinstance(val[0], Mapping):
-            val = as_pairs(val, data, kind, names)
-        if not names and kind == "numbers" and len(train):
-            names = number_names(np.asarray(item_and_label(train, 0, kind)[1]).size)
-    if not names and kind not in ("none", "any"):
-        raise InputError("the Dataset has no `classes`: list their names in data.classes")
-    if val is not None:
-        return Splits(train, val, names, notes=notes, origins=("data.train", "data.val"))
-    classes = known_labels(train) if notes else None
-    parts = hold_out(train, np.zeros(len(train)) if classes is None else classes, data.val_fraction)
-    return Splits(*parts, names, notes=notes, origins=held_out_of("data.train", data.val_fraction))
+class UserDataset(Source):
+    has_columns = True
+    wraps_dataset = True
+
+    def has(self, field: Field) -> bool:
+        return True
+
+    def open(self, request: Request) -> Splits:
+        data = request.data
+        main = request.fields.main
+        _require_dataset("train", data.train)
+        if data.val is not None:
+            _require_dataset("val", data.val)
+        names = data.classes or [str(name) for name in getattr(data.train, "classes", [])]
+        notes = []
+        with host_generators_restored():
+            train = _as_samples(data.train, request, names)
+            if isinstance(train, DictRows):
+                names = train.names
+                notes = [train.note()]
+            val = None if data.val is None else _as_samples(data.val, request, names)
+            if not names and main.name == "numbers" and len(train):
+                names = number_names(np.asarray(train[0][main.key]).size)
+        if not names and main.has_names:
+            raise InputError("the Dataset has no `classes`: list their names in data.classes")
+        if val is not None:
+            return Splits(train, val, names, notes=notes, origins=("data.train", "data.val"))
+        labels = known_labels(train)
+        train, val = hold_out(train, np.zeros(len(train)) if labels is None else labels, data.val_fraction)
+        return Splits(train, val, names, notes=notes, origins=held_out_of("data.train", data.val_fraction))
+
+    def unused_keys(self) -> dict[str, str]:
+        reason = "a Dataset's masks should hold the classes' indices, and 255 where a pixel is ignored"
+        return dict.fromkeys(("data.mask_values", "data.ignore_value"), reason)
+
+    def as_recorded(self, data: DataConfig, recorded: dict[str, Any]) -> None:
+        """Returns None, since a run records only a Dataset's type."""
 
 
-def _refuse_unusable(name: str, dataset: Any) -> None:
+@dataclass(frozen=True)
+class TupleRows:
+    """A Dataset that gives an image and then a value for each key. Without keys, it may give the image alone."""
+
+    rows: Any
+    keys: list[str]
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, index: int) -> Sample:
+        row = self.rows[index]
+        parts = row if isinstance(row, tuple | list) and row else [row]
+        if not self.keys:
+            # No task reads the other parts, but a run's probes include them.
+            return {"image": parts[0]} | {f"unused_{place}": part for place, part in enumerate(parts[1:])}
+        if len(parts) != 1 + len(self.keys):
+            expected = "label" if len(self.keys) == 1 else ", ".join(self.keys)
+            raise InputError(f"a Dataset should give (image, {expected}) or a dict, and sample {index} is neither")
+        return dict(zip(["image", *self.keys], parts, strict=True))
+
+
+def _as_samples(dataset: Any, request: Request, names: list[str]) -> Samples:
+    if len(dataset) and isinstance(dataset[0], Mapping):
+        return open_dict_rows(dataset, request, names)
+    return TupleRows(dataset, [field.key for field in request.fields])
+
+
+def _require_dataset(split: str, dataset: Any) -> None:
     if isinstance(dataset, Mapping) and 0 not in dataset:
         splits = some_of([repr(key) for key in dataset])
-        raise InputError(f"data.{name} is a dict of {splits}. Give one of its Datasets.")
-    usable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
-    if not usable or isinstance(dataset, str | IterableDataset):
+        raise InputError(f"data.{split} is a dict of {splits}. Give one of its Datasets.")
+    is_indexable = hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")
+    if not is_indexable or isinstance(dataset, str | IterableDataset):
         raise InputError(
-            f"data.source custom needs data.{name} to be a Dataset with a length, from the Python config that "
+            f"data.source custom needs data.{split} to be a Dataset with a length, from the Python config that "
             "--config names"
         )

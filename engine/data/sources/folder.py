@@ -7,6 +7,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,14 +16,38 @@ from ....models.checkpoint import SplitRecord
 from ....models.errors import InputError, some_of
 from ...config import DataConfig
 from ...text_files import decode
-from ..splits import Files, class_list
+from ..class_checks import check_folder_classes
+from ..fields import Fields
+from ..splits import Files, Splits, class_list
 from .index import CachedArrays, Index, as_array
 from .indexing_progress import counted
+from .parting import splits_of
+from .source import Request, Source
 from .split_names import TRAINING_NAMES, VALIDATION_NAMES, folder_named, split_in, splits_among
-from .walking import Walk, files_under, is_litter, subfolders, suffixes_for
+from .walking import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Walk, files_under, is_litter, subfolders, suffixes_for
 
 _WORTH_CACHING = 10_000
 _NAMED_AS_A_MASK = re.compile(rb"/masks?/|_mask(_\d+)?\.", re.IGNORECASE)
+
+
+class ImageFolder(Source):
+    suffixes: tuple[str, ...] = IMAGE_SUFFIXES
+
+    def open(self, request: Request) -> Splits:
+        request.require_paths()
+        find = index_folders if request.fields else index_unlabelled
+        index = request.world.on_first_rank(lambda: find(request.data, self.suffixes, request.settled))
+        splits = splits_of(index, request.data.val_fraction, request.world, may_repeat=False)
+        return replace(splits, groups_rows=request.settled is None or request.settled.groups_rows)
+
+    def check(self, splits: Splits, data: DataConfig, fields: Fields) -> None:
+        if fields.main.is_one_of_names:
+            check_folder_classes(splits, data)
+
+
+class VideoFolder(ImageFolder):
+    is_video = True
+    suffixes = VIDEO_SUFFIXES
 
 
 def index_folders(data: DataConfig, suffixes: tuple[str, ...], settled: SplitRecord | None) -> Index:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import zipfile
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,7 +13,6 @@ from typing import Any
 import numpy as np
 
 from ....models.atomic import replacing
-from ..builtin import cache_folder
 from ..splits import Files
 
 
@@ -24,6 +24,12 @@ class Index:
     origins: tuple[str, str] = ("", "")  # where the two are from
     notes: list[str] = field(default_factory=list)
     folders: list[str] | None = None  # as in `SplitRecord`
+
+
+def cache_folder() -> Path:
+    """Returns the folder for indices and downloads."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "vit2d")
+    return Path(os.environ.get("VIT2D_CACHE") or default)
 
 
 class CachedArrays:

@@ -12,9 +12,9 @@ from ....models.errors import InputError, some_of
 from ....models.parallel import World
 from ...config import DataConfig
 from ..decode.decoder import possible_sizes
-from ..decode.files import DamagedSample, File
+from ..decode.files import DamagedSample
 from ..decode.masks import MaskCoding, StoredMask
-from ..splits import Chosen, Files, Labelled, Named, Samples, Splits, hold_out
+from ..splits import Chosen, Files, Labelled, Named, Sample, Samples, Splits, hold_out
 from .indexing_progress import share_out_counted
 from .mask_values import Census, choose_coding, take_census
 
@@ -30,8 +30,9 @@ class MaskedImages(Labelled, Named):
     def __len__(self) -> int:
         return len(self.images)
 
-    def __getitem__(self, index: int) -> tuple[File, StoredMask]:
-        return self.images[index][0], StoredMask(self.masks[index][0], self.coding, self.max_pixels)
+    def __getitem__(self, index: int) -> Sample:
+        mask = StoredMask(self.masks.path(index), self.coding, self.max_pixels)
+        return {"image": self.images.path(index), "mask": mask}
 
     def name(self, index: int) -> str:
         return self.images.name(index)
@@ -88,7 +89,7 @@ def _values_note(coding: MaskCoding, names: list[str], pixels: np.ndarray) -> st
 
 def _inspect(data: DataConfig, images: Files, masks: Files, index: int) -> Census | str:
     """The damage, if the pair is to be skipped."""
-    image, mask = images[index][0], masks[index][0]
+    image, mask = images.path(index), masks.path(index)
     try:
         sizes, census = possible_sizes(image, data.max_pixels), take_census(mask, data.max_pixels)
         if census.size not in sizes:

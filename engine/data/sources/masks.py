@@ -7,13 +7,11 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from ....models.errors import InputError, some_of
-from ....models.parallel import World
 from ...config import DataConfig
-from ..decode.masks import MaskCoding
-from ..fields import LabelKind
 from ..splits import Files, Splits, held_out_of
 from .indexing_progress import counted
 from .masked import digest, two_splits, with_masks
+from .source import Request, Source
 from .split_names import TEST_NAMES, TRAINING_NAMES, VALIDATION_NAMES, folder_named, split_in
 from .walking import IMAGE_SUFFIXES, Walk, files_under, suffixes_for
 
@@ -24,7 +22,17 @@ _LAYOUT = "expected train/images, train/masks, val/images and val/masks, or imag
 Pair = tuple[Path, Path]  # an image and its mask, or their folders
 
 
-def open_masks(data: DataConfig, world: World, kind: LabelKind, coding: MaskCoding | None) -> Splits:
+class MaskFolders(Source):
+    fields = ("mask",)
+
+    def open(self, request: Request) -> Splits:
+        request.require_paths()
+        return _open_masks(request)
+
+
+def _open_masks(request: Request) -> Splits:
+    data = request.data
+    world = request.world
     folders = world.on_first_rank(partial(_split_folders, data))
     pairs, notes = world.on_first_rank(partial(_pairs_of_splits, folders, data.skip_damaged))
     images, masks = (
@@ -33,12 +41,12 @@ def open_masks(data: DataConfig, world: World, kind: LabelKind, coding: MaskCodi
     )
     first, last = str(folders[0][0]), str(folders[-1][0])
     origins = (first, last) if folders[1:] else held_out_of(first, data.val_fraction)
-    if kind == "none":
+    if not request.fields:
         fingerprint = digest([files.names for files in images])
         return Splits(*two_splits(images, data), [], fingerprint=fingerprint, notes=notes, origins=origins)
     if empty := [str(files.root) for files in images if not len(files)]:
         raise InputError(f"no image in {empty[0]} has a mask that can be read")
-    return replace(with_masks(images, masks, data, world, coding, notes), origins=origins)
+    return replace(with_masks(images, masks, data, world, request.coding, notes), origins=origins)
 
 
 def _files(folder: Path, paths: list[Path]) -> Files:

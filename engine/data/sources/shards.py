@@ -17,18 +17,20 @@ from braceexpand import braceexpand
 from ....models.errors import InputError, some_of
 from ....models.parallel import World
 from ...config import DataConfig
+from ..class_checks import check_column_classes
 from ..decode.files import Member
 from ..decode.masks import MaskCoding
-from ..fields import LabelKind
+from ..fields import Fields
 from ..splits import Files, Splits, held_out_of, places_of
 from .index import Index
 from .indexing_progress import share_out_counted
 from .list_classes import ListLabels
-from .table import read_labels_in
 from .masked import with_masks
 from .parting import splits_of
 from .shard_index import ShardIndex, Wanted, index_shard
+from .source import Request, Source
 from .split_names import TRAINING_NAMES, VALIDATION_NAMES, split_in
+from .table import read_labels_in
 from .tables import Row, Rows, Table
 
 _MOST_SHARDS = 1_000_000
@@ -40,15 +42,34 @@ class Members(Files):
     shard_of: np.ndarray
     spans: np.ndarray  # [samples, offset and size]
 
-    def __getitem__(self, index: int) -> tuple[Member, Any]:
-        member = Member(self.shards[self.shard_of[index]], self.name(index), *self.spans[index].tolist())
-        return member, self.labels[index]
+    def path(self, index: int) -> Member:
+        return Member(self.shards[self.shard_of[index]], self.name(index), *self.spans[index].tolist())
 
 
-def open_shards(
-    data: DataConfig, world: World, kind: LabelKind, coding: MaskCoding | None, trained_on: list[str]
+class Shards(Source):
+    fields = ("class", "tags", "numbers", "mask")
+    has_columns = True
+
+    def open(self, request: Request) -> Splits:
+        return _open_shards(request.data, request.world, request.fields, request.coding, request.names)
+
+    def check(self, splits: Splits, data: DataConfig, fields: Fields) -> None:
+        if fields.main.is_one_of_names:
+            # Hugging Face marks a sample without a label by -1, and its shards keep that.
+            check_column_classes(splits, data, unlabelled="-1" if "0" in splits.classes else None)
+
+    def keys_for(self, path: str) -> dict[str, Any] | None:
+        place = Path(path)
+        if place.is_dir():
+            holds_only_shards = any(place.glob("*.tar")) and not any(place.glob("*/"))
+            return {"root": path} if holds_only_shards else None
+        return {"root": None, "train": path} if {".tar", ".tgz"} & set(place.suffixes) else None
+
+
+def _open_shards(
+    data: DataConfig, world: World, fields: Fields, coding: MaskCoding | None, trained_on: list[str]
 ) -> Splits:
-    """The ranks share the indexing."""
+    kind = fields.main.name
     patterns = [pattern for pattern in (data.train or ".", data.val) if pattern is not None]
     if data.train is None and data.root is None:
         raise InputError("data.source shards needs data.train, such as 'train-{000..127}.tar'")
@@ -70,7 +91,10 @@ def open_shards(
         splits = replace(splits, origins=both)
     else:
         found = world.on_first_rank(partial(_labels, inputs, indices, data, kind, trained_on))
-        train, *val = (replace(members, labels=labels) for members, labels in zip(inputs, found.labels, strict=True))
+        train, *val = (
+            replace(members, labels=labels, key=fields.main.key)
+            for members, labels in zip(inputs, found.labels, strict=True)
+        )
         index = Index(train, val[0] if val else None, found.names, (origins[0], origins[-1]), found.notes + notes)
         splits = splits_of(index, data.val_fraction, world, may_repeat=False)
     return replace(splits, shards=inputs[0].shard_of[places_of(splits.train)])
@@ -128,7 +152,7 @@ def _members(paths: list[Path], indices: list[ShardIndex], which: int) -> Member
 
 
 def _labels(
-    inputs: list[Members], indices: list[list[ShardIndex]], data: DataConfig, kind: LabelKind, trained_on: list[str]
+    inputs: list[Members], indices: list[list[ShardIndex]], data: DataConfig, kind: str, trained_on: list[str]
 ) -> ListLabels:
     """The fields make a table, which is read as a list is."""
     of_each = (json.loads(index.text_fields.tobytes()) for own in indices for index in own)
@@ -136,7 +160,7 @@ def _labels(
     _refuse_split_field(inputs[0], indices[0], data.columns.split, fields)
     if kind != "none" and not fields:
         raise InputError(
-            f"{inputs[0][0][0]} has no label next to it, in a .cls, .json or .txt file. A sample's files must follow "
+            f"{inputs[0].path(0)} has no label next to it, in a .cls, .json or .txt file. A sample's files must follow "
             "each other, as with tar --sort=name."
         )
     if kind == "class" and not data.columns.label and "cls" in fields:
@@ -145,7 +169,7 @@ def _labels(
     def table(members: Members, own: list[ShardIndex]) -> Table:
         cells = (sample for index in own for sample in index.cells())
         rows = (
-            Row(0, [str(members[number][0]), *(sample.get(field, "").replace("\0", "") for field in fields)])
+            Row(0, [str(members.path(number)), *(sample.get(field, "").replace("\0", "") for field in fields)])
             for number, sample in enumerate(cells)
         )
         return Table(members.shards[0], ",", [f"the field {_field_of(members.name(0))}", *fields], 0, Rows(rows))

@@ -4,19 +4,23 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from ....models.errors import InputError, some_of
 from ...config import DataConfig
-from ..fields import LabelKind
-from ..splits import Files
+from ..class_checks import check_column_classes
+from ..fields import Fields
+from ..splits import Files, Splits
 from .index import Index
 from .indexing_progress import counted
 from .list_classes import ListLabels, read_classes
 from .list_files import ListedFiles
 from .list_numbers import read_numbers
 from .list_tags import read_tags
+from .parting import splits_of
+from .source import Request, Source
 from .split_names import SPLIT_FLAGS, TRAINING_NAMES, VALIDATION_NAMES
 from .table_finding import read_table
 from .tables import Table
@@ -26,8 +30,33 @@ _SPLIT_HEADERS = ("split", "set", "subset", "partition", "dataset", "phase", "us
 _MOST_SPLITS = 10
 
 
-def index_lists(data: DataConfig, kind: LabelKind, trained_on: list[str]) -> Index:
+class FileList(Source):
+    fields = ("class", "tags", "numbers")
+    has_columns = True
+
+    def open(self, request: Request) -> Splits:
+        request.require_paths()
+        index = request.world.on_first_rank(lambda: index_lists(request.data, request.fields, request.names))
+        groups_rows = request.settled is None or request.settled.groups_rows
+        splits = splits_of(index, request.data.val_fraction, request.world, may_repeat=groups_rows)
+        return replace(splits, groups_rows=groups_rows)
+
+    def check(self, splits: Splits, data: DataConfig, fields: Fields) -> None:
+        if fields.main.is_one_of_names:
+            check_column_classes(splits, data)
+
+    def as_recorded(self, data: DataConfig, recorded: dict[str, Any]) -> DataConfig | None:
+        if super().as_recorded(data, recorded) is None:
+            return None
+        if data.columns.split is not None:
+            return data
+        columns = data.columns.model_copy(update={"split": recorded.get("columns", {}).get("split")})
+        return data.model_copy(update={"columns": columns})
+
+
+def index_lists(data: DataConfig, fields: Fields, trained_on: list[str]) -> Index:
     """Lists are looked for in data.root, if set. Their paths start at data.root, or else at the list's own folder."""
+    kind = fields.main.name
     root = Path(data.root).expanduser() if data.root else None
     train, val = data.train, data.val
     if train is None and root is not None and root.is_file():
@@ -45,14 +74,14 @@ def index_lists(data: DataConfig, kind: LabelKind, trained_on: list[str]) -> Ind
         tables, origins = _by_split_column(tables, data.columns.split, notes)
     found = read_labels_in(tables, data, kind, trained_on)
     files = [
-        replace(Files.of(disk.root, _names(table, disk, data.skip_damaged)), labels=labels)
+        replace(Files.of(disk.root, _names(table, disk, data.skip_damaged)), labels=labels, key=fields.main.key)
         for table, labels in zip(tables, found.labels, strict=True)
         for disk in [disks[table.path]]
     ]
     return Index(files[0], files[1] if files[1:] else None, found.names, (origins[0], origins[-1]), notes + found.notes)
 
 
-def read_labels_in(tables: list[Table], data: DataConfig, kind: LabelKind, trained_on: list[str]) -> ListLabels:
+def read_labels_in(tables: list[Table], data: DataConfig, kind: str, trained_on: list[str]) -> ListLabels:
     if kind == "none":
         return ListLabels([np.zeros(len(table.rows), dtype=np.int32) for table in tables], [], [])
     if kind == "numbers" and not data.columns.label and trained_on and set(trained_on) <= set(tables[0].header):

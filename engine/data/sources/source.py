@@ -1,0 +1,115 @@
+"""What a source of data is. A new one subclasses `Source`, and gets a line in `registry.SOURCES`."""
+
+import os
+import pkgutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ....models.checkpoint import SplitRecord
+from ....models.errors import InputError, some_of
+from ....models.parallel import World
+from ...config import Config, DataConfig
+from ...registry import SOURCES
+from ..decode.masks import MaskCoding
+from ..fields import FIELDS, Field, Fields
+from ..splits import Splits
+
+TEXT_COLUMNS = ("caption", "text", "txt")  # the names under which text is found without data.columns.label
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a source is asked to open."""
+
+    data: DataConfig
+    world: World
+    fields: Fields  # that each sample needs beside its image
+    coding: MaskCoding | None  # how a trained model's masks were read
+    names: list[str]  # a trained model's classes, tags or numbers; empty for a new run
+    settled: SplitRecord | None  # what a run recorded about its splits
+
+    @property
+    def root(self) -> Path:
+        """data.root, or else the current folder."""
+        return Path(self.data.root or ".").expanduser()
+
+    def columns_of(self, field: Field) -> list[str]:
+        """Returns the names that data.columns.label gives for one of the fields, if it gives any."""
+        columns = self.data.columns.label
+        nameable = [one for one in self.fields if one.name in FIELDS] or list(self.fields)
+        if not columns or field not in nameable:
+            return []
+        if len(nameable) == 1:
+            return columns
+        if len(columns) != len(nameable):
+            needs = " and ".join(one.description for one in nameable)
+            raise InputError(
+                f"this task needs {needs}, so data.columns.label should have {len(nameable)} names, in that order. "
+                f"It has {some_of(columns)}."
+            )
+        return [columns[nameable.index(field)]]
+
+    def require_paths(self) -> None:
+        """Raises InputError if data.train or data.val is set to anything but a path."""
+        for value in (self.data.train, self.data.val):
+            if value is not None and not isinstance(value, str | os.PathLike):
+                raise InputError(
+                    "data.train and data.val should be paths here. For a Dataset, set data.source to custom."
+                )
+
+
+class Source:
+    """One value of data.source. A subclass sets `fields` and writes `open`, and the rest has defaults."""
+
+    fields: tuple[str, ...] = ("class",)  # the names, in fields.FIELDS, of what it can give beside images
+    class_count: int | None = None  # if it is known without opening the data
+    is_video = False  # whether its samples need a video model
+    has_columns = False  # whether it reads data.columns and data.tag_separator
+    may_have_deep_pixels = True  # False spares the survey of its pixel values
+    wraps_dataset = False  # whether its samples come from the user's code, which may decode and transform them
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def open(self, request: Request) -> Splits:
+        """Returns the samples, each a dict of `image` and the requested fields. All ranks call this."""
+        raise NotImplementedError
+
+    def has(self, field: Field) -> bool:
+        """Returns whether the source can give this field."""
+        return field.name in self.fields
+
+    def check(self, splits: Splits, data: DataConfig, fields: Fields) -> None:
+        """Raises InputError if what was opened for a new run cannot be what the user meant."""
+
+    def unused_keys(self) -> dict[str, str]:
+        """Returns the config keys that have no effect with this source, each with the reason."""
+        if self.has_columns:
+            return {}
+        return dict.fromkeys(("data.columns", "data.tag_separator"), f"data.source {self.name} has no columns")
+
+    def ignores_paths(self, config: Config) -> bool:
+        """Returns whether the files in data.root, data.train and data.val would go unread."""
+        return False
+
+    def as_recorded(self, data: DataConfig, recorded: dict[str, Any]) -> DataConfig | None:
+        """Returns `data` as a run read it, or None if the run recorded other data of this source.
+
+        The paths may have moved, but their last parts must be the same.
+        """
+        for key in ("root", "train", "val"):
+            earlier = str(recorded[key])
+            has_variable = "${" in earlier
+            if not has_variable and Path(earlier).name != Path(str(getattr(data, key))).name:
+                return None
+        return data
+
+    def keys_for(self, path: str) -> dict[str, Any] | None:
+        """Returns the data keys that open `path` if it is in a format that only this source reads, else None."""
+        return None
+
+
+def source_for(name: str) -> Source:
+    """Returns the source that data.source names."""
+    return pkgutil.resolve_name(SOURCES[name])(name)
