@@ -22,7 +22,7 @@ from ..data import (
     take_probes,
 )
 from ..model_builder import ModelBuilder
-from .pixel_scale import with_measured_scale
+from ..training.pixel_scale import with_measured_scale
 from .changes import refuse_moved_classes
 from .recipes import choose_recipe
 from .unused_keys import refuse_unread_root, refuse_unused_keys
