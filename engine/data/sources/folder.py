@@ -19,12 +19,12 @@ from ...text_files import decode
 from ..class_checks import check_folder_classes
 from ..fields import Fields
 from ..splits import Files, Splits, class_list
-from .index import CachedArrays, Index, as_array
+from .index_cache import CachedArrays, Index, as_array
 from .indexing_progress import counted
 from .parting import splits_of
 from .source import Request, Source
 from .split_names import TRAINING_NAMES, VALIDATION_NAMES, folder_named, split_in, splits_among
-from .walking import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Walk, files_under, is_litter, subfolders, suffixes_for
+from .file_search import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Walk, files_under, is_litter, subfolders, suffixes_for
 
 _WORTH_CACHING = 10_000
 _NAMED_AS_A_MASK = re.compile(rb"/masks?/|_mask(_\d+)?\.", re.IGNORECASE)

@@ -10,10 +10,10 @@ from ....models.errors import InputError, some_of
 from ...config import DataConfig
 from ..splits import Files, Splits, held_out_of
 from .indexing_progress import counted
-from .masked import digest, two_splits, with_masks
+from .mask_pairs import digest, two_splits, with_masks
 from .source import Request, Source
 from .split_names import TEST_NAMES, TRAINING_NAMES, VALIDATION_NAMES, folder_named, split_in
-from .walking import IMAGE_SUFFIXES, Walk, files_under, suffixes_for
+from .file_search import IMAGE_SUFFIXES, Walk, files_under, suffixes_for
 
 _IMAGE_FOLDERS = ("images", "image", "imgs", "img")
 _MASK_FOLDERS = ("masks", "mask", "labels", "annotations")

@@ -8,7 +8,7 @@ import numpy as np
 
 from ....models.parallel import World
 from ..splits import Chosen, Files, Samples, Splits, held_out_of, hold_out
-from .index import Index
+from .index_cache import Index
 
 
 def splits_of(found: Index, fraction: float, world: World, may_repeat: bool) -> Splits:

@@ -15,8 +15,8 @@ import numpy as np
 
 from ....models.errors import InputError, some_of
 from ...text_files import decode
-from .index import CachedArrays, as_array
-from .walking import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from .index_cache import CachedArrays, as_array
+from .file_search import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 
 _COMPRESSED = {b"\x1f\x8b": "gunzip", b"BZh": "bunzip2", b"\xfd7zXZ": "unxz", b"\x28\xb5\x2f\xfd": "unzstd"}
 _MASK_WORDS = ("mask", "seg", "label", "annot", "gt")

@@ -22,16 +22,16 @@ from ..decode.files import Member
 from ..decode.masks import MaskCoding
 from ..fields import Fields
 from ..splits import Files, Splits, held_out_of, places_of
-from .index import Index
+from .index_cache import Index
 from .indexing_progress import share_out_counted
-from .list_classes import ListLabels
-from .masked import with_masks
+from .lists.classes import ListLabels
+from .mask_pairs import with_masks
 from .parting import splits_of
 from .shard_index import ShardIndex, Wanted, index_shard
 from .source import Request, Source
 from .split_names import TRAINING_NAMES, VALIDATION_NAMES, split_in
 from .table import read_labels_in
-from .tables import Row, Rows, Table
+from .lists.rows import Row, Rows, Table
 
 _MOST_SHARDS = 1_000_000
 

@@ -16,7 +16,7 @@ from ....models.preprocessing import Preprocessing
 from ...config import Config, DataConfig
 from ..splits import ImageArray, Splits
 from .digits import DIGIT_NAMES
-from .index import cache_folder
+from .index_cache import cache_folder
 from .source import Request, Source
 
 _DAMAGE = (EOFError, ValueError, KeyError, pickle.UnpicklingError, gzip.BadGzipFile, tarfile.TarError)

@@ -13,17 +13,17 @@ from ...config import DataConfig
 from ..class_checks import check_column_classes
 from ..fields import Fields
 from ..splits import Files, Splits
-from .index import Index
+from .index_cache import Index
 from .indexing_progress import counted
-from .list_classes import ListLabels, read_classes
-from .list_files import ListedFiles
-from .list_numbers import read_numbers
-from .list_tags import read_tags
+from .lists.classes import ListLabels, read_classes
+from .lists.files import ListedFiles
+from .lists.numbers import read_numbers
+from .lists.tags import read_tags
 from .parting import splits_of
 from .source import Request, Source
 from .split_names import SPLIT_FLAGS, TRAINING_NAMES, VALIDATION_NAMES
-from .table_finding import read_table
-from .tables import Table
+from .lists.dialect import read_table
+from .lists.rows import Table
 
 _READERS = {"class": read_classes, "tags": read_tags, "numbers": read_numbers}
 _SPLIT_HEADERS = ("split", "set", "subset", "partition", "dataset", "phase", "usage")

@@ -10,7 +10,7 @@ from itertools import compress, islice
 from pathlib import Path
 from typing import NamedTuple
 
-from ....models.errors import InputError, did_you_mean
+from .....models.errors import InputError, did_you_mean
 
 _ROW_NUMBERS = ("", "unnamed0", "index", "x1")  # as pandas and R call them
 _ROWS_A_CHUNK = 4096

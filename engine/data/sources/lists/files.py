@@ -4,8 +4,8 @@ import os
 import unicodedata
 from pathlib import Path
 
-from ....models.errors import InputError, some_of
-from .walking import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from .....models.errors import InputError, some_of
+from ..file_search import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 
 _READABLE = IMAGE_SUFFIXES + VIDEO_SUFFIXES
 # A row with one of these is a row all the same, and no title.

@@ -8,11 +8,11 @@ from itertools import islice
 
 import numpy as np
 
-from ....models.errors import InputError, some_of
-from ...config import DataConfig
-from .list_classes import FLAGS, LABEL_HEADERS, ListLabels, Vocabulary, columns_note
-from .split_names import SPLIT_FLAGS
-from .tables import Row, Table, tidy_label
+from .....models.errors import InputError, some_of
+from ....config import DataConfig
+from .classes import FLAGS, LABEL_HEADERS, ListLabels, Vocabulary, columns_note
+from ..split_names import SPLIT_FLAGS
+from .rows import Row, Table, tidy_label
 
 _TAG_HEADERS = ("tags", "tag", "classes", "categories", *LABEL_HEADERS)
 _SEPARATORS = ";|,"

@@ -6,11 +6,11 @@ from itertools import islice
 
 import numpy as np
 
-from ....models.errors import InputError
-from ...config import DataConfig
-from ..splits import number_names
-from .list_classes import ROWS_THAT_TELL, ListLabels, columns_note
-from .tables import Row, Table
+from .....models.errors import InputError
+from ....config import DataConfig
+from ...splits import number_names
+from .classes import ROWS_THAT_TELL, ListLabels, columns_note
+from .rows import Row, Table
 
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 _COULD_BE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")

@@ -8,11 +8,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from ....models.errors import InputError, some_of
-from ...text_files import read_text
-from .indexing_progress import counted
-from .list_files import ListedFiles, has_ending
-from .tables import Row, Rows, Table, plain
+from .....models.errors import InputError, some_of
+from ....text_files import read_text
+from ..indexing_progress import counted
+from .files import ListedFiles, has_ending
+from .rows import Row, Rows, Table, plain
 
 _SEPARATORS = ",\t;| "
 _MOST_TITLE_LINES = 20

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ....models.errors import InputError, some_of
-from ...config import DataConfig
-from ..splits import class_list
-from .tables import Row, Table, plain, tidy_label
+from .....models.errors import InputError, some_of
+from ....config import DataConfig
+from ...splits import class_list
+from .rows import Row, Table, plain, tidy_label
 
 LABEL_HEADERS = ("label", "labels", "class", "classname", "category", "target", "y")
 FLAGS = dict.fromkeys(("1", "true", "yes"), True) | dict.fromkeys(("0", "false", "no"), False)
