@@ -1,4 +1,4 @@
-"""What the classes that were found say about the data."""
+"""Checks on the classes that a source found: whether the user can have meant them, and how they are ordered."""
 
 import re
 
@@ -8,9 +8,10 @@ from ...models.errors import InputError, some_of
 from ..config import DataConfig
 from .splits import Splits, known_labels
 
-_MISSING = ("na", "n/a", "#n/a", "nan", "null", "<na>")
+MISSING_LABELS = ("na", "n/a", "nan", "null")  # how a missing value is written, in lower case
+_MISSING_CLASSES = (*MISSING_LABELS, "#n/a", "<na>")
 _IF_MEANT = "If this is meant, list the classes in data.classes."
-_OF_OTHER_TASKS = {"regression": r"-?\d*[.,]\d+", "multilabel": r".*\w[;|] ?\w.*|\[.*\]"}
+_LABELS_OF_OTHER_TASKS = {"regression": r"-?\d*[.,]\d+", "multilabel": r".*\w[;|] ?\w.*|\[.*\]"}
 
 
 def check_folder_classes(splits: Splits, data: DataConfig) -> None:
@@ -28,11 +29,11 @@ def check_column_classes(splits: Splits, data: DataConfig, unlabelled: str | Non
     names = splits.classes
     origin = splits.origins[0]
     _refuse_one_class(splits, "See data.columns.label.")
-    for task, pattern in _OF_OTHER_TASKS.items():
+    for task, pattern in _LABELS_OF_OTHER_TASKS.items():
         odd = [name for name in names if re.fullmatch(pattern, name)]
         if 3 * len(odd) > len(names) or any(_is_made_of_others(name, set(names)) for name in odd[:100]):
             raise InputError(f"{origin} has labels such as '{odd[0]}', which are for task.name={task}. {_IF_MEANT}")
-    missing = [name for name in names if name.lower() in _MISSING or name == unlabelled]
+    missing = [name for name in names if name.lower() in _MISSING_CLASSES or name == unlabelled]
     if missing:
         raise InputError(
             f"{origin} has the label '{missing[0]}', which tends to mean that there is none. Remove those rows. "
@@ -59,16 +60,17 @@ def _refuse_class_per_sample(splits: Splits, data: DataConfig, advice: str) -> N
 
 
 def _is_made_of_others(name: str, names: set[str]) -> bool:
-    """Such as cat;outdoor beside cat, or 12.5 among whole numbers."""
-    if re.fullmatch(_OF_OTHER_TASKS["regression"], name):
+    """Returns whether a label is like cat;outdoor beside cat, or like 12.5 among whole numbers."""
+    if re.fullmatch(_LABELS_OF_OTHER_TASKS["regression"], name):
         return all(re.fullmatch(r"-?[\d.,]+", other) for other in names)
     return any(part.strip() in names for part in re.split("[;|]", name)) and bool(re.search("[;|]", name))
 
 
 def are_grouped(splits: Splits) -> bool:
-    """Whether the training samples come class after class, so that a window of them would hold few classes."""
+    """Returns whether the training samples are sorted by class, so that a shuffle window would hold few classes."""
     labels = known_labels(splits.train)
     if labels is None or labels.ndim > 1 or len(splits.classes) < 2 or len(labels) < 2:
         return False
     by_chance = ((np.bincount(labels) / len(labels)) ** 2).sum()
-    return bool((labels[1:] == labels[:-1]).mean() > (1 + by_chance) / 2)
+    same_as_previous = (labels[1:] == labels[:-1]).mean()
+    return bool(same_as_previous > (1 + by_chance) / 2)

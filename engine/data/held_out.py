@@ -1,19 +1,19 @@
-"""The files that a run holds out, by name, so that they stay the same when others are added or removed."""
+"""Records the held-out files by name, so that they stay the same when other files are added or removed."""
 
 import base64
 import hashlib
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from .splits import Chosen, Named, Samples, Splits
+from .splits import Named, Samples, Splits, Subset, split_by
 
 
 def is_held_out(splits: Splits) -> bool:
     """Returns whether the validation samples were split off from the training data."""
-    train, val = splits.train, splits.val
-    return isinstance(train, Chosen) and isinstance(val, Chosen) and train.samples is val.samples
+    if not isinstance(splits.train, Subset) or not isinstance(splits.val, Subset):
+        return False
+    return splits.train.samples is splits.val.samples
 
 
 def held_out_names(splits: Splits) -> str | None:
@@ -24,13 +24,14 @@ def held_out_names(splits: Splits) -> str | None:
 
 
 def with_held_out(splits: Splits, names: str) -> Splits:
-    """Returns splits that hold out exactly these files. All others train."""
+    """Returns splits that hold out exactly these files, and train on all others."""
     if not _holds_out_files(splits):
         return splits
-    assert isinstance(splits.train, Chosen)
+    assert isinstance(splits.train, Subset)
     whole = splits.train.samples
     is_held = np.isin(_hashed_names(whole), np.frombuffer(base64.b64decode(names), "<u8"))
-    return replace(splits, train=Chosen(whole, np.flatnonzero(~is_held)), val=Chosen(whole, np.flatnonzero(is_held)))
+    train, val = split_by(whole, is_held)
+    return replace(splits, train=train, val=val)
 
 
 def _holds_out_files(splits: Splits) -> bool:
@@ -42,9 +43,9 @@ def _hashed_names(samples: Samples) -> np.ndarray:
     return np.frombuffer(b"".join(hashlib.blake2b(name, digest_size=8).digest() for name in names), "<u8")
 
 
-def _name(samples: Any, index: int) -> str | None:
+def _name(samples: Samples, index: int) -> str | None:
     if index >= len(samples):
         return None
-    if isinstance(samples, Chosen):
+    if isinstance(samples, Subset):
         return _name(samples.samples, int(samples.indices[index]))
     return samples.name(index) if isinstance(samples, Named) else None

@@ -13,7 +13,7 @@ from .decode.masks import MaskCoding
 from .fields import Fields
 from .held_out import held_out_names, is_held_out, with_held_out
 from .sources import Request, Source, source_for
-from .splits import Chosen, Samples, Splits, at_most
+from .splits import Samples, Splits, Subset, at_most
 
 
 def open_data(
@@ -32,6 +32,8 @@ def open_data(
     source = source_for(data.source)
     _require_fields(source, fields)
     splits = source.open(Request(data, world, fields, coding, names or [], settled))
+    if settled is not None:
+        splits = replace(splits, groups_rows=settled.groups_rows)
     if settled is not None and settled.held_out is not None:
         splits = replace(with_held_out(splits, settled.held_out), held_out=settled.held_out)
     else:
@@ -104,7 +106,7 @@ def _within_limits(splits: Splits, data: DataConfig) -> Splits:
     val, val_origin = _limited(splits.val, splits.origins[1], data.max_val_samples, "max_val_samples")
     shards = splits.shards
     if shards is not None and train is not splits.train:
-        assert isinstance(train, Chosen)
+        assert isinstance(train, Subset)
         shards = shards[train.indices]
     return replace(splits, train=train, val=val, origins=(train_origin, val_origin), shards=shards)
 

@@ -1,4 +1,4 @@
-"""A few samples in brief, by which a run knows its data again where names and lengths are the same."""
+"""Probes: short summaries of a few samples, by which a run notices other data of the same names and length."""
 
 import math
 import os
@@ -16,14 +16,18 @@ from .splits import Samples
 Probe = list[float] | None  # None if the sample cannot be read
 _COUNT = 8
 _BYTES_READ = 2**16
-_TOLERANCE = 1e-4  # another processor may round a Dataset's transforms otherwise
+_TOLERANCE = 1e-4  # another processor may round a Dataset's transforms differently
 
 
 def take_probes(samples: Samples) -> list[Probe]:
-    """Returns none for a Dataset that draws from generators of its own, since it never gives a sample twice."""
+    """Returns probes of evenly spaced samples.
+
+    A Dataset that draws from generators of its own gets none, since it never gives the same sample twice.
+    """
     indices = np.unique(np.linspace(0, len(samples) - 1, min(_COUNT, len(samples))).astype(int)).tolist()
     with host_generators_restored():
-        first, again = ([_probe(samples, index) for index in indices] for _ in range(2))
+        first = [_probe(samples, index) for index in indices]
+        again = [_probe(samples, index) for index in indices]
     return first if first == again else []
 
 
@@ -38,20 +42,24 @@ def are_other_samples(earlier: Mapping[str, list[Probe]], now: Mapping[str, list
 
 
 def _probe(samples: Samples, index: int) -> Probe:
+    """Returns the summaries of a sample's values. Runs store them, so a source must keep its keys in order."""
     reseed_host("probe", index)
     try:
-        numbers = [number for part in samples[index].values() for number in _brief(part)]
-    except Exception:  # the loader says what is wrong, or passes over it
+        numbers = [number for value in samples[index].values() for number in _summary(value)]
+    except Exception:  # the loader says what is wrong, or skips the sample
         return None
     return [number if math.isfinite(number) else 0.0 for number in numbers]
 
 
-def _brief(part: Any) -> list[float]:
-    source = as_file(part)
-    if hasattr(source, "open") and not (isinstance(part, str) and not os.path.isfile(part)):  # a label may be text
-        with source.open("rb") as file:
-            return [float(zlib.crc32(file.read(_BYTES_READ)))]
-    values = part.double().cpu().numpy() if isinstance(part, torch.Tensor) else np.asarray(part)
-    if values.dtype.kind not in "biuf" or not values.size:
+def _summary(value: Any) -> list[float]:
+    """Returns a checksum of a file's start, the mean and deviation of numbers, or nothing."""
+    is_text = isinstance(value, str) and not os.path.isfile(value)
+    file = as_file(value)
+    if hasattr(file, "open") and not is_text:
+        with file.open("rb") as stream:
+            return [float(zlib.crc32(stream.read(_BYTES_READ)))]
+    numbers = value.double().cpu().numpy() if isinstance(value, torch.Tensor) else np.asarray(value)
+    if numbers.dtype.kind not in "biuf" or not numbers.size:
         return []
-    return [float(np.nan_to_num(values).mean(dtype=np.float64)), float(np.nan_to_num(values).std(dtype=np.float64))]
+    numbers = np.nan_to_num(numbers)
+    return [float(numbers.mean(dtype=np.float64)), float(numbers.std(dtype=np.float64))]

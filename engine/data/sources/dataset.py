@@ -1,7 +1,7 @@
 """The source `custom`: a user's own Dataset, of tuples, bare images or dicts."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,7 @@ from ....models.errors import InputError, some_of
 from ....models.parallel import host_generators_restored
 from ...config import DataConfig
 from ..fields import Field
-from ..splits import Sample, Samples, Splits, held_out_of, hold_out, known_labels, number_names
+from ..splits import Sample, Samples, Splits, number_names
 from .dict_rows import DictRows, open_dict_rows
 from .source import Request, Source
 
@@ -41,11 +41,9 @@ class UserDataset(Source):
                 names = number_names(np.asarray(train[0][main.key]).size)
         if not names and main.has_names:
             raise InputError("the Dataset has no `classes`: list their names in data.classes")
-        if val is not None:
-            return Splits(train, val, names, notes=notes, origins=("data.train", "data.val"))
-        labels = known_labels(train)
-        train, val = hold_out(train, np.zeros(len(train)) if labels is None else labels, data.val_fraction)
-        return Splits(train, val, names, notes=notes, origins=held_out_of("data.train", data.val_fraction))
+        splits = request.split(train, val, names, ("data.train", "data.val"))
+        # Runs record no fingerprint for a Dataset, and know it again by its length and its probes.
+        return replace(splits, fingerprint="", notes=notes)
 
     def unused_keys(self) -> dict[str, str]:
         reason = "a Dataset's masks should hold the classes' indices, and 255 where a pixel is ignored"

@@ -148,19 +148,21 @@ def _columns_of_fields(row: Row, image_column: str, request: Request) -> dict[Fi
     columns: dict[Field, list[str]] = {}
     for field in request.fields:
         named = request.columns_of(field)
-        if named:
+        if field.name == "text":
+            columns[field] = [_text_column(row, request.column_of(field))]
+        elif named:
             columns[field] = [_existing(row, column) for column in named]
         elif field.name not in FIELDS:
             columns[field] = [_existing(row, field.name)]
-        elif field.name == "text":
-            columns[field] = [_text_column(row)]
     # A label may be whichever column is left, so it is looked for last.
     taken = {image_column}.union(*columns.values())
     free = [column for column in row if column not in taken]
     return {field: columns.get(field) or _label_columns(row, free, field) for field in request.fields}
 
 
-def _text_column(row: Row) -> str:
+def _text_column(row: Row, named: str | None) -> str:
+    if named is not None:
+        return _existing(row, named)
     found = [column for column in TEXT_COLUMNS if column in row]
     if len(found) != 1:
         raise InputError(f"the Dataset's rows have {some_of(list(row), 8)}. Name the text in data.columns.label.")

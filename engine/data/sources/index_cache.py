@@ -1,4 +1,4 @@
-"""What a source of files finds, and the cache that spares finding it again."""
+"""The cache that spares indexing large data again."""
 
 import hashlib
 import json
@@ -6,24 +6,12 @@ import os
 import zipfile
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ....models.atomic import replacing
-from ..splits import Files
-
-
-@dataclass(frozen=True)
-class Index:
-    train: Files | None
-    val: Files | None
-    classes: list[str]
-    origins: tuple[str, str] = ("", "")  # where the two are from
-    notes: list[str] = field(default_factory=list)
-    folders: list[str] | None = None  # as in `SplitRecord`
 
 
 def cache_folder() -> Path:
@@ -33,7 +21,7 @@ def cache_folder() -> Path:
 
 
 class CachedArrays:
-    """The cache only saves time, so whatever goes wrong with it is passed over."""
+    """The arrays that are cached under a key. The cache only saves time, so its errors are ignored."""
 
     def __init__(self, *key: Any) -> None:
         digest = hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]
@@ -51,5 +39,9 @@ class CachedArrays:
                 np.savez(file, **arrays)
 
 
-def as_array(content: bytes) -> np.ndarray:
-    return np.frombuffer(content, np.uint8)
+def as_array(content: bytes | bytearray) -> np.ndarray:
+    return np.frombuffer(bytes(content), np.uint8)
+
+
+def json_as_array(value: Any) -> np.ndarray:
+    return as_array(json.dumps(value).encode())

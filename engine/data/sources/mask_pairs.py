@@ -1,22 +1,20 @@
-"""Images with their masks, from folders or from shards."""
+"""Joins images with their masks, from folders or from shards, and checks every pair."""
 
-import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 
 from ....models.errors import InputError, some_of
-from ....models.parallel import World
 from ...config import DataConfig
 from ..decode.decoder import possible_sizes
 from ..decode.files import DamagedSample
 from ..decode.masks import MaskCoding, StoredMask
-from ..splits import Chosen, Files, Labelled, Named, Sample, Samples, Splits, hold_out
+from ..splits import Files, Labelled, Named, Sample, Splits, Subset, digest
 from .indexing_progress import share_out_counted
 from .mask_values import Census, choose_coding, take_census
+from .source import Request
 
 
 @dataclass(frozen=True)
@@ -31,67 +29,54 @@ class MaskedImages(Labelled, Named):
         return len(self.images)
 
     def __getitem__(self, index: int) -> Sample:
-        mask = StoredMask(self.masks.path(index), self.coding, self.max_pixels)
-        return {"image": self.images.path(index), "mask": mask}
+        sample = self.images[index]
+        del sample[self.images.key]
+        sample["mask"] = StoredMask(self.masks.path(index), self.coding, self.max_pixels)
+        return sample
 
     def name(self, index: int) -> str:
         return self.images.name(index)
 
 
 def with_masks(
-    images: Sequence[Files],
-    masks: Sequence[Files],
-    data: DataConfig,
-    world: World,
-    coding: MaskCoding | None,
-    notes: list[str],
+    request: Request, images: Sequence[Files], masks: Sequence[Files], origins: Sequence[str], notes: list[str]
 ) -> Splits:
-    """For one split or two. Every mask is read once here, so that a mistake shows before the first step."""
-    censuses: list[dict[int, Census]] = []
-    for pair in zip(images, masks, strict=True):
-        results = share_out_counted(world, partial(_inspect, data, *pair), range(len(pair[0])), "reading", "masks")
-        notes = notes + [f"skipped: {result}" for result in results if isinstance(result, str)]
-        censuses.append({index: result for index, result in enumerate(results) if isinstance(result, Census)})
-        if not censuses[-1]:
+    """Returns the splits of these images and masks, which are given for training alone or for both splits.
+
+    Every mask is read once here, so that a mistake shows before the first step. All ranks call this.
+    """
+    data = request.data
+    censuses: list[dict[int, Census]] = []  # for each split, by the index of each usable pair
+    skipped = []
+    for split_images, split_masks in zip(images, masks, strict=True):
+        inspect = partial(_inspect, data, split_images, split_masks)
+        results = share_out_counted(request.world, inspect, range(len(split_images)), "reading", "masks")
+        usable = {index: result for index, result in enumerate(results) if isinstance(result, Census)}
+        if not usable:
             raise InputError(f"no image has a mask that can be read: {results[0]}")
-    coding, names = choose_coding([list(taken.values()) for taken in censuses], data, coding)
-    splits: list[Samples] = []
-    for own_images, own_masks, taken in zip(images, masks, censuses, strict=True):
-        pixels = np.zeros((len(own_images), len(names)), dtype=np.int64)
-        pixels[list(taken)] = [census.pixels(coding) for census in taken.values()]
-        splits.append(Chosen(MaskedImages(own_images, own_masks, pixels, coding, data.max_pixels), np.array([*taken])))
-        if len(splits) == 1:
-            notes = [_values_note(coding, names, pixels.sum(0)), *notes]
-    checksums = np.array([census.checksum for taken in censuses for census in taken.values()], dtype="<u4")
-    kept = [own.name(index) for own, taken in zip(images, censuses, strict=True) for index in taken]
-    fingerprint = digest(["".join(kept).encode(errors="surrogateescape"), checksums.tobytes()])
-    return Splits(*two_splits(splits, data), names, fingerprint=fingerprint, notes=notes, coding=coding)
+        censuses.append(usable)
+        skipped += [f"skipped: {result}" for result in results if isinstance(result, str)]
+    coding, names = choose_coding([list(usable.values()) for usable in censuses], data, request.coding)
 
-
-def two_splits(splits: list[Any], data: DataConfig) -> tuple[Samples, Samples]:
-    if len(splits) == 2:
-        return splits[0], splits[1]
-    return hold_out(splits[0], np.zeros(len(splits[0])), data.val_fraction)
-
-
-def digest(parts: list[bytes]) -> str:
-    return hashlib.sha256(b"".join(parts)).hexdigest()[:16]
-
-
-def _values_note(coding: MaskCoding, names: list[str], pixels: np.ndarray) -> str:
-    shares = [
-        f"{coding.spell(value)}{'' if name == coding.spell(value) else f' {name}'} {count / max(1, pixels.sum()):.1%}"
-        for value, name, count in zip(coding.values, names, pixels, strict=True)
-    ]
-    ignored = "" if coding.ignored is None else f"; {coding.spell(coding.ignored)} is ignored"
-    return f"mask values: {some_of(shares, 12)}{ignored}"
+    samples = []
+    totals = []
+    for split_images, split_masks, usable in zip(images, masks, censuses, strict=True):
+        pixels = np.zeros((len(split_images), len(names)), dtype=np.int64)
+        pixels[list(usable)] = [census.pixels(coding) for census in usable.values()]
+        pairs = MaskedImages(split_images, split_masks, pixels, coding, data.max_pixels)
+        samples.append(Subset(pairs, np.array(list(usable))))
+        totals.append(pixels.sum(0))
+    splits = request.split(samples[0], samples[1] if len(samples) > 1 else None, names, origins)
+    notes = [_values_note(coding, names, totals[0]), *notes, *skipped]
+    return replace(splits, fingerprint=_fingerprint(images, censuses), notes=notes, coding=coding)
 
 
 def _inspect(data: DataConfig, images: Files, masks: Files, index: int) -> Census | str:
-    """The damage, if the pair is to be skipped."""
-    image, mask = images.path(index), masks.path(index)
+    """Returns the census of a pair's mask, or the damage for which the pair is skipped."""
+    mask = masks.path(index)
     try:
-        sizes, census = possible_sizes(image, data.max_pixels), take_census(mask, data.max_pixels)
+        sizes = possible_sizes(images.path(index), data.max_pixels)
+        census = take_census(mask, data.max_pixels)
         if census.size not in sizes:
             height, width = max(sizes, key=min)
             turned = " as a viewer shows it, after any EXIF rotation" if census.size == (width, height) else ""
@@ -103,3 +88,21 @@ def _inspect(data: DataConfig, images: Files, masks: Files, index: int) -> Censu
             return str(damage)
         raise damage.refusal() from None
     return census
+
+
+def _fingerprint(images: Sequence[Files], censuses: list[dict[int, Census]]) -> str:
+    """Returns a digest of the usable images' names, their masks' contents, and any further fields."""
+    names = "".join(files.name(index) for files, usable in zip(images, censuses, strict=True) for index in usable)
+    checksums = np.array([census.checksum for usable in censuses for census in usable.values()], dtype="<u4")
+    columns = [column.identity() for files in images for column in files.columns.values()]
+    return digest([names.encode(errors="surrogateescape"), checksums.tobytes(), *columns])
+
+
+def _values_note(coding: MaskCoding, names: list[str], pixels: np.ndarray) -> str:
+    shares = []
+    for value, name, count in zip(coding.values, names, pixels, strict=True):
+        text = coding.spell(value)
+        title = text if name == text else f"{text} {name}"
+        shares.append(f"{title} {count / max(1, pixels.sum()):.1%}")
+    ignored = "" if coding.ignored is None else f"; {coding.spell(coding.ignored)} is ignored"
+    return f"mask values: {some_of(shares, 12)}{ignored}"

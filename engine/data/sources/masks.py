@@ -1,25 +1,28 @@
-"""Folders of images beside folders of their masks."""
+"""The source `masks`: folders of images beside folders of their masks."""
 
 import unicodedata
 from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import NamedTuple
 
 from ....models.errors import InputError, some_of
-from ...config import DataConfig
-from ..splits import Files, Splits, held_out_of
+from ..splits import Files, Splits, digest
+from .file_search import IMAGE_SUFFIXES, Walk, files_under, suffixes_for
 from .indexing_progress import counted
-from .mask_pairs import digest, two_splits, with_masks
+from .mask_pairs import with_masks
 from .source import Request, Source
 from .split_names import TEST_NAMES, TRAINING_NAMES, VALIDATION_NAMES, folder_named, split_in
-from .file_search import IMAGE_SUFFIXES, Walk, files_under, suffixes_for
 
 _IMAGE_FOLDERS = ("images", "image", "imgs", "img")
 _MASK_FOLDERS = ("masks", "mask", "labels", "annotations")
 _MASK_ENDINGS = ("", "_mask", "-mask", "_seg", "_segmentation", "_label", "_gt")
 _LAYOUT = "expected train/images, train/masks, val/images and val/masks, or images and masks alone"
-Pair = tuple[Path, Path]  # an image and its mask, or their folders
+
+
+class _Folders(NamedTuple):
+    images: Path
+    masks: Path
 
 
 class MaskFolders(Source):
@@ -27,96 +30,106 @@ class MaskFolders(Source):
 
     def open(self, request: Request) -> Splits:
         request.require_paths()
-        return _open_masks(request)
+        images, masks, notes = request.world.on_first_rank(partial(_index, request))
+        origins = [str(files.root) for files in images]
+        if not request.fields:
+            splits = request.split(images[0], images[1] if len(images) > 1 else None, [], origins)
+            # Runs on these images alone have recorded a fingerprint without labels.
+            return replace(splits, fingerprint=digest(files.names for files in images), notes=notes)
+        for files in images:
+            if not len(files):
+                raise InputError(f"no image in {files.root} has a mask that can be read")
+        return with_masks(request, images, masks, origins, notes)
 
 
-def _open_masks(request: Request) -> Splits:
+def _index(request: Request) -> tuple[list[Files], list[Files], list[str]]:
+    """Returns the images of each split, their masks in the same order, and notes for the user."""
+    images = []
+    masks = []
+    notes: list[str] = []
+    for folders in _split_folders(request):
+        pairs = _match_by_name(folders, request.data.skip_damaged, notes)
+        images.append(Files.of(folders.images, ((image, 0) for image, _ in pairs)))
+        masks.append(Files.of(folders.masks, ((mask, 0) for _, mask in pairs)))
+    return images, masks, notes
+
+
+def _split_folders(request: Request) -> list[_Folders]:
+    """Returns the folders of one split or of both."""
     data = request.data
-    world = request.world
-    folders = world.on_first_rank(partial(_split_folders, data))
-    pairs, notes = world.on_first_rank(partial(_pairs_of_splits, folders, data.skip_damaged))
-    images, masks = (
-        [_files(both[which], [pair[which] for pair in own]) for both, own in zip(folders, pairs, strict=True)]
-        for which in (0, 1)
-    )
-    first, last = str(folders[0][0]), str(folders[-1][0])
-    origins = (first, last) if folders[1:] else held_out_of(first, data.val_fraction)
-    if not request.fields:
-        fingerprint = digest([files.names for files in images])
-        return Splits(*two_splits(images, data), [], fingerprint=fingerprint, notes=notes, origins=origins)
-    if empty := [str(files.root) for files in images if not len(files)]:
-        raise InputError(f"no image in {empty[0]} has a mask that can be read")
-    return replace(with_masks(images, masks, data, world, request.coding, notes), origins=origins)
-
-
-def _files(folder: Path, paths: list[Path]) -> Files:
-    return Files.of(folder, ((str(path.relative_to(folder)), 0) for path in paths))
-
-
-def _split_folders(data: DataConfig) -> list[Pair]:
+    root = request.root
     if data.root is None and data.train is None:
         raise InputError(f"data.source masks needs data.root: {_LAYOUT}")
-    root = Path(data.root or ".").expanduser()
-
-    def both(parent: Path) -> Pair | None:
-        images, masks = folder_named(parent, _IMAGE_FOLDERS), folder_named(parent, _MASK_FOLDERS)
-        return (images, masks) if images and masks else None
-
-    def split(given: Any, names: tuple[str, ...]) -> Pair | None:
-        parent = root / given if given else folder_named(root, names)
-        if parent is not None:
-            found = both(parent)
-            if found is None and (given or split_in(parent.name) not in TEST_NAMES):  # those often come without masks
-                raise InputError(f"{parent} should hold a folder of images and a folder of masks: {_LAYOUT}")
-            return found
-        if (whole := both(root)) is None:
-            return None
-        images, masks = (folder_named(folder, names) for folder in whole)  # images/train beside masks/train
-        return (images, masks) if images and masks else None
-
-    train, val = split(data.train, TRAINING_NAMES), split(data.val, VALIDATION_NAMES)
-    train = train or (both(root) if data.val or val is None else None)
+    train = _folders_of_split(root, data.train, TRAINING_NAMES)
+    val = _folders_of_split(root, data.val, VALIDATION_NAMES)
+    if train is None and (data.val or val is None):
+        train = _folders_in(root)
     if train is None and val is None:
         raise InputError(f"{root} holds no folder of images beside one of masks: {_LAYOUT}")
-    return [pair for pair in (train, val) if pair is not None]
+    return [folders for folders in (train, val) if folders is not None]
 
 
-def _pairs_of_splits(folders: list[Pair], allow_missing: bool) -> tuple[list[list[Pair]], list[str]]:
-    notes: list[str] = []
-    return [_pairs(*pair, allow_missing, notes) for pair in folders], notes
+def _folders_of_split(root: Path, given: str | None, names: tuple[str, ...]) -> _Folders | None:
+    """Returns train/images and train/masks, or else images/train and masks/train, for a split with these names."""
+    parent = root / given if given else folder_named(root, names)
+    if parent is not None:
+        folders = _folders_in(parent)
+        may_lack_masks = not given and split_in(parent.name) in TEST_NAMES
+        if folders is None and not may_lack_masks:
+            raise InputError(f"{parent} should hold a folder of images and a folder of masks: {_LAYOUT}")
+        return folders
+    outer = _folders_in(root)
+    if outer is None:
+        return None
+    images = folder_named(outer.images, names)
+    masks = folder_named(outer.masks, names)
+    return _Folders(images, masks) if images and masks else None
 
 
-def _pairs(image_folder: Path, mask_folder: Path, allow_missing: bool, notes: list[str]) -> list[Pair]:
-    images = _by_stem(image_folder, suffixes_for(image_folder, IMAGE_SUFFIXES), notes)
-    masks = _by_stem(mask_folder, (*IMAGE_SUFFIXES, ".npy"), notes)
+def _folders_in(parent: Path) -> _Folders | None:
+    images = folder_named(parent, _IMAGE_FOLDERS)
+    masks = folder_named(parent, _MASK_FOLDERS)
+    return _Folders(images, masks) if images and masks else None
+
+
+def _match_by_name(folders: _Folders, allow_missing: bool, notes: list[str]) -> list[tuple[str, str]]:
+    """Returns each image with its mask, as paths below their folders."""
+    images = _files_by_stem(folders.images, suffixes_for(folders.images, IMAGE_SUFFIXES), notes)
+    masks = _files_by_stem(folders.masks, (*IMAGE_SUFFIXES, ".npy"), notes)
     if not images:
-        raise InputError(f"{image_folder} holds no images")
-    pairs, missing = [], []
+        raise InputError(f"{folders.images} holds no images")
+    pairs = []
+    missing = []
     for stem, image in images.items():
-        spellings = [stem + ending for ending in _MASK_ENDINGS if not ending or stem + ending not in images]
-        if found := next((spelling for spelling in spellings if spelling in masks), None):
+        # A name that another image has belongs to that image's mask.
+        candidates = [stem + ending for ending in _MASK_ENDINGS if not ending or stem + ending not in images]
+        found = next((candidate for candidate in candidates if candidate in masks), None)
+        if found:
             pairs.append((image, masks.pop(found)))
         else:
             missing.append(image)
     if missing:
         others = f" Nor have {len(missing) - 1} more." if len(missing) > 1 else ""
-        problem = f"{missing[0]} has no mask of the same name in {mask_folder}.{others}"
+        problem = f"{folders.images / missing[0]} has no mask of the same name in {folders.masks}.{others}"
         if not allow_missing:
             raise InputError(f"{problem} To pass over such images, set data.skip_damaged=true.")
         notes.append(f"skipped: {problem}")
     if masks:
-        notes.append(f"masks without an image in {mask_folder}: {some_of([mask.name for mask in masks.values()], 3)}")
+        unmatched = [PurePosixPath(mask).name for mask in masks.values()]
+        notes.append(f"masks without an image in {folders.masks}: {some_of(unmatched, 3)}")
     return pairs
 
 
-def _by_stem(folder: Path, suffixes: tuple[str, ...], notes: list[str]) -> dict[str, Path]:
-    found: dict[str, Path] = {}
-    for name in counted(files_under(folder, suffixes, walk := Walk()), f"indexing {folder.name}"):
+def _files_by_stem(folder: Path, suffixes: tuple[str, ...], notes: list[str]) -> dict[str, str]:
+    """Returns the paths below a folder, keyed by the path without its suffix."""
+    files: dict[str, str] = {}
+    walk = Walk()
+    for name in counted(files_under(folder, suffixes, walk), f"indexing {folder.name}"):
         stem = unicodedata.normalize("NFC", str(PurePosixPath(name).with_suffix("")))
-        if stem in found:
+        if stem in files:
             raise InputError(
-                f"{found[stem]} and {folder / name} differ only in their ending, so neither can be matched"
+                f"{folder / files[stem]} and {folder / name} differ only in their ending, so neither can be matched"
             )
-        found[stem] = folder / name
+        files[stem] = name
     notes += walk.notes(folder)
-    return found
+    return files

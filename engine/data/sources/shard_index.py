@@ -1,4 +1,8 @@
-"""Where each sample lies in a WebDataset tar file, and what its small fields say."""
+"""Indexes a WebDataset tar file: where each sample's members lie, and what its labels are.
+
+As in WebDataset, a member's name is a key and an extension, parted at the first dot: a/001.mask.png has the key a/001
+and the extension mask.png. Neighbouring members with one key make a sample.
+"""
 
 import json
 import os
@@ -9,55 +13,88 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from itertools import groupby
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
 from ....models.errors import InputError, some_of
 from ...text_files import decode
-from .index_cache import CachedArrays, as_array
 from .file_search import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from .index_cache import CachedArrays, as_array, json_as_array
+from .source import TEXT_COLUMNS
 
-_COMPRESSED = {b"\x1f\x8b": "gunzip", b"BZh": "bunzip2", b"\xfd7zXZ": "unxz", b"\x28\xb5\x2f\xfd": "unzstd"}
+IMAGE = 0  # the two roles in `ShardIndex.names` and `ShardIndex.spans`
+MASK = 1
+_UNPACKING_TOOLS = {b"\x1f\x8b": "gunzip", b"BZh": "bunzip2", b"\xfd7zXZ": "unxz", b"\x28\xb5\x2f\xfd": "unzstd"}
 _MASK_WORDS = ("mask", "seg", "label", "annot", "gt")
-_LARGEST_TEXT = 2**20
+_TEXT_FORMATS = ("txt", "text")
+_LABEL_FORMATS = ("json", *_TEXT_FORMATS, "cls", "cls2", "class", "label", "labels", "target", "tags", "index", "id")
+_LARGEST_LABEL = 2**20  # bytes of a member
 _WORTH_CACHING = 2**24  # bytes of a shard
+
+SampleMembers = dict[str, tarfile.TarInfo]  # by extension, in lower case
 
 
 @dataclass(frozen=True)
 class Wanted:
-    """Fields are named as WebDataset names them: by what follows the first dot of a file's name."""
+    """What to look for in each sample. The names are those that data.columns gives, if any."""
 
-    input: str | None
+    image: str | None
     mask: str | None
+    text: str | None
     needs_mask: bool
     needs_text: bool
+    needs_labels: bool  # a class, tags or numbers
+
+
+class TextPlace(NamedTuple):
+    """Where a sample has its caption: in a whole member, or under a key of a JSON member."""
+
+    extension: str
+    key: str | None
+
+    def __str__(self) -> str:
+        return f".{self.extension}" if self.key is None else f"{self.key} in .{self.extension}"
 
 
 @dataclass(frozen=True)
 class ShardIndex:
-    """Arrays alone, so that it is small to send and to keep."""
+    """The index of one shard. It holds only arrays, so that it is small to send and to cache."""
 
-    names: np.ndarray  # bytes: each sample's input and mask, ended by zeros
-    spans: np.ndarray  # [samples, input and mask, offset and size]
-    texts: np.ndarray  # bytes: a line of JSON for each sample, with the text of its fields and of its JSON's keys
-    text_fields: np.ndarray  # bytes: JSON, with the names that occur in `texts`
-    passed_over: np.ndarray  # bytes: JSON, with a count for each field
+    names: np.ndarray  # bytes: the names of each sample's image and mask, each ended by a zero
+    spans: np.ndarray  # [samples, image and mask, offset and size]
+    texts: np.ndarray  # [samples or 0, offset and size and index into `text_places`]
+    labels: np.ndarray  # bytes: a line of JSON per sample, with its cells by column
+    summary: np.ndarray  # bytes: JSON, which the last three methods read
 
-    def member_names(self, which: int) -> list[str]:
-        return self.names.tobytes().decode(errors="surrogateescape").split("\0")[which:-1:2]
+    def member_names(self, role: int) -> list[str]:
+        return self.names.tobytes().decode(errors="surrogateescape").split("\0")[role:-1:2]
 
     def cells(self) -> Iterator[dict[str, str]]:
-        return map(json.loads, self.texts.tobytes().splitlines())
+        """Yields each sample's possible labels, as text."""
+        return map(json.loads, self.labels.tobytes().splitlines())
+
+    def columns(self) -> list[str]:
+        """Returns the names that occur in `cells`."""
+        return json.loads(self.summary.tobytes())["columns"]
+
+    def text_places(self) -> list[TextPlace]:
+        return [TextPlace(*place) for place in json.loads(self.summary.tobytes())["text_places"]]
+
+    def passed_over(self) -> dict[str, int]:
+        """Returns the number of unused members with each extension."""
+        return json.loads(self.summary.tobytes())["passed_over"]
 
 
 def index_shard(path: Path, wanted: Wanted) -> ShardIndex:
+    """Returns a shard's index, from the cache if the shard has not changed."""
     try:
         status = path.stat()
         cache = CachedArrays(
             str(path.resolve()), status.st_size, status.st_mtime_ns, repr(wanted), *ShardIndex.__annotations__
         )
-        if (stored := cache.load()) is not None:
+        stored = cache.load()
+        if stored is not None:
             return ShardIndex(**stored)
         with path.open("rb") as file:
             index = _index(file, path, wanted)
@@ -68,116 +105,198 @@ def index_shard(path: Path, wanted: Wanted) -> ShardIndex:
     return index
 
 
+def extension_of(name: str) -> str:
+    return os.path.basename(name).partition(".")[2]
+
+
+def _key_of(member: tarfile.TarInfo) -> str:
+    folder, name = os.path.split(member.name)
+    return os.path.join(folder, name.partition(".")[0])
+
+
+def _format_of(extension: str) -> str:
+    return extension.rpartition(".")[2]
+
+
 def _index(file: IO[bytes], path: Path, wanted: Wanted) -> ShardIndex:
-    names, texts, spans, passed_over = bytearray(), bytearray(), array("q"), Counter[str]()
-    text_fields: dict[str, str] = {}
-    for key, group in groupby(_members(file, path), key=lambda member: _key_and_field(member.name)[0]):
-        members = {_key_and_field(member.name)[1]: member for member in group}
-        chosen = _media(members, wanted, f"the sample {key} in {path}")
-        if chosen is None:
+    names = bytearray()
+    spans = array("q")
+    texts = array("q")
+    labels = bytearray()
+    columns: dict[str, str] = {}
+    text_places: dict[TextPlace, int] = {}
+    passed_over: Counter[str] = Counter()
+    for key, group in groupby(_members(file, path), key=_key_of):
+        members = {extension_of(member.name).lower(): member for member in group}
+        sample = f"the sample {key} in {path}"
+        used = _find_image_and_mask(members, wanted, sample)
+        if used is None:
             passed_over.update(members.keys())
             continue
-        for member in (members[chosen[0]], members[chosen[-1]]):
+        for member in (members[used[0]], members[used[-1]]):  # without a mask, the image stands in
             names += member.name.encode(errors="surrogateescape") + b"\0"
             spans.extend((member.offset_data, member.size))
+
+        place = None
+        if wanted.needs_text:
+            place = _find_text(file, path, members, wanted.text, sample)
+            member = members[place.extension]
+            texts.extend((member.offset_data, member.size, text_places.setdefault(place, len(text_places))))
+
         cells: dict[str, str] = {}
-        for field, member in members.items():
-            if field in chosen:
+        for extension, member in members.items():
+            if extension in used or place == (extension, None):
                 continue
-            if wanted.needs_text and member.size <= _LARGEST_TEXT and (read := _cells(file, member, field, path)):
-                cells |= read
-            else:
-                passed_over[field] += 1
-        texts += json.dumps(cells).encode() + b"\n"
-        text_fields |= cells
-    summaries = (as_array(json.dumps(summary).encode()) for summary in (list(text_fields), passed_over))
-    return ShardIndex(as_array(bytes(names)), np.array(spans).reshape(-1, 2, 2), as_array(bytes(texts)), *summaries)
+            own_cells = _read_cells(file, path, member, extension) if wanted.needs_labels else {}
+            if not own_cells and (place is None or place.extension != extension):
+                passed_over[extension] += 1
+            cells |= own_cells
+        if place is not None:  # neither the caption nor a copy of it is a label
+            for column in [wanted.text] if wanted.text else TEXT_COLUMNS:
+                cells.pop(column, None)
+        labels += json.dumps(cells).encode() + b"\n"
+        columns |= cells
+    summary = {"columns": list(columns), "text_places": list(text_places), "passed_over": passed_over}
+    return ShardIndex(
+        names=as_array(names),
+        spans=np.array(spans).reshape(-1, 2, 2),
+        texts=np.array(texts).reshape(-1, 3),
+        labels=as_array(labels),
+        summary=json_as_array(summary),
+    )
 
 
 def _members(file: IO[bytes], path: Path) -> Iterator[tarfile.TarInfo]:
-    start, size = file.read(8), file.seek(0, os.SEEK_END)
-    if tool := next((tool for mark, tool in _COMPRESSED.items() if start.startswith(mark)), None):
-        raise InputError(f"{path} is compressed, and shards are read in place. Unpack it to a plain .tar with {tool}.")
-    cut = f"{path} is cut short or damaged, {{}}. Copy it again, or leave it out."
+    """Yields the files of a tar archive, or raises InputError if it cannot be read in place or is not whole."""
+    start = file.read(8)
+    size = file.seek(0, os.SEEK_END)
+    for magic, tool in _UNPACKING_TOOLS.items():
+        if start.startswith(magic):
+            raise InputError(
+                f"{path} is compressed, and shards are read in place. Unpack it to a plain .tar with {tool}."
+            )
     file.seek(0)
     try:
         archive = tarfile.open(fileobj=file, mode="r:")  # noqa: SIM115
     except tarfile.TarError:
-        raise InputError(
-            f"{path} is {'not a tar file' if size else 'empty'}. Copy it again, or leave it out."
-        ) from None
-    last = "at its start"
+        problem = "not a tar file" if size else "empty"
+        raise InputError(f"{path} is {problem}. Copy it again, or leave it out.") from None
+    position = "at its start"
     try:
-        while (member := archive.next()) is not None:
-            archive.members.clear()  # type: ignore[attr-defined]
+        for member in iter(archive.next, None):
+            archive.members.clear()  # type: ignore[attr-defined]  # or tarfile would keep every header
             if member.offset_data + member.size > size:
-                raise InputError(cut.format(f"within {member.name}"))
-            last, name = f"after {member.name}", os.path.basename(member.name)
-            if (member.islnk() or member.issym()) and not name.startswith("."):
+                raise _cut_short(path, f"within {member.name}")
+            position = f"after {member.name}"
+            name = os.path.basename(member.name)
+            if name.startswith("."):
+                continue
+            if member.islnk() or member.issym():
                 raise InputError(f"{member.name} in {path} is a link. Pack it again with tar -h --hard-dereference.")
-            if member.isfile() and "." in name and not name.startswith("."):
+            if member.isfile() and "." in name:
                 yield member
     except tarfile.TarError:
-        raise InputError(cut.format(last)) from None
+        raise _cut_short(path, position) from None
     # tarfile takes a missing or broken header for the end. A whole file has only zeros from there on.
     file.seek(archive.offset)
     end = file.read(2**16)
     if not any(end[: 2 * tarfile.BLOCKSIZE]) and b"ustar" in end:
         raise InputError(f"{path} has another archive after its end, as `cat` leaves it. Join them with tar -A.")
     # Writers pad to whole records: of 10 KiB, or of a power of two.
-    longest_padding = 2 * tarfile.BLOCKSIZE + max(tarfile.RECORDSIZE, min(size & -size, 2**20))
+    largest_power_of_two = size & -size  # that divides the size
+    longest_padding = 2 * tarfile.BLOCKSIZE + max(tarfile.RECORDSIZE, min(largest_power_of_two, 2**20))
     if len(end) < tarfile.BLOCKSIZE or any(end) or size - archive.offset > longest_padding:
-        raise InputError(cut.format(last))
+        raise _cut_short(path, position)
 
 
-def _key_and_field(name: str) -> tuple[str, str]:
-    folder, own = os.path.split(name)
-    stem, _, field = own.partition(".")
-    return os.path.join(folder, stem), field.lower()
+def _cut_short(path: Path, position: str) -> InputError:
+    return InputError(f"{path} is cut short or damaged, {position}. Copy it again, or leave it out.")
 
 
-def _media(members: dict[str, tarfile.TarInfo], wanted: Wanted, sample: str) -> list[str] | None:
-    """The input's field, and the mask's if one is needed. None for files that are no sample, such as a README."""
-    media = [field for field in members if f".{field}".endswith(IMAGE_SUFFIXES + VIDEO_SUFFIXES)]
-    if not media and wanted.input not in members:
+def _find_image_and_mask(members: SampleMembers, wanted: Wanted, sample: str) -> list[str] | None:
+    """Returns the image's extension, and the mask's if one is needed. Files such as a README give None."""
+    media = [extension for extension in members if f".{extension}".endswith(IMAGE_SUFFIXES + VIDEO_SUFFIXES)]
+    if not media and wanted.image not in members:
         if "cls" in members:
             raise InputError(f"{sample} has a class and no image next to it. Pack it again with tar --sort=name.")
         return None
-    masks = [wanted.mask] if wanted.mask else [f for f in media if any(word in f for word in _MASK_WORDS)]
-    inputs = [wanted.input] if wanted.input else [field for field in media if field not in masks]
-    if len(inputs) > 1 and wanted.needs_mask and not masks and sorted(inputs) in (["jpg", "png"], ["jpeg", "png"]):
-        inputs, masks = sorted(inputs)[:1], ["png"]  # a JPEG cannot hold classes
-    inputs = [field for field in inputs if not field.endswith("npy")] or inputs
-    if wanted.needs_mask and not masks and wanted.input:
-        masks = [field for field in media if field != wanted.input]
-    for found, what, key in ((inputs, "input", "path"), (masks, "mask", "label"))[: 1 + wanted.needs_mask]:
+    if wanted.mask:
+        masks = [wanted.mask]
+    else:
+        masks = [extension for extension in media if any(word in extension for word in _MASK_WORDS)]
+    images = [wanted.image] if wanted.image else [extension for extension in media if extension not in masks]
+    if wanted.needs_mask and not masks and sorted(images) in (["jpg", "png"], ["jpeg", "png"]):
+        images.remove("png")  # a JPEG cannot hold classes, so the PNG is the mask
+        masks = ["png"]
+    images = [extension for extension in images if not extension.endswith("npy")] or images
+    if wanted.needs_mask and not masks and wanted.image:
+        masks = [extension for extension in media if extension != wanted.image]
+
+    def only(found: list[str], role: str, config_key: str) -> str:
         if len(found) != 1 or found[0] not in members:
             raise InputError(
-                f"{sample} has the fields {some_of(list(members), 8)}, and it is unclear which is its {what}. Name "
-                f"one in data.columns.{key}. A sample's files must follow each other, as with tar --sort=name, "
+                f"{sample} has the fields {some_of(list(members), 8)}, and it is unclear which is its {role}. Name "
+                f"one in data.columns.{config_key}. A sample's files must follow each other, as with tar --sort=name, "
                 "and its key ends at the first dot of their names."
             )
-    return [inputs[0], masks[0]] if wanted.needs_mask else inputs
+        return found[0]
+
+    image = only(images, "input", "path")
+    return [image, only(masks, "mask", "label")] if wanted.needs_mask else [image]
 
 
-def _cells(file: IO[bytes], member: tarfile.TarInfo, field: str, path: Path) -> dict[str, str]:
-    kind = field.rpartition(".")[2]
-    if kind not in ("json", "txt", "text", "cls", "cls2", "class", "label", "labels", "target", "tags", "index", "id"):
+def _find_text(file: IO[bytes], path: Path, members: SampleMembers, named: str | None, sample: str) -> TextPlace:
+    """Returns where a sample's caption is: in a member of its own, or else under a key of a JSON member."""
+    documents = [extension for extension in members if _format_of(extension) == "json"]
+    if named:
+        extensions = [extension for extension in members if extension == named.lower() and extension not in documents]
+    else:
+        extensions = [extension for extension in members if _format_of(extension) in _TEXT_FORMATS]
+    found = [TextPlace(extension, None) for extension in extensions]
+    keys = [named] if named else TEXT_COLUMNS
+    if not found:
+        for extension in documents:
+            content = _read_json(file, path, members[extension])
+            if isinstance(content, dict):
+                found += [TextPlace(extension, key) for key in keys if isinstance(content.get(key), str)]
+    if len(found) > 1:
+        choices = some_of([str(place) for place in found])
+        raise InputError(f"{sample} has several texts ({choices}). Name one in data.columns.label.")
+    if not found:
+        expected = f"a .{named} file or a key {named}" if named else "a .txt file, or a key caption or text"
+        raise InputError(
+            f"{sample} has the fields {some_of(list(members), 8)}, and no text: expected {expected} of its .json "
+            "that holds one string. See data.columns.label. A sample's files must follow each other, as with tar "
+            "--sort=name."
+        )
+    return found[0]
+
+
+def _read_cells(file: IO[bytes], path: Path, member: tarfile.TarInfo, extension: str) -> dict[str, str]:
+    """Returns what a member holds that could be a label, written as in the cells of a list."""
+    if _format_of(extension) not in _LABEL_FORMATS or member.size > _LARGEST_LABEL:
         return {}
-    text = decode(os.pread(file.fileno(), member.size, member.offset_data)).strip()
-    if kind != "json":
-        return {field: text}
+    if _format_of(extension) != "json":
+        return {extension: _read_text(file, member)}
+    content = _read_json(file, path, member)
+    entries = content if isinstance(content, dict) else {extension: content}
+    cells = {}
+    for key, value in entries.items():
+        if value is None:
+            cells[key] = ""
+        elif not isinstance(value, dict | list):
+            cells[key] = str(value)
+        elif isinstance(value, list) and not any(isinstance(item, dict | list) for item in value):
+            cells[key] = json.dumps([str(item) for item in value], ensure_ascii=False)
+    return cells
+
+
+def _read_text(file: IO[bytes], member: tarfile.TarInfo) -> str:
+    return decode(os.pread(file.fileno(), member.size, member.offset_data)).strip()
+
+
+def _read_json(file: IO[bytes], path: Path, member: tarfile.TarInfo) -> Any:
     try:
-        content = json.loads(text)
+        return json.loads(_read_text(file, member))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{member.name} in {path} is not JSON: {error}") from None
-    entries = content.items() if isinstance(content, dict) else [(field, content)]
-    return {name: cell for key, value in entries for name, cell in _spelt(key, value)}
-
-
-def _spelt(key: str, value: Any) -> Iterator[tuple[str, str]]:
-    """As a list's cell would have it."""
-    if isinstance(value, list) and not any(isinstance(item, dict | list) for item in value):
-        yield key, json.dumps([str(item) for item in value], ensure_ascii=False)
-    elif not isinstance(value, dict | list):
-        yield key, "" if value is None else str(value)

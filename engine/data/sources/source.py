@@ -2,6 +2,7 @@
 
 import os
 import pkgutil
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from ...config import Config, DataConfig
 from ...registry import SOURCES
 from ..decode.masks import MaskCoding
 from ..fields import FIELDS, Field, Fields
-from ..splits import Splits
+from ..splits import Samples, Splits, train_val_split
 
 TEXT_COLUMNS = ("caption", "text", "txt")  # the names under which text is found without data.columns.label
 
@@ -33,6 +34,24 @@ class Request:
     def root(self) -> Path:
         """data.root, or else the current folder."""
         return Path(self.data.root or ".").expanduser()
+
+    def split(self, train: Samples, val: Samples | None, classes: list[str], origins: Sequence[str] = ()) -> Splits:
+        """Returns what `Source.open` should. Without `val`, data.val_fraction of `train` is held out.
+
+        `origins` tell the user where `train` and `val` are from.
+        """
+        return train_val_split(train, val, classes, self.data.val_fraction, origins or [str(self.root)])
+
+    def find(self, name: str) -> Field | None:
+        """Returns the requested field of that name, if there is one."""
+        return next((field for field in self.fields if field.name == name), None)
+
+    def column_of(self, field: Field) -> str | None:
+        """Returns the one name that data.columns.label gives for a field, if it gives any."""
+        columns = self.columns_of(field)
+        if len(columns) > 1:
+            raise InputError(f"data.columns.label names several columns, and {field.description} comes from one")
+        return columns[0] if columns else None
 
     def columns_of(self, field: Field) -> list[str]:
         """Returns the names that data.columns.label gives for one of the fields, if it gives any."""
@@ -73,7 +92,10 @@ class Source:
         self.name = name
 
     def open(self, request: Request) -> Splits:
-        """Returns the samples, each a dict of `image` and the requested fields. All ranks call this."""
+        """Returns the samples, usually through `request.split`. All ranks call this.
+
+        Each sample is a dict of `image` and the requested fields, by `Field.key`. The samples must be picklable.
+        """
         raise NotImplementedError
 
     def has(self, field: Field) -> bool:

@@ -59,11 +59,12 @@ class Table:
     rows: Rows
     notes: tuple[str, ...] = ()
     split_column: int | None = None
+    text_column: int | None = None
 
     @cached_property
     def other_columns(self) -> list[int]:
         """Those that could hold labels."""
-        taken = {self.path_column, self.split_column}
+        taken = {self.path_column, self.split_column, self.text_column}
         if not self.header:
             filled = {column for row in self.rows for column, cell in enumerate(row.cells) if cell}
             is_numbered = all(row.cells[0] == str(number) for number, row in enumerate(self.rows))

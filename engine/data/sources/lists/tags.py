@@ -10,8 +10,8 @@ import numpy as np
 
 from .....models.errors import InputError, some_of
 from ....config import DataConfig
-from .classes import FLAGS, LABEL_HEADERS, ListLabels, Vocabulary, columns_note
 from ..split_names import SPLIT_FLAGS
+from .classes import FLAGS, LABEL_HEADERS, ListLabels, Vocabulary, columns_note
 from .rows import Row, Table, tidy_label
 
 _TAG_HEADERS = ("tags", "tag", "classes", "categories", *LABEL_HEADERS)
