@@ -23,7 +23,7 @@ from tests.support.reference import (
 from tests.support.variants import VARIANTS, variant_pair
 from vit2d import models
 from vit2d.models import Grid, InputError, VisionTransformer2D, full_state_dict, load_weights
-from vit2d.models.layers import swapping, team_size
+from vit2d.models.layers import sequence_parallel, team_size
 
 SPLITS = ("4x1/4", "2x2/2")
 MORE_SPLITS = ("2x1/2", "3x1/3", "4x1/2 native", "3x2/3", "4x2/4", "2x1/2 on 4")
@@ -76,7 +76,7 @@ def test_a_graph_break_just_before_the_swaps(grid):
 
     reference, model = pair(grid, {"compile": True}, embed_dim=16, num_heads=4, depth=1, global_pool="avg")
     torch.compiler.reset()
-    with patch.object(swapping, "team_size", breaking), torch.compiler.set_stance(force_backend="aot_eager"):
+    with patch.object(sequence_parallel, "team_size", breaking), torch.compiler.set_stance(force_backend="aot_eager"):
         assert_matches(grid, reference, model, 2)
 
 

@@ -134,8 +134,8 @@ def assert_a_users_loop_equals_timm(grid, name):
             F.cross_entropy(reference(images), labels, label_smoothing=0.1).backward()
             F.cross_entropy(model(grid.split(images)), grid.split(labels), label_smoothing=0.1).backward()
         model(grid.split(images))  # nor may the next step see the weights that this one gathers
-        for task_model, optimizer in ((reference, theirs), (model, ours)):
-            torch.nn.utils.clip_grad_norm_(task_model.parameters(), 0.5)
+        for network, optimizer in ((reference, theirs), (model, ours)):
+            torch.nn.utils.clip_grad_norm_(network.parameters(), 0.5)
             optimizer.step()
             optimizer.zero_grad()
     assert_equal({slot.name: slot.read() for slot in slots(model)}, reference.state_dict())

@@ -21,7 +21,7 @@ def measured_and_estimated(settings):
     with counting_messages() as sent:
         memory = stepper.peak_memory()
     estimate = stepper.estimate()
-    return (max(stepper.network.grid.world.collect(sum(sent))), memory), (estimate.bytes_sent, estimate.memory)
+    return (max(stepper.task_model.grid.world.collect(sum(sent))), memory), (estimate.bytes_sent, estimate.memory)
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ def test_a_colossalai_config_is_read_for_the_planned_processes(tmp_path, capsys,
 
 def automatic_grid(output):
     wide = "model.embed_dim=1536 model.num_heads=12 parallel.bandwidth_gbit=1"
-    return str(prepared(output, f"parallel.grid=auto train.batch_size=1 {wide}").network.grid)
+    return str(prepared(output, f"parallel.grid=auto train.batch_size=1 {wide}").task_model.grid)
 
 
 @slow

@@ -44,9 +44,9 @@ def test_hooks_fire_in_every_block_and_see_what_the_docs_say(grid, options):
 @on_grids("1x1", "2x2")
 def test_a_hook_can_change_a_childs_output(grid):
     reference, model = pair(grid)
-    for task_model in (reference, model):
+    for network in (reference, model):
         for name in ("blocks.0.norm1", "blocks.1.attn.qkv", "blocks.1.mlp.fc1"):
-            task_model.get_submodule(name).register_forward_hook(lambda layer, args, output: 2 * output)
+            network.get_submodule(name).register_forward_hook(lambda layer, args, output: 2 * output)
     assert_matches(grid, reference, model)
 
 
