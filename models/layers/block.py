@@ -12,7 +12,7 @@ from ..layer_settings import PLAIN, BlockStyle
 from ..parallel import Grid, PartitionedLayer, RngKey
 from .attention import ViTSelfAttention2D, Whereabouts, first_tokens
 from .branch import parts_for
-from .compiling import run_compiled
+from .execution import run_compiled
 from .dropout import DropPath
 from .mlp import ViTMLP2D
 from .norm import LayerScale2D, norm_named
