@@ -14,6 +14,7 @@ from .building import Options, build
 from .costs import Cost, Cut
 from .errors import InputError, did_you_mean
 from .layers import (
+    AttentionContext,
     AttentionPool,
     LayerNorm2D,
     Rotary,
@@ -21,7 +22,6 @@ from .layers import (
     ViTHead2D,
     ViTPatchEmbedding2D,
     ViTTokenFuser2D,
-    Whereabouts,
     norm_named,
     own_width,
     pool,
@@ -279,12 +279,12 @@ class VisionTransformer2D(PartitionedLayer):
     def _whole(self, x: Tensor, layout: TokenLayout) -> Tensor:
         return whole_width(self, self.grid.token_axis.all_gather(x, layout.count, dim=1), self.embed_dim)
 
-    def _embed(self, x: Tensor, place: RngKey, chosen: Tensor | None = None) -> tuple[Tensor, Whereabouts | None]:
+    def _embed(self, x: Tensor, place: RngKey, chosen: Tensor | None = None) -> tuple[Tensor, AttentionContext | None]:
         """This row's tokens, of all or of the prefix and the `chosen` patches."""
         layout, rows = self._layout_of(x), self.grid.token_axis
         if rows.size == 1 and chosen is None and tuple(x.shape[1:]) == self.patch_embed.input_shape:
             x = self.norm_pre(self.token_fuser(self.patch_embed(x), place))
-            return x, None if self.rope is None else Whereabouts(self.rope.table(layout, x))
+            return x, None if self.rope is None else AttentionContext(self.rope.table(layout, x))
         spread = self.spread(layout.count if chosen is None else layout.prefix + chosen.shape[1])
         selection = Selection.within(layout, spread.own, chosen)
         if rows.size > 1 and not self._inputs_compared:
@@ -293,7 +293,7 @@ class VisionTransformer2D(PartitionedLayer):
             x = x.detach() + (rows.all_reduce_gradient(x) - x.detach()) / rows.size
         x = self.norm_pre(self.token_fuser(self.patch_embed(x, selection), place, selection))
         rope = None if self.rope is None else selection.of(self.rope.table(layout, x))
-        where = Whereabouts(rope, spread if rows.size > 1 else None)
+        where = AttentionContext(rope, spread if rows.size > 1 else None)
         return x, None if rope is None and rows.size == 1 else where
 
     def _compare_inputs(self, x: Tensor) -> None:

@@ -13,7 +13,7 @@ from .hardware import Hardware
 from .memory import device_bytes, host_bytes
 from .timing import step_seconds
 from .traffic import Traffic
-from .work import Layout, Work, Workshop
+from .work import CostModel, Layout, Work
 
 MOST_PROCESSES = 65_536
 _AS_FAST = 1.02
@@ -45,13 +45,13 @@ def plan(model: nn.Module, config: Config, processes: int, hardware: Hardware) -
     """Only if no layout fits with the config's accumulation and recomputation does it try more of them."""
     if not 1 <= processes <= MOST_PROCESSES:
         raise InputError(f"the planner takes from 1 to {MOST_PROCESSES:,} processes")
-    workshop = Workshop(model, config, hardware)
-    layouts = list(_layouts(config, processes, workshop.spec.tokens.count))
-    estimates = [Estimate.of(workshop.work(layout)) for layout in layouts]
+    cost_model = CostModel(model, config, hardware)
+    layouts = list(_layouts(config, processes, cost_model.spec.tokens.count))
+    estimates = [Estimate.of(cost_model.work(layout)) for layout in layouts]
     if any(estimate.fits for estimate in estimates):
         return estimates
     recomputing = [replace(layout, recompute=True) for layout in layouts if not layout.recompute]
-    return [_in_enough_passes(workshop, layout) for layout in layouts + recomputing]
+    return [_in_enough_passes(cost_model, layout) for layout in layouts + recomputing]
 
 
 def recommend(estimates: list[Estimate], config: Config | None = None) -> Estimate:
@@ -96,7 +96,7 @@ def estimate_for(model: nn.Module, config: Config, hardware: Hardware) -> Estima
     grid, train = grid_of(model), config.train
     shape = (grid.replicas, grid.rows, grid.cols, grid.token_split)
     layout = Layout(*shape, config.parallel.memory or "fast", train.accumulation, train.recompute)
-    return Estimate.of(Workshop(model, config, hardware).work(layout))
+    return Estimate.of(CostModel(model, config, hardware).work(layout))
 
 
 def _layouts(config: Config, processes: int, tokens: int) -> Iterator[Layout]:
@@ -111,9 +111,9 @@ def _layouts(config: Config, processes: int, tokens: int) -> Iterator[Layout]:
                     yield Layout(replicas, rows, cols, split, mode, train.accumulation, train.recompute)
 
 
-def _in_enough_passes(workshop: Workshop, layout: Layout) -> Estimate:
+def _in_enough_passes(cost_model: CostModel, layout: Layout) -> Estimate:
     """Doubles the accumulation until the layout fits, or a pass has one sample."""
-    work = workshop.work(layout)
+    work = cost_model.work(layout)
     while not (estimate := Estimate.of(work)).fits and work.micro_batch_size > 1:
-        work = workshop.work(replace(work.layout, accumulation=min(2 * work.layout.accumulation, work.samples)))
+        work = cost_model.work(replace(work.layout, accumulation=min(2 * work.layout.accumulation, work.samples)))
     return estimate

@@ -132,7 +132,7 @@ class Work:
         return self.layout.accumulation * (2 if has_backward_pass else 1) if self.layout.saving else 1
 
 
-class Workshop:
+class CostModel:
     """Gives the `Work` of any layout. `model` has a method `cost`, and is or holds a ViT."""
 
     def __init__(self, model: Any, config: Config, hardware: Hardware) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ..architecture import MOST_BLOCKS, Architecture, block_flops
 from ..costs import Cost, Cut
 from ..errors import InputError
-from ..layers import InputSplitLinear, LayerNorm2D, ViTBlock2D, ViTHead2D, Whereabouts
+from ..layers import AttentionContext, LayerNorm2D, RowParallelLinear, ViTBlock2D, ViTHead2D
 from ..parallel import (
     Declaration,
     Grid,
@@ -102,7 +102,7 @@ class _Decoder(PartitionedLayer):
 
     def __init__(self, grid: Grid, spec: Architecture, size: DecoderSize) -> None:
         super().__init__(grid)
-        self.embed = InputSplitLinear(spec.embed_dim, size.width, grid=grid)
+        self.embed = RowParallelLinear(spec.embed_dim, size.width, grid=grid)
         self.declare("mask_token", Declaration(Layout.along_width(1, 1, size.width), Init("normal", 0.02)))
         self.declare("pos_embed", Declaration(Layout.along_width(1, spec.tokens.count, size.width)))
         self.blocks = nn.ModuleList(
@@ -130,6 +130,6 @@ class _Decoder(PartitionedLayer):
         x = torch.cat([x, hidden], dim=1)
         x = x.to(torch.promote_types(x.dtype, torch.float32))  # the residual stream, under autocast
         x = x + torch.cat([seen.of(positions), unseen.of(positions)], dim=1)
-        place, where = self.locate(x), Whereabouts(spread=spread) if spread.axis.size > 1 else None
+        place, where = self.locate(x), AttentionContext(spread=spread) if spread.axis.size > 1 else None
         x = run_in_order(self.blocks, lambda block, x: block(x, place, False, where), x)
         return self.pred(self.norm(x[:, count:]))

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..costs import Cost, Cut
-from ..layers import InputSplitLinear, LayerNorm2D
+from ..layers import LayerNorm2D, RowParallelLinear
 from ..parallel import Grid, PartitionedLayer, compute_dtype
 from ..vit import VisionTransformer2D
 
@@ -106,7 +106,7 @@ class _Head(PartitionedLayer):
         super().__init__(grid)
         self.norms = nn.ModuleList(LayerNorm2D(width, eps, grid=grid) for _ in range(layers))
         self.linears = nn.ModuleList(
-            InputSplitLinear(width, outputs, grid=grid, bias=index == 0) for index in range(layers)
+            RowParallelLinear(width, outputs, grid=grid, bias=index == 0) for index in range(layers)
         )
 
     def forward(self, slices: list[Tensor]) -> Tensor:

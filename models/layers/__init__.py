@@ -1,12 +1,12 @@
 """Partitioned layers. Each declares how its parameters are split."""
 
 from ..layer_settings import BlockStyle, Lora
-from .attention import ViTSelfAttention2D, Whereabouts
+from .attention import AttentionContext, ViTSelfAttention2D
 from .block import ViTBlock2D
 from .dropout import DropPath
 from .embedding import ViTPatchEmbedding2D, ViTTokenFuser2D
 from .head import ViTHead2D
-from .linear import InputSplitLinear, SplitLinear, quantize_outline
+from .linear import RowParallelLinear, SplitLinear, quantize_outline
 from .lora import Adapter, add_adapters
 from .mlp import ViTMLP2D
 from .norm import LayerNorm2D, Norm, norm_named
@@ -18,14 +18,15 @@ from .width import own_width, whole_width
 
 __all__ = [
     "Adapter",
+    "AttentionContext",
     "AttentionPool",
     "BlockStyle",
     "DropPath",
-    "InputSplitLinear",
     "LayerNorm2D",
     "Lora",
     "Norm",
     "Rotary",
+    "RowParallelLinear",
     "Scheme",
     "SplitLinear",
     "ViTBlock2D",
@@ -34,7 +35,6 @@ __all__ = [
     "ViTPatchEmbedding2D",
     "ViTSelfAttention2D",
     "ViTTokenFuser2D",
-    "Whereabouts",
     "add_adapters",
     "norm_named",
     "own_width",

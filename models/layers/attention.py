@@ -15,12 +15,12 @@ from ..parallel import IN_GRAPH, MOST_OVERLAP, Declaration, Grid, Layout, Partit
 from ..parallel.torch_internals import has_hooks
 from .branch import Branch, branch_cost, parts_for
 from .dropout import Dropout2D
-from .linear import InputSplitLinear, OutputSplitLinear
+from .linear import ColumnParallelLinear, RowParallelLinear
 from .norm import InnerNorm, norm_named
 from .sequence_parallel import attend_across, swap_cost, swap_parts
 
 
-class Whereabouts(NamedTuple):
+class AttentionContext(NamedTuple):
     """What attention must know of the tokens that it gets, if they are more than a plain whole sequence."""
 
     rope: Tensor | None = None  # their rows of a table of `Rotary`: one for all samples, or one for each
@@ -61,7 +61,7 @@ class ViTSelfAttention2D(PartitionedLayer):
         self.dim, self.head_dim = dim, dim // num_heads
         self.local_heads = len(self.columns.span(num_heads))
         self.rotates_half, self.has_biases_apart = style.rope_rotate_half, qkv_bias and not style.key_bias
-        self.qkv = OutputSplitLinear(
+        self.qkv = ColumnParallelLinear(
             (dim,), 3 * dim, grid=grid, heads=num_heads, fused=style.qkv_fused, bias=qkv_bias and style.key_bias
         )
         if self.has_biases_apart:
@@ -75,7 +75,7 @@ class ViTSelfAttention2D(PartitionedLayer):
         self.attn_drop = Dropout2D(attn_drop_rate, grid=grid)
         if style.scale_attn_norm:
             self.norm = InnerNorm(dim, norm_eps, grid, style.norm_layer == "layernorm", num_heads)
-        self.proj = InputSplitLinear(dim, dim, grid=grid, heads=num_heads, bias=style.proj_bias)
+        self.proj = RowParallelLinear(dim, dim, grid=grid, heads=num_heads, bias=style.proj_bias)
         self.proj_drop = Dropout2D(drop_rate, grid=grid)
 
     def forward(
@@ -84,16 +84,16 @@ class ViTSelfAttention2D(PartitionedLayer):
         place: RngKey | None = None,
         norm: nn.Module | None = None,
         class_token_only: bool = False,
-        where: Whereabouts | None = None,
+        where: AttentionContext | None = None,
     ) -> Tensor:
         """`norm` is called first. With `class_token_only`, only the first token asks, and is given back."""
         parts = 1 if class_token_only else parts_for(self, x, self.dim, spread=where.spread if where else None)
-        if class_token_only and where is None and self._can_fold():
+        if class_token_only and where is None and self.can_fold():
             folded = partial(self._attend_folded, place)
             branch = Branch(self, self.dim, norm, folded, lambda mixed, _: mixed, self.proj, mixes_tokens=True)
         else:
             widen = self._widen_without_key_bias if self.has_biases_apart else self.qkv
-            core = partial(self._attend, place, class_token_only, where or Whereabouts(), parts)
+            core = partial(self._attend, place, class_token_only, where or AttentionContext(), parts)
             branch = Branch(self, self.dim, norm, widen, core, self.proj, mixes_tokens=True)
         return self.proj_drop(branch.run(x, parts), place)
 
@@ -103,7 +103,7 @@ class ViTSelfAttention2D(PartitionedLayer):
         queries = 1 if class_token_only else own
         width = cut.of_width(self.dim, self.dim // self.head_dim)
         cost = branch_cost(cut, self.dim, own, queries, self.qkv, flows) + self.proj.cost(cut, queries, flows)
-        if class_token_only and not rotates and cut.token_split == 1 and self._can_fold():
+        if class_token_only and not rotates and cut.token_split == 1 and self.can_fold():
             return cost
         cost += self.qkv.cost(cut, own, flows)
         mixing, each = 4 * queries * tokens * width, width * cut.element
@@ -124,7 +124,7 @@ class ViTSelfAttention2D(PartitionedLayer):
         return self.qkv(x, torch.stack([query, torch.zeros_like(query), value], dim=2))
 
     def _attend(
-        self, place: RngKey | None, class_token_only: bool, where: Whereabouts, parts: int, qkv: Tensor, part: int
+        self, place: RngKey | None, class_token_only: bool, where: AttentionContext, parts: int, qkv: Tensor, part: int
     ) -> Tensor:
         heads = qkv.unflatten(-1, (self.local_heads, 3, self.head_dim)).unbind(3)
         query, key, value = (head.transpose(1, 2) for head in heads)  # each [samples, heads, tokens, head width]
@@ -161,11 +161,13 @@ class ViTSelfAttention2D(PartitionedLayer):
         with self.attn_drop.seeded(query, place, part):
             return F.scaled_dot_product_attention(query, key, value, dropout_p=self.attn_drop.rate)
 
-    def _can_fold(self) -> bool:
+    def can_fold(self) -> bool:
         """The folded form reads qkv's weights without calling it, so nothing may depend on that call."""
         if self.has_biases_apart or self.k_norm is not None or self.norm is not None:
             return False
-        plain = type(self.qkv) is OutputSplitLinear and self.qkv.fsdp_group is self.fsdp_group and self.qkv.lora is None
+        plain = (
+            type(self.qkv) is ColumnParallelLinear and self.qkv.fsdp_group is self.fsdp_group and self.qkv.lora is None
+        )
         return plain and (torch.compiler.is_compiling() or not has_hooks(self.qkv))
 
     def _attend_folded(self, place: RngKey | None, x: Tensor) -> Tensor:

@@ -10,15 +10,15 @@ from torch import Tensor, nn
 from ..costs import Cost, Cut, computed_share
 from ..layer_settings import PLAIN, BlockStyle
 from ..parallel import Grid, PartitionedLayer, RngKey
-from .attention import ViTSelfAttention2D, Whereabouts, first_tokens
+from .attention import AttentionContext, ViTSelfAttention2D, first_tokens
 from .branch import parts_for
-from .execution import run_compiled
 from .dropout import DropPath
+from .execution import run_compiled
 from .mlp import ViTMLP2D
 from .norm import LayerScale2D, norm_named
 
 # cuDNN plans attention anew for each shape, so skipping dropped samples leaves it only this many batch sizes.
-_ATTENTION_SIZES = 4
+ATTENTION_BATCH_SIZES = 4
 
 
 class ViTBlock2D(PartitionedLayer):
@@ -78,7 +78,11 @@ class ViTBlock2D(PartitionedLayer):
         return [[self.norm1, self.attn, self.ls1], [self.norm2, self.mlp, self.ls2]]
 
     def forward(
-        self, x: Tensor, place: RngKey | None = None, class_token_only: bool = False, where: Whereabouts | None = None
+        self,
+        x: Tensor,
+        place: RngKey | None = None,
+        class_token_only: bool = False,
+        where: AttentionContext | None = None,
     ) -> Tensor:
         """With `class_token_only`, gives the first token alone and skips all work that it does not depend on."""
         place, spread = place or self.locate(x), where.spread if where else None
@@ -98,7 +102,7 @@ class ViTBlock2D(PartitionedLayer):
         attention = self.attn.cost(cut, tokens, class_token_only, rotates, flows)
         attention += Cost(kept=each_output if self.ls1 in scaled else 0)
         mlp = self.mlp.cost(cut, answers, flows) + Cost(kept=each_output if self.ls2 in scaled else 0)
-        cost = attention.for_share(*computed_share(rate, cut.samples, math.ceil(cut.samples / _ATTENTION_SIZES)))
+        cost = attention.for_share(*computed_share(rate, cut.samples, math.ceil(cut.samples / ATTENTION_BATCH_SIZES)))
         cost += mlp.for_share(*computed_share(rate, cut.samples)) + Cost(blocks=1)
         if cut.compiled and flows and cut.cols == 1 and not cut.saving and not scaled:
             # The compiler keeps the fp32 residual stream, and not the first norm's input in the working precision.
@@ -115,13 +119,13 @@ class ViTBlock2D(PartitionedLayer):
             cost, kept=4 * own * own_width, kept_variance=0, working=attention.kept + mlp.kept + cost.working
         )
 
-    def _pass(self, x: Tensor, place: RngKey, class_token_only: bool, where: Whereabouts | None) -> Tensor:
+    def _pass(self, x: Tensor, place: RngKey, class_token_only: bool, where: AttentionContext | None) -> Tensor:
         if not self.is_recomputed or not torch.is_grad_enabled():
             return self._residuals(x, place, class_token_only, where)
         in_one_part = parts_for(self, x, self.attn.dim) == 1
         return self.recomputed(lambda x: self._residuals(x, place, class_token_only, where), x, early_stop=in_one_part)
 
-    def _residuals(self, x: Tensor, place: RngKey, class_token_only: bool, where: Whereabouts | None) -> Tensor:
+    def _residuals(self, x: Tensor, place: RngKey, class_token_only: bool, where: AttentionContext | None) -> Tensor:
         def attend(x: Tensor) -> Tensor:
             return self.ls1(self.attn(x, place, self.norm1, class_token_only, where))
 
@@ -132,10 +136,10 @@ class ViTBlock2D(PartitionedLayer):
         x = self.drop_path1.add_branch(asking, self.attn.together(attend), x, place, self._attention_multiple(x, where))
         return self.drop_path2.add_branch(x, self.mlp.together(transform), x, place)
 
-    def _attention_multiple(self, x: Tensor, where: Whereabouts | None) -> int:
+    def _attention_multiple(self, x: Tensor, where: AttentionContext | None) -> int:
         """Equal parts also keep the shapes few."""
-        rope, spread = where or Whereabouts()
+        rope, spread = where or AttentionContext()
         if rope is not None and len(rope) > 1:  # each sample's angles would not follow a choice among the samples
             return len(x)
         parts = parts_for(self, x, self.attn.dim, spread=spread)
-        return parts * max(1, -(-x.shape[0] // (_ATTENTION_SIZES * parts)))
+        return parts * max(1, -(-x.shape[0] // (ATTENTION_BATCH_SIZES * parts)))

@@ -9,7 +9,7 @@ from ..errors import InputError
 from ..parallel import Declaration, Grid, Init, Layout, PartitionedLayer, RngKey
 from ..tokens import Selection, resized_positions
 from .dropout import Dropout2D
-from .linear import OutputSplitLinear
+from .linear import ColumnParallelLinear
 from .norm import LayerNorm2D
 
 
@@ -40,7 +40,7 @@ class ViTPatchEmbedding2D(PartitionedLayer):
         self.input_shape = (in_chans, *extent)
         self.num_patches = math.prod(size // step for size, step in zip(extent, self.kernel, strict=True))
         init = Init("uniform", (in_chans * math.prod(self.kernel)) ** -0.5)  # a convolution's default
-        self.proj = OutputSplitLinear((in_chans, *self.kernel), embed_dim, grid=grid, bias=bias, init=init)
+        self.proj = ColumnParallelLinear((in_chans, *self.kernel), embed_dim, grid=grid, bias=bias, init=init)
         self.norm = norm
 
     def forward(self, images: Tensor, selection: Selection | None = None) -> Tensor:

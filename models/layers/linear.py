@@ -121,7 +121,7 @@ class _FrozenProduct(torch.autograd.Function):
         return ctx.transport.linear(gradient, ctx.matrix().to(gradient.dtype).T), None, None
 
 
-class OutputSplitLinear(SplitLinear):
+class ColumnParallelLinear(SplitLinear):
     """Takes the whole width and gives this column's outputs. Stored as [inputs, outputs].
 
     With `heads`, timm's outputs run [pack][head][head width], where the packs are such as q, k and v. They are stored
@@ -158,7 +158,7 @@ class OutputSplitLinear(SplitLinear):
         return stored.flatten(1).T
 
 
-class InputSplitLinear(SplitLinear):
+class RowParallelLinear(SplitLinear):
     """Takes this column's inputs and gives its term of all outputs, to be summed. Stored as [outputs, inputs]."""
 
     def __init__(self, inputs: int, outputs: int, *, grid: Grid, heads: int | None = None, bias: bool = True) -> None:

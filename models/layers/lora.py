@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from ..layer_settings import Lora
 from ..parallel import Declaration, Init, Layout, PartitionedLayer, Use
-from .linear import InputSplitLinear, OutputSplitLinear, SplitLinear
+from .linear import ColumnParallelLinear, RowParallelLinear, SplitLinear
 
 
 def add_adapters(block: nn.Module, lora: Lora) -> None:
@@ -14,9 +14,9 @@ def add_adapters(block: nn.Module, lora: Lora) -> None:
     for path, layer in list(block.named_modules()):
         if path.rpartition(".")[2] not in lora.targets:
             continue
-        if isinstance(layer, OutputSplitLinear):
+        if isinstance(layer, ColumnParallelLinear):
             layer.lora = _WideningAdapter(layer, lora)
-        elif isinstance(layer, InputSplitLinear):
+        elif isinstance(layer, RowParallelLinear):
             layer.lora = _NarrowingAdapter(layer, lora)
 
 
@@ -37,7 +37,7 @@ class Adapter(PartitionedLayer):
 class _WideningAdapter(Adapter):
     """Where timm has a matrix for each of q, k and v or for gate and value, each has an `A`, one above the other."""
 
-    def __init__(self, layer: OutputSplitLinear, lora: Lora) -> None:
+    def __init__(self, layer: ColumnParallelLinear, lora: Lora) -> None:
         weight, self.rank, self.matrices = layer.declarations["weight"].layout, lora.rank, layer.matrices
         outputs, inputs = weight.shape
         b = Layout((outputs, lora.rank), (*weight.view[:-1], lora.rank), weight.order)
@@ -52,7 +52,7 @@ class _WideningAdapter(Adapter):
 
 
 class _NarrowingAdapter(Adapter):
-    def __init__(self, layer: InputSplitLinear, lora: Lora) -> None:
+    def __init__(self, layer: RowParallelLinear, lora: Lora) -> None:
         weight, self.rank = layer.declarations["weight"].layout, lora.rank
         outputs, inputs = weight.shape
         a = Layout((lora.rank, inputs), (lora.rank, *weight.view[1:]), weight.order)

@@ -11,7 +11,7 @@ from ..layer_settings import PLAIN, BlockStyle, hidden_width
 from ..parallel import Grid, PartitionedLayer, RngKey
 from .branch import Branch, branch_cost, parts_for
 from .dropout import Dropout2D
-from .linear import InputSplitLinear, OutputSplitLinear
+from .linear import ColumnParallelLinear, RowParallelLinear
 from .norm import InnerNorm
 
 ACTIVATIONS = ("gelu", "gelu_tanh", "quick_gelu", "relu", "silu")
@@ -43,7 +43,7 @@ class ViTMLP2D(PartitionedLayer):
         self.gated, self.run = style.mlp_layer != "mlp", math.gcd(hidden, _LONGEST_RUN)
         runs = hidden // self.run if self.gated else None
         packs, fused = 2 if self.gated else 1, style.mlp_layer != "swiglu"
-        self.fc1 = OutputSplitLinear(
+        self.fc1 = ColumnParallelLinear(
             (dim,), packs * hidden, grid=grid, heads=runs, packs=packs, fused=fused, bias=style.proj_bias
         )
         self.act = get_act_layer(act_layer)()
@@ -51,7 +51,7 @@ class ViTMLP2D(PartitionedLayer):
         self.norm = None
         if style.scale_mlp_norm:
             self.norm = InnerNorm(hidden, norm_eps, grid, style.norm_layer == "layernorm", runs)
-        self.fc2 = InputSplitLinear(hidden, dim, grid=grid, heads=runs, bias=style.proj_bias)
+        self.fc2 = RowParallelLinear(hidden, dim, grid=grid, heads=runs, bias=style.proj_bias)
         self.drop2 = Dropout2D(drop_rate, grid=grid)
 
     def forward(self, x: Tensor, place: RngKey | None = None, norm: nn.Module | None = None) -> Tensor:

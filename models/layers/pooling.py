@@ -11,7 +11,7 @@ from ..costs import Cost, Cut
 from ..parallel import Declaration, Grid, Init, Layout, PartitionedLayer, RngKey, SequenceShards, Use
 from .attention import first_tokens, without_attention
 from .branch import Branch, branch_cost
-from .linear import InputSplitLinear, OutputSplitLinear
+from .linear import ColumnParallelLinear, RowParallelLinear
 from .mlp import ViTMLP2D
 from .norm import LayerNorm2D
 from .sequence_parallel import attend_across, swap_cost
@@ -59,9 +59,9 @@ class AttentionPool(PartitionedLayer):
         self.dim = dim = norm.dim
         self.local_heads, self.head_dim = len(self.columns.span(heads)), dim // heads
         self.declare("latent", Declaration(Layout.along_width(1, 1, dim), Init("normal", dim**-0.5), Use.WHOLE))
-        self.q = OutputSplitLinear((dim,), dim, grid=grid, heads=heads, packs=1)
-        self.kv = OutputSplitLinear((dim,), 2 * dim, grid=grid, heads=heads, packs=2)
-        self.proj = InputSplitLinear(dim, dim, grid=grid, heads=heads)
+        self.q = ColumnParallelLinear((dim,), dim, grid=grid, heads=heads, packs=1)
+        self.kv = ColumnParallelLinear((dim,), 2 * dim, grid=grid, heads=heads, packs=2)
+        self.proj = RowParallelLinear(dim, dim, grid=grid, heads=heads)
         self.norm = norm.for_whole_width()
         self.mlp = ViTMLP2D(dim, mlp_ratio, grid=grid, act_layer=act_layer)
 
