@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import count
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,7 +11,6 @@ from torch import Tensor, nn
 
 from .architecture import Architecture, options
 from .building import Options, build
-from .costs import Cost, Cut
 from .errors import InputError, did_you_mean
 from .layers import (
     AttentionContext,
@@ -224,31 +223,6 @@ class VisionTransformer2D(PartitionedLayer):
     def spread(self, tokens: int) -> SequenceShards:
         """How the rows that share a sample split a sequence of this length."""
         return SequenceShards.evenly(self.grid.token_axis, tokens)
-
-    def cost(self, cut: Cut) -> Cost:
-        """For the planner."""
-        spec = self.architecture
-        tokens, by_token = spec.tokens.count, spec.global_pool == "token"
-        cost = self.body_cost(cut, tokens, spec.depth, by_token)
-        flows = any(layer.trains for layer in (self.patch_embed, self.token_fuser, *self.blocks))
-        if not by_token and isinstance(self.norm, LayerNorm2D):
-            cost += self.norm.cost_of_slices(cut, cut.of_tokens(tokens), flows)
-        return cost if self.attn_pool is None else cost + self.attn_pool.cost(cut, tokens, flows)
-
-    def body_cost(self, cut: Cut, tokens: int, depth: int, ends_in_class_token: bool = False) -> Cost:
-        """Of embedding so many tokens, and the first `depth` blocks."""
-        own, proj = cut.of_tokens(tokens), self.patch_embed.proj
-        cost = proj.cost(cut, own, False)
-        if proj.needs_input:
-            cost += Cost(kept=own * self.architecture.patch_volume * cut.element)
-        flows = self.patch_embed.trains or self.token_fuser.trains
-        for norm in (self.patch_embed.norm, self.norm_pre):
-            if isinstance(norm, LayerNorm2D):
-                cost += norm.cost_of_slices(cut, own, flows)
-        for number, block in enumerate(cast(Sequence[ViTBlock2D], self.blocks)[:depth], start=1):
-            cost += block.cost(cut, tokens, flows, ends_in_class_token and number == depth, self.rope is not None)
-            flows = flows or block.trains
-        return cost
 
     def no_weight_decay(self) -> set[str]:
         """Norms, biases and embeddings. timm's optimizers ask for these, and cannot tell them by their stored shape."""

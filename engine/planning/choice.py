@@ -73,7 +73,7 @@ def recommend(estimates: list[Estimate], config: Config | None = None) -> Estima
 
     def splitting(estimate: Estimate) -> tuple[float, ...]:
         layout = estimate.layout
-        return layout.saving, layout.token_split, layout.rows * layout.cols, estimate.seconds
+        return layout.saves_memory, layout.token_split, layout.rows * layout.cols, estimate.seconds
 
     return min(fitting, key=splitting)
 

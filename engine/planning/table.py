@@ -34,8 +34,8 @@ def advice(best: Estimate, config: Config) -> str:
     layout = best.layout
     kind = " (plain data parallelism)" if layout.rows * layout.cols == 1 < layout.replicas else ""
     lines = [f"Recommended: {layout.name}{kind}", f"  {layout.options(config)}"]
-    if layout.shares > config.train.batch_size:
-        idle = layout.processes * (layout.shares - config.train.batch_size) // layout.shares
+    if layout.batch_shards > config.train.batch_size:
+        idle = layout.processes * (layout.batch_shards - config.train.batch_size) // layout.batch_shards
         lines.append(f"{idle:,} of the devices get no sample.")
     if best.device_seconds < best.seconds:
         remedy = "a larger batch" if config.train.compile else "train.compile or a larger batch"

@@ -10,124 +10,153 @@ from .work import Work
 
 @dataclass(frozen=True)
 class _Device:
-    operations_a_byte: float  # that it computes in the time in which it reads a byte
-    latency: float  # seconds for a hop, of which a collective among n ranks takes log2(n)
-    copy_rate: float  # bytes a second that it must itself push through a socket
-    hiding_share: float  # of a step, behind which weights and gradients can travel
-    never_hidden: float  # of their traffic, such as the first gather and the last reduction
+    operations_per_byte: float  # that it computes in the time in which it reads a byte
+    latency: float  # seconds per hop, of which a collective among n ranks takes log2(n)
+    copy_rate: float  # bytes per second that it must itself push through a socket
+    hiding_share: float  # the share of a step behind which weights and gradients can travel
+    never_hidden: float  # the share of their traffic that cannot, such as the first all-gather and the last reduction
 
 
-_GPU = _Device(operations_a_byte=150, latency=10e-6, copy_rate=math.inf, hiding_share=0.8, never_hidden=0.1)
+_GPU = _Device(operations_per_byte=150, latency=10e-6, copy_rate=math.inf, hiding_share=0.8, never_hidden=0.1)
 # Fitted to `python -m benchmarks.planner --tuning`, like the next number.
-_CPU_RANK = _Device(operations_a_byte=7, latency=0.9e-3, copy_rate=625e6, hiding_share=0.9, never_hidden=0.6)
-_HOST_BESIDE_PRODUCTS = 3.4  # how much longer a CPU rank takes for the host's work
+_CPU_RANK = _Device(operations_per_byte=7, latency=0.9e-3, copy_rate=625e6, hiding_share=0.9, never_hidden=0.6)
+_CPU_RANK_HOST_FACTOR = 3.4  # how much longer a CPU rank takes for the host's work
 # The host's seconds, from `python -m benchmarks.host`.
-_FOR_A_BLOCK, _FOR_A_COMPILED_BLOCK, _FOR_A_COLLECTIVE, _FOR_A_SHARDED_PARAMETER = 1.6e-3, 1.0e-3, 1e-4, 2e-4
-_TO_HOST, _IN_HOST = 25e9, 20e9  # bytes a second, for offload
+_SECONDS_PER_BLOCK = 1.6e-3
+_SECONDS_PER_COMPILED_BLOCK = 1.0e-3
+_SECONDS_PER_COLLECTIVE = 1e-4
+_SECONDS_PER_SHARDED_PARAMETER = 2e-4
+# Bytes per second, for offloading.
+_DEVICE_TO_HOST_RATE = 25e9
+_HOST_MEMORY_RATE = 20e9
 
 
 @dataclass(frozen=True)
-class _Link:
-    """How a group's traffic travels."""
+class _Transfer:
+    """How long the traffic of a group of ranks takes, and on which links."""
 
     seconds: float
     between_nodes: bool
 
 
 def step_seconds(work: Work, traffic: Traffic) -> tuple[float, float]:
-    """Of the step, and of the device's part in it. A GPU may have to wait for the host."""
-    layout, device = work.layout, _GPU if work.hardware.is_gpu else _CPU_RANK
-    columns = _ring(work, traffic.columns, layout.cols, 1)
-    tokens = _all_to_all(work, traffic.tokens, layout.token_split, layout.cols)
-    rows = _ring(work, traffic.rows, layout.rows, layout.cols)
-    replicas = _ring(work, traffic.replicas, layout.replicas, layout.rows * layout.cols)
-
-    computing = _computing(work, device) + traffic.total / device.copy_rate
-    column_parts, token_parts = _parts(work)
-    passes = _overlapped(_overlapped(computing, columns.seconds, column_parts), tokens.seconds, token_parts)
-    hidable, waited_for = [rows, replicas], 0.0
-    if not work.hardware.is_gpu and layout.replicas > 1:  # without streams, it waits for both reductions
-        reducing = _ring(work, (layout.rows - 1) * work.reductions * work.gradient_bytes, layout.rows, layout.cols)
-        hidable = [replace(rows, seconds=rows.seconds - reducing.seconds)]
-        waited_for = reducing.seconds + replicas.seconds
-    weights = sum(link.seconds for link in hidable)
-    kinds = {link.between_nodes for link in hidable if link.seconds}
-    on_same_links = sum(link.seconds for link in (columns, tokens) if link.between_nodes in kinds)
-    exposed = (1 - device.hiding_share) * (passes - on_same_links)
-    on_device = max(passes + device.never_hidden * weights, weights + on_same_links + exposed) + waited_for
-    on_device += _hops(work) * device.latency + _offloading(work)
-
-    host = _host(work, column_parts, token_parts)
+    """Returns the seconds of a step, and those for which the device is busy. A GPU may have to wait for the host."""
+    on_device = _device_seconds(work, traffic)
+    on_host = _host_seconds(work)
     if work.hardware.is_gpu:
-        return max(on_device, host), on_device
-    return (on_device + host * _HOST_BESIDE_PRODUCTS * work.hardware.ranks_a_core,) * 2
+        return max(on_device, on_host), on_device
+    seconds = on_device + on_host * _CPU_RANK_HOST_FACTOR * work.hardware.ranks_a_core
+    return seconds, seconds
 
 
-def _computing(work: Work, device: _Device) -> float:
-    cost, layout, hardware = work.cost, work.layout, work.hardware
-    fused = 0.5 if work.cut.compiled else 1.0
-    seconds = work.samples * (cost.forward + cost.backward + fused * cost.touched * device.operations_a_byte)
+def _device_seconds(work: Work, traffic: Traffic) -> float:
+    layout = work.layout
+    device = _GPU if work.hardware.is_gpu else _CPU_RANK
+    columns = _ring(work, traffic.columns, layout.cols, stride=1)
+    sequence = _all_to_all(work, traffic.sequence, layout.token_split, stride=layout.cols)
+    rows = _ring(work, traffic.rows, layout.rows, stride=layout.cols)
+    replicas = _ring(work, traffic.replicas, layout.replicas, stride=layout.rows * layout.cols)
+
+    # The forward and backward passes, with the collectives on activations.
+    column_parts, sequence_parts = _overlap_parts(work)
+    passes = _compute_seconds(work, device) + traffic.total / device.copy_rate
+    passes = _overlapped(passes, columns.seconds, column_parts)
+    passes = _overlapped(passes, sequence.seconds, sequence_parts)
+
+    # Weights and gradients travel behind the passes, except while activations use the same links.
+    hidable = [rows, replicas]
+    blocking = 0.0
+    if not work.hardware.is_gpu and layout.replicas > 1:  # without streams, a rank waits for both reductions
+        reduced_bytes = (layout.rows - 1) * work.gradient_reductions * work.gradient_bytes
+        reduce_scatter = _ring(work, reduced_bytes, layout.rows, stride=layout.cols)
+        hidable = [replace(rows, seconds=rows.seconds - reduce_scatter.seconds)]
+        blocking = reduce_scatter.seconds + replicas.seconds
+    weights = sum(transfer.seconds for transfer in hidable)
+    links = {transfer.between_nodes for transfer in hidable if transfer.seconds}
+    on_same_links = sum(transfer.seconds for transfer in (columns, sequence) if transfer.between_nodes in links)
+    exposed = (1 - device.hiding_share) * (passes - on_same_links)
+    seconds = max(passes + device.never_hidden * weights, weights + on_same_links + exposed) + blocking
+    return seconds + (_hops(work) * device.latency + _offload_seconds(work))
+
+
+def _compute_seconds(work: Work, device: _Device) -> float:
+    """Returns the time of all kernels: the model's, the optimizer's, and FSDP's copies."""
+    cost = work.cost
+    unfused = 0.5 if work.partition.compiled else 1.0
+    per_sample = cost.forward + cost.backward + unfused * cost.memory_traffic * device.operations_per_byte
     # Where ranks share cores, those without samples leave theirs to the others.
-    busy = work.config.train.batch_size / (work.samples * layout.shares)
-    seconds *= max(busy, 1 / hardware.ranks_a_core)
-    updated = 2 * (work.state_bytes - work.shards.stored) + 3 * work.gradient_bytes
-    sharded = work.gathers * work.shards.sent + work.reductions * work.gradient_bytes
-    copied = 2 * layout.rows * sharded if work.has_fsdp else 0
-    return (seconds + (updated + copied) * device.operations_a_byte) / hardware.flops
+    busy_share = work.config.train.batch_size / (work.samples * work.layout.batch_shards)
+    operations = work.samples * per_sample * max(busy_share, 1 / work.hardware.ranks_a_core)
+    optimizer_bytes = 2 * (work.state_bytes - work.shards.stored_bytes) + 3 * work.gradient_bytes
+    shard_bytes = work.weight_gathers * work.shards.gathered_bytes + work.gradient_reductions * work.gradient_bytes
+    copied_bytes = 2 * work.layout.rows * shard_bytes if work.has_fsdp else 0
+    return (operations + (optimizer_bytes + copied_bytes) * device.operations_per_byte) / work.hardware.flops
 
 
 def _overlapped(computing: float, sending: float, parts: int) -> float:
-    """The shorter of the two is hidden, but for one part."""
+    """Returns the time for both. The shorter of the two is hidden, but for one part."""
     return max(computing, sending) + min(computing, sending) / parts
 
 
-def _parts(work: Work) -> tuple[int, int]:
-    """Of a branch's input across columns, and of the heads that are swapped for tokens."""
-    spec, cut, overlap = work.spec, work.cut, work.config.parallel.overlap
-    whole = work.micro_batch_size * cut.of_tokens(spec.tokens.count) * spec.embed_dim * cut.element
-    across, swapped = (
-        overlap if isinstance(overlap, int) else work.transport.parts(size, cut.compiled)
-        for size in (whole, 3 * whole // cut.cols)
-    )
-    heads = cut.of_width(spec.num_heads)
-    return across, min(swapped, heads // team_size(heads, cut.token_split))
+def _overlap_parts(work: Work) -> tuple[int, int]:
+    """Returns the number of parts of a branch's input, and of the heads in sequence parallelism."""
+    partition = work.partition
+    overlap = work.config.parallel.overlap
+
+    def parts(size: int) -> int:
+        return overlap if isinstance(overlap, int) else work.transport.parts(size, partition.compiled)
+
+    tokens = work.micro_batch_size * partition.local_tokens(work.spec.tokens.count)
+    gathered_bytes = tokens * work.spec.embed_dim * partition.itemsize
+    qkv_bytes = 3 * gathered_bytes // partition.cols
+    heads = partition.local_width(work.spec.num_heads)
+    return parts(gathered_bytes), min(parts(qkv_bytes), heads // team_size(heads, partition.token_split))
 
 
-def _ring(work: Work, size: float, ranks: int, stride: int) -> _Link:
-    """Ranks that share a node also share the crossing to the next one, each through its own link."""
+def _ring(work: Work, size: float, ranks: int, stride: int) -> _Transfer:
+    """Times a ring collective. Ranks that share a node also share the crossing to the next, each by its own link."""
     hardware = work.hardware
-    together = hardware.neighbours(ranks, stride, work.layout.processes)
-    if together == ranks:
-        return _Link(size / hardware.node_bandwidth, False)
-    within = hardware.node_bandwidth if together > 1 else math.inf
-    return _Link(size / min(within, together * hardware.bandwidth), True)
+    on_one_node = hardware.neighbours(ranks, stride, work.layout.processes)
+    if on_one_node == ranks:
+        return _Transfer(size / hardware.node_bandwidth, between_nodes=False)
+    within_node = hardware.node_bandwidth if on_one_node > 1 else math.inf
+    return _Transfer(size / min(within_node, on_one_node * hardware.bandwidth), between_nodes=True)
 
 
-def _all_to_all(work: Work, size: float, ranks: int, stride: int) -> _Link:
+def _all_to_all(work: Work, size: float, ranks: int, stride: int) -> _Transfer:
     hardware = work.hardware
-    together = hardware.neighbours(ranks, stride, work.layout.processes)
-    leaving = (ranks - together) / max(ranks - 1, 1)
-    return _Link(size * max(leaving / hardware.bandwidth, (1 - leaving) / hardware.node_bandwidth), together < ranks)
+    on_one_node = hardware.neighbours(ranks, stride, work.layout.processes)
+    leaving_share = (ranks - on_one_node) / max(ranks - 1, 1)
+    seconds_per_byte = max(leaving_share / hardware.bandwidth, (1 - leaving_share) / hardware.node_bandwidth)
+    return _Transfer(size * seconds_per_byte, between_nodes=on_one_node < ranks)
 
 
 def _hops(work: Work) -> float:
-    layout, cost = work.layout, work.cost
-    a_pass = cost.column_calls * math.log2(layout.cols) + cost.token_calls * math.log2(layout.token_split)
-    a_block = (work.gathers + work.reductions) * math.log2(layout.rows) + work.reductions * math.log2(layout.replicas)
-    return layout.accumulation * a_pass + work.spec.depth * a_block
+    """Returns how many latencies the collectives of a step add up to."""
+    layout = work.layout
+    per_micro_batch = work.cost.column_collectives * math.log2(layout.cols)
+    per_micro_batch += work.cost.sequence_collectives * math.log2(layout.token_split)
+    per_block = (work.weight_gathers + work.gradient_reductions) * math.log2(layout.rows)
+    per_block += work.gradient_reductions * math.log2(layout.replicas)
+    return layout.accumulation * per_micro_batch + work.spec.depth * per_block
 
 
-def _offloading(work: Work) -> float:
+def _offload_seconds(work: Work) -> float:
     if not work.config.parallel.offload:
         return 0
-    moved = work.gathers * work.shards.stored + work.reductions * work.gradient_bytes
-    return moved / _TO_HOST + 2 * (work.state_bytes + work.gradient_bytes) / _IN_HOST
+    moved = work.weight_gathers * work.shards.stored_bytes + work.gradient_reductions * work.gradient_bytes
+    return moved / _DEVICE_TO_HOST_RATE + 2 * (work.state_bytes + work.gradient_bytes) / _HOST_MEMORY_RATE
 
 
-def _host(work: Work, column_parts: int, token_parts: int) -> float:
-    cost, a_block = work.cost, _FOR_A_COMPILED_BLOCK if work.cut.compiled else _FOR_A_BLOCK
+def _host_seconds(work: Work) -> float:
+    """Returns the time that the host takes to issue a step."""
+    cost = work.cost
+    column_parts, sequence_parts = _overlap_parts(work)
     parts = column_parts if work.layout.cols > 1 else 1
-    collectives = parts * (cost.column_calls + cost.token_calls * token_parts)
-    a_pass = cost.blocks * parts * a_block + collectives * _FOR_A_COLLECTIVE
-    sharding = work.reductions * work.shards.count * _FOR_A_SHARDED_PARAMETER if work.has_fsdp else 0
-    return work.layout.accumulation * a_pass + sharding
+    per_block = _SECONDS_PER_COMPILED_BLOCK if work.partition.compiled else _SECONDS_PER_BLOCK
+    collectives = parts * (cost.column_collectives + cost.sequence_collectives * sequence_parts)
+    per_micro_batch = cost.block_calls * parts * per_block + collectives * _SECONDS_PER_COLLECTIVE
+    seconds = work.layout.accumulation * per_micro_batch
+    if work.has_fsdp:
+        seconds += work.gradient_reductions * work.shards.tensors * _SECONDS_PER_SHARDED_PARAMETER
+    return seconds

@@ -4,25 +4,29 @@ import math
 import re
 from collections import Counter
 from dataclasses import dataclass, replace
-from functools import cache
-from typing import Any
+from functools import cache, partial
+from os import PathLike
+
+from torch import nn
 
 from ...models import VisionTransformer2D
 from ...models.architecture import Architecture
 from ...models.building import compiles
-from ...models.costs import Cost, Cut
 from ...models.parallel import DirectTransport, Transport, Use, grid_name, slots
 from ..config import Config
+from .costs import Cost, Partition, dense_target_bytes, model_cost
 from .hardware import Hardware
 
 
 @dataclass(frozen=True)
 class Layout:
+    """One way to run a job: its grid, and its settings that save memory."""
+
     replicas: int
     rows: int
     cols: int
     token_split: int
-    mode: str
+    mode: str  # `parallel.memory`
     accumulation: int
     recompute: bool
 
@@ -35,19 +39,20 @@ class Layout:
         return self.replicas * self.rows * self.cols
 
     @property
-    def shares(self) -> int:
-        """Of the batch."""
+    def batch_shards(self) -> int:
+        """The number of groups of ranks that get different samples."""
         return self.replicas * self.rows // self.token_split
 
     @property
-    def saving(self) -> bool:
+    def saves_memory(self) -> bool:
         return self.mode == "saving"
 
-    def samples_per_pass(self, batch_size: int) -> int:
-        return math.ceil(math.ceil(batch_size / self.shares) / self.accumulation)
+    def micro_batch_size(self, batch_size: int) -> int:
+        """Returns the size of the busiest rank's micro-batches."""
+        return math.ceil(math.ceil(batch_size / self.batch_shards) / self.accumulation)
 
     def options(self, config: Config) -> str:
-        """What makes `config` run like this."""
+        """Returns the command-line options that make `config` run in this layout."""
         keys = {"parallel.grid": f"{self.rows}x{self.cols}", "parallel.memory": self.mode}
         if self.rows > 1 or config.parallel.token_split != "auto":
             keys["parallel.token_split"] = str(self.token_split)
@@ -60,115 +65,167 @@ class Layout:
 
 @dataclass(frozen=True)
 class Shards:
-    """One rank's parameters, with the padding that rows add."""
+    """The sizes of one rank's parameters, with the padding that FSDP adds."""
 
-    count: int
-    trainable: int  # elements
-    stored: int  # bytes
-    sent: int  # bytes, in the precision in which they are gathered
-    cast: int  # bytes of the copies that a half precision makes of the wider weights
-    largest_layer: int  # bytes, likewise
-    largest_gradient: int  # bytes, of one layer
-    used_whole: int  # bytes that cross the columns in a pass, for each other column
+    tensors: int
+    trainable_elements: int
+    stored_bytes: int
+    gathered_bytes: int  # in the precision in which they are all-gathered
+    cast_bytes: int  # the half-precision copies of weights that are stored in more bytes
+    largest_layer_bytes: int  # as it is all-gathered
+    largest_gradient_bytes: int  # also of one layer
+    column_bytes: int  # sent to each other column per micro-batch, for weights that all columns use whole
 
 
 @dataclass(frozen=True)
 class Work:
+    """One step of the busiest rank."""
+
     layout: Layout
     config: Config
     hardware: Hardware
     spec: Architecture
-    cut: Cut
+    partition: Partition
     cost: Cost
     shards: Shards
     transport: Transport
+    target_bytes: int  # per sample
 
     @property
     def samples(self) -> int:
-        return math.ceil(self.config.train.batch_size / self.layout.shares)
+        """The number of samples in all micro-batches together."""
+        return math.ceil(self.config.train.batch_size / self.layout.batch_shards)
 
     @property
     def micro_batch_size(self) -> int:
-        return self.layout.samples_per_pass(self.config.train.batch_size)
+        return self.layout.micro_batch_size(self.config.train.batch_size)
 
     @property
     def input_bytes(self) -> int:
-        """Of one sample."""
+        """The size of one sample as the model takes it."""
         return 4 * math.prod(self.spec.sample_shape)
 
     @property
     def decoded_bytes(self) -> int:
-        """Of one sample and its mask, as the columns exchange them. Without the data, images are taken to be 8-bit."""
-        data, spec = self.config.data, self.spec
-        may_be_floats = data.source == "custom" or data.value_range or spec.num_frames or spec.in_chans not in (1, 3)
-        mask = 2 * math.prod(spec.image_shape) if self.config.task.name == "segmentation" else 0
-        return (self.input_bytes if may_be_floats else self.input_bytes // 4) + mask
+        """The size of one sample and its targets as the columns exchange them.
+
+        The planner does not open the data, so image files are taken to be 8-bit unless something says otherwise.
+        """
+        data = self.config.data
+        is_plain_image = not self.spec.num_frames and self.spec.in_chans in (1, 3)
+        is_8_bit = is_plain_image and not data.value_range and not _is_dataset(data.train)
+        return (self.input_bytes // 4 if is_8_bit else self.input_bytes) + self.target_bytes
 
     @property
     def gradient_bytes(self) -> int:
-        return 4 * self.shards.trainable
+        return 4 * self.shards.trainable_elements
 
     @property
     def state_bytes(self) -> int:
-        """Weights, the optimizer's state and the average."""
+        """The size of the weights, their moving average and the optimizer's state."""
         optimizer = self.config.optimizer
-        moments = 2 if optimizer.name != "sgd" else 1 if optimizer.momentum else 0
+        moments = 2
+        if optimizer.name == "sgd":
+            moments = 1 if optimizer.momentum else 0
         averages = 0 if self.config.train.ema_decay is None else 1
-        return self.shards.stored + (moments + averages) * self.gradient_bytes
+        return self.shards.stored_bytes + (moments + averages) * self.gradient_bytes
 
     @property
     def has_fsdp(self) -> bool:
         return self.layout.replicas * self.layout.rows > 1 or self.config.parallel.offload
 
     @property
-    def reductions(self) -> int:
-        """Of the gradients, in a step."""
-        return self.layout.accumulation if self.layout.saving else 1
+    def gradient_reductions(self) -> int:
+        """How often the gradients are reduced per step."""
+        return self.layout.accumulation if self.layout.saves_memory else 1
 
     @property
-    def gathers(self) -> int:
-        """Of the weights, in a step."""
+    def weight_gathers(self) -> int:
+        """How often the weights are all-gathered per step."""
+        if not self.layout.saves_memory:
+            return 1
         has_backward_pass = self.cost.backward > self.cost.forward / 2
-        return self.layout.accumulation * (2 if has_backward_pass else 1) if self.layout.saving else 1
+        return self.layout.accumulation * (2 if has_backward_pass else 1)
+
+
+def _is_dataset(split: object) -> bool:
+    """Returns whether a config's split is an object that gives samples, and not the path of some files."""
+    if isinstance(split, list | tuple):
+        return bool(split) and _is_dataset(split[0])
+    return split is not None and not isinstance(split, str | int | PathLike)
 
 
 class CostModel:
-    """Gives the `Work` of any layout. `model` has a method `cost`, and is or holds a ViT."""
+    """Gives the `Work` of any layout, for a model that `model_cost` knows."""
 
-    def __init__(self, model: Any, config: Config, hardware: Hardware) -> None:
-        self._config, self._hardware, self._slots = config, hardware, slots(model)
+    def __init__(self, model: nn.Module, config: Config, hardware: Hardware) -> None:
         self.spec = next(part for part in model.modules() if isinstance(part, VisionTransformer2D)).architecture
-        self._element = 4 if config.train.precision == "fp32" else 2
-        self._cost, self._shards = cache(model.cost), cache(self._count_shards)
+        self._config = config
+        self._hardware = hardware
+        self._slots = slots(model)
+        self._itemsize = 4 if config.train.precision == "fp32" else 2
+        self._target_bytes = dense_target_bytes(model)
+        self._cost = cache(partial(model_cost, model))
+        self._shards = cache(self._count_shards)
 
     def work(self, layout: Layout) -> Work:
-        config, hardware = self._config, self._hardware
-        compiled = compiles(config.train.compile, "cuda" if hardware.is_gpu else "cpu")
-        cut = Cut(layout.cols, layout.token_split, self._element, layout.saving, layout.recompute, compiled)
-        if self.spec.drop_path_rate and not compiled:
-            cut = replace(cut, samples=layout.samples_per_pass(config.train.batch_size))
-        transport = Transport()
-        if not hardware.is_gpu and config.parallel.transport != "native":
-            hosts = [rank // hardware.per_node for rank in range(layout.processes)]
-            transport = DirectTransport(hosts, layout.cols * layout.token_split)
-        shards = self._shards(layout.rows, layout.cols)
-        return Work(layout, config, hardware, self.spec, cut, self._cost(cut), shards, transport)
+        partition = self._partition(layout)
+        return Work(
+            layout=layout,
+            config=self._config,
+            hardware=self._hardware,
+            spec=self.spec,
+            partition=partition,
+            cost=self._cost(partition),
+            shards=self._shards(layout.rows, layout.cols),
+            transport=self._transport(layout),
+            target_bytes=self._target_bytes,
+        )
+
+    def _partition(self, layout: Layout) -> Partition:
+        train = self._config.train
+        compiled = compiles(train.compile, "cuda" if self._hardware.is_gpu else "cpu")
+        partition = Partition(
+            layout.cols, layout.token_split, self._itemsize, layout.saves_memory, layout.recompute, compiled
+        )
+        if self.spec.drop_path_rate and not compiled:  # otherwise, more layouts can share a cached cost
+            return replace(partition, micro_batch_size=layout.micro_batch_size(train.batch_size))
+        return partition
+
+    def _transport(self, layout: Layout) -> Transport:
+        if self._hardware.is_gpu or self._config.parallel.transport == "native":
+            return Transport()
+        hosts = [rank // self._hardware.per_node for rank in range(layout.processes)]
+        return DirectTransport(hosts, layout.cols * layout.token_split)
 
     def _count_shards(self, rows: int, cols: int) -> Shards:
-        stored = cast = used_whole = 0
-        sent, trainable = Counter[str](), Counter[str]()  # by layer
+        stored = cast = column_bytes = 0
+        gathered = Counter[str]()  # bytes, by layer
+        trainable = Counter[str]()  # elements, by layer
         for slot in self._slots:
-            (first, *rest), parameter = slot.layout.stored_shape, slot.parameter
+            parameter = slot.parameter
+            first, *rest = slot.layout.stored_shape
             if slot.layout.by_columns:
                 rest[0] = math.ceil(rest[0] / cols)
-            count, layer = math.ceil(first / rows) * math.prod(rest), re.sub(r"(blocks\.\d+)\..*", r"\1", slot.name)
-            stored += count * parameter.dtype.itemsize
-            # Under mixed precision FSDP2 gathers every floating-point weight in that.
-            is_cast = parameter.is_floating_point() and self._element == 2
-            sent[layer] += count * (2 if is_cast else parameter.dtype.itemsize)
-            cast += 2 * count if is_cast and parameter.dtype.itemsize > 2 else 0
-            trainable[layer] += count if parameter.requires_grad else 0
+            elements = math.ceil(first / rows) * math.prod(rest)
+            layer = re.sub(r"(blocks\.\d+)\..*", r"\1", slot.name)
+            stored += elements * parameter.dtype.itemsize
+            # Under mixed precision, FSDP2 all-gathers every floating-point weight in half precision.
+            is_cast = parameter.is_floating_point() and self._itemsize == 2
+            gathered[layer] += elements * (2 if is_cast else parameter.dtype.itemsize)
+            if is_cast and parameter.dtype.itemsize > 2:
+                cast += 2 * elements
+            trainable[layer] += elements if parameter.requires_grad else 0
             if slot.declaration and slot.declaration.use is Use.WHOLE:
-                used_whole += first * math.prod(rest) * self._element * (2 if parameter.requires_grad else 1)
-        largest = (max(sent.values()), 4 * max(trainable.values()))
-        return Shards(len(self._slots), trainable.total(), stored, sent.total(), cast, *largest, used_whole)
+                passes = 2 if parameter.requires_grad else 1
+                column_bytes += passes * first * math.prod(rest) * self._itemsize
+        return Shards(
+            tensors=len(self._slots),
+            trainable_elements=trainable.total(),
+            stored_bytes=stored,
+            gathered_bytes=gathered.total(),
+            cast_bytes=cast,
+            largest_layer_bytes=max(gathered.values()),
+            largest_gradient_bytes=4 * max(trainable.values()),
+            column_bytes=column_bytes,
+        )

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +9,6 @@ from timm.layers import build_sincos2d_pos_embed
 from torch import Tensor, nn
 
 from ..architecture import MOST_BLOCKS, Architecture, block_flops
-from ..costs import Cost, Cut
 from ..errors import InputError
 from ..layers import AttentionContext, LayerNorm2D, RowParallelLinear, ViTBlock2D, ViTHead2D
 from ..parallel import (
@@ -81,20 +79,6 @@ class MaskedAutoencoder(PartitionedLayer):
         spread = SequenceShards(encoded.axis, tuple(map(sum, zip(encoded.counts, self.hidden.counts, strict=True))))
         seen, unseen = Selection.within(layout, encoded.own, shown), Selection(layout, range(0), own)
         return self.decoder(self.backbone.encode_patches(images, shown), seen, unseen, spread)
-
-    def cost(self, cut: Cut) -> Cost:
-        spec, width = self.backbone.architecture, self.decoder.norm.dim
-        seen, hidden = spec.tokens.prefix + self.visible, cut.of_tokens(spec.tokens.patches - self.visible)
-        cost = self.backbone.body_cost(cut, seen, spec.depth) + self.decoder.norm.cost_of_slices(cut, hidden, True)
-        cost += sum(
-            (block.cost(cut, spec.tokens.count, True) for block in cast(Sequence[ViTBlock2D], self.decoder.blocks)),
-            Cost(),
-        )
-        pixels, products = hidden * spec.patch_volume, 2 * hidden * spec.patch_volume * cut.of_width(width)
-        sent = 2 * (cut.cols - 1) / cut.cols * (pixels + cut.of_tokens(seen) * width) * cut.element
-        # The loss keeps its differences, and cuts the whole image into patches.
-        working = 4 * (2 * pixels + spec.tokens.patches * spec.patch_volume)
-        return cost + Cost(products, 2 * products, kept=4 * pixels, across_columns=sent, working=working)
 
 
 class _Decoder(PartitionedLayer):

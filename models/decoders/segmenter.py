@@ -1,13 +1,11 @@
 """A class for every pixel, from a light head on some of a ViT's blocks."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..costs import Cost, Cut
 from ..layers import LayerNorm2D, RowParallelLinear
 from ..parallel import Grid, PartitionedLayer, compute_dtype
 from ..vit import VisionTransformer2D
@@ -65,24 +63,6 @@ class Segmenter(PartitionedLayer):
         whole = of_band.unflatten(1, (len(self.own_patches), spec.patch_size))
         return rows.all_gather(self.columns.all_gather(whole, len(rows.span(height)), dim=1), height, dim=1).flatten(
             1, 2
-        )
-
-    def cost(self, cut: Cut) -> Cost:
-        spec, outputs = self.backbone.architecture, self.classes * self.detail**2
-        own, cost = (
-            cut.of_tokens(spec.tokens.patches),
-            self.backbone.body_cost(cut, spec.tokens.count, max(self.layers) + 1),
-        )
-        pairs: Iterable[tuple[Any, Any]] = zip(self.decoder.norms, self.decoder.linears, strict=True)
-        for norm, linear in pairs:
-            cost += norm.cost_of_slices(cut, own, True) + linear.cost(cut, own, True)
-            cost += Cost(kept=own * cut.of_width(spec.embed_dim) * cut.element)
-        _, height, width = spec.tokens.patch_grid
-        logits = 4 * self.classes * cut.of_width(cut.of_tokens(height)) * width * spec.patch_size**2
-        sent = 4 * (cut.cols - 1) / cut.cols * own * outputs * cut.element
-        margins = 4 * width * outputs * cut.element if cut.token_split > 1 else 0
-        return cost + Cost(
-            touched=12 * logits, kept=logits, working=2 * logits, across_columns=sent, across_tokens=margins
         )
 
     def _enlarged(self, cells: Tensor) -> Tensor:

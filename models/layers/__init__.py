@@ -2,14 +2,14 @@
 
 from ..layer_settings import BlockStyle, Lora
 from .attention import AttentionContext, ViTSelfAttention2D
-from .block import ViTBlock2D
+from .block import ATTENTION_BATCH_SIZES, ViTBlock2D
 from .dropout import DropPath
 from .embedding import ViTPatchEmbedding2D, ViTTokenFuser2D
 from .head import ViTHead2D
 from .linear import RowParallelLinear, SplitLinear, quantize_outline
 from .lora import Adapter, add_adapters
 from .mlp import ViTMLP2D
-from .norm import LayerNorm2D, Norm, norm_named
+from .norm import LayerNorm2D, LayerScale2D, Norm, norm_named
 from .pooling import AttentionPool, pool
 from .quantized import Scheme
 from .rotary import Rotary
@@ -17,12 +17,14 @@ from .sequence_parallel import team_size
 from .width import own_width, whole_width
 
 __all__ = [
+    "ATTENTION_BATCH_SIZES",
     "Adapter",
     "AttentionContext",
     "AttentionPool",
     "BlockStyle",
     "DropPath",
     "LayerNorm2D",
+    "LayerScale2D",
     "Lora",
     "Norm",
     "Rotary",

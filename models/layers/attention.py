@@ -8,16 +8,15 @@ import torch.nn.functional as F
 from timm.layers import apply_rot_embed_cat
 from torch import Tensor, nn
 
-from ..costs import Cost, Cut
 from ..errors import InputError
 from ..layer_settings import PLAIN, BlockStyle
 from ..parallel import IN_GRAPH, MOST_OVERLAP, Declaration, Grid, Layout, PartitionedLayer, RngKey, SequenceShards
 from ..parallel.torch_internals import has_hooks
-from .branch import Branch, branch_cost, parts_for
+from .branch import Branch, parts_for
 from .dropout import Dropout2D
 from .linear import ColumnParallelLinear, RowParallelLinear
 from .norm import InnerNorm, norm_named
-from .sequence_parallel import attend_across, swap_cost, swap_parts
+from .sequence_parallel import attend_across, swap_parts
 
 
 class AttentionContext(NamedTuple):
@@ -96,28 +95,6 @@ class ViTSelfAttention2D(PartitionedLayer):
             core = partial(self._attend, place, class_token_only, where or AttentionContext(), parts)
             branch = Branch(self, self.dim, norm, widen, core, self.proj, mixes_tokens=True)
         return self.proj_drop(branch.run(x, parts), place)
-
-    def cost(self, cut: Cut, tokens: int, class_token_only: bool, rotates: bool, flows: bool) -> Cost:
-        """For a sample of so many tokens."""
-        own = cut.of_tokens(tokens)
-        queries = 1 if class_token_only else own
-        width = cut.of_width(self.dim, self.dim // self.head_dim)
-        cost = branch_cost(cut, self.dim, own, queries, self.qkv, flows) + self.proj.cost(cut, queries, flows)
-        if class_token_only and not rotates and cut.token_split == 1 and self.can_fold():
-            return cost
-        cost += self.qkv.cost(cut, own, flows)
-        mixing, each = 4 * queries * tokens * width, width * cut.element
-        changed = (own + queries) * each if rotates or self.k_norm is not None else 0  # queries and keys
-        kept = (3 * own + queries) * each + changed
-        if cut.token_split > 1:
-            cost += swap_cost(cut, width // self.head_dim, self.head_dim, own, queries, flows)
-            kept = 0 if self.k_norm is None else 3 * own * each
-            kept += queries * each if self.proj.needs_input else 0
-        if self.norm is not None:
-            cost += self.norm.cost_of_slices(cut, queries, flows)
-        cost += Cost(forward=mixing, touched=6 * own * each + 8 * changed)
-        # The fused kernel's backward pass computes the scores again.
-        return cost + Cost(backward=2.5 * mixing, kept=kept) if flows else cost
 
     def _widen_without_key_bias(self, x: Tensor) -> Tensor:
         query, value = self.local("q_bias"), self.local("v_bias")  # each [1, heads, head width]

@@ -1,13 +1,10 @@
 """A pre-norm transformer block."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
-from ..costs import Cost, Cut, computed_share
 from ..layer_settings import PLAIN, BlockStyle
 from ..parallel import Grid, PartitionedLayer, RngKey
 from .attention import AttentionContext, ViTSelfAttention2D, first_tokens
@@ -92,32 +89,6 @@ class ViTBlock2D(PartitionedLayer):
             in_parts = spread is not None or (not class_token_only and parts_for(self, x, self.attn.dim, True) > 1)
             return run_compiled(self, ViTBlock2D._pass, x, place, class_token_only, where, in_parts=in_parts)
         return self._pass(x, place, class_token_only, where)
-
-    def cost(self, cut: Cut, tokens: int, flows: bool, class_token_only: bool = False, rotates: bool = False) -> Cost:
-        """For a sample of so many tokens. A gradient `flows` to an earlier layer or not."""
-        flows, own, own_width = flows or self.trains, cut.of_tokens(tokens), cut.of_width(self.attn.dim)
-        answers, rate = 1 if class_token_only else own, 0 if cut.compiled else self.drop_path1.drop_prob
-        scaled = [scale for scale in (self.ls1, self.ls2) if isinstance(scale, LayerScale2D) and scale.trains]
-        each_output = answers * own_width * cut.element
-        attention = self.attn.cost(cut, tokens, class_token_only, rotates, flows)
-        attention += Cost(kept=each_output if self.ls1 in scaled else 0)
-        mlp = self.mlp.cost(cut, answers, flows) + Cost(kept=each_output if self.ls2 in scaled else 0)
-        cost = attention.for_share(*computed_share(rate, cut.samples, math.ceil(cut.samples / ATTENTION_BATCH_SIZES)))
-        cost += mlp.for_share(*computed_share(rate, cut.samples)) + Cost(blocks=1)
-        if cut.compiled and flows and cut.cols == 1 and not cut.saving and not scaled:
-            # The compiler keeps the fp32 residual stream, and not the first norm's input in the working precision.
-            cost += Cost(kept=own * own_width * (4 - cut.element))
-        if not cut.recompute or not flows:
-            return cost
-        # The second forward pass ends before the MLP's last product, unless LayerScale needs that.
-        again = self.attn.cost(cut, tokens, class_token_only, rotates, False) + self.mlp.cost(cut, answers, False)
-        if not scaled:
-            last_sum = (cut.cols - 1) * answers * own_width * cut.element
-            again += Cost(-self.mlp.fc2.cost(cut, answers, False).forward, across_columns=-last_sum)
-        cost += again.for_share(1 - rate) + Cost(blocks=1)
-        return replace(
-            cost, kept=4 * own * own_width, kept_variance=0, working=attention.kept + mlp.kept + cost.working
-        )
 
     def _pass(self, x: Tensor, place: RngKey, class_token_only: bool, where: AttentionContext | None) -> Tensor:
         if not self.is_recomputed or not torch.is_grad_enabled():

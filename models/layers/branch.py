@@ -7,14 +7,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ..costs import Cost, Cut
 from ..parallel import Arriving, PartitionedLayer, SequenceShards, compute_dtype
-from .linear import SplitLinear
 from .norm import LayerNorm2D
 from .width import own_width, whole_width
-
-# How often both passes read or write a whole-width tensor outside the products: for the norm, and to pack collectives.
-_COPIES, _COPIES_WITH_COLUMNS = 10, 16
 
 
 @dataclass(eq=False)
@@ -91,27 +86,6 @@ class Branch:
     def _widening_once(self, unused: list[Arriving]) -> Callable[[Tensor], Tensor]:
         """The forward pass takes the gather that is under way. Its recomputation finds none, and makes its own."""
         return lambda part: self._widen_whole(unused.pop().wait()) if unused else self._gather_and_widen(part)
-
-
-def branch_cost(cut: Cut, dim: int, tokens: int, answers: int, widen: SplitLinear, flows: bool) -> Cost:
-    """Of gathering and normalising so many `tokens`, and summing so many `answers`. A gradient `flows` or not."""
-    piece, has_columns = cut.of_width(dim) * cut.element, cut.cols > 1
-    sent = (cut.cols - 1) * piece
-    if not flows:
-        return Cost(
-            touched=4 * tokens * dim * cut.element,
-            across_columns=sent * (tokens + answers),
-            column_calls=2 if has_columns else 0,
-        )
-    gathers_again = cut.saving and not cut.recompute
-    extra_gathers = 1 if gathers_again else 0
-    whole_copies = 2 if widen.needs_input else 1  # the norm's input, and its output
-    return Cost(
-        touched=(_COPIES_WITH_COLUMNS if has_columns else _COPIES) * tokens * dim * cut.element,
-        kept=tokens * (piece if gathers_again else whole_copies * dim * cut.element),
-        across_columns=sent * (2 * (tokens + answers) + extra_gathers * tokens),
-        column_calls=4 + extra_gathers if has_columns else 0,
-    )
 
 
 def parts_for(

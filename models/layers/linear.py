@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..costs import Cost, Cut
 from ..parallel import Declaration, Grid, Init, Layout, PartitionedLayer, Transport, unpack_nibbles
 from .quantized import Scheme
 from .width import own_term
@@ -39,19 +38,6 @@ class SplitLinear(PartitionedLayer):
         self.declare("scale", scales)
         if grouped:
             self.declare("zero_point", scales)
-
-    @property
-    def needs_input(self) -> bool:
-        """Whether the backward pass does."""
-        return self.lora is not None or self.get_parameter("weight").requires_grad
-
-    def cost(self, cut: Cut, tokens: int, flows: bool) -> Cost:
-        """Of the product alone. A gradient `flows` to its input or not."""
-        layout, weight = self.declarations["weight"].layout, self.get_parameter("weight")
-        elements = math.prod(layout.shape) // layout.stored_shape[1] * cut.of_width(layout.stored_shape[1])
-        forward, is_remade = 2 * tokens * elements, weight.dtype.itemsize < cut.element
-        gradients = [flows, weight.requires_grad].count(True)  # each takes a product like the forward one
-        return Cost(forward, gradients * forward, scratch=elements * cut.element if is_remade else 0)
 
     def matrix(self) -> Tensor:
         """[local outputs, local inputs]"""

@@ -5,11 +5,10 @@ import math
 from timm.layers import get_act_layer
 from torch import Tensor, nn
 
-from ..costs import Cost, Cut
 from ..errors import InputError
 from ..layer_settings import PLAIN, BlockStyle, hidden_width
 from ..parallel import Grid, PartitionedLayer, RngKey
-from .branch import Branch, branch_cost, parts_for
+from .branch import Branch, parts_for
 from .dropout import Dropout2D
 from .linear import ColumnParallelLinear, RowParallelLinear
 from .norm import InnerNorm
@@ -63,20 +62,6 @@ class ViTMLP2D(PartitionedLayer):
 
         branch = Branch(self, self.dim, norm, self.fc1, activate, self.fc2, mixes_tokens=False)
         return self.drop2(branch.run(x, parts_for(self, x, self.dim)), place)
-
-    def cost(self, cut: Cut, tokens: int, flows: bool) -> Cost:
-        """For so many tokens on this rank."""
-        stored = self.fc2.declarations["weight"].layout
-        middle = tokens * cut.of_width(stored.shape[1], stored.stored_shape[1]) * cut.element
-        cost = branch_cost(cut, self.dim, tokens, tokens, self.fc1, flows)
-        cost += self.fc1.cost(cut, tokens, flows) + self.fc2.cost(cut, tokens, flows)
-        if self.norm is not None:
-            cost += self.norm.cost_of_slices(cut, tokens, flows)
-        widths = 3 if self.gated else 1  # kept before the last product's input
-        kept = (widths + 1 if self.fc2.needs_input else widths) * middle
-        working = (2 if self.gated else 1) * middle * (1 if flows else 2) + 2 * tokens * self.dim * cut.element
-        visits = 5 if flows else 2  # the activation's reads and writes
-        return cost + Cost(touched=visits * widths * middle, kept=kept if flows else 0, working=working)
 
     def _gate(self, hidden: Tensor) -> Tensor:
         gates, values = hidden.unflatten(-1, (hidden.shape[-1] // (2 * self.run), 2, self.run)).unbind(-2)

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..costs import Cost, Cut
 from ..parallel import Declaration, Grid, Init, Layout, PartitionedLayer, Use
 
 
@@ -21,16 +20,6 @@ class Norm(PartitionedLayer):
         self.declare("weight", Declaration(layout, Init("constant", 1.0)))
         if centred:
             self.declare("bias", Declaration(layout))
-
-    def cost_of_slices(self, cut: Cut, tokens: int, flows: bool) -> Cost:
-        """Across columns it is a chain of kernels in fp32, several of which keep their input."""
-        flows, has_columns = flows or self.trains, cut.cols > 1
-        copies = 1 if not has_columns else 3 if self.centred else 2
-        size = tokens * cut.of_width(self.dim, self.groups) * (4 if has_columns else cut.element)
-        passes = 2 if flows else 1
-        return Cost(
-            touched=5 * copies * size, kept=copies * size if flows else 0, column_calls=passes if has_columns else 0
-        )
 
     def _of_slice(self, x: Tensor, vectors: list[Tensor]) -> Tensor:
         """`vectors` are this column's weight, and its bias if there is one."""

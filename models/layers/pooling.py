@@ -7,14 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..costs import Cost, Cut
 from ..parallel import Declaration, Grid, Init, Layout, PartitionedLayer, RngKey, SequenceShards, Use
 from .attention import first_tokens, without_attention
-from .branch import Branch, branch_cost
+from .branch import Branch
 from .linear import ColumnParallelLinear, RowParallelLinear
 from .mlp import ViTMLP2D
 from .norm import LayerNorm2D
-from .sequence_parallel import attend_across, swap_cost
+from .sequence_parallel import attend_across
 
 
 def pool(tokens: Tensor, kind: str, spread: SequenceShards, left_out: int) -> Tensor:
@@ -71,14 +70,6 @@ class AttentionPool(PartitionedLayer):
         attend = partial(self._attend, spread.within(0, 1), asked)
         pooled = Branch(self, self.dim, None, self.kv, attend, self.proj, mixes_tokens=True).run(x, parts=1)
         return first_token(pooled + self.mlp(pooled, place, self.norm), spread)
-
-    def cost(self, cut: Cut, tokens: int, flows: bool) -> Cost:
-        flows, own = flows or self.trains, cut.of_tokens(tokens)
-        width = cut.of_width(self.dim, self.dim // self.head_dim)
-        cost = branch_cost(cut, self.dim, own, 1, self.kv, flows) + self.kv.cost(cut, own, flows)
-        if cut.token_split > 1:
-            return cost + swap_cost(cut, width // self.head_dim, self.head_dim, own, 1, flows)
-        return cost + Cost(kept=2 * own * width * cut.element if flows else 0)
 
     def _attend(self, asking: SequenceShards, asked: SequenceShards, kv: Tensor, part: int) -> Tensor:
         query = self.q(self.local("latent").view(1, self.dim)).view(1, self.local_heads, 1, self.head_dim)

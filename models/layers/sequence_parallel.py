@@ -10,7 +10,6 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..costs import Cost, Cut
 from ..parallel import PartitionedLayer, SequenceShards, Swap
 
 # From queries, keys and values [samples, heads, tokens, head width] and the part's number.
@@ -30,29 +29,6 @@ def swap_parts(layer: PartitionedLayer, key: Tensor, spread: SequenceShards) -> 
     samples, heads, _, head_dim = key.shape
     swapped_bytes = 3 * samples * max(spread.counts) * heads * head_dim * key.element_size()
     return layer.overlap or layer.grid.transport.parts(swapped_bytes, torch.compiler.is_compiling())
-
-
-def swap_cost(cut: Cut, heads: int, head_dim: int, tokens: int, queries: int, flows: bool) -> Cost:
-    """For a row with so many tokens and queries. It includes what attention keeps."""
-    size, head = team_size(heads, cut.token_split), head_dim * cut.element
-    fewest, most = heads // size, -(-heads // size)
-
-    def sent(own_heads: int) -> int:
-        """Keys, values and queries go out and answers come back. Gradients go the other way."""
-        going = 2 * tokens * (cut.token_split // size * heads - own_heads) + queries * (heads - own_heads)
-        coming = (size - 1) * queries * own_heads
-        returning = 2 * tokens * (cut.token_split - 1) * own_heads + coming + queries * (heads - own_heads)
-        return head * (going + coming + (returning if flows else 0))
-
-    passes = 2 if flows else 1
-    held = head * most * 2 * (cut.token_split * tokens + size * queries)
-    return Cost(
-        touched=3 * passes * held,
-        kept=held if flows else 0,
-        working=held,
-        across_tokens=max(sent(fewest), sent(most)),
-        token_calls=passes * (3 if size > 1 else 1),
-    )
 
 
 def attend_across(

@@ -1,0 +1,397 @@
+"""What each layer costs the busiest rank in operations, memory and traffic, and the sum for a model.
+
+In all formulas, `needs_grad` tells whether the backward pass goes through the layer.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
+from itertools import pairwise
+from statistics import NormalDist
+from typing import Any, cast
+
+from torch import nn
+
+from ...models import VisionTransformer2D
+from ...models.decoders import MaskedAutoencoder, Segmenter
+from ...models.layers import (
+    ATTENTION_BATCH_SIZES,
+    AttentionPool,
+    LayerNorm2D,
+    LayerScale2D,
+    Norm,
+    SplitLinear,
+    ViTBlock2D,
+    ViTMLP2D,
+    ViTSelfAttention2D,
+    team_size,
+)
+
+# How often both passes read or write a whole-width tensor outside the products: for the norm, and to pack collectives.
+_COPIES = 10
+_COPIES_WITH_COLUMNS = 16
+
+
+@dataclass(frozen=True)
+class Partition:
+    """How a model's activations would be split and computed."""
+
+    cols: int
+    token_split: int
+    itemsize: int  # bytes per element of an activation
+    saves_memory: bool
+    recompute: bool
+    compiled: bool
+    micro_batch_size: int = 1  # only the share that drop-path skips depends on it
+
+    def local_width(self, width: int, groups: int | None = None) -> int:
+        """Returns the busiest column's slice of a width that is split in whole `groups`."""
+        groups = groups or width
+        return math.ceil(groups / self.cols) * (width // groups)
+
+    def local_tokens(self, tokens: int) -> int:
+        """Returns how many of a sequence's tokens the busiest row holds."""
+        return math.ceil(tokens / self.token_split)
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The cost of a forward and a backward pass. It is per sample, unless a field says per micro-batch."""
+
+    forward: float = 0  # operations of matrix products
+    backward: float = 0
+    memory_traffic: float = 0  # bytes that all other kernels read and write
+    saved: float = 0  # bytes that are saved for the backward pass
+    saved_variance: float = 0  # how the mean of `saved` over a micro-batch varies from step to step
+    column_bytes: float = 0  # sent for tensor parallelism
+    sequence_bytes: float = 0  # sent for sequence parallelism
+    temporary: float = 0  # bytes that are needed for a moment, beside all that is saved
+    scratch: float = 0  # the same, per micro-batch
+    column_collectives: int = 0  # per micro-batch
+    sequence_collectives: int = 0  # per micro-batch
+    block_calls: int = 0  # per micro-batch
+
+    def __add__(self, other: "Cost") -> "Cost":
+        total: dict[str, Any] = {
+            entry.name: getattr(self, entry.name) + getattr(other, entry.name) for entry in fields(self)
+        }
+        total["temporary"] = max(self.temporary, other.temporary)
+        total["scratch"] = max(self.scratch, other.scratch)
+        return Cost(**total)
+
+    def for_share(self, share: float, variance: float = 0) -> "Cost":
+        """Returns the cost if only a share of the samples is computed, which has this mean and variance."""
+        names = ("forward", "backward", "memory_traffic", "saved", "column_bytes", "sequence_bytes")
+        scaled: dict[str, Any] = {name: share * getattr(self, name) for name in names}
+        return replace(self, **scaled, saved_variance=variance * self.saved**2)
+
+
+def model_cost(model: nn.Module, partition: Partition) -> Cost:
+    """Returns the cost of a ViT, or of a built-in decoder with its ViT."""
+    if isinstance(model, Segmenter):
+        return _segmenter(model, partition)
+    if isinstance(model, MaskedAutoencoder):
+        return _autoencoder(model, partition)
+    assert isinstance(model, VisionTransformer2D)
+    return _vit(model, partition)
+
+
+def dense_target_bytes(model: nn.Module) -> int:
+    """Returns the size of a sample's targets if the model predicts each pixel. Other targets are too small to count."""
+    if isinstance(model, Segmenter):
+        return 2 * math.prod(model.backbone.architecture.image_shape)  # int16
+    return 0
+
+
+def _vit(vit: VisionTransformer2D, partition: Partition) -> Cost:
+    spec = vit.architecture
+    tokens = spec.tokens.count
+    class_token_only = spec.global_pool == "token"
+    needs_grad = any(layer.trains for layer in (vit.patch_embed, vit.token_fuser, *vit.blocks))
+    cost = _encoder(vit, partition, tokens, spec.depth, class_token_only)
+    if not class_token_only and isinstance(vit.norm, LayerNorm2D):
+        cost += _sharded_norm(vit.norm, partition, partition.local_tokens(tokens), needs_grad)
+    if vit.attn_pool is not None:
+        cost += _attention_pool(vit.attn_pool, partition, tokens, needs_grad)
+    return cost
+
+
+def _segmenter(model: Segmenter, partition: Partition) -> Cost:
+    spec = model.backbone.architecture
+    patches = partition.local_tokens(spec.tokens.patches)
+    cost = _encoder(model.backbone, partition, spec.tokens.count, depth=max(model.layers) + 1)
+    for norm, linear in zip(model.decoder.norms, model.decoder.linears, strict=True):
+        norm_cost = _sharded_norm(cast(Norm, norm), partition, patches, needs_grad=True)
+        cost += norm_cost + _linear(cast(SplitLinear, linear), partition, patches, needs_grad=True)
+        cost += Cost(saved=patches * partition.local_width(spec.embed_dim) * partition.itemsize)
+
+    _, height, width = spec.tokens.patch_grid
+    band_height = partition.local_width(partition.local_tokens(height))
+    logit_bytes = 4 * model.classes * band_height * width * spec.patch_size**2
+    outputs = model.classes * model.detail**2
+    return cost + Cost(
+        memory_traffic=12 * logit_bytes,
+        saved=logit_bytes,
+        temporary=2 * logit_bytes,
+        column_bytes=4 * (partition.cols - 1) / partition.cols * patches * outputs * partition.itemsize,
+        sequence_bytes=4 * width * outputs * partition.itemsize if partition.token_split > 1 else 0,  # the margins
+    )
+
+
+def _autoencoder(model: MaskedAutoencoder, partition: Partition) -> Cost:
+    spec = model.backbone.architecture
+    width = model.decoder.norm.dim
+    visible = spec.tokens.prefix + model.visible
+    hidden = partition.local_tokens(spec.tokens.patches - model.visible)
+    blocks = cast(Sequence[ViTBlock2D], model.decoder.blocks)
+    cost = _encoder(model.backbone, partition, visible, spec.depth)
+    cost += _sharded_norm(model.decoder.norm, partition, hidden, needs_grad=True)
+    cost += sum((_block(block, partition, spec.tokens.count, needs_grad=True) for block in blocks), Cost())
+
+    pixels = hidden * spec.patch_volume
+    prediction = 2 * pixels * partition.local_width(width)
+    reduced = pixels + partition.local_tokens(visible) * width
+    return cost + Cost(
+        forward=prediction,
+        backward=2 * prediction,
+        saved=4 * pixels,
+        column_bytes=2 * (partition.cols - 1) / partition.cols * reduced * partition.itemsize,
+        # The loss keeps its differences, and cuts the whole image into patches.
+        temporary=4 * (2 * pixels + spec.tokens.patches * spec.patch_volume),
+    )
+
+
+def _encoder(
+    vit: VisionTransformer2D, partition: Partition, tokens: int, depth: int, class_token_only: bool = False
+) -> Cost:
+    """Returns the cost of embedding a sequence of `tokens`, and of the first `depth` blocks."""
+    local_tokens = partition.local_tokens(tokens)
+    cost = _linear(vit.patch_embed.proj, partition, local_tokens, needs_grad=False)
+    if _saves_input(vit.patch_embed.proj):
+        cost += Cost(saved=local_tokens * vit.architecture.patch_volume * partition.itemsize)
+    needs_grad = vit.patch_embed.trains or vit.token_fuser.trains
+    for norm in (vit.patch_embed.norm, vit.norm_pre):
+        if isinstance(norm, LayerNorm2D):
+            cost += _sharded_norm(norm, partition, local_tokens, needs_grad)
+    for number, block in enumerate(cast(Sequence[ViTBlock2D], vit.blocks)[:depth], start=1):
+        is_last = number == depth
+        cost += _block(block, partition, tokens, needs_grad, class_token_only and is_last, vit.rope is not None)
+        needs_grad = needs_grad or block.trains
+    return cost
+
+
+def _block(
+    block: ViTBlock2D,
+    partition: Partition,
+    tokens: int,
+    needs_grad: bool,
+    class_token_only: bool = False,
+    has_rope: bool = False,
+) -> Cost:
+    """Returns the cost for a sequence of `tokens`, with drop-path's skipped samples and activation checkpointing."""
+    needs_grad = needs_grad or block.trains
+    local_tokens = partition.local_tokens(tokens)
+    local_width = partition.local_width(block.attn.dim)
+    output_tokens = 1 if class_token_only else local_tokens
+    output_bytes = output_tokens * local_width * partition.itemsize
+    trained_scales = [scale for scale in (block.ls1, block.ls2) if isinstance(scale, LayerScale2D) and scale.trains]
+
+    attention = _attention(block.attn, partition, tokens, class_token_only, has_rope, needs_grad)
+    if block.ls1 in trained_scales:
+        attention += Cost(saved=output_bytes)
+    mlp = _mlp(block.mlp, partition, output_tokens, needs_grad)
+    if block.ls2 in trained_scales:
+        mlp += Cost(saved=output_bytes)
+
+    drop_rate = 0 if partition.compiled else block.drop_path1.drop_prob  # a compiled block skips no sample
+    samples = partition.micro_batch_size
+    cost = attention.for_share(*computed_share(drop_rate, samples, math.ceil(samples / ATTENTION_BATCH_SIZES)))
+    cost += mlp.for_share(*computed_share(drop_rate, samples)) + Cost(block_calls=1)
+    if partition.compiled and needs_grad and partition.cols == 1 and not partition.saves_memory and not trained_scales:
+        # The compiler saves the fp32 residual stream, and not the first norm's input in the working precision.
+        cost += Cost(saved=local_tokens * local_width * (4 - partition.itemsize))
+    if not partition.recompute or not needs_grad:
+        return cost
+
+    recomputed = _attention(block.attn, partition, tokens, class_token_only, has_rope, needs_grad=False)
+    recomputed += _mlp(block.mlp, partition, output_tokens, needs_grad=False)
+    if not trained_scales:  # the second forward pass ends before the MLP's last product, unless LayerScale needs that
+        last_product = _linear(block.mlp.fc2, partition, output_tokens, needs_grad=False).forward
+        recomputed += Cost(forward=-last_product, column_bytes=-(partition.cols - 1) * output_bytes)
+    cost += recomputed.for_share(1 - drop_rate) + Cost(block_calls=1)
+    temporary = attention.saved + mlp.saved + cost.temporary
+    return replace(cost, saved=4 * local_tokens * local_width, saved_variance=0, temporary=temporary)
+
+
+def computed_share(drop_rate: float, samples: int, multiple: int = 1) -> tuple[float, float]:
+    """Returns the mean and variance of the share of `samples` that a branch computes under drop-path.
+
+    The number that are kept is binomial, and is rounded up to a `multiple`.
+    """
+    variance = drop_rate * (1 - drop_rate) / samples
+    if multiple == 1 or not variance:
+        return 1 - drop_rate, variance
+    kept = NormalDist(samples * (1 - drop_rate), samples * math.sqrt(variance))
+    counts = [*range(0, samples, multiple), samples]
+    at_most = [0.0, *(kept.cdf(count + 0.5) for count in counts[:-1]), 1.0]
+    chances = {count / samples: high - low for count, (low, high) in zip(counts, pairwise(at_most), strict=True)}
+    mean = sum(share * chance for share, chance in chances.items())
+    return mean, sum((share - mean) ** 2 * chance for share, chance in chances.items())
+
+
+def _attention(
+    attn: ViTSelfAttention2D,
+    partition: Partition,
+    tokens: int,
+    class_token_only: bool,
+    has_rope: bool,
+    needs_grad: bool,
+) -> Cost:
+    """Returns the cost for a sequence of `tokens`."""
+    local_tokens = partition.local_tokens(tokens)
+    queries = 1 if class_token_only else local_tokens
+    cost = _branch(partition, attn.dim, local_tokens, queries, attn.qkv, needs_grad)
+    cost += _linear(attn.proj, partition, queries, needs_grad)
+    if class_token_only and not has_rope and partition.token_split == 1 and attn.can_fold():
+        return cost
+    cost += _linear(attn.qkv, partition, local_tokens, needs_grad)
+
+    local_width = partition.local_width(attn.dim, attn.dim // attn.head_dim)
+    token_bytes = local_width * partition.itemsize
+    # Rotary positions and the norms on queries and keys make new tensors of both.
+    rewritten = (local_tokens + queries) * token_bytes if has_rope or attn.k_norm is not None else 0
+    if partition.token_split == 1:
+        saved = (3 * local_tokens + queries) * token_bytes + rewritten
+    else:
+        cost += _all_to_all(partition, local_width // attn.head_dim, attn.head_dim, local_tokens, queries, needs_grad)
+        saved = 0 if attn.k_norm is None else 3 * local_tokens * token_bytes
+        if _saves_input(attn.proj):
+            saved += queries * token_bytes
+    if attn.norm is not None:
+        cost += _sharded_norm(attn.norm, partition, queries, needs_grad)
+
+    operations = 4 * queries * tokens * local_width
+    cost += Cost(forward=operations, memory_traffic=6 * local_tokens * token_bytes + 8 * rewritten)
+    if needs_grad:  # the fused kernel's backward pass computes the scores again
+        cost += Cost(backward=2.5 * operations, saved=saved)
+    return cost
+
+
+def _attention_pool(pool: AttentionPool, partition: Partition, tokens: int, needs_grad: bool) -> Cost:
+    """Returns the cost for a sequence of `tokens`. What follows for the one query is too small to count."""
+    needs_grad = needs_grad or pool.trains
+    local_tokens = partition.local_tokens(tokens)
+    local_width = partition.local_width(pool.dim, pool.dim // pool.head_dim)
+    cost = _branch(partition, pool.dim, local_tokens, 1, pool.kv, needs_grad)
+    cost += _linear(pool.kv, partition, local_tokens, needs_grad)
+    if partition.token_split > 1:
+        cost += _all_to_all(partition, local_width // pool.head_dim, pool.head_dim, local_tokens, 1, needs_grad)
+    elif needs_grad:
+        cost += Cost(saved=2 * local_tokens * local_width * partition.itemsize)
+    return cost
+
+
+def _mlp(mlp: ViTMLP2D, partition: Partition, local_tokens: int, needs_grad: bool) -> Cost:
+    cost = _branch(partition, mlp.dim, local_tokens, local_tokens, mlp.fc1, needs_grad)
+    cost += _linear(mlp.fc1, partition, local_tokens, needs_grad)
+    cost += _linear(mlp.fc2, partition, local_tokens, needs_grad)
+    if mlp.norm is not None:
+        cost += _sharded_norm(mlp.norm, partition, local_tokens, needs_grad)
+
+    layout = mlp.fc2.declarations["weight"].layout
+    hidden_bytes = local_tokens * partition.local_width(layout.shape[1], layout.stored_shape[1]) * partition.itemsize
+    fc1_bytes = (2 if mlp.gated else 1) * hidden_bytes
+    activation_bytes = (3 if mlp.gated else 1) * hidden_bytes  # all that comes before fc2's input
+    whole_width_bytes = 2 * local_tokens * mlp.dim * partition.itemsize
+    if not needs_grad:
+        return cost + Cost(memory_traffic=2 * activation_bytes, temporary=2 * fc1_bytes + whole_width_bytes)
+    return cost + Cost(
+        memory_traffic=5 * activation_bytes,
+        saved=activation_bytes + (hidden_bytes if _saves_input(mlp.fc2) else 0),
+        temporary=fc1_bytes + whole_width_bytes,
+    )
+
+
+def _branch(
+    partition: Partition, dim: int, input_tokens: int, output_tokens: int, first: SplitLinear, needs_grad: bool
+) -> Cost:
+    """Returns the cost of the all-gather and the norm before the `first` layer, and of the final reduce-scatter."""
+    has_columns = partition.cols > 1
+    slice_bytes = partition.local_width(dim) * partition.itemsize  # per token
+    sent = (partition.cols - 1) * slice_bytes
+    gathered_bytes = input_tokens * dim * partition.itemsize
+    if not needs_grad:
+        return Cost(
+            memory_traffic=4 * gathered_bytes,
+            column_bytes=sent * (input_tokens + output_tokens),
+            column_collectives=2 if has_columns else 0,
+        )
+    if partition.saves_memory and not partition.recompute:
+        extra_gathers = 1
+        saved = input_tokens * slice_bytes
+    else:
+        extra_gathers = 0
+        saved = (2 if _saves_input(first) else 1) * gathered_bytes  # the norm's input, and its output
+    return Cost(
+        memory_traffic=(_COPIES_WITH_COLUMNS if has_columns else _COPIES) * gathered_bytes,
+        saved=saved,
+        column_bytes=sent * (2 * (input_tokens + output_tokens) + extra_gathers * input_tokens),
+        column_collectives=4 + extra_gathers if has_columns else 0,
+    )
+
+
+def _all_to_all(
+    partition: Partition, heads: int, head_dim: int, local_tokens: int, queries: int, needs_grad: bool
+) -> Cost:
+    """Returns the cost of trading a row's tokens for heads and back. It includes what attention saves."""
+    rows = partition.token_split
+    team = team_size(heads, rows)
+    head_bytes = head_dim * partition.itemsize
+    fewest_heads = heads // team
+    most_heads = math.ceil(heads / team)
+
+    def bytes_sent(own_heads: int) -> int:
+        """Counts keys, values, queries and outputs, and their gradients, which go the other way."""
+        own_queries = queries * (heads - own_heads)
+        others_queries = (team - 1) * queries * own_heads
+        forward = 2 * local_tokens * (rows // team * heads - own_heads) + own_queries + others_queries
+        backward = 2 * local_tokens * (rows - 1) * own_heads + own_queries + others_queries
+        return head_bytes * (forward + backward if needs_grad else forward)
+
+    passes = 2 if needs_grad else 1
+    received = head_bytes * most_heads * 2 * (rows * local_tokens + team * queries)
+    return Cost(
+        memory_traffic=3 * passes * received,
+        saved=received if needs_grad else 0,
+        temporary=received,
+        sequence_bytes=max(bytes_sent(fewest_heads), bytes_sent(most_heads)),
+        sequence_collectives=passes * (3 if team > 1 else 1),
+    )
+
+
+def _sharded_norm(norm: Norm, partition: Partition, local_tokens: int, needs_grad: bool) -> Cost:
+    """Returns the cost of a norm on a column's slice. Across columns, several fp32 kernels each save their input."""
+    needs_grad = needs_grad or norm.trains
+    elements = local_tokens * partition.local_width(norm.dim, norm.groups)
+    if partition.cols == 1:
+        size = elements * partition.itemsize
+        collectives = 0
+    else:
+        size = (3 if norm.centred else 2) * elements * 4
+        collectives = 2 if needs_grad else 1
+    return Cost(memory_traffic=5 * size, saved=size if needs_grad else 0, column_collectives=collectives)
+
+
+def _linear(linear: SplitLinear, partition: Partition, local_tokens: int, needs_grad: bool) -> Cost:
+    """Returns the cost of the matrix product alone. Here `needs_grad` is about the input, not the weight."""
+    layout = linear.declarations["weight"].layout
+    weight = linear.get_parameter("weight")
+    elements = math.prod(layout.shape) // layout.stored_shape[1] * partition.local_width(layout.stored_shape[1])
+    forward = 2 * local_tokens * elements
+    gradients = [needs_grad, weight.requires_grad].count(True)  # each takes a product like the forward one
+    is_upcast = weight.dtype.itemsize < partition.itemsize
+    return Cost(forward, gradients * forward, scratch=elements * partition.itemsize if is_upcast else 0)
+
+
+def _saves_input(linear: SplitLinear) -> bool:
+    return linear.lora is not None or linear.get_parameter("weight").requires_grad
