@@ -16,12 +16,12 @@ from .traffic import Traffic
 from .work import CostModel, Layout, Work
 
 MOST_PROCESSES = 65_536
-_AS_FAST = 1.02
+_AS_FAST = 1.02  # a step that takes at most this factor longer counts as a tie
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """For the busiest rank."""
+    """What one step in a layout costs the busiest rank."""
 
     layout: Layout
     memory: float
@@ -34,15 +34,28 @@ class Estimate:
 
     @classmethod
     def of(cls, work: Work) -> "Estimate":
-        memory, traffic = device_bytes(work), Traffic.of(work)
-        fits = memory <= work.hardware.usable_memory
         layout = work.layout
-        wastes = layout.cols > min(work.spec.num_heads, work.hardware.neighbours(layout.cols, 1, layout.processes))
-        return cls(layout, memory, host_bytes(work), traffic.total, *step_seconds(work, traffic), fits, wastes)
+        memory = device_bytes(work)
+        traffic = Traffic.of(work)
+        seconds, device_seconds = step_seconds(work, traffic)
+        columns_per_node = work.hardware.neighbours(layout.cols, 1, layout.processes)
+        return cls(
+            layout=layout,
+            memory=memory,
+            host_memory=host_bytes(work),
+            bytes_sent=traffic.total,
+            seconds=seconds,
+            device_seconds=device_seconds,
+            fits=memory <= work.hardware.usable_memory,
+            wastes_columns=layout.cols > min(work.spec.num_heads, columns_per_node),
+        )
 
 
 def plan(model: nn.Module, config: Config, processes: int, hardware: Hardware) -> list[Estimate]:
-    """Only if no layout fits with the config's accumulation and recomputation does it try more of them."""
+    """Returns an estimate for each layout of so many processes.
+
+    It tries more accumulation and activation checkpointing only if no layout fits with the config's.
+    """
     if not 1 <= processes <= MOST_PROCESSES:
         raise InputError(f"the planner takes from 1 to {MOST_PROCESSES:,} processes")
     cost_model = CostModel(model, config, hardware)
@@ -50,14 +63,14 @@ def plan(model: nn.Module, config: Config, processes: int, hardware: Hardware) -
     estimates = [Estimate.of(cost_model.work(layout)) for layout in layouts]
     if any(estimate.fits for estimate in estimates):
         return estimates
-    recomputing = [replace(layout, recompute=True) for layout in layouts if not layout.recompute]
-    return [_in_enough_passes(cost_model, layout) for layout in layouts + recomputing]
+    checkpointed = [replace(layout, recompute=True) for layout in layouts if not layout.recompute]
+    return [_with_enough_accumulation(cost_model, layout) for layout in layouts + checkpointed]
 
 
 def recommend(estimates: list[Estimate], config: Config | None = None) -> Estimate:
-    """Of those that fit and are within 2% of the fastest, the one that splits least."""
-    fitting = [estimate for estimate in estimates if estimate.fits]
-    if not fitting:
+    """Returns the least split layout among those that fit and are within 2% of the fastest."""
+    candidates = [estimate for estimate in estimates if estimate.fits]
+    if not candidates:
         least = min(estimates, key=lambda estimate: estimate.memory)
         raise InputError(
             f"no grid fits the device's memory, even with accumulation and recomputation: the least is "
@@ -65,55 +78,65 @@ def recommend(estimates: list[Estimate], config: Config | None = None) -> Estima
             f"Try {', '.join(_ways_to_shrink(config))} or more devices."
         )
     # The host's time is the least certain, so it cannot make up for wasted columns, and the device's breaks its ties.
-    soonest = min(estimate.device_seconds for estimate in fitting)
-    fitting = [one for one in fitting if not one.wastes_columns or one.device_seconds == soonest]
+    fastest_on_device = min(estimate.device_seconds for estimate in candidates)
+    candidates = [one for one in candidates if not one.wastes_columns or one.device_seconds == fastest_on_device]
     for seconds in (attrgetter("seconds"), attrgetter("device_seconds")):
-        fastest = min(map(seconds, fitting))
-        fitting = [estimate for estimate in fitting if seconds(estimate) <= _AS_FAST * fastest]
+        fastest = min(map(seconds, candidates))
+        candidates = [estimate for estimate in candidates if seconds(estimate) <= _AS_FAST * fastest]
 
     def splitting(estimate: Estimate) -> tuple[float, ...]:
         layout = estimate.layout
         return layout.saves_memory, layout.token_split, layout.rows * layout.cols, estimate.seconds
 
-    return min(fitting, key=splitting)
+    return min(candidates, key=splitting)
 
 
 def _ways_to_shrink(config: Config | None) -> list[str]:
     if config is None:
         return ["a smaller model"]
-    model = config.model
-    is_open = {
-        "model.lora": model.lora is None and not config.train.freeze_backbone,
-        "model.quantization=int8": model.quantization is None,
+    is_untried = {
+        "model.lora": config.model.lora is None and not config.train.freeze_backbone,
+        "model.quantization=int8": config.model.quantization is None,
         "parallel.offload": not config.parallel.offload,
         "a smaller model.img_size": True,
     }
-    return [way for way, applies in is_open.items() if applies]
+    return [way for way, applies in is_untried.items() if applies]
 
 
 def estimate_for(model: nn.Module, config: Config, hardware: Hardware) -> Estimate:
-    """For a model on its grid."""
-    grid, train = grid_of(model), config.train
-    shape = (grid.replicas, grid.rows, grid.cols, grid.token_split)
-    layout = Layout(*shape, config.parallel.memory or "fast", train.accumulation, train.recompute)
+    """Returns the estimate for a model on the grid that it already has."""
+    grid = grid_of(model)
+    layout = Layout(
+        replicas=grid.replicas,
+        rows=grid.rows,
+        cols=grid.cols,
+        token_split=grid.token_split,
+        mode=config.parallel.memory or "fast",
+        accumulation=config.train.accumulation,
+        recompute=config.train.recompute,
+    )
     return Estimate.of(CostModel(model, config, hardware).work(layout))
 
 
 def _layouts(config: Config, processes: int, tokens: int) -> Iterator[Layout]:
-    parallel, train = config.parallel, config.train
-    if parallel.token_split != "auto":
-        check_token_split(processes, 1, parallel.token_split)
+    """Yields every grid, with each token split and memory mode that the config allows."""
+    wanted_split = config.parallel.token_split
+    if wanted_split != "auto":
+        check_token_split(processes, 1, wanted_split)
+    modes = [config.parallel.memory] if config.parallel.memory else ["fast", "saving"]
     for rows, cols in grids_for(processes):
+        replicas = processes // (rows * cols)
         for split in divisors(rows):
-            if split == parallel.token_split or (parallel.token_split == "auto" and split <= tokens):
-                for mode in [parallel.memory] if parallel.memory else ["fast", "saving"]:
-                    replicas = processes // (rows * cols)
-                    yield Layout(replicas, rows, cols, split, mode, train.accumulation, train.recompute)
+            if split == wanted_split or (wanted_split == "auto" and split <= tokens):
+                for mode in modes:
+                    yield Layout(replicas, rows, cols, split, mode, config.train.accumulation, config.train.recompute)
 
 
-def _in_enough_passes(cost_model: CostModel, layout: Layout) -> Estimate:
-    """Doubles the accumulation until the layout fits, or a pass has one sample."""
-    work = cost_model.work(layout)
-    while not (estimate := Estimate.of(work)).fits and work.micro_batch_size > 1:
-        work = cost_model.work(replace(work.layout, accumulation=min(2 * work.layout.accumulation, work.samples)))
-    return estimate
+def _with_enough_accumulation(cost_model: CostModel, layout: Layout) -> Estimate:
+    """Doubles the accumulation until the layout fits, or a micro-batch has one sample."""
+    while True:
+        work = cost_model.work(layout)
+        estimate = Estimate.of(work)
+        if estimate.fits or work.micro_batch_size <= 1:
+            return estimate
+        layout = replace(layout, accumulation=min(2 * layout.accumulation, work.samples))

@@ -4,33 +4,50 @@ from ..config import Config
 from .choice import Estimate
 
 _BEST_FEW = 6
+_HEADINGS = ["grid", "mode", "passes", "recompute", "memory/rank", "in host", "sent/step", "step", "of it busy"]
 
 
 def table(estimates: list[Estimate], config: Config, everything: bool) -> str:
-    """The fastest that fit come first. The config's own grid is always among them."""
-    in_order = sorted(estimates, key=lambda one: (not one.fits, one.seconds, one.device_seconds))
-    own = [one for one in in_order if (one.layout.rows, one.layout.cols) == config.parallel.shape][:1]
-    shown = in_order if everything else list(dict.fromkeys([*in_order[:_BEST_FEW], *own]))
-    rows = [["grid", "mode", "passes", "recompute", "memory/rank", "in host", "sent/step", "step", "of it busy"]]
-    for one in shown:
-        layout = one.layout
-        how = [layout.name, layout.mode, str(layout.accumulation), "yes" if layout.recompute else "no"]
-        sizes = map(size_text, (one.memory, one.host_memory, one.bytes_sent))
-        rows.append([*how, *sizes, f"{one.seconds:.3g} s", f"{one.device_seconds / one.seconds:.0%}"])
-    first, *widths = (max(map(len, cells)) for cells in zip(*rows, strict=True))
-    remarks = ["", *("  does not fit" if not one.fits else "  the config's" if one in own else "" for one in shown)]
-    lines = [
-        "  ".join([name.ljust(first), *(cell.rjust(width) for cell, width in zip(cells, widths, strict=True))]) + remark
-        for (name, *cells), remark in zip(rows, remarks, strict=True)
-    ]
+    """Returns a table with the fastest layouts that fit first. The config's own grid is always in it."""
+    ranked = sorted(estimates, key=lambda one: (not one.fits, one.seconds, one.device_seconds))
+    configured = [one for one in ranked if (one.layout.rows, one.layout.cols) == config.parallel.shape][:1]
+    shown = ranked if everything else list(dict.fromkeys([*ranked[:_BEST_FEW], *configured]))
+    lines = _aligned([_HEADINGS, *map(_cells, shown)])
+    for number, estimate in enumerate(shown, start=1):
+        if not estimate.fits:
+            lines[number] += "  does not fit"
+        elif estimate in configured:
+            lines[number] += "  the config's"
     if len(shown) < len(estimates):
         lines.append(f"and {len(estimates) - len(shown)} more, with --all")
-    if config.parallel.shape is not None and not own:
+    if config.parallel.shape is not None and not configured:
         lines.append(f"The config's grid, {config.parallel.grid}, cannot run on this many devices.")
     return "\n".join(lines)
 
 
+def _cells(estimate: Estimate) -> list[str]:
+    layout = estimate.layout
+    return [
+        layout.name,
+        layout.mode,
+        str(layout.accumulation),
+        "yes" if layout.recompute else "no",
+        size_text(estimate.memory),
+        size_text(estimate.host_memory),
+        size_text(estimate.bytes_sent),
+        f"{estimate.seconds:.3g} s",
+        f"{estimate.device_seconds / estimate.seconds:.0%}",
+    ]
+
+
+def _aligned(rows: list[list[str]]) -> list[str]:
+    """Returns a line for each row, with the first cell aligned left and the others right."""
+    name_width, *widths = (max(map(len, cells)) for cells in zip(*rows, strict=True))
+    return ["  ".join([name.ljust(name_width), *map(str.rjust, cells, widths)]) for name, *cells in rows]
+
+
 def advice(best: Estimate, config: Config) -> str:
+    """Returns the lines that recommend a layout, with warnings about idle devices."""
     layout = best.layout
     kind = " (plain data parallelism)" if layout.rows * layout.cols == 1 < layout.replicas else ""
     lines = [f"Recommended: {layout.name}{kind}", f"  {layout.options(config)}"]
