@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from itertools import count
-from typing import Any, cast
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from .architecture import Architecture, options
 from .building import Options, build
-from .costs import Cost, Cut
 from .errors import InputError, did_you_mean
 from .layers import (
+    AttentionContext,
     AttentionPool,
     LayerNorm2D,
     Rotary,
@@ -21,7 +21,6 @@ from .layers import (
     ViTHead2D,
     ViTPatchEmbedding2D,
     ViTTokenFuser2D,
-    Whereabouts,
     norm_named,
     own_width,
     pool,
@@ -225,31 +224,6 @@ class VisionTransformer2D(PartitionedLayer):
         """How the rows that share a sample split a sequence of this length."""
         return SequenceShards.evenly(self.grid.token_axis, tokens)
 
-    def cost(self, cut: Cut) -> Cost:
-        """For the planner."""
-        spec = self.architecture
-        tokens, by_token = spec.tokens.count, spec.global_pool == "token"
-        cost = self.body_cost(cut, tokens, spec.depth, by_token)
-        flows = any(layer.trains for layer in (self.patch_embed, self.token_fuser, *self.blocks))
-        if not by_token and isinstance(self.norm, LayerNorm2D):
-            cost += self.norm.cost_of_slices(cut, cut.of_tokens(tokens), flows)
-        return cost if self.attn_pool is None else cost + self.attn_pool.cost(cut, tokens, flows)
-
-    def body_cost(self, cut: Cut, tokens: int, depth: int, ends_in_class_token: bool = False) -> Cost:
-        """Of embedding so many tokens, and the first `depth` blocks."""
-        own, proj = cut.of_tokens(tokens), self.patch_embed.proj
-        cost = proj.cost(cut, own, False)
-        if proj.needs_input:
-            cost += Cost(kept=own * self.architecture.patch_volume * cut.element)
-        flows = self.patch_embed.trains or self.token_fuser.trains
-        for norm in (self.patch_embed.norm, self.norm_pre):
-            if isinstance(norm, LayerNorm2D):
-                cost += norm.cost_of_slices(cut, own, flows)
-        for number, block in enumerate(cast(Sequence[ViTBlock2D], self.blocks)[:depth], start=1):
-            cost += block.cost(cut, tokens, flows, ends_in_class_token and number == depth, self.rope is not None)
-            flows = flows or block.trains
-        return cost
-
     def no_weight_decay(self) -> set[str]:
         """Norms, biases and embeddings. timm's optimizers ask for these, and cannot tell them by their stored shape."""
         return spared_from_decay(self)
@@ -279,12 +253,12 @@ class VisionTransformer2D(PartitionedLayer):
     def _whole(self, x: Tensor, layout: TokenLayout) -> Tensor:
         return whole_width(self, self.grid.token_axis.all_gather(x, layout.count, dim=1), self.embed_dim)
 
-    def _embed(self, x: Tensor, place: RngKey, chosen: Tensor | None = None) -> tuple[Tensor, Whereabouts | None]:
+    def _embed(self, x: Tensor, place: RngKey, chosen: Tensor | None = None) -> tuple[Tensor, AttentionContext | None]:
         """This row's tokens, of all or of the prefix and the `chosen` patches."""
         layout, rows = self._layout_of(x), self.grid.token_axis
         if rows.size == 1 and chosen is None and tuple(x.shape[1:]) == self.patch_embed.input_shape:
             x = self.norm_pre(self.token_fuser(self.patch_embed(x), place))
-            return x, None if self.rope is None else Whereabouts(self.rope.table(layout, x))
+            return x, None if self.rope is None else AttentionContext(self.rope.table(layout, x))
         spread = self.spread(layout.count if chosen is None else layout.prefix + chosen.shape[1])
         selection = Selection.within(layout, spread.own, chosen)
         if rows.size > 1 and not self._inputs_compared:
@@ -293,7 +267,7 @@ class VisionTransformer2D(PartitionedLayer):
             x = x.detach() + (rows.all_reduce_gradient(x) - x.detach()) / rows.size
         x = self.norm_pre(self.token_fuser(self.patch_embed(x, selection), place, selection))
         rope = None if self.rope is None else selection.of(self.rope.table(layout, x))
-        where = Whereabouts(rope, spread if rows.size > 1 else None)
+        where = AttentionContext(rope, spread if rows.size > 1 else None)
         return x, None if rope is None and rows.size == 1 else where
 
     def _compare_inputs(self, x: Tensor) -> None:

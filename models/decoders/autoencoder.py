@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -10,9 +9,8 @@ from timm.layers import build_sincos2d_pos_embed
 from torch import Tensor, nn
 
 from ..architecture import MOST_BLOCKS, Architecture, block_flops
-from ..costs import Cost, Cut
 from ..errors import InputError
-from ..layers import InputSplitLinear, LayerNorm2D, ViTBlock2D, ViTHead2D, Whereabouts
+from ..layers import AttentionContext, LayerNorm2D, RowParallelLinear, ViTBlock2D, ViTHead2D
 from ..parallel import (
     Declaration,
     Grid,
@@ -82,27 +80,13 @@ class MaskedAutoencoder(PartitionedLayer):
         seen, unseen = Selection.within(layout, encoded.own, shown), Selection(layout, range(0), own)
         return self.decoder(self.backbone.encode_patches(images, shown), seen, unseen, spread)
 
-    def cost(self, cut: Cut) -> Cost:
-        spec, width = self.backbone.architecture, self.decoder.norm.dim
-        seen, hidden = spec.tokens.prefix + self.visible, cut.of_tokens(spec.tokens.patches - self.visible)
-        cost = self.backbone.body_cost(cut, seen, spec.depth) + self.decoder.norm.cost_of_slices(cut, hidden, True)
-        cost += sum(
-            (block.cost(cut, spec.tokens.count, True) for block in cast(Sequence[ViTBlock2D], self.decoder.blocks)),
-            Cost(),
-        )
-        pixels, products = hidden * spec.patch_volume, 2 * hidden * spec.patch_volume * cut.of_width(width)
-        sent = 2 * (cut.cols - 1) / cut.cols * (pixels + cut.of_tokens(seen) * width) * cut.element
-        # The loss keeps its differences, and cuts the whole image into patches.
-        working = 4 * (2 * pixels + spec.tokens.patches * spec.patch_volume)
-        return cost + Cost(products, 2 * products, kept=4 * pixels, across_columns=sent, working=working)
-
 
 class _Decoder(PartitionedLayer):
     gathered_as_one = False
 
     def __init__(self, grid: Grid, spec: Architecture, size: DecoderSize) -> None:
         super().__init__(grid)
-        self.embed = InputSplitLinear(spec.embed_dim, size.width, grid=grid)
+        self.embed = RowParallelLinear(spec.embed_dim, size.width, grid=grid)
         self.declare("mask_token", Declaration(Layout.along_width(1, 1, size.width), Init("normal", 0.02)))
         self.declare("pos_embed", Declaration(Layout.along_width(1, spec.tokens.count, size.width)))
         self.blocks = nn.ModuleList(
@@ -130,6 +114,6 @@ class _Decoder(PartitionedLayer):
         x = torch.cat([x, hidden], dim=1)
         x = x.to(torch.promote_types(x.dtype, torch.float32))  # the residual stream, under autocast
         x = x + torch.cat([seen.of(positions), unseen.of(positions)], dim=1)
-        place, where = self.locate(x), Whereabouts(spread=spread) if spread.axis.size > 1 else None
+        place, where = self.locate(x), AttentionContext(spread=spread) if spread.axis.size > 1 else None
         x = run_in_order(self.blocks, lambda block, x: block(x, place, False, where), x)
         return self.pred(self.norm(x[:, count:]))
