@@ -4,13 +4,13 @@ from .adapters import is_adapter
 from .bases import fingerprint, require_same_base, supplied_by
 from .beside import load_beside
 from .contents import Base, Description, Weights
-from .exporting import default_format, export, require_finished, save_weights
+from .export import default_format, export, require_finished, save_weights
 from .formats import timm_model, timm_names
 from .head import as_two_classes, match_classes, rows_named, with_rows_for
 from .inspection import describe
-from .loading import LoadReport, full_state_dict, load_opened, load_weights
-from .opening import arguments_for, open_weights, recorded_with, require_preprocessing, require_settled
-from .quantizing import dequantize, quantize
+from .load import LoadReport, full_state_dict, load_opened, load_weights
+from .open import arguments_for, open_weights, recorded_with, require_preprocessing, require_settled
+from .quantization import dequantize, quantize
 from .sources import WeightsSource, best_checkpoint, find
 from .text_head import DEFAULT_TEMPLATES, load_text_head
 from .units import gives_numbers, standardised

@@ -9,7 +9,7 @@ from ..errors import InputError
 from ..layers import SplitLinear
 from ..parallel import Grid, Slot, World, slots
 from ..vit import VisionTransformer2D
-from .adaptation import fit
+from .adapt import fit
 from .adapters import is_adapter
 from .contents import Base, LazyTensor, Weights
 

@@ -7,11 +7,11 @@ from ..architecture import Architecture, Role, options
 from ..errors import InputError, some_of
 from ..parallel import Grid
 from ..vit import VisionTransformer2D
-from .adaptation import fit, refuse_other_architecture
+from .adapt import fit, refuse_other_architecture
 from .bases import require_unchanged_bases
 from .contents import Weights
-from .loading import check_fit, wanted_shapes
-from .opening import arguments_for, require_vit
+from .load import check_fit, wanted_shapes
+from .open import arguments_for, require_vit
 
 _ALWAYS_SHOWN = ("img_size", "patch_size", "in_chans", "num_classes", *options(Role.SIZE))
 

@@ -25,7 +25,7 @@ from ..errors import InputError
 from ..parallel import Grid
 from ..preprocessing import Preprocessing
 from .contents import Weights
-from .opening import require_preprocessing
+from .open import require_preprocessing
 from .units import gives_numbers
 from .whole_model import build_and_load
 

@@ -14,8 +14,8 @@ from ..parallel import Grid
 from ..vit import VisionTransformer2D
 from .beside import load_beside
 from .contents import Weights
-from .loading import LoadReport, load_opened
-from .opening import arguments_for, open_weights, require_vit
+from .load import LoadReport, load_opened
+from .open import arguments_for, open_weights, require_vit
 from .sources import WeightsSource, best_checkpoint
 from .units import in_own_units
 

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ...errors import InputError
 from ..contents import LazyTensor, Source, Weights
-from .renaming import rename
+from .keys import rename
 
 _HEAD_WIDTH = 64  # in all of its named models
 _TABLE = {

@@ -2,7 +2,7 @@
 
 from ...preprocessing import Preprocessing
 from ..contents import Source, Weights
-from .renaming import renamed
+from .keys import renamed
 
 _IN_BLOCK = {
     "ln_1": "norm1",

@@ -6,6 +6,6 @@ from .dinov3 import from_dinov3
 from .mae import from_mae
 from .siglip import from_siglip
 from .vit import from_vit
-from .writing import to_transformers
+from .writer import to_transformers
 
 __all__ = ["from_clip", "from_dinov2", "from_dinov3", "from_mae", "from_siglip", "from_vit", "to_transformers"]

@@ -2,7 +2,7 @@
 
 from ....preprocessing import Preprocessing
 from ...contents import Source, Weights
-from ..renaming import renamed
+from ..keys import renamed
 from .family import in_blocks
 from .settings import facts_of, with_settings
 from .vit import MLP

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from ....architecture import Architecture
 from ....preprocessing import Preprocessing
 from ...contents import Source, Weights
-from ..renaming import renamed
+from ..keys import renamed
 from .family import Family, State, in_blocks, named_backwards
 from .settings import facts_of, with_settings
 from .vit import ATTENTION_IN_MEMORY, ATTENTION_ON_DISK, MLP, OUTSIDE_BLOCKS

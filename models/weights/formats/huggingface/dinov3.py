@@ -8,8 +8,8 @@ import torch
 from ....architecture import Architecture
 from ....preprocessing import Preprocessing
 from ...contents import LazyTensor, Source, Weights
-from ..renaming import renamed, split_parts
-from ..timm_family.reading import DINOV3 as ROTARY
+from ..keys import renamed, split_parts
+from ..timm_family.reader import DINOV3 as ROTARY
 from .dinov2 import GATED_IN_MEMORY, NORMS_AND_SCALES
 from .family import Family, State, in_blocks, named_backwards
 from .settings import facts_of, with_settings

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ....architecture import Architecture
-from ..renaming import rename
+from ..keys import rename
 
 State = dict[str, Tensor]
 _ALWAYS_FREE = (

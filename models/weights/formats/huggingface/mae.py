@@ -1,7 +1,7 @@
 """transformers' masked autoencoder: its ViT, and a decoder beside it."""
 
 from ...contents import Source, Weights
-from ..renaming import renamed
+from ..keys import renamed
 from .family import in_blocks
 from .vit import ANY_BLOCK, from_vit
 

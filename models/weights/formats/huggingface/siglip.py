@@ -7,7 +7,7 @@ import torch
 from ....architecture import Architecture
 from ....preprocessing import Preprocessing
 from ...contents import Source, Weights
-from ..renaming import renamed
+from ..keys import renamed
 from .clip import NOT_OF_THE_TOWER, TOWER
 from .family import Family, State, named_backwards
 from .settings import facts_of, with_settings

@@ -5,7 +5,7 @@ from typing import Any
 from ....architecture import Architecture
 from ....preprocessing import Preprocessing
 from ...contents import Source, Weights
-from ..renaming import renamed
+from ..keys import renamed
 from .family import Family, State, in_blocks, named_backwards
 from .settings import facts_of, with_settings
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ....architecture import Architecture
 from ...contents import LazyTensor
-from ..renaming import join_parts, split_parts
+from ..keys import join_parts, split_parts
 
 _SPELLINGS = {
     r"^blocks\.\d+\.(\d+)\.": r"blocks.\1.",  # DINOv2's chunks

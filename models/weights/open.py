@@ -7,15 +7,15 @@ from typing import Any
 
 from ..architecture import Architecture
 from ..errors import InputError, some_of
+from .arguments import NORMALISATIONS, published_heads
 from .bases import put_on_base
 from .contents import Description, Source, Weights, dtype_name
 from .detection import complete
 from .formats import READERS
 from .formats.own import own_description, set_backbone_apart
+from .formats.quantized import fold_scales
 from .heads import settle_head
 from .positions import find_position_grid
-from .published import NORMALISATIONS, published_heads
-from .scales import fold_scales
 from .sources import WeightsSource, find_vit, locate
 
 _MOST_BASES = 8  # each on the next

@@ -12,12 +12,12 @@ from ..layers import Adapter, Norm, SplitLinear, ViTSelfAttention2D
 from ..parallel import Slot, fsdp_groups, grid_of, initialise, local, saved_buffers, slots
 from ..preprocessing import Preprocessing
 from ..vit import VisionTransformer2D
-from .adaptation import HEAD, Fitted, fit, refuse_other_architecture
+from .adapt import HEAD, Fitted, fit, refuse_other_architecture
 from .adapters import is_adapter, merged
 from .bases import require_unchanged_bases
 from .contents import LazyTensor, Source, Weights, dtype_name
 from .formats import timm_names
-from .opening import convert, refuse_obstacles, with_base
+from .open import convert, refuse_obstacles, with_base
 from .positions import adopt_interpolation
 from .sources import WeightsSource, locate
 from .units import in_own_units

@@ -11,8 +11,8 @@ from ....architecture import ROTARY_SETTINGS, Architecture, ratio_for
 from ....errors import InputError
 from ...contents import Description, Export, LazyTensor, Weights
 from ...detection import complete
+from .introspection import facts_without_keys, outline_in_timm
 from .names import is_eva, matrices_of, own_names, timm_names
-from .recognising import facts_without_keys, outline_in_timm
 
 Call = tuple[str, dict[str, Any]]  # the name and the arguments for `create_model`
 # A config.json can hold no class, so a model's name brings its MLP's and its norms'. model_args replaces all else.

@@ -8,10 +8,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ..errors import InputError
-from ..layers import Scheme
-from ..parallel import unpack_nibbles
-from .contents import LazyTensor, Source, dtype_name
+from ...errors import InputError
+from ...layers import Scheme
+from ...parallel import unpack_nibbles
+from ..contents import LazyTensor, Source, dtype_name
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 _FOREIGN_KEYS = {

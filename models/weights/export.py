@@ -17,13 +17,13 @@ from ..errors import InputError, some_of
 from ..layers import Scheme, SplitLinear
 from ..parallel import Grid, pack_nibbles
 from ..vit import VisionTransformer2D
-from .adaptation import fit
+from .adapt import fit
 from .bases import require_unchanged_bases
 from .contents import Description, Weights
 from .formats import WRITERS, base_of_adapters
-from .loading import check_fit, timm_slots
+from .load import check_fit, timm_slots
 from .onnx_export import export_onnx
-from .opening import arguments_for, require_preprocessing, require_vit
+from .open import arguments_for, require_preprocessing, require_vit
 from .sources import find
 from .units import gives_numbers, in_own_units
 

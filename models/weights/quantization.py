@@ -8,7 +8,7 @@ from torch.distributed.fsdp import FSDPModule
 from ..errors import InputError
 from ..layers import Scheme
 from ..vit import VisionTransformer2D
-from .loading import read, timm_slots, write
+from .load import read, timm_slots, write
 
 
 def quantize(model: VisionTransformer2D, scheme: str) -> VisionTransformer2D:

@@ -7,7 +7,7 @@ from ....architecture import Architecture
 from ....errors import InputError
 from ....preprocessing import Preprocessing
 from ...contents import Description, Export
-from ..renaming import split_parts
+from ..keys import split_parts
 from .dinov2 import DINOV2
 from .dinov3 import DINOV3
 from .family import Family, State

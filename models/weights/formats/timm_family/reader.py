@@ -10,8 +10,8 @@ from ....errors import InputError
 from ....preprocessing import Preprocessing
 from ...contents import Source, Weights
 from ...detection import is_gated
+from .introspection import facts_without_keys, outline_in_timm
 from .names import own_names
-from .recognising import facts_without_keys, outline_in_timm
 
 # Of pretraining, and tables that follow from the architecture.
 _UNUSED = re.compile(
