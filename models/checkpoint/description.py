@@ -1,4 +1,4 @@
-"""What vit2d writes beside its own tensors, in checkpoints and in safetensors headers."""
+"""The description of a model that vit2d stores with its tensors, in checkpoints and in safetensors headers."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -34,6 +34,7 @@ class Description:
     base: Base | None = None
 
     def to_json(self) -> dict[str, Any]:
+        """Returns the description as JSON. Architecture fields at their default are left out."""
         stored = asdict(self)
         stored["architecture"] = {name: stored["architecture"][name] for name in self.architecture.differences()}
         return {"version": DESCRIPTION_VERSION, **stored}

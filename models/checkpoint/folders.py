@@ -14,5 +14,6 @@ def folder_name(step: int) -> str:
 
 def checkpoint_folders(parent: Path) -> dict[int, Path]:
     """Returns the committed checkpoints by step, newest first."""
-    found = {int(name[1]): path for path in parent.glob("step-*") if (name := _NAME.fullmatch(path.name))}
+    matches = (_NAME.fullmatch(path.name) for path in parent.glob("step-*"))
+    found = {int(match[1]): parent / match[0] for match in matches if match}
     return dict(sorted(found.items(), reverse=True))

@@ -32,7 +32,7 @@ _PAUSES = (0.1, 1.0, 4.0)  # seconds, before a read is tried again
 
 
 class DamagedCheckpoint(InputError):
-    """Its content is wrong. That the storage fails to give the content is another matter."""
+    """A checkpoint whose content is wrong. Storage that fails to give the content raises a plain `InputError`."""
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Checkpoint:
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
         """Checks the manifest and the files' sizes. Their content is checked as it is read."""
-        content = _patiently(folder, (folder / MANIFEST).read_bytes)
+        content = _with_retries(folder, (folder / MANIFEST).read_bytes)
         try:
             manifest = json.loads(content)
         except ValueError:
@@ -52,14 +52,13 @@ class Checkpoint:
         damaged = DamagedCheckpoint(f"{folder} is not a whole checkpoint: its {MANIFEST} is damaged")
         if not isinstance(manifest, dict) or "files" not in manifest or not isinstance(manifest.get("version"), int):
             raise damaged
-        if {"checksum", "file_checksums"} & manifest.keys() and manifest.get("checksum") != checksums.of_manifest(
-            manifest
-        ):
+        has_checksums = "checksum" in manifest or "file_checksums" in manifest
+        if has_checksums and manifest.get("checksum") != checksums.of_manifest(manifest):
             raise damaged
         for name, size in manifest["files"].items():
-            if _patiently(folder, (folder / name).stat).st_size != size:
+            if _with_retries(folder, (folder / name).stat).st_size != size:
                 raise DamagedCheckpoint(f"{folder} is not a whole checkpoint: {name} is cut short")
-        return cls(folder, _patiently(folder, partial(Manifest.from_json, manifest, folder)))
+        return cls(folder, _with_retries(folder, partial(Manifest.from_json, manifest, folder)))
 
     @property
     def step(self) -> int:
@@ -67,8 +66,9 @@ class Checkpoint:
 
     @cached_property
     def metadata(self) -> Metadata:
-        content = _patiently(self.folder, (self.folder / METADATA).read_bytes)
-        _patiently(self.folder, partial(self.check_blocks, METADATA, set(checksums.blocks_of(0, len(content)))))
+        """Returns torch's index of the stored tensors."""
+        content = _with_retries(self.folder, (self.folder / METADATA).read_bytes)
+        _with_retries(self.folder, partial(self.check_blocks, METADATA, set(checksums.blocks_of(0, len(content)))))
         try:
             metadata = _MetadataUnpickler(io.BytesIO(content)).load()
             if all(isinstance(entry, TensorStorageMetadata) for entry in metadata.state_dict_metadata.values()):
@@ -108,8 +108,8 @@ class Checkpoint:
             fcntl.flock(descriptor, fcntl.LOCK_SH)
 
 
-def _patiently(folder: Path, read: Callable[[], T]) -> T:
-    """Network storage fails now and then, and that must never count against a checkpoint."""
+def _with_retries(folder: Path, read: Callable[[], T]) -> T:
+    """Runs `read`, and tries again after an I/O error. A fault of network storage must never count as damage."""
     pauses = list(_PAUSES)
     while True:
         try:
@@ -127,7 +127,7 @@ def _patiently(folder: Path, read: Callable[[], T]) -> T:
 
 
 def whole_checkpoints(parent: Path) -> Iterator[Checkpoint]:
-    """Newest first, with a warning for each damaged one that is passed over."""
+    """Yields the intact checkpoints, newest first, and warns of each damaged one that it skips."""
     for folder in checkpoint_folders(parent).values():
         try:
             yield Checkpoint.open(folder)
@@ -140,7 +140,7 @@ def best_checkpoint(run: str | os.PathLike[str]) -> Path:
     last = next(whole_checkpoints(Path(run).expanduser() / "checkpoints"), None)
     if last is None or last.manifest.progress.best_step is None:
         raise InputError(f"{run} is not a run folder with a validated checkpoint")
-    return _best_beside(last)
+    return _best_folder(last)
 
 
 def result_checkpoint(parent: Path) -> Path | None:
@@ -148,10 +148,11 @@ def result_checkpoint(parent: Path) -> Path | None:
     last = next(whole_checkpoints(parent), None)
     if last is None:
         return None
-    return _best_beside(last) if last.manifest.progress.stopped_early else last.folder
+    return _best_folder(last) if last.manifest.progress.stopped_early else last.folder
 
 
-def _best_beside(last: Checkpoint) -> Path:
+def _best_folder(last: Checkpoint) -> Path:
+    """Returns the folder of the best step that the `last` checkpoint records."""
     step = last.manifest.progress.best_step
     assert step is not None
     folder = last.folder.with_name(folder_name(step))
@@ -164,9 +165,12 @@ def _best_beside(last: Checkpoint) -> Path:
 
 
 class _Reader(dcp.FileSystemReader):
+    """torch's reader, with checksums and retries."""
+
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint.folder)
-        self._checkpoint, self._metadata = checkpoint, checkpoint.metadata
+        self._checkpoint = checkpoint
+        self._metadata = checkpoint.metadata
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
         return self._metadata
@@ -176,12 +180,12 @@ class _Reader(dcp.FileSystemReader):
         for item in plan.items:
             by_file.setdefault(self.storage_data[item.storage_index].relative_path, []).append(item)
         for name, items in by_file.items():
-            _patiently(self._checkpoint.folder, partial(self._read_file, name, replace(plan, items=items), planner))
+            _with_retries(self._checkpoint.folder, partial(self._read_file, name, replace(plan, items=items), planner))
         return super().read_data(replace(plan, items=[]), planner)  # which gives the finished future
 
     def _read_file(self, name: str, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> None:
-        places = [self.storage_data[item.storage_index] for item in plan.items]
-        blocks = {block for place in places for block in checksums.blocks_of(place.offset, place.length)}
+        locations = [self.storage_data[item.storage_index] for item in plan.items]
+        blocks = {block for location in locations for block in checksums.blocks_of(location.offset, location.length)}
         self._checkpoint.check_blocks(name, blocks)
         try:
             super().read_data(plan, planner)
@@ -192,7 +196,7 @@ class _Reader(dcp.FileSystemReader):
 
 
 class _MetadataUnpickler(pickle.Unpickler):
-    """torch reads .metadata with plain pickle, which would run whatever a downloaded checkpoint asks for."""
+    """Allows only the classes of torch's metadata. Plain pickle would run whatever a downloaded checkpoint asks for."""
 
     _ALLOWED = re.compile(
         r"torch\.distributed\.checkpoint\.metadata:"

@@ -22,7 +22,8 @@ _FIRST_SPLIT_FOLDERS = ["train", "training", "val", "valid", "validation", "test
 _GAINED_BY_VIT_LARGE = ("model.drop_path_uniform", "model.no_embed_class")
 # These say which experiment a run is, so a config that drops one is not completed from the record.
 _IDENTITY = ("task.", "model.name", "model.weights", "model.lora", "data.source", "data.root", "data.train", "data.val")
-_OF_ONE_START = (
+# These may differ each time that a run is started.
+_PER_LAUNCH = (
     "parallel.",
     "checkpoint.",
     "model.base",
@@ -34,6 +35,7 @@ _OF_ONE_START = (
 
 
 def upgrade_description(stored: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Returns a stored description in the current format. Refuses one from a later release."""
     if stored["version"] > DESCRIPTION_VERSION:
         raise InputError(f"these weights have format version {stored['version']}: upgrade vit2d to read them")
     if stored["version"] == DESCRIPTION_VERSION:
@@ -60,15 +62,16 @@ def _assumed_range(architecture: Mapping[str, Any]) -> str | None:
 
 
 def upgrade_manifest(stored: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """Returns a stored manifest in the current format. Refuses one from a later release."""
     if stored["version"] > MANIFEST_VERSION:
         raise InputError(f"{folder} has checkpoint format {stored['version']}: upgrade vit2d to read it")
     if stored["version"] == MANIFEST_VERSION:
         return dict(stored)
     config = copy.deepcopy(stored["config"])
-    facts = stored["facts"]
-    splits = {"train_samples": facts["train_samples"], "fingerprint": facts["file_list"]}
+    invariants = stored["facts"]
+    splits = {"train_samples": invariants["train_samples"], "fingerprint": invariants["file_list"]}
     pinned = []
-    if "split_rules" not in facts:
+    if "split_rules" not in invariants:
         splits |= {"folders": _FIRST_SPLIT_FOLDERS, "groups_rows": False}
         if config["data"]["source"] == "list":
             config["data"]["columns"] = config["data"].get("columns", {}) | {"split": "none"}
@@ -81,8 +84,8 @@ def upgrade_manifest(stored: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         "config": config,
         "recipe": {"name": "that of an earlier release", "values": recipe | dict.fromkeys(pinned), "pinned": pinned},
         "splits": splits,
-        "classes": facts["classes"],
-        "schedule_steps": facts["schedule_steps"],
+        "classes": invariants["classes"],
+        "schedule_steps": invariants["schedule_steps"],
         "description": stored["description"],
         "loss_scale": _loss_scale(stored),
         "layouts": stored["layouts"],
@@ -103,7 +106,7 @@ def _recipe(config: Mapping[str, Any]) -> dict[str, Any]:
     }
     if "data.columns" in values:
         values |= {f"data.columns.{key}": value for key, value in values.pop("data.columns").items()}
-    return {key: value for key, value in values.items() if not key.startswith(_IDENTITY + _OF_ONE_START)}
+    return {key: value for key, value in values.items() if not key.startswith(_IDENTITY + _PER_LAUNCH)}
 
 
 def _progress(stored: Mapping[str, Any], folder: Path) -> dict[str, Any]:
@@ -117,7 +120,7 @@ def _progress(stored: Mapping[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def _first_step_with(score: float | None, folder: Path) -> int | None:
-    """Returns the earliest step beside `folder` that has `score`. The first release did not note its best step."""
+    """Returns the earliest step of the run that has `score`. The first release did not note its best step."""
     for step, other in reversed(checkpoint_folders(folder.parent).items()):
         with suppress(OSError, ValueError, KeyError):
             if score is not None and json.loads((other / MANIFEST).read_bytes())["score"] == score:

@@ -1,24 +1,27 @@
-"""Other programs' files in and out."""
+"""Reads weights of any format into a model on a grid, and writes them back out.
 
-from .adapters import is_adapter
+A source passes through `sources/` (finds and opens the files), `formats/` (renames the tensors), `open.py` (fills in
+`Weights`), `arguments.py` (chooses the model), `adapt.py` and `head.py` (fit the tensors to it) and `load.py`.
+"""
+
+from ..checkpoint import Description, best_checkpoint
+from .adapt import is_adapter
+from .arguments import arguments_for, require_preprocessing, require_settled, resolve_arguments
 from .bases import fingerprint, require_same_base, supplied_by
-from .beside import load_beside
-from .contents import Base, Description, Weights
+from .contents import Weights
 from .export import default_format, export, require_finished, save_weights
 from .formats import timm_model, timm_names
-from .head import as_two_classes, match_classes, rows_named, with_rows_for
+from .head import as_two_classes, gives_numbers, match_classes, rows_named, standardised, with_rows_for, without_head
 from .inspection import describe
-from .load import LoadReport, full_state_dict, load_opened, load_weights
-from .open import arguments_for, open_weights, recorded_with, require_preprocessing, require_settled
+from .load import LoadReport, full_state_dict, load_beside, load_opened, load_weights
+from .open import open_weights, recorded_with
 from .quantization import dequantize, quantize
-from .sources import WeightsSource, best_checkpoint, find
+from .sources import WeightsSource, find
 from .text_head import DEFAULT_TEMPLATES, load_text_head
-from .units import gives_numbers, standardised
 from .whole_model import load_model
 
 __all__ = [
     "DEFAULT_TEMPLATES",
-    "Base",
     "Description",
     "LoadReport",
     "Weights",
@@ -48,6 +51,7 @@ __all__ = [
     "require_preprocessing",
     "require_same_base",
     "require_settled",
+    "resolve_arguments",
     "rows_named",
     "save_weights",
     "standardised",
@@ -55,4 +59,5 @@ __all__ = [
     "timm_model",
     "timm_names",
     "with_rows_for",
+    "without_head",
 ]

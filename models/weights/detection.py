@@ -1,4 +1,4 @@
-"""Reading an architecture off the names and shapes of its tensors."""
+"""Detects an architecture from the names and shapes of its tensors."""
 
 import re
 from typing import Any
@@ -9,7 +9,7 @@ from .contents import Weights
 from .positions import find_position_grid
 
 Shapes = dict[str, tuple[int, ...]]
-_OBSTACLES = {
+_UNSUPPORTED = {
     r"^patch_embed\.(backbone|proj\.\d)": "a convolutional stem",
     r"(dist|distillation)_token$": "a distillation token",
     r"\.(lambda_[qk]1|lambda_a|sub_norm)\b": "differential attention",
@@ -22,110 +22,135 @@ _OBSTACLES = {
 }
 
 
+def detect_architecture(weights: Weights, origin: str) -> None:
+    """Adds the fields that the tensors show to the known ones, where the reader has not set them.
+
+    What the tensors only suggest goes to `weights.assumed` or `weights.unsettled`.
+    """
+    shapes = {name: tensor.shape for name, tensor in weights.tensors.items()}
+    weights.unsupported = [
+        feature for pattern, feature in _UNSUPPORTED.items() if any(re.search(pattern, name) for name in shapes)
+    ]
+    detected = _embedding_fields(shapes, origin) | _block_fields(shapes, weights.facts.get("mlp_layer"))
+    detected["num_classes"] = shapes.get("head.weight", (0,))[0]
+    detected["projection_dim"] = shapes.get("projection.weight", (None,))[0]
+    weights.facts = detected | weights.facts
+    _detect_pooling(weights, shapes)
+    _detect_image_size(weights)
+    _assume_fields_without_keys(weights, shapes)
+
+
 def is_gated(shapes: Shapes) -> bool:
-    fc1, fc2 = shapes.get("blocks.0.mlp.fc1.weight"), shapes.get("blocks.0.mlp.fc2.weight")
+    """Returns whether the MLP's first layer has twice as many outputs as its second has inputs."""
+    fc1 = shapes.get("blocks.0.mlp.fc1.weight")
+    fc2 = shapes.get("blocks.0.mlp.fc2.weight")
     return fc1 is not None and fc2 is not None and fc1[0] == 2 * fc2[-1]
 
 
-def complete(weights: Weights) -> None:
-    """Adds what the tensors show to `weights.facts`, and what they only suggest to `assumed` or `unsettled`."""
-    shapes = {name: tensor.shape for name, tensor in weights.tensors.items()}
-    weights.obstacles = [kind for key, kind in _OBSTACLES.items() if any(re.search(key, name) for name in shapes)]
-    seen = _of_embedding(shapes, weights.origin) | _of_blocks(shapes, weights.facts.get("mlp_layer"))
-    blocks = {int(found[1]) for name in shapes if (found := re.match(r"blocks\.(\d+)\.", name))}
-    seen |= {
-        "depth": max(blocks, default=0) + 1,
-        "num_classes": shapes.get("head.weight", (0,))[0],
-        "projection_dim": shapes.get("projection.weight", (None,))[0],
+def _embedding_fields(shapes: Shapes, origin: str) -> dict[str, Any]:
+    detected: dict[str, Any] = {
+        "class_token": "cls_token" in shapes,
+        "reg_tokens": shapes.get("reg_token", (1, 0))[1],
+        "mask_token": "mask_token" in shapes,
+        "pos_embed": "learn" if "pos_embed" in shapes else "none",
+        "pre_norm": "norm_pre.weight" in shapes,
+        "embed_norm_layer": _norm_kind(shapes, "patch_embed.norm") or "none",
     }
-    weights.facts = facts = seen | weights.facts
-    _settle_pooling(weights, shapes)
-    find_position_grid(weights, facts.get("img_size"))
+    kernel = shapes.get("patch_embed.proj.weight")
+    if kernel:
+        if len(kernel) not in (4, 5) or kernel[-1] != kernel[-2]:
+            raise InputError(f"{origin} has a patch embedding of shape {list(kernel)}, and vit2d's has square patches")
+        detected |= {"embed_dim": kernel[0], "in_chans": kernel[1], "patch_size": kernel[-1]}
+    return detected
+
+
+def _block_fields(shapes: Shapes, mlp_layer: str | None) -> dict[str, Any]:
+    block_keys = {name.split(".", 2)[-1] for name in shapes if name.startswith("blocks.")}
+    numbered = (re.match(r"blocks\.(\d+)\.", name) for name in shapes)
+    detected: dict[str, Any] = {
+        "depth": max((int(match[1]) for match in numbered if match), default=0) + 1,
+        "qkv_bias": "attn.qkv.bias" in block_keys or "attn.q_bias" in block_keys,
+        "key_bias": "attn.q_bias" not in block_keys,
+        "qk_norm": "attn.q_norm.weight" in block_keys,
+        "scale_attn_norm": "attn.norm.weight" in block_keys,
+        "scale_mlp_norm": "mlp.norm.weight" in block_keys,
+        "proj_bias": "attn.proj.bias" in block_keys or "mlp.fc2.bias" in block_keys,
+        "init_values": 1.0 if "ls1.gamma" in block_keys else None,
+        "attn_only_layer_scale": "ls1.gamma" in block_keys and "ls2.gamma" not in block_keys,
+    }
+    norm_layer = _norm_kind(shapes, "blocks.0.norm1")
+    if norm_layer:
+        detected["norm_layer"] = norm_layer
+    fc1 = shapes.get("blocks.0.mlp.fc1.weight")
+    if fc1:
+        detected["mlp_layer"] = mlp_layer or ("swiglu_packed" if is_gated(shapes) else "mlp")
+        # timm's ratio counts both halves of a packed fc1, but only one of SwiGLU's two matrices.
+        hidden = fc1[0] // 2 if mlp_layer == "swiglu" else fc1[0]
+        detected["mlp_ratio"] = ratio_for(hidden, fc1[-1])
+    pool_fc1 = shapes.get("attn_pool.mlp.fc1.weight")
+    if pool_fc1 and pool_fc1[0] != int(pool_fc1[-1] * detected.get("mlp_ratio", 0)):
+        detected["attn_pool_mlp_ratio"] = ratio_for(*pool_fc1)
+    return detected
+
+
+def _detect_pooling(weights: Weights, shapes: Shapes) -> None:
+    known = weights.facts
+    has_fc_norm = "fc_norm.weight" in shapes
+    if has_fc_norm and "norm.weight" in shapes:
+        weights.unsupported.append("a norm both before and after pooling")
+    known["final_norm"] = has_fc_norm or "norm.weight" in shapes
+    head = shapes.get("head.weight", ())
+    if "attn_pool.latent" in shapes:
+        known["global_pool"] = "map"
+    elif len(head) == 2 and head[1] == 2 * known.get("embed_dim", 0):
+        known["global_pool"] = known.get("global_pool", "token") if known["projection_dim"] else "token_avg"
+    elif "global_pool" not in known:
+        weights.assumed["global_pool"] = "token" if known["class_token"] and not has_fc_norm else "avg"
+    pool = (weights.assumed | known)["global_pool"]
+    by_default = Architecture().supposing({"global_pool": pool}).normalises_after_pooling
+    known["fc_norm"] = has_fc_norm if known["final_norm"] and has_fc_norm != by_default else None
+
+
+def _detect_image_size(weights: Weights) -> None:
+    known = weights.facts
+    find_position_grid(weights, known.get("img_size"))
     if weights.position_grid is not None:
-        facts.setdefault("img_size", weights.position_grid[1] * facts["patch_size"])
-    elif "pos_embed" not in shapes and "img_size" not in facts:
+        known.setdefault("img_size", weights.position_grid[1] * known["patch_size"])
+    elif "pos_embed" not in weights.tensors and "img_size" not in known:
         weights.assumed["img_size"] = Architecture.img_size
-    if "act_layer" not in facts and is_gated(shapes):
+
+
+def _assume_fields_without_keys(weights: Weights, shapes: Shapes) -> None:
+    """Assumes what published models with these keys agree on, and marks the rest as unsettled."""
+    known = weights.facts
+    if "act_layer" not in known and is_gated(shapes):
         weights.assumed["act_layer"] = "silu"
-    if "rope_type" not in facts and (reason := _sign_of_rotary_positions(facts)):
+    rotary_sign = None if "rope_type" in known else _sign_of_rotary_positions(known)
+    if rotary_sign:
         weights.unsettled["rope_type"] = (
-            f"it {reason}, so it probably has rotary positions, which leave no key. Load its timm name or folder, "
+            f"it {rotary_sign}, so it probably has rotary positions, which leave no key. Load its timm name or folder, "
             "or set model.rope_type and the other rope keys"
         )
-    elif facts["pre_norm"] and not is_gated(shapes):
+    elif known["pre_norm"] and not is_gated(shapes):
         weights.assumed["norm_eps"] = 1e-5
-        if "act_layer" not in facts:
+        if "act_layer" not in known:
             weights.unsettled["act_layer"] = (
                 "it has the keys of CLIP. Set model.act_layer=quick_gelu for OpenAI's, MetaCLIP's and DFN's weights, "
                 "or model.act_layer=gelu for LAION's and DataComp's"
             )
 
 
-def _of_embedding(shapes: Shapes, origin: str) -> dict[str, Any]:
-    seen: dict[str, Any] = {
-        "class_token": "cls_token" in shapes,
-        "reg_tokens": shapes.get("reg_token", (1, 0))[1],
-        "mask_token": "mask_token" in shapes,
-        "pos_embed": "learn" if "pos_embed" in shapes else "none",
-        "pre_norm": "norm_pre.weight" in shapes,
-        "embed_norm_layer": _kind_of_norm(shapes, "patch_embed.norm") or "none",
-    }
-    if kernel := shapes.get("patch_embed.proj.weight"):
-        if len(kernel) not in (4, 5) or kernel[-1] != kernel[-2]:
-            raise InputError(f"{origin} has a patch embedding of shape {list(kernel)}, and vit2d's has square patches")
-        seen |= {"embed_dim": kernel[0], "in_chans": kernel[1], "patch_size": kernel[-1]}
-    return seen
-
-
-def _of_blocks(shapes: Shapes, mlp_layer: str | None) -> dict[str, Any]:
-    within = {name.split(".", 2)[-1] for name in shapes if name.startswith("blocks.")}
-    seen: dict[str, Any] = {
-        "qkv_bias": "attn.qkv.bias" in within or "attn.q_bias" in within,
-        "key_bias": "attn.q_bias" not in within,
-        "qk_norm": "attn.q_norm.weight" in within,
-        "scale_attn_norm": "attn.norm.weight" in within,
-        "scale_mlp_norm": "mlp.norm.weight" in within,
-        "proj_bias": "attn.proj.bias" in within or "mlp.fc2.bias" in within,
-        "init_values": 1.0 if "ls1.gamma" in within else None,
-        "attn_only_layer_scale": "ls1.gamma" in within and "ls2.gamma" not in within,
-    }
-    if norm := _kind_of_norm(shapes, "blocks.0.norm1"):
-        seen["norm_layer"] = norm
-    if fc1 := shapes.get("blocks.0.mlp.fc1.weight"):
-        seen["mlp_layer"] = mlp_layer or ("swiglu_packed" if is_gated(shapes) else "mlp")
-        seen["mlp_ratio"] = ratio_for(fc1[0] // 2 if mlp_layer == "swiglu" else fc1[0], fc1[-1])
-    pooling = shapes.get("attn_pool.mlp.fc1.weight")
-    if pooling and pooling[0] != int(pooling[-1] * seen.get("mlp_ratio", 0)):
-        seen["attn_pool_mlp_ratio"] = ratio_for(*pooling)
-    return seen
-
-
-def _settle_pooling(weights: Weights, shapes: Shapes) -> None:
-    facts, is_after = weights.facts, "fc_norm.weight" in shapes
-    if is_after and "norm.weight" in shapes:
-        weights.obstacles.append("a norm both before and after pooling")
-    facts["final_norm"] = is_after or "norm.weight" in shapes
-    if "attn_pool.latent" in shapes:
-        facts["global_pool"] = "map"
-    elif len(head := shapes.get("head.weight", ())) == 2 and head[1] == 2 * facts.get("embed_dim", 0):
-        facts["global_pool"] = facts.get("global_pool", "token") if facts["projection_dim"] else "token_avg"
-    elif "global_pool" not in facts:
-        weights.assumed["global_pool"] = "token" if facts["class_token"] and not is_after else "avg"
-    usual = Architecture().supposing({"global_pool": (weights.assumed | facts)["global_pool"]}).normalises_after_pooling
-    facts["fc_norm"] = is_after if facts["final_norm"] and is_after != usual else None
-
-
-def _sign_of_rotary_positions(facts: dict[str, Any]) -> str | None:
-    if facts["pos_embed"] == "none":
+def _sign_of_rotary_positions(known: dict[str, Any]) -> str | None:
+    if known["pos_embed"] == "none":
         return "has no position embedding"
-    if facts.get("mlp_layer", "mlp") != "mlp" and not facts["key_bias"]:
+    if known.get("mlp_layer", "mlp") != "mlp" and not known["key_bias"]:
         return "has the keys of EVA-02"
-    if facts["pre_norm"] and (facts.get("global_pool") == "map" or not facts["final_norm"]):
+    if known["pre_norm"] and (known.get("global_pool") == "map" or not known["final_norm"]):
         return "has the keys of the Perception Encoder"
     return None
 
 
-def _kind_of_norm(shapes: Shapes, name: str) -> str | None:
+def _norm_kind(shapes: Shapes, name: str) -> str | None:
     if f"{name}.weight" not in shapes:
         return None
     return "layernorm" if f"{name}.bias" in shapes else "rmsnorm"

@@ -1,4 +1,4 @@
-"""Writing weights as ordinary files that timm, transformers or vit2d load."""
+"""Writes weights as ordinary files that timm, transformers, PEFT or vit2d load."""
 
 import json
 import re
@@ -12,26 +12,29 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ..architecture import Architecture
 from ..atomic import replacing
+from ..checkpoint import Description
 from ..errors import InputError, some_of
 from ..layers import Scheme, SplitLinear
 from ..parallel import Grid, pack_nibbles
 from ..vit import VisionTransformer2D
-from .adapt import fit
+from .adapt import adapt
+from .arguments import require_preprocessing, require_vit, resolve_arguments
 from .bases import require_unchanged_bases
-from .contents import Description, Weights
+from .contents import Export, Weights
 from .formats import WRITERS, base_of_adapters
-from .load import check_fit, timm_slots
+from .head import gives_numbers, in_original_units
+from .load import check_keys, state_dict_slots
 from .onnx_export import export_onnx
-from .open import arguments_for, require_preprocessing, require_vit
 from .sources import find
-from .units import gives_numbers, in_own_units
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_UNFINISHED = {"running": "is still running or was killed", "stopped": "was stopped", "failed": "failed"}
 
 
 def save_weights(path: Path, state: dict[str, Tensor], description: Description) -> None:
-    """One safetensors file, complete or absent. Its header describes the model."""
+    """Writes one safetensors file atomically, with the description in its header."""
     _write_safetensors(path, state, {"format": "pt", "vit2d": json.dumps(description.to_json())})
 
 
@@ -42,7 +45,7 @@ def require_finished(source: Path) -> None:
         status = json.loads((run / "status.json").read_bytes())["status"]
     except (OSError, ValueError, TypeError, KeyError):
         return  # it is no run, or does not say
-    how = {"running": "is still running or was killed", "stopped": "was stopped", "failed": "failed"}.get(str(status))
+    how = _UNFINISHED.get(str(status))
     if how is None:
         return
     last = find(run).path
@@ -78,77 +81,97 @@ def export(
     if scheme and target != "vit2d":
         raise InputError(f"{target} cannot read quantized weights: leave out --format")
     if target != "vit2d":
-        weights = in_own_units(weights)
+        weights = in_original_units(weights)
     quantization = str(Scheme.parse(scheme)) if scheme else None
-    arguments: dict[str, Any] = arguments_for(weights, overrides) | {"quantization": quantization}
-    arguments["lora"] = weights.facts.get("lora") if target == "peft" else None
-    outline = VisionTransformer2D(grid=Grid(device="meta"), **arguments)
-    spec = outline.architecture
-    notes = list(weights.notes)
+    weights, arguments = resolve_arguments(weights, overrides)
+    arguments["quantization"] = quantization
+    arguments["lora"] = weights.facts.get("lora") if target == "peft" else None  # other formats get them merged
+    meta_model = VisionTransformer2D(grid=Grid(device="meta"), **arguments)
+
+    description, notes = _description_for(target, weights, meta_model.architecture, dtype)
+    plan = WRITERS[target](description)
+    require_unchanged_bases(weights)
+    state = _backbone_state(weights, meta_model, plan.key_pattern, dtype)
+    if description.backbone_prefix:
+        state = {description.backbone_prefix + name: tensor for name, tensor in state.items()}
+        for name, extra in weights.beside.items():
+            state[name] = extra.load().to(_DTYPES[dtype] if extra.dtype.is_floating_point else extra.dtype)
+    if plan.convert_state is not None:
+        state = plan.convert_state(state)
+    _write_folder(folder, plan, state, description)
+    return weights.notes + notes + plan.notes
+
+
+def _description_for(target: str, weights: Weights, spec: Architecture, dtype: str) -> tuple[Description, list[str]]:
+    """Returns the description of what `target` gets, and notes on what it cannot hold."""
+    notes = []
     if target in ("timm", "peft"):  # timm would fill in a mean of its own
         require_preprocessing(weights)
     preprocessing = weights.preprocessing and weights.preprocessing.for_channels(spec.in_chans)
     if preprocessing and preprocessing.value_range is not None and target != "vit2d":
         low, high = preprocessing.value_range
         notes.append(f"{target}'s transforms read 8 bits. Scale deep pixels yourself: {low:g} to 0 and {high:g} to 1")
-    description = Description(
-        spec, preprocessing, weights.class_names if spec.num_classes or weights.beside else None, weights.task
-    )
+
+    head_names = weights.class_names if spec.num_classes else None
     if weights.beside and target == "vit2d":
-        description = replace(description, backbone_prefix=weights.backbone_prefix)
+        description = Description(spec, preprocessing, weights.class_names, weights.task, weights.backbone_prefix)
     elif weights.beside:
-        description = Description(spec, preprocessing, weights.class_names if spec.num_classes else None)
-        notes.append(
-            f"{target} gets the ViT alone, without {some_of(list(weights.beside), 2)}. --format vit2d keeps all."
-        )
-    elif weights.task is not None and weights.task["name"] == "multilabel":
-        notes.append("each logit is a tag of its own: take their sigmoids, not their softmax")
+        description = Description(spec, preprocessing, head_names)
+        left_out = some_of(list(weights.beside), 2)
+        notes.append(f"{target} gets the ViT alone, without {left_out}. --format vit2d keeps all.")
+    else:
+        description = Description(spec, preprocessing, head_names, weights.task)
+        if weights.task is not None and weights.task["name"] == "multilabel":
+            notes.append("each logit is a tag of its own: take their sigmoids, not their softmax")
+
     if gives_numbers(weights) and dtype != "fp32" and target != "vit2d":
         notes.append(f"the head stays in fp32. Run it so: {dtype} has too few digits for numbers in their own units")
     if target == "peft" and spec.lora is not None:
-        base, of_base = base_of_adapters(weights, spec)
-        description, notes = replace(description, base=base), notes + of_base
-    written = WRITERS[target](description)
-    notes += written.notes
+        base, base_notes = base_of_adapters(weights, spec)
+        description = replace(description, base=base)
+        notes += base_notes
+    return description, notes
 
-    require_unchanged_bases(weights)
-    tensors = fit(weights, spec).tensors
-    check_fit(weights.origin, {slot.name: slot.layout.shape for slot in timm_slots(outline)}, tensors)
+
+def _backbone_state(
+    weights: Weights, meta_model: VisionTransformer2D, key_pattern: str, dtype: str
+) -> dict[str, Tensor]:
+    """Reads the tensors whose keys match, and casts or quantizes them as the model stores them."""
+    tensors = adapt(weights, meta_model.architecture).tensors
+    model_slots = state_dict_slots(meta_model)
+    check_keys(weights.origin, {slot.name: slot.layout.shape for slot in model_slots}, tensors)
     state: dict[str, Tensor] = {}
-    for slot in timm_slots(outline):
-        if not re.search(written.takes, slot.name):
+    for slot in model_slots:
+        if not re.search(key_pattern, slot.name):
             continue
         tensor = tensors[slot.name].load()
         if isinstance(slot.owner, SplitLinear) and slot.owner.scheme and slot.attribute == "weight":
-            state |= _quantized(slot.name.removesuffix("weight"), tensor, slot.owner.scheme)
-        else:
-            is_precise = gives_numbers(weights) and slot.name.startswith("head.")
-            state[slot.name] = tensor.to(torch.float32 if is_precise else DTYPES[dtype])
-            if not state[slot.name].isfinite().all():
-                raise InputError(f"{slot.name} has values that are not finite in {dtype}")
+            state |= _quantized_state(slot.name.removesuffix("weight"), tensor, slot.owner.scheme)
+            continue
+        stays_fp32 = gives_numbers(weights) and slot.name.startswith("head.")
+        state[slot.name] = tensor.to(torch.float32 if stays_fp32 else _DTYPES[dtype])
+        if not state[slot.name].isfinite().all():
+            raise InputError(f"{slot.name} has values that are not finite in {dtype}")
+    return state
 
-    if description.backbone_prefix:
-        state = {description.backbone_prefix + name: tensor for name, tensor in state.items()}
-        for name, stored in weights.beside.items():
-            state[name] = stored.load().to(DTYPES[dtype] if stored.dtype.is_floating_point else stored.dtype)
 
+def _write_folder(folder: Path, plan: Export, state: dict[str, Tensor], description: Description) -> None:
+    """Writes to a temporary folder first, so that a failure leaves no partial export."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".export") as scratch:
         staged = Path(scratch, "export")
         staged.mkdir()
-        state = state if written.renamed is None else written.renamed(state)
-        if written.is_described:
-            save_weights(staged / written.file_name, state, description)
+        if plan.has_description:
+            save_weights(staged / plan.file_name, state, description)
         else:
-            _write_safetensors(staged / written.file_name, state, {"format": "pt"})
-        for name, content in written.files.items():
+            _write_safetensors(staged / plan.file_name, state, {"format": "pt"})
+        for name, content in plan.files.items():
             (staged / name).write_text(json.dumps(content, indent=2) + "\n")
         if folder.exists():
             for path in staged.iterdir():
                 shutil.move(path, folder)
         else:
             staged.rename(folder)
-    return notes
 
 
 def _write_safetensors(path: Path, state: dict[str, Tensor], header: dict[str, str]) -> None:
@@ -156,7 +179,7 @@ def _write_safetensors(path: Path, state: dict[str, Tensor], header: dict[str, s
         save_file({name: tensor.contiguous() for name, tensor in state.items()}, partial, header)
 
 
-def _quantized(layer: str, weight: Tensor, scheme: Scheme) -> dict[str, Tensor]:
+def _quantized_state(layer: str, weight: Tensor, scheme: Scheme) -> dict[str, Tensor]:
     parts = scheme.encode(weight)
     if scheme.kind == "int4":
         parts["weight"] = pack_nibbles(parts["weight"])

@@ -1,4 +1,4 @@
-"""Writing a whole model as an ONNX file, which is checked in ONNX Runtime before it gets its name.
+"""Writes a whole model as an ONNX file, and checks it in ONNX Runtime before it gets its name.
 
 The graph is traced from vit2d's own layers. There `len(x)` would fix the batch size, and `x.shape[0]` leaves it free.
 """
@@ -24,9 +24,9 @@ from ..decoders import StandaloneAutoencoder, StandaloneSegmenter
 from ..errors import InputError
 from ..parallel import Grid
 from ..preprocessing import Preprocessing
+from .arguments import require_preprocessing
 from .contents import Weights
-from .open import require_preprocessing
-from .units import gives_numbers
+from .head import gives_numbers
 from .whole_model import build_and_load
 
 METADATA_VERSION = 1
@@ -37,13 +37,14 @@ _CHECKED_BATCHES = (1, 3)
 _TOLERANCE = 1e-3  # of the largest output
 # One protobuf message holds 2 GB. With more weights than this, they go to a file of their own.
 _MOST_BYTES_INSIDE = 1536 * 2**20
-_USUAL_THRESHOLD = 0.5
-_USUAL_WINDOW_OVERLAP = 0.25  # for weights from before it was recorded
+_DEFAULT_THRESHOLD = 0.5
+_DEFAULT_WINDOW_OVERLAP = 0.25  # for weights from before it was recorded
 
 
 def export_onnx(weights: Weights, path: Path, overrides: Mapping[str, Any]) -> list[str]:
     """Writes the model that `load_model` gives to a new file. Returns what the user should know."""
-    if missing := [name for name in _PACKAGES if find_spec(name) is None]:
+    missing = [name for name in _PACKAGES if find_spec(name) is None]
+    if missing:
         raise InputError(f"an export to ONNX needs {', '.join(missing)}: pip install 'vit2d[onnx]'")
     if path.suffix.lower() != ".onnx":
         raise InputError(f"an export to ONNX is a file whose name ends in .onnx, not {path}")
@@ -64,15 +65,16 @@ def export_onnx(weights: Weights, path: Path, overrides: Mapping[str, Any]) -> l
     program = _trace(model, spec, metadata["output"])
     program.model.metadata_props.update({key: json.dumps(value) for key, value in metadata.items()})
 
-    notes = [*dict.fromkeys(report.notes), *_notes(weights, model)]
+    notes = [*report.notes, *_notes(weights, model)]
     is_large = sum(parameter.nbytes for parameter in model.parameters()) > _MOST_BYTES_INSIDE
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".export") as scratch:
         staged = Path(scratch, path.name)
         program.save(staged, external_data=is_large)
         del program, model  # ONNX Runtime reads a copy of its own
-        _check(staged, examples, own_scales=gives_numbers(weights))
-        if (staged_data := Path(scratch, data_path.name)).exists():
+        _check(staged, examples, per_output=gives_numbers(weights))
+        staged_data = Path(scratch, data_path.name)
+        if staged_data.exists():
             staged_data.rename(data_path)
             notes.append(f"an ONNX file holds at most 2 GB, so the weights are in {data_path}. Keep the two together.")
         staged.rename(path)
@@ -119,11 +121,13 @@ def _trace(model: nn.Module, spec: Architecture, output_name: str) -> Any:
             raise InputError(f"torch cannot export this model to ONNX: {cause}") from None
     assert program is not None
     for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, with this machine's paths
+        node.metadata_props.clear()  # stack traces, with the exporting machine's paths
     return program
 
 
 class _OneInput(nn.Module):
+    """Hides the optional arguments of a model's `forward` from the exporter."""
+
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
@@ -134,7 +138,7 @@ class _OneInput(nn.Module):
 
 @contextmanager
 def _exporter_silenced() -> Iterator[None]:
-    """Its warnings are about its own workings. The check that follows decides whether the file is right."""
+    """Hides the exporter's warnings, which are about its own workings. `_check` decides whether the file is right."""
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
@@ -144,8 +148,8 @@ def _exporter_silenced() -> Iterator[None]:
         logging.disable(before)
 
 
-def _check(path: Path, examples: list[tuple[Tensor, Tensor]], own_scales: bool) -> None:
-    """With `own_scales`, each output has units of its own."""
+def _check(path: Path, examples: list[tuple[Tensor, Tensor]], per_output: bool) -> None:
+    """Refuses a file whose outputs differ from the model's. With `per_output`, each has a tolerance of its own."""
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -157,7 +161,7 @@ def _check(path: Path, examples: list[tuple[Tensor, Tensor]], own_scales: bool) 
     except Exception as error:  # its errors have no base class of their own
         raise InputError(f"nothing was exported, since ONNX Runtime cannot run the file: {error}") from None
     sizes = torch.cat([outputs for _, outputs in examples]).abs()
-    scale = sizes.amax(0) if own_scales else sizes.max()
+    scale = sizes.amax(0) if per_output else sizes.max()
     for result, (images, outputs) in zip(results, examples, strict=True):
         if result.shape != outputs.shape or not ((result - outputs).abs() <= _TOLERANCE * scale).all():
             raise InputError(
@@ -174,8 +178,10 @@ def _metadata(
     is_segmenter = isinstance(model, StandaloneSegmenter)
     if not is_segmenter and not spec.num_classes:
         output = "features"
+    elif gives_numbers(weights):
+        output = "values"
     else:
-        output = "values" if gives_numbers(weights) else "logits"
+        output = "logits"
     metadata = {
         "vit2d_metadata_version": METADATA_VERSION,
         "task": task["name"] if output != "features" or isinstance(model, StandaloneAutoencoder) else "features",
@@ -185,13 +191,13 @@ def _metadata(
         "preprocessing": asdict((preprocessing or Preprocessing()).for_channels(spec.in_chans)),
     }
     if metadata["task"] == "multilabel":
-        metadata["threshold"] = task["state"].get("threshold", _USUAL_THRESHOLD)
+        metadata["threshold"] = task["state"].get("threshold", _DEFAULT_THRESHOLD)
     if is_segmenter:
         masks = task["masks"]
         metadata["mask_values"] = masks["values"]
         metadata["mask_type"] = "colours" if masks["reading"] == "colours" else "numbers"
         metadata["fit"] = task["fit"]
-        metadata["window_overlap"] = task.get("window_overlap", _USUAL_WINDOW_OVERLAP)
+        metadata["window_overlap"] = task.get("window_overlap", _DEFAULT_WINDOW_OVERLAP)
     return metadata
 
 

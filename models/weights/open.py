@@ -1,24 +1,18 @@
-"""Opening any source as tensors under the model's own names."""
+"""Opens any source as `Weights`."""
 
-from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
-from ..architecture import Architecture
+from ..checkpoint import Description
 from ..errors import InputError, some_of
-from .arguments import NORMALISATIONS, published_heads
-from .bases import put_on_base
-from .contents import Description, Source, Weights, dtype_name
-from .detection import complete
-from .formats import READERS
-from .formats.own import own_description, set_backbone_apart
-from .formats.quantized import fold_scales
-from .heads import settle_head
-from .positions import find_position_grid
-from .sources import WeightsSource, find_vit, locate
+from .bases import fill_from_base
+from .contents import Source, Weights, dtype_name
+from .detection import detect_architecture
+from .formats import READERS, fold_scales, own_description, split_off_extra_tensors
+from .head import drop_stale_class_names, find_head
+from .sources import WeightsSource, find_backbone, open_source
 
-_MOST_BASES = 8  # each on the next
+_MAX_BASE_DEPTH = 8  # a base may have a base of its own
 
 
 def open_weights(
@@ -29,26 +23,121 @@ def open_weights(
     prefix: str | None = None,
     base: WeightsSource | None = None,
 ) -> Weights:
-    """`prefix` chooses among several ViTs. `base` is where the base of a frozen body has moved to."""
-    return with_base(convert(locate(source, ema), num_heads, prefix), base)
+    """Opens a source, and its base if it holds only what was trained.
+
+    `prefix` chooses among several ViTs. `base` is where the base has moved to.
+    """
+    weights = convert(open_source(source, ema), num_heads, prefix)
+    attach_base(weights, base)
+    return weights
 
 
 def recorded_with(source: WeightsSource, prefix: str | None = None) -> Weights:
-    """To learn their task and kind of input. Their base is not opened."""
-    return convert(locate(source), None, prefix)
+    """Opens a source without its base. That is enough to learn its task and its kind of input."""
+    return convert(open_source(source), None, prefix)
 
 
-def with_base(weights: Weights, moved_to: WeightsSource | None, depth: int = 0) -> Weights:
-    if weights.base is None:
-        return weights
-    if depth == _MOST_BASES:
-        raise InputError(f"{weights.origin} lies on a circle of bases, or on more than {_MOST_BASES}")
-    base, heads = weights.base, weights.facts["num_heads"]
+def convert(source: Source, num_heads: int | None, prefix: str | None = None) -> Weights:
+    """Returns the source's tensors under timm's names, with what is known of their model. It uses `source` up."""
+    if source.has_peft_adapter:
+        raise InputError(
+            f"{source.folder} holds a model and PEFT's adapter for it. For the adapted model, save it after "
+            f"merge_and_unload() and name that. For the base alone, name its weights file in place of the folder."
+        )
+    source.num_heads = num_heads
+    try:
+        return _convert(source, prefix)
+    except InputError:
+        raise
+    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
+        raise InputError(f"{source.origin} is incomplete or malformed: {error!r}") from None
 
-    def open_at(source: WeightsSource) -> Weights:
+
+def _convert(source: Source, prefix: str | None) -> Weights:
+    """Fills `Weights` step by step. vit2d's own files have a description, so nothing is searched for or detected."""
+    as_saved = dict(source.tensors)
+    description = own_description(source)
+
+    # Leave only the backbone in `source.tensors`, in floating point.
+    if description is None:
+        extra_tensors = {}
+        unrelated_keys, notes = find_backbone(source, prefix)
+    else:
+        _require_recorded_prefix(source, description, prefix)
+        extra_tensors = split_off_extra_tensors(source, description)
+        unrelated_keys = []
+        notes = []
+    dtypes = sorted({dtype_name(tensor.dtype) for tensor in (source.tensors or as_saved).values()})
+    folded = fold_scales(source, description.architecture.quantization if description else None)
+
+    weights = _read(source)
+    if description is None:
+        find_head(weights, source.wrapper_tensors)
+        detect_architecture(weights, source.origin)
+        _apply_transformers_config(source, weights)
+
+    weights.origin = source.origin
+    weights.location = source.location
+    weights.dtypes = dtypes
+    weights.as_saved = as_saved
+    weights.beside |= extra_tensors
+    weights.unused += folded.unused + unrelated_keys
+    weights.notes += notes
+    if folded.schemes:
+        weights.format += f", quantized ({', '.join(sorted(folded.schemes))})"
+    drop_stale_class_names(weights)
+    return weights
+
+
+def _read(source: Source) -> Weights:
+    """Returns the result of the first reader that knows the keys."""
+    for reader in READERS:
+        weights = reader(source)
+        if weights is not None:
+            return weights
+    if any(".lora_A." in name for name in source.tensors):
+        raise InputError(
+            f"{source.origin} holds PEFT's adapters alone. Save the model after merge_and_unload(), and name that."
+        )
+    raise InputError(
+        f"{source.origin} is not a Vision Transformer in a layout that vit2d knows. "
+        f"Its keys: {some_of(list(source.tensors), 3) or 'none'}"
+    )
+
+
+def _require_recorded_prefix(source: Source, description: Description, prefix: str | None) -> None:
+    """Refuses a prefix other than the recorded one, since vit2d's files describe one ViT."""
+    recorded = (description.backbone_prefix or "").removesuffix(".")
+    if prefix is not None and prefix.removesuffix(".") != recorded:
+        raise InputError(
+            f"model.prefix is '{prefix}', and {source.origin} was written by vit2d, which records where its ViT is. "
+            "Set model.prefix=null."
+        )
+
+
+def _apply_transformers_config(source: Source, weights: Weights) -> None:
+    """Takes the number of heads from transformers' config.json, whatever the keys. Refuses one for another width."""
+    config = source.config.get("vision_config") or source.config
+    if "hidden_size" not in config or "embed_dim" not in weights.facts or weights.format == "open_clip":
+        return
+    source.require_width(config["hidden_size"], weights.facts["embed_dim"], "config.json")
+    if "num_attention_heads" in config:
+        weights.facts.setdefault("num_heads", config["num_attention_heads"])
+
+
+def attach_base(weights: Weights, moved_to: WeightsSource | None, depth: int = 0) -> None:
+    """Opens the base that `weights` name, if any, and adds the tensors that they left to it."""
+    base = weights.base
+    if base is None:
+        return
+    if depth == _MAX_BASE_DEPTH:
+        raise InputError(f"{weights.origin} lies on a circle of bases, or on more than {_MAX_BASE_DEPTH}")
+
+    def open_at(location: WeightsSource) -> Weights:
         # The fingerprint settles what the base is, whatever else its folder holds.
-        found = replace(locate(source, base.ema), has_peft_adapter=False)
-        return convert(found, heads, None if "vit2d" in found.header else base.prefix)
+        source = replace(open_source(location, base.ema), has_peft_adapter=False)
+        prefix = None if "vit2d" in source.header else base.prefix
+        return convert(source, weights.facts["num_heads"], prefix)
 
     try:
         opened = open_at(base.location if moved_to is None else moved_to)
@@ -57,143 +146,13 @@ def with_base(weights: Weights, moved_to: WeightsSource | None, depth: int = 0) 
             f"{weights.origin} holds only what was trained, and its base cannot be opened. "
             f"If that has moved, set model.base. {error}"
         ) from None
-    further_down = None
+    next_moved_to = None
     if moved_to is not None and opened.base is None:
+        # If the recorded base is still there and has a base of its own, then that is the one that moved.
         with suppress(InputError):
-            if (in_place := open_at(base.location)).base is not None:  # so it is that run's base which has moved
-                opened, further_down = in_place, moved_to
-    put_on_base(weights, with_base(opened, further_down, depth + 1))
-    return weights
-
-
-def convert(found: Source, num_heads: int | None, prefix: str | None = None) -> Weights:
-    found.num_heads, as_saved = num_heads, dict(found.tensors)
-    if found.has_peft_adapter:
-        raise InputError(
-            f"{found.folder} holds a model and PEFT's adapter for it. For the adapted model, save it after "
-            f"merge_and_unload() and name that. For the base alone, name its weights file in place of the folder."
-        )
-    try:
-        own = own_description(found)
-        if own is not None and prefix is not None:
-            _require_own_prefix(found, own, prefix)
-        beside = set_backbone_apart(found, own)
-        elsewhere, notes = ([], []) if own else find_vit(found, prefix)
-        dtypes = sorted({dtype_name(tensor.dtype) for tensor in (found.tensors or as_saved).values()})
-        folded = fold_scales(found, own.architecture.quantization if own else None)
-        weights = next((weights for read in READERS if (weights := read(found)) is not None), None)
-        if weights is None:
-            raise InputError(_not_known(found))
-        weights.origin = found.origin
-        if own is None:
-            settle_head(weights, found.around)
-            complete(weights)
-            _check_config(found, weights)
-    except InputError:
-        raise
-    except (KeyError, IndexError, TypeError, ValueError, AttributeError) as error:
-        raise InputError(f"{found.origin} is incomplete or malformed: {error!r}") from None
-    weights.dtypes, weights.as_saved, weights.location = dtypes, as_saved, found.location
-    weights.unused += folded.unused + elsewhere
-    weights.notes += notes
-    weights.beside |= beside
-    if folded.schemes:
-        weights.format += f", quantized ({', '.join(sorted(folded.schemes))})"
-    if len(weights.class_names or []) != weights.facts["num_classes"] and not weights.beside:
-        weights.class_names = None
-    return weights
-
-
-def _require_own_prefix(found: Source, own: Description, prefix: str) -> None:
-    """vit2d's files describe one ViT, so no other can be chosen."""
-    recorded = (own.backbone_prefix or "").removesuffix(".")
-    if prefix.removesuffix(".") != recorded:
-        raise InputError(
-            f"model.prefix is '{prefix}', and {found.origin} was written by vit2d, which records where its ViT is. "
-            "Set model.prefix=null."
-        )
-
-
-def _check_config(found: Source, weights: Weights) -> None:
-    """Refuses a config.json of transformers that is for another model. Its heads count under any spelling of keys."""
-    config = found.config.get("vision_config") or found.config
-    if "hidden_size" not in config or "embed_dim" not in weights.facts or weights.format == "open_clip":
-        return
-    found.require_width(config["hidden_size"], weights.facts["embed_dim"], "config.json")
-    if "num_attention_heads" in config:
-        weights.facts.setdefault("num_heads", config["num_attention_heads"])
-
-
-def _not_known(found: Source) -> str:
-    if any(".lora_A." in name for name in found.tensors):
-        return f"{found.origin} holds PEFT's adapters alone. Save the model after merge_and_unload(), and name that."
-    return (
-        f"{found.origin} is not a Vision Transformer in a layout that vit2d knows. "
-        f"Its keys: {some_of(list(found.tensors), 3) or 'none'}"
-    )
-
-
-def require_vit(weights: Weights) -> None:
-    if weights.backbone_prefix is None:
-        raise InputError(
-            f"{weights.origin} is of a Task's own model, with no ViT in it. `load_weights` can fill that model."
-        )
-
-
-def refuse_obstacles(weights: Weights) -> None:
-    if weights.obstacles:
-        raise InputError(f"{weights.origin} has {' and '.join(weights.obstacles)}, which vit2d's models do not")
-
-
-def require_settled(weights: Weights, given: Mapping[str, Any]) -> None:
-    for name, reason in weights.unsettled.items():
-        if name not in given and not (name == "rope_type" and "pos_embed" in given):
-            raise InputError(f"{weights.origin} does not record its {name}: {reason}.")
-
-
-def require_preprocessing(weights: Weights) -> None:
-    """Refuses weights that do not tell how their pixels were normalised."""
-    if weights.preprocessing is None:
-        choices = [
-            f"  {users}: --set 'data.mean={mean}' --set 'data.std={std}'"
-            for users, (mean, std) in NORMALISATIONS.items()
-        ]
-        reason = f"{weights.origin} does not record how to normalise pixels, and published models differ. Set one:"
-        raise InputError("\n".join([reason, *choices]))
-
-
-def arguments_for(weights: Weights, overrides: Mapping[str, Any], strict: bool = True) -> dict[str, Any]:
-    """The arguments of the model that the weights were made for, with `overrides` on top."""
-    if weights.position_grid is None and "img_size" in overrides:  # their number alone did not tell
-        find_position_grid(weights, overrides["img_size"])
-    arguments = {**weights.assumed, **weights.facts, **overrides}
-    if strict:
-        refuse_obstacles(weights)
-    require_settled(weights, overrides)
-    for needed in ("embed_dim", "img_size"):
-        if needed not in arguments:
-            raise InputError(f"{weights.origin} does not show its {needed}: set model.{needed}")
-    if "num_heads" not in arguments:
-        arguments["num_heads"] = heads = _settled_heads(weights)
-        weights.notes.append(f"it does not record its number of heads: published models with its keys have {heads}")
-    open_fields = dict.fromkeys([*weights.assumed, "act_layer", "norm_eps", "rope_type"])
-    assumed = [
-        f"{name}={arguments.get(name, getattr(Architecture, name))}"
-        for name in open_fields
-        if name not in weights.facts and name not in overrides
-    ]
-    if assumed:
-        weights.notes.append(f"not recorded, and assumed unless the model section sets them: {', '.join(assumed)}")
-    return arguments
-
-
-def _settled_heads(weights: Weights) -> int:
-    """Returns the number of heads, if all published models with these keys agree on it."""
-    choices = published_heads(weights.facts) if "embed_dim" in weights.facts else []
-    if len(choices) == 1:
-        return choices[0]
-    start = f"{weights.origin} does not record its number of heads"
-    if not choices:
-        raise InputError(f"{start}: set model.num_heads")
-    lines = " or ".join(f"model.num_heads={heads}" for heads in choices)
-    raise InputError(f"{start}, and published models with its keys differ: set {lines}")
+            recorded = open_at(base.location)
+            if recorded.base is not None:
+                opened = recorded
+                next_moved_to = moved_to
+    attach_base(opened, next_moved_to, depth + 1)
+    fill_from_base(weights, opened)

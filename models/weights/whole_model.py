@@ -1,4 +1,4 @@
-"""Building the model that some weights were made for, with its decoder, and loading it."""
+"""Builds the model that some weights were made for, with its decoder, and loads it."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -8,16 +8,17 @@ from typing import Any
 from torch import nn
 
 from ..building import Options, build
+from ..checkpoint import best_checkpoint
 from ..decoders import DecoderSize, StandaloneAutoencoder, StandaloneSegmenter
 from ..errors import InputError, some_of
 from ..parallel import Grid
 from ..vit import VisionTransformer2D
-from .beside import load_beside
+from .arguments import require_vit, resolve_arguments
 from .contents import Weights
-from .load import LoadReport, load_opened
-from .open import arguments_for, open_weights, require_vit
-from .sources import WeightsSource, best_checkpoint
-from .units import in_own_units
+from .head import in_original_units
+from .load import LoadReport, load_beside, load_opened
+from .open import open_weights
+from .sources import WeightsSource
 
 # What transformers' ViTMAEConfig assumes. A bare state dict records none of them.
 _MAE_DEFAULTS = {"decoder_heads": 16, "mask_ratio": 0.75, "normalize_patches": False}
@@ -51,11 +52,12 @@ def load_model(
 
 
 def build_and_load(weights: Weights, grid: Grid | None, overrides: Mapping[str, Any]) -> tuple[Any, LoadReport]:
-    """`load_model` for weights that are already open."""
+    """Runs `load_model` for weights that are already open."""
     require_vit(weights)
-    weights = in_own_units(weights)
+    weights = in_original_units(weights)
     add_decoder = _decoder_for(weights) if weights.beside and "num_classes" not in overrides else None
-    backbone = VisionTransformer2D(grid=grid, **arguments_for(weights, overrides))
+    weights, arguments = resolve_arguments(weights, overrides)
+    backbone = VisionTransformer2D(grid=grid, **arguments)
     if add_decoder is None:
         return backbone, load_opened(backbone, weights, quiet=True)
 
@@ -63,9 +65,10 @@ def build_and_load(weights: Weights, grid: Grid | None, overrides: Mapping[str, 
         raise InputError(f"the decoder of {weights.origin} is for images. For the ViT alone, pass num_classes=0.")
     model = add_decoder(backbone, weights)
     report = load_opened(backbone, replace(weights, beside={}), quiet=True)
-    if lacking := load_beside(model, "backbone.", weights.beside):
+    missing = load_beside(model, "backbone.", weights.beside)
+    if missing:
         raise InputError(
-            f"the decoder of {weights.origin} does not fit this model, at {some_of(lacking, 3)}. "
+            f"the decoder of {weights.origin} does not fit this model, at {some_of(missing, 3)}. "
             "For the ViT alone, pass num_classes=0."
         )
     parameters = report.parameters + sum(tensor.numel for tensor in weights.beside.values())
@@ -73,14 +76,16 @@ def build_and_load(weights: Weights, grid: Grid | None, overrides: Mapping[str, 
 
 
 def _decoder_for(weights: Weights) -> Callable[[VisionTransformer2D, Weights], nn.Module]:
+    """Returns the function that wraps a backbone in the model of the weights' task."""
     name = weights.task["name"] if weights.task else None
     if name == "segmentation":
         return _segmenter
     if name == "mae":
         return _autoencoder
     classes = weights.facts["num_classes"]
+    listing = some_of(list(weights.beside), 3)
     raise InputError(
-        f"{weights.origin} holds {some_of(list(weights.beside), 3)} beside its ViT, and only the Task {name} can build "
+        f"{weights.origin} holds {listing} beside its ViT, and only the Task {name} can build "
         f"that model. For the ViT alone, pass num_classes={classes} to load_model, or export with "
         f"--set model.num_classes={classes}. For all of it, give Predictor the Task's config, or build the model and "
         "call load_weights."
@@ -98,7 +103,8 @@ def _segmenter(backbone: VisionTransformer2D, weights: Weights) -> nn.Module:
 def _autoencoder(backbone: VisionTransformer2D, weights: Weights) -> nn.Module:
     assert weights.task is not None
     state = _MAE_DEFAULTS | weights.task["state"]
-    if assumed := [f"{name}={state[name]}" for name in _MAE_DEFAULTS if name not in weights.task["state"]]:
+    assumed = [f"{name}={state[name]}" for name in _MAE_DEFAULTS if name not in weights.task["state"]]
+    if assumed:
         weights.notes.append(f"not recorded, and assumed for the decoder: {', '.join(assumed)}")
     size = DecoderSize(state["decoder_dim"], state["decoder_depth"], state["decoder_heads"], state["decoder_mlp_ratio"])
     if size.width % size.heads:

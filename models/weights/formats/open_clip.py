@@ -1,4 +1,4 @@
-"""The vision tower of open_clip's files, and of the state dicts of OpenAI's CLIP, which has the same names."""
+"""Reads the vision tower of open_clip's files, and of OpenAI's CLIP, which has the same keys."""
 
 from typing import Any
 
@@ -7,7 +7,7 @@ import torch
 from ...errors import InputError
 from ...preprocessing import Preprocessing
 from ..contents import Source, Weights
-from .keys import renamed
+from .keys import rename_keys
 
 _IN_BLOCK = {
     "ln_1": "norm1",
@@ -43,24 +43,25 @@ _FIXED = {
 def from_open_clip(source: Source) -> Weights | None:
     if "class_embedding" not in source.tensors:
         return None
-    tensors, _ = renamed(source.tensors, _TABLE)
-    tensors["cls_token"] = tensors["cls_token"].reshaped(1, 1, *tensors["cls_token"].shape)
-    tensors["pos_embed"] = tensors["pos_embed"].reshaped(1, *tensors["pos_embed"].shape)
-    if projection := tensors.get("projection.weight"):
-        tensors["projection.weight"] = projection.then(torch.t, projection.shape[::-1])
-    facts = {"norm_eps": 1e-5, "global_pool": "token", "rope_type": "none"}
-    weights = Weights("open_clip", tensors, facts)
-    if "token_embedding.weight" in source.around or "text_projection" in source.around:
+    tensors, _ = rename_keys(source.tensors, _TABLE)
+    tensors["cls_token"] = tensors["cls_token"].reshape(1, 1, *tensors["cls_token"].shape)
+    tensors["pos_embed"] = tensors["pos_embed"].reshape(1, *tensors["pos_embed"].shape)
+    projection = tensors.get("projection.weight")
+    if projection is not None:
+        tensors["projection.weight"] = projection.map(torch.t, projection.shape[::-1])
+    known = {"norm_eps": 1e-5, "global_pool": "token", "rope_type": "none"}
+    weights = Weights("open_clip", tensors, known)
+    if "token_embedding.weight" in source.wrapper_tensors or "text_projection" in source.wrapper_tensors:
         weights.lost_head = "vit2d runs a text tower only from a folder in transformers' format"
-        weights.unused += source.around
-        source.around.clear()
+        weights.unused += source.wrapper_tensors
+        source.wrapper_tensors.clear()
     if "model_cfg" in source.open_clip_config:
-        weights.facts |= _facts_of(source.open_clip_config["model_cfg"], source)
+        weights.facts |= _fields_from_config(source.open_clip_config["model_cfg"], source)
         weights.preprocessing = _preprocessing(source.open_clip_config.get("preprocess_cfg", {}))
     return weights
 
 
-def _facts_of(model: dict[str, Any], source: Source) -> dict[str, Any]:
+def _fields_from_config(model: dict[str, Any], source: Source) -> dict[str, Any]:
     """Returns the Architecture fields that open_clip's `model_cfg` settles."""
     vision = model["vision_cfg"]
     for name, value in _FIXED.items():

@@ -1,4 +1,4 @@
-"""Quantized files: folding each layer's scales into its weight as it is read. No scale is ever dropped."""
+"""Reads quantized files, by folding each layer's scales into its weight. No scale is ever dropped."""
 
 import json
 import math
@@ -14,7 +14,7 @@ from ...parallel import unpack_nibbles
 from ..contents import LazyTensor, Source, dtype_name
 
 _FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)
-_FOREIGN_KEYS = {
+_UNSUPPORTED_KEYS = {
     r"\.(qweight|qzeros|g_idx)$": "GPTQ or AWQ",
     r"\.(absmax|quant_map|quant_state.*|SCB)$": "bitsandbytes",
     r"\.weight_(packed|zero_point)$": "compressed-tensors",
@@ -28,26 +28,31 @@ _SCALE_KEY = re.compile(r"\.(scales?|zero_point|svd_up|svd_down|weight_scale|sca
 
 @dataclass
 class Folded:
+    """The schemes that a file used, and its keys that are no longer needed."""
+
     schemes: set[str] = field(default_factory=set)
     unused: list[str] = field(default_factory=list)
 
 
 def fold_scales(source: Source, own_scheme: str | None) -> Folded:
     """Replaces each quantized weight in `source` by the matrix that it stands for."""
-    tensors, folded = source.tensors, Folded()
-    _refuse_foreign(source)
+    tensors = source.tensors
+    folded = Folded()
+    _refuse_unsupported(source)
     for layer in [name.removesuffix(".weight") for name in tensors if name.endswith(".weight")]:
         weight = tensors[f"{layer}.weight"]
         fp8_scale = tensors.pop(f"{layer}.weight_scale", None) or tensors.pop(f"{layer}.scale_weight", None)
         if fp8_scale is not None:
-            weight, scheme = _scaled_fp8(layer, weight, fp8_scale), "scaled fp8"
+            weight = _decode_scaled_fp8(layer, weight, fp8_scale)
+            scheme = "scaled fp8"
         elif f"{layer}.scale" in tensors:
             names = (f"{layer}.{part}" for part in ("scale", "zero_point", "svd_up", "svd_down"))
             parts = {name.rpartition(".")[2]: tensors.pop(name) for name in names if name in tensors}
             if own_scheme:
-                weight, scheme = _own(Scheme.parse(own_scheme), weight, parts), own_scheme
+                weight = _decode_own(Scheme.parse(own_scheme), weight, parts)
+                scheme = own_scheme
             else:
-                weight, scheme = _sdnq(layer, weight, parts)
+                weight, scheme = _decode_sdnq(layer, weight, parts)
         elif not weight.dtype.is_floating_point:
             raise InputError(f"{source.origin}: {layer}.weight is {dtype_name(weight.dtype)} and has no scale")
         else:
@@ -64,8 +69,11 @@ def fold_scales(source: Source, own_scheme: str | None) -> Folded:
     return folded
 
 
-def _refuse_foreign(source: Source) -> None:
-    named = [scheme for key, scheme in _FOREIGN_KEYS.items() if any(re.search(key, name) for name in source.tensors)]
+def _refuse_unsupported(source: Source) -> None:
+    """Refuses a scheme that the keys, the header or config.json name, unless vit2d reads it."""
+    named = [
+        scheme for key, scheme in _UNSUPPORTED_KEYS.items() if any(re.search(key, name) for name in source.tensors)
+    ]
     declared = list(json.loads(source.header.get("_quantization_metadata", "{}")).get("layers", {}).values())
     for name, tensor in source.tensors.items():
         if name.endswith(".comfy_quant"):
@@ -77,9 +85,9 @@ def _refuse_foreign(source: Source) -> None:
             raise InputError(f"{source.origin} is quantized with {scheme}. vit2d reads its own, SDNQ and scaled fp8.")
 
 
-def _scaled_fp8(layer: str, weight: LazyTensor, scale: LazyTensor) -> LazyTensor:
-    by_row = scale.numel == weight.shape[0] and scale.shape[0] == weight.shape[0] if scale.shape else False
-    if not weight.dtype.is_floating_point or scale.dtype.itemsize < 2 or not (scale.numel == 1 or by_row):
+def _decode_scaled_fp8(layer: str, weight: LazyTensor, scale: LazyTensor) -> LazyTensor:
+    per_row = bool(scale.shape) and scale.numel == scale.shape[0] == weight.shape[0]
+    if not weight.dtype.is_floating_point or scale.dtype.itemsize < 2 or not (scale.numel == 1 or per_row):
         raise InputError(
             f"{layer} has {dtype_name(weight.dtype)} weights with {dtype_name(scale.dtype)} scales of shape "
             f"{list(scale.shape)}: a scheme such as mxfp8 or nvfp4, which vit2d does not read"
@@ -88,7 +96,7 @@ def _scaled_fp8(layer: str, weight: LazyTensor, scale: LazyTensor) -> LazyTensor
     return LazyTensor(weight.shape, torch.float32, lambda: weight.load().float() * scale.load().float().view(column))
 
 
-def _own(scheme: Scheme, weight: LazyTensor, parts: dict[str, LazyTensor]) -> LazyTensor:
+def _decode_own(scheme: Scheme, weight: LazyTensor, parts: dict[str, LazyTensor]) -> LazyTensor:
     shape = (parts["scale"].shape[0], *weight.shape[1:])
 
     def decode() -> Tensor:
@@ -99,7 +107,8 @@ def _own(scheme: Scheme, weight: LazyTensor, parts: dict[str, LazyTensor]) -> La
     return LazyTensor(shape, torch.float32, decode)
 
 
-def _sdnq(layer: str, weight: LazyTensor, parts: dict[str, LazyTensor]) -> tuple[LazyTensor, str]:
+def _decode_sdnq(layer: str, weight: LazyTensor, parts: dict[str, LazyTensor]) -> tuple[LazyTensor, str]:
+    """Returns the dequantized weight, and the name of its scheme."""
     scale = parts["scale"]
     # Grouped scales are [outputs, groups, 1], and a convolution's have its kernel's two dimensions after that.
     grouped = len(scale.shape) in (3, 5) and scale.shape[2] == 1

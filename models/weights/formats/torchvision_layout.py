@@ -1,8 +1,8 @@
-"""torchvision's VisionTransformer."""
+"""Reads torchvision's VisionTransformer."""
 
 from ...preprocessing import Preprocessing
 from ..contents import Source, Weights
-from .keys import renamed
+from .keys import rename_keys
 
 _IN_BLOCK = {
     "ln_1": "norm1",
@@ -29,7 +29,7 @@ _TABLE = {
 def from_torchvision(source: Source) -> Weights | None:
     if "conv_proj.weight" not in source.tensors:
         return None
-    tensors, _ = renamed(source.tensors, _TABLE)
+    tensors, _ = rename_keys(source.tensors, _TABLE)
     note = "torchvision files record no preprocessing: this is that of its IMAGENET1K_V1 weights"
-    facts = {"act_layer": "gelu", "norm_eps": 1e-6, "global_pool": "token", "rope_type": "none"}
-    return Weights("torchvision", tensors, facts, Preprocessing(interpolation="bilinear"), notes=[note])
+    known = {"act_layer": "gelu", "norm_eps": 1e-6, "global_pool": "token", "rope_type": "none"}
+    return Weights("torchvision", tensors, known, Preprocessing(interpolation="bilinear"), notes=[note])

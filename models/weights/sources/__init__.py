@@ -1,7 +1,6 @@
-"""Where the bytes come from: files, folders, checkpoints and the hub."""
+"""Finds and opens the files of a source: single files, folders, checkpoints and the hub."""
 
-from ...checkpoint import best_checkpoint
-from .backbone import find_vit
-from .locating import WeightsSource, find, locate
+from .backbone import find_backbone
+from .locating import WeightsSource, find, open_source
 
-__all__ = ["WeightsSource", "best_checkpoint", "find", "find_vit", "locate"]
+__all__ = ["WeightsSource", "find", "find_backbone", "open_source"]

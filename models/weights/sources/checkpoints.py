@@ -1,4 +1,4 @@
-"""A run's checkpoint as a source of weights."""
+"""Opens a run's checkpoint as a source of weights."""
 
 import json
 from functools import partial
@@ -14,6 +14,7 @@ from ..contents import LazyTensor, Source
 
 
 def open_checkpoint(checkpoint: Checkpoint, ema: bool) -> Source:
+    """Returns the model's tensors in timm's shapes, or with `ema` their moving averages."""
     entries: dict[str, Any] = checkpoint.metadata.state_dict_metadata
     if ema and not any(key.startswith("ema.") for key in entries):
         raise InputError(f"{checkpoint.folder} holds no EMA weights: the run did not set train.ema_decay")

@@ -1,6 +1,7 @@
-"""Opening safetensors and PyTorch files, without running code from them."""
+"""Opens safetensors and PyTorch files, whole or in parts, without running code from them."""
 
 import json
+import math
 import re
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -12,14 +13,16 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from ...errors import InputError
-from ..contents import LazyTensor
+from ..contents import LazyTensor, Source
 from .pickles import unpickle_tensors
 
 SUFFIXES = (".safetensors", ".pt", ".pth", ".bin", ".ckpt", ".tar")
-_WRAPPERS = ("state_dict", "model", "model_state_dict", "model_state", "module", "net", "weights")
-_EMA_WRAPPERS = ("state_dict_ema", "model_ema", "ema")
-AVERAGED = re.compile(r"(^|[._])ema[._]")
-_DEEPEST = 3  # dicts within dicts
+_STATE_DICT_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "module", "net", "weights")
+_EMA_STATE_DICT_KEYS = ("state_dict_ema", "model_ema", "ema")
+EMA_KEY = re.compile(r"(^|[._])ema[._]")
+RANK_FILE = re.compile(r"epoch(\d+)-tp(\d+)-pp(\d+)\.pt")  # ColossalAI's
+_RANK_FILE_PREFIXES = re.compile(r"^((module|model|backbone|net)\.)+")
+_MAX_DEPTH = 3  # dicts within dicts
 _DTYPES = {
     "F64": torch.float64,
     "F32": torch.float32,
@@ -38,7 +41,7 @@ _DTYPES = {
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    """The object in a JSON file, or an empty one if there is no such file."""
+    """Returns the object in a JSON file, or an empty one if there is no such file."""
     if not path.is_file():
         return {}
     try:
@@ -51,7 +54,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def open_file(path: Path, ema: bool = False) -> tuple[dict[str, LazyTensor], dict[str, str]]:
-    """A file's tensors and header. Its first bytes decide the format, not its name."""
+    """Returns a file's tensors and header. Its first bytes decide the format, not its name."""
     if not path.is_file():
         raise InputError(f"{path} is missing")
     with path.open("rb") as file:
@@ -62,14 +65,16 @@ def open_file(path: Path, ema: bool = False) -> tuple[dict[str, LazyTensor], dic
         raise InputError(f"{path} is a Git LFS pointer, not the weights: run git lfs pull")
     if start[8:9] == b"{":
         tensors, header = _open_safetensors(path)
-        return _averaged(tensors, str(path)) if ema else tensors, header
+        if ema:
+            tensors = _ema_tensors(tensors, str(path))
+        return tensors, header
     if start.startswith((b"PK", b"\x80")):
         return unwrap(unpickle_tensors(path), str(path), ema), {}
     raise InputError(f"{path} is neither a safetensors nor a PyTorch file")
 
 
 def open_index(index: Path) -> tuple[dict[str, LazyTensor], dict[str, str]]:
-    """The tensors of all files that an index such as model.safetensors.index.json lists."""
+    """Returns the tensors of all files that an index such as model.safetensors.index.json lists."""
     tensors: dict[str, LazyTensor] = {}
     header: dict[str, str] = {}
     names = read_json(index).get("weight_map")
@@ -82,19 +87,34 @@ def open_index(index: Path) -> tuple[dict[str, LazyTensor], dict[str, str]]:
     return tensors, header
 
 
+def open_rank_files(path: Path, ema: bool) -> Source:
+    """Opens a ColossalAI checkpoint, given the file of any rank of its q x q grid. Tensors are named `rank/key`."""
+    epoch = path.name.partition("-")[0]
+    matches = (RANK_FILE.fullmatch(file.name) for file in path.parent.glob(f"{epoch}-*"))
+    names = [match for match in matches if match]
+    if any(int(name[3]) for name in names):
+        raise InputError(f"{path.parent} holds a ColossalAI checkpoint in pipeline stages, which vit2d cannot join")
+    side = math.isqrt(max(int(name[2]) for name in names)) + 1
+    tensors: dict[str, LazyTensor] = {}
+    for rank in range(side * side):
+        shard, _ = open_file(path.with_name(f"{epoch}-tp{rank}-pp0.pt"), ema)
+        tensors |= {f"{rank}/{_RANK_FILE_PREFIXES.sub('', name)}": tensor for name, tensor in shard.items()}
+    return Source(str(path.with_name(f"{epoch}-tp*-pp0.pt")), tensors)
+
+
 def unwrap(content: Any, origin: str, ema: bool = False) -> dict[str, LazyTensor]:
-    """The tensors of a state dict, which a training script may have put inside another dict."""
+    """Returns the tensors of a state dict, which a training script may have put inside another dict."""
     if not isinstance(content, Mapping):
         raise InputError(f"{origin} holds a {type(content).__name__}, not a state dict")
-    for wrapper in _EMA_WRAPPERS if ema else _WRAPPERS:
-        if isinstance(content.get(wrapper), Mapping):
-            return unwrap(content[wrapper], origin)
-    tensors = dict(_flattened(content, _DEEPEST))
-    return _averaged(tensors, origin) if ema else tensors
+    for key in _EMA_STATE_DICT_KEYS if ema else _STATE_DICT_KEYS:
+        if isinstance(content.get(key), Mapping):
+            return unwrap(content[key], origin)
+    tensors = dict(_flattened(content, _MAX_DEPTH))
+    return _ema_tensors(tensors, origin) if ema else tensors
 
 
 def _flattened(content: Mapping[Any, Any], depth: int) -> Iterator[tuple[str, LazyTensor]]:
-    """An optimizer's state is under numbers, and is passed over."""
+    """Yields the tensors of nested dicts under dotted names. It skips an optimizer's state, which is under numbers."""
     for name, value in content.items():
         if isinstance(value, Tensor):
             yield str(name), LazyTensor.of(value)
@@ -102,8 +122,8 @@ def _flattened(content: Mapping[Any, Any], depth: int) -> Iterator[tuple[str, La
             yield from ((f"{name}.{inner}", tensor) for inner, tensor in _flattened(value, depth - 1))
 
 
-def _averaged(tensors: dict[str, LazyTensor], origin: str) -> dict[str, LazyTensor]:
-    averaged = {name: tensor for name, tensor in tensors.items() if AVERAGED.search(name)}
+def _ema_tensors(tensors: dict[str, LazyTensor], origin: str) -> dict[str, LazyTensor]:
+    averaged = {name: tensor for name, tensor in tensors.items() if EMA_KEY.search(name)}
     if not averaged:
         raise InputError(f"{origin} holds no EMA weights")
     return averaged

@@ -16,9 +16,9 @@ from huggingface_hub.utils import filter_repo_objects
 
 from ...errors import InputError
 
-_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")  # in order of preference
-_SETTINGS = ("*.json", "*.txt", "*.model")
-_SECONDS_TO_ANSWER = 10
+_WEIGHT_FILES = ("model*.safetensors", "pytorch_model*.bin")  # in order of preference
+_SETTINGS_FILES = ("*.json", "*.txt", "*.model")
+_TIMEOUT_SECONDS = 10
 _PAUSES = (1, 2, 4)  # seconds before each further try, while the hub says that it is busy
 
 
@@ -36,15 +36,17 @@ def download(name: str, repository: str, revision: str | None) -> Path:
         except Exception as error:  # the client raises its own, its HTTP library's and the system's errors
             if cached is not None:
                 return cached
-            if not _is_busy(error) or (pause := next(pauses, None)) is None:
+            pause = next(pauses, None)
+            if not _is_busy(error) or pause is None:
                 raise InputError(f"'{name}' is not a local path, and {_reason(error, repository, revision)}") from None
             time.sleep(pause)
 
 
 def _cached(repository: str, revision: str | None) -> Path | None:
-    for weights in _WEIGHTS:
+    """Returns the cached snapshot that has weights, if there is one."""
+    for weights in _WEIGHT_FILES:
         with suppress(LocalEntryNotFoundError):
-            wanted = [*_SETTINGS, weights]
+            wanted = [*_SETTINGS_FILES, weights]
             folder = Path(
                 snapshot_download(repository, revision=revision, allow_patterns=wanted, local_files_only=True)
             )
@@ -54,20 +56,23 @@ def _cached(repository: str, revision: str | None) -> Path | None:
 
 
 def _latest(repository: str, revision: str | None, cached: Path | None) -> Path:
-    """The download has no time limit of its own for its first question, so that is asked here."""
-    described = HfApi().model_info(repository, revision=revision, timeout=_SECONDS_TO_ANSWER)
-    weights = next((pattern for pattern in _WEIGHTS if _files(described, [pattern])), None)
+    """Downloads the revision unless `cached` is complete and current.
+
+    `snapshot_download` has no timeout for its first request, so that request is made here first.
+    """
+    info = HfApi().model_info(repository, revision=revision, timeout=_TIMEOUT_SECONDS)
+    weights = next((pattern for pattern in _WEIGHT_FILES if _files(info, [pattern])), None)
     if weights is None:
         raise InputError(f"the Hugging Face repository {repository} has no model.safetensors or pytorch_model.bin")
-    wanted = [*_SETTINGS, weights]
-    is_current = cached is not None and cached.name == described.sha
-    if cached is not None and is_current and all((cached / file).exists() for file in _files(described, wanted)):
+    wanted = [*_SETTINGS_FILES, weights]
+    is_current = cached is not None and cached.name == info.sha
+    if cached is not None and is_current and all((cached / file).exists() for file in _files(info, wanted)):
         return cached
     return Path(snapshot_download(repository, revision=revision, allow_patterns=wanted))
 
 
-def _files(described: ModelInfo, patterns: list[str]) -> list[str]:
-    return list(filter_repo_objects([file.rfilename for file in described.siblings or []], allow_patterns=patterns))
+def _files(info: ModelInfo, patterns: list[str]) -> list[str]:
+    return list(filter_repo_objects([file.rfilename for file in info.siblings or []], allow_patterns=patterns))
 
 
 def _is_busy(error: BaseException | None) -> bool:

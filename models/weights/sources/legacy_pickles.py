@@ -44,20 +44,20 @@ _KNOWN: dict[str, Any] = {
 class _Unpickler(pickle.Unpickler):
     """Calls nothing but what is `allowed`, by name. Storages start empty, and are kept in `storages` to be filled."""
 
-    def __init__(self, file: IO[bytes], allowed: Mapping[str, Any], most_bytes: int = 0) -> None:
+    def __init__(self, file: IO[bytes], allowed: Mapping[str, Any], max_bytes: int = 0) -> None:
         super().__init__(file, encoding="utf-8")
         self._allowed = allowed
-        self._bytes_left = most_bytes
+        self._bytes_left = max_bytes
         self.storages: dict[str, Tensor] = {}
 
     def find_class(self, module: str, name: str) -> Any:
-        whole = f"{'builtins' if module == '__builtin__' else module}.{name}"
-        if whole not in self._allowed:
-            raise pickle.UnpicklingError(f"GLOBAL {whole} is not allowed")
-        return self._allowed[whole]
+        qualified = f"{'builtins' if module == '__builtin__' else module}.{name}"
+        if qualified not in self._allowed:
+            raise pickle.UnpicklingError(f"GLOBAL {qualified} is not allowed")
+        return self._allowed[qualified]
 
-    def persistent_load(self, described: Any) -> Tensor:
-        _, dtype, key, _, elements, view = described
+    def persistent_load(self, saved_id: Any) -> Tensor:
+        _, dtype, key, _, elements, view = saved_id
         if key not in self.storages:
             self._bytes_left -= elements * dtype.itemsize
             if self._bytes_left < 0:
@@ -67,12 +67,12 @@ class _Unpickler(pickle.Unpickler):
 
 
 def load_legacy(path: Path, allowed: Mapping[str, Any]) -> Any:
-    """Returns the saved object. Beside tensors and plain containers, it may hold only what is `allowed`."""
+    """Returns the saved object. Apart from tensors and plain containers, it may hold only what is `allowed`."""
     with path.open("rb") as file:
         if _Unpickler(file, allowed).load() != MAGIC_NUMBER:
             raise pickle.UnpicklingError("Invalid magic number")
-        _Unpickler(file, {}).load()
-        _Unpickler(file, {}).load()
+        _Unpickler(file, {}).load()  # the version
+        _Unpickler(file, {}).load()  # the system
         unpickler = _Unpickler(file, {**_KNOWN, **allowed}, path.stat().st_size)
         saved = unpickler.load()
         keys = _Unpickler(file, {}).load()

@@ -1,4 +1,4 @@
-"""From what a user names (a state dict, file, folder, run, hub id or timm name) to the tensors behind it."""
+"""Resolves what a user names (a state dict, file, folder, run, hub id or timm name), and opens it."""
 
 import os
 import re
@@ -13,9 +13,8 @@ from ...checkpoint import MANIFEST, METADATA, Checkpoint, result_checkpoint
 from ...errors import InputError, some_of
 from ..contents import Source
 from .checkpoints import open_checkpoint
-from .files import SUFFIXES, open_file, open_index, read_json, unwrap
+from .files import RANK_FILE, SUFFIXES, open_file, open_index, open_rank_files, read_json, unwrap
 from .hub import download
-from .rank_files import RANK_FILE, open_rank_files
 
 
 @dataclass(frozen=True)
@@ -24,7 +23,7 @@ class Found:
 
     name: str
     path: Path
-    location: str  # by which it can be opened again from anywhere
+    location: str  # opens it again from any working directory
     is_from_hub: bool = False
 
 
@@ -40,13 +39,15 @@ _USUAL_NAMES = (
 )
 
 
-def locate(source: WeightsSource, ema: bool = False) -> Source:
+def open_source(source: WeightsSource, ema: bool = False) -> Source:
+    """Returns the source's tensors, or with `ema` its averaged ones, and the settings that go with them."""
     if isinstance(source, Mapping):
         tensors = unwrap(source, "the state dict", ema)
         return Source("the state dict", dict(tensors), as_saved=tensors)
     found = source if isinstance(source, Found) else find(source)
-    # Another node may have a cache of its own.
-    path = find(found.location).path if found.is_from_hub and not found.path.exists() else found.path
+    path = found.path
+    if found.is_from_hub and not path.exists():  # another node may have a cache of its own
+        path = find(found.location).path
     opened = _open_path(path, ema)
     opened.location = found.location
     if found.is_from_hub:
@@ -55,8 +56,9 @@ def locate(source: WeightsSource, ema: bool = False) -> Source:
 
 
 def find(source: str | os.PathLike[str]) -> Found:
-    """Downloads the weights if need be."""
-    name, path = str(source), Path(source).expanduser()
+    """Returns the path that a name stands for. Downloads the weights if need be."""
+    name = str(source)
+    path = Path(source).expanduser()
     if not path.exists():
         repository, revision = _hub_id(name)
         folder = download(name, repository, revision)
@@ -81,7 +83,7 @@ def _open_path(path: Path, ema: bool) -> Source:
     tensors, header = open_index(path) if path.name.endswith(".index.json") else open_file(path, ema)
     source = Source(str(path), dict(tensors), header, folder=path.parent, as_saved=tensors)
     source.has_peft_adapter = has_adapter and not path.name.startswith("adapter_model.")
-    if _has_the_folders_settings(path):
+    if _settings_apply_to(path):
         source.config = read_json(path.parent / "config.json")
         source.open_clip_config = read_json(path.parent / "open_clip_config.json")
         nested = read_json(path.parent / "processor_config.json").get("image_processor")  # transformers prefers it
@@ -89,20 +91,22 @@ def _open_path(path: Path, ema: bool) -> Source:
     return source
 
 
-def _has_the_folders_settings(path: Path) -> bool:
-    """Settings files describe the file that their library loads. Another file beside that one may be any model."""
+def _settings_apply_to(path: Path) -> bool:
+    """Returns whether the folder's settings are for this file. They describe the one that their library loads."""
     usual = [name for name in _USUAL_NAMES if (path.parent / name).exists()]
     stem = path.name.partition(".")[0]  # also of a variant, such as model.fp16.safetensors
     return not usual or any(name.startswith(f"{stem}.") for name in _USUAL_NAMES)
 
 
 def _weights_file(folder: Path) -> Path:
+    """Returns the one file that stands for a folder."""
     for name in _USUAL_NAMES:
         if (folder / name).exists():
             return folder / name
     files = sorted(path for path in folder.iterdir() if path.suffix.lower() in SUFFIXES)
     files = [path for path in files if path.stem != "adapter_model"] or files
-    epochs = {int(found[1]): path for path in files if (found := RANK_FILE.fullmatch(path.name))}
+    rank_files = (RANK_FILE.fullmatch(path.name) for path in files)
+    epochs = {int(match[1]): folder / match[0] for match in rank_files if match}
     if epochs:
         return epochs[max(epochs)]
     if not files:
@@ -113,7 +117,7 @@ def _weights_file(folder: Path) -> Path:
 
 
 def _hub_id(name: str) -> tuple[str, str | None]:
-    """The repository, and the revision that follows an @."""
+    """Returns the repository, and the revision that follows an @."""
     explicit = re.sub(r"^hf[-_]hub:", "", name)
     looks_local = Path(name).suffix.lower() in SUFFIXES or Path(name.partition("/")[0]).exists()
     found = re.fullmatch(r"(\w[\w.-]*/\w[\w.-]*)(?:@(\w[\w./-]*))?", explicit)

@@ -1,4 +1,4 @@
-"""Reading the tensors in a file of `torch.save`, without running code from it."""
+"""Reads the tensors in a file of `torch.save`, without running code from it."""
 
 import argparse
 import pickle
@@ -14,8 +14,8 @@ from ...errors import InputError
 from .legacy_pickles import load_legacy
 
 _PATHS = ("Path", "PosixPath", "WindowsPath", "PurePath", "PurePosixPath", "PureWindowsPath")
-# What training scripts save beside their weights. None of these is imported or called.
-_PASSED_OVER = (
+# What training scripts save along with their weights. None of these is imported or called.
+_IGNORED_GLOBALS = (
     *(f"numpy.{core}.multiarray.{maker}" for core in ("core", "_core") for maker in ("scalar", "_reconstruct")),
     "numpy.dtype",
     "numpy.ndarray",
@@ -30,7 +30,9 @@ _OTHER_ARCHIVES = {
 }
 
 
-class _PassedOver:
+class _Ignored:
+    """Stands in for an object that is not needed."""
+
     def __init__(self, *arguments: Any) -> None:
         pass
 
@@ -39,7 +41,7 @@ class _PassedOver:
 
 
 def unpickle_tensors(path: Path) -> Any:
-    allowed = {"argparse.Namespace": argparse.Namespace} | dict.fromkeys(_PASSED_OVER, _PassedOver)
+    allowed = {"argparse.Namespace": argparse.Namespace} | dict.fromkeys(_IGNORED_GLOBALS, _Ignored)
     try:
         if not zipfile.is_zipfile(path):
             return load_legacy(path, allowed)
@@ -75,11 +77,13 @@ def _refuse_other_archives(path: Path) -> None:
         raise InputError(f"{path} is a zip archive, and not one that torch.save wrote. Unpack it first.")
 
 
-def _cause(complaint: str) -> str:
-    if found := re.search(r"GLOBAL (\S+)", complaint):
-        return f"holds a pickled Python object ({found[1]}), which could run code. Save only the state dict."
-    if "Unsupported operand 149" in complaint:  # the frames of later protocols
+def _cause(message: str) -> str:
+    """Returns what an unpickler's error message means for the user."""
+    match = re.search(r"GLOBAL (\S+)", message)
+    if match:
+        return f"holds a pickled Python object ({match[1]}), which could run code. Save only the state dict."
+    if "Unsupported operand 149" in message:  # the frames of later protocols
         return "is a pickle of protocol 4 or 5, which torch cannot read safely. Save it with torch.save's defaults."
-    if "Invalid magic number" in complaint:
+    if "Invalid magic number" in message:
         return "is a pickle that torch.save did not write"
     return "is cut short, damaged, or not a PyTorch file"

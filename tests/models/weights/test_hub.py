@@ -63,7 +63,7 @@ def server(tmp_path, monkeypatch):
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path))
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        monkeypatch.setattr(hub, "_SECONDS_TO_ANSWER", 1)
+        monkeypatch.setattr(hub, "_TIMEOUT_SECONDS", 1)
         monkeypatch.setattr(hub, "_PAUSES", (0, 0))
         yield state
         state.released.set()

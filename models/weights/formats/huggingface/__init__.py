@@ -1,4 +1,4 @@
-"""transformers' models, as saved on disk and as named in memory. One file a family."""
+"""transformers' models, as saved on disk and as named in memory. One file per family."""
 
 from .clip import from_clip
 from .dinov2 import from_dinov2

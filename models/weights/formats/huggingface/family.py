@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from ....architecture import Architecture
-from ..keys import rename
+from ..keys import rename_key
 
 State = dict[str, Tensor]
 _ALWAYS_FREE = (
@@ -18,24 +18,32 @@ _ALWAYS_FREE = (
 
 @dataclass(frozen=True)
 class Family:
-    title: str
-    # The fields in which its model nearest to a given one is not the first ViT, beside sizes, activation and eps.
-    nearest: Callable[[Architecture], dict[str, Any]]
-    config: Callable[[Architecture, dict[str, Any]], dict[str, Any]]  # the second argument has the keys that all share
-    state: Callable[[Architecture, State], State]  # from vit2d's names, with q, k and v apart
+    """How to export to one of transformers' model classes."""
 
-    def lacks(self, spec: Architecture) -> list[str]:
-        nearest = {name: getattr(spec, name) for name in _ALWAYS_FREE} | self.nearest(spec)
-        return spec.differs_from(Architecture().supposing(nearest))
+    title: str
+    # Returns the non-default fields of the closest model that the class can express, apart from `_ALWAYS_FREE`.
+    closest: Callable[[Architecture], dict[str, Any]]
+    # Returns config.json, given the keys that all families share.
+    config: Callable[[Architecture, dict[str, Any]], dict[str, Any]]
+    # Returns the class's state dict, given vit2d's with q, k and v split.
+    state: Callable[[Architecture, State], State]
+
+    def unsupported_fields(self, spec: Architecture) -> list[str]:
+        """Returns the fields of `spec` that the class cannot express. One that it does not list must be the default."""
+        closest = {name: getattr(spec, name) for name in _ALWAYS_FREE} | self.closest(spec)
+        return spec.differs_from(Architecture().supposing(closest))
 
 
 def in_blocks(prefix: str, table: Mapping[str, str]) -> dict[str, str]:
+    """Returns a table for the keys of every block, from one for the keys within a block."""
     return {f"{prefix}.#.{old}": f"blocks.#.{new}" for old, new in table.items()}
 
 
-def named_backwards(state: State, table: Mapping[str, str], body: str = "") -> State:
-    """`body` is the attribute under which a classifier keeps all but its head."""
-    backwards = [(ours, theirs) for theirs, ours in table.items()]
-    return {
-        ("" if name.startswith("head.") else body) + rename(name, backwards): tensor for name, tensor in state.items()
-    }
+def to_transformers_names(state: State, table: Mapping[str, str], backbone_prefix: str = "") -> State:
+    """Applies a reader's table in reverse. A classifier keeps all but its head under `backbone_prefix`."""
+    reverse = [(ours, theirs) for theirs, ours in table.items()]
+    renamed = {}
+    for name, tensor in state.items():
+        prefix = "" if name.startswith("head.") else backbone_prefix
+        renamed[prefix + rename_key(name, reverse)] = tensor
+    return renamed

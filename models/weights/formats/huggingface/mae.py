@@ -1,7 +1,7 @@
-"""transformers' masked autoencoder: its ViT, and a decoder beside it."""
+"""transformers' masked autoencoder: its ViT and its decoder."""
 
 from ...contents import Source, Weights
-from ..keys import renamed
+from ..keys import rename_keys
 from .family import in_blocks
 from .vit import ANY_BLOCK, from_vit
 
@@ -18,8 +18,9 @@ _DECODER = _BLOCKS | {
 def from_mae(source: Source) -> Weights | None:
     if "decoder.decoder_embed.weight" not in source.tensors:
         return None
-    theirs = [name for name in source.tensors if name.startswith("decoder.")]
-    decoder, _ = renamed({name.removeprefix("decoder."): source.tensors.pop(name) for name in theirs}, _DECODER)
+    decoder_keys = [name for name in source.tensors if name.startswith("decoder.")]
+    saved = {name.removeprefix("decoder."): source.tensors.pop(name) for name in decoder_keys}
+    decoder, _ = rename_keys(saved, _DECODER)
     weights = from_vit(source)
     if weights is None:
         return None
@@ -29,6 +30,7 @@ def from_mae(source: Source) -> Weights | None:
     state = {
         "decoder_dim": width,
         "decoder_depth": sum(name.endswith("mlp.fc1.weight") for name in decoder),
+        # The decoder rounds width * ratio down, so half a unit keeps the product from falling short.
         "decoder_mlp_ratio": (hidden + 0.5) / width if hidden % width else hidden / width,
         "decoder_heads": source.config.get("decoder_num_attention_heads"),
         "mask_ratio": source.config.get("mask_ratio"),

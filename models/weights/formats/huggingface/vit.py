@@ -5,9 +5,9 @@ from typing import Any
 from ....architecture import Architecture
 from ....preprocessing import Preprocessing
 from ...contents import Source, Weights
-from ..keys import renamed
-from .family import Family, State, in_blocks, named_backwards
-from .settings import facts_of, with_settings
+from ..keys import rename_keys
+from .family import Family, State, in_blocks, to_transformers_names
+from .settings import fields_from_config, with_settings
 
 OUTSIDE_BLOCKS = {
     "embeddings.cls_token": "cls_token",
@@ -32,17 +32,17 @@ _BLOCK_ON_DISK = ATTENTION_ON_DISK | {
 }
 ANY_BLOCK = _BLOCK_ON_DISK | ATTENTION_IN_MEMORY | MLP
 _ANY_SPELLING = OUTSIDE_BLOCKS | in_blocks("encoder.layer", ANY_BLOCK) | in_blocks("layers", ANY_BLOCK)
-HALVES = (0.5, 0.5, 0.5)
+HALF = (0.5, 0.5, 0.5)
 
 
 def from_vit(source: Source) -> Weights | None:
     if "embeddings.cls_token" not in source.tensors:
         return None
-    tensors, unused = renamed(source.tensors, _ANY_SPELLING, unused=r"^pooler\.|mask_token$")
-    facts = facts_of(source.config, 1e-12) | {"global_pool": "token", "interpolate_antialias": False}
-    weights = Weights("Hugging Face ViT", tensors, facts, unused=unused)
-    usual = Preprocessing(HALVES, HALVES, 1.0, "bilinear", True, "transformers")
-    return with_settings(weights, source, usual, is_universal=False)  # DINO, DeiT and MAE have these keys too
+    tensors, unused = rename_keys(source.tensors, _ANY_SPELLING, unused=r"^pooler\.|mask_token$")
+    known = fields_from_config(source.config, 1e-12) | {"global_pool": "token", "interpolate_antialias": False}
+    weights = Weights("Hugging Face ViT", tensors, known, unused=unused)
+    usual = Preprocessing(HALF, HALF, 1.0, "bilinear", True, "transformers")
+    return with_settings(weights, source, usual, family_shares_mean=False)  # DINO, DeiT and MAE have these keys too
 
 
 def _config(spec: Architecture, shared: dict[str, Any]) -> dict[str, Any]:
@@ -56,7 +56,7 @@ def _config(spec: Architecture, shared: dict[str, Any]) -> dict[str, Any]:
 
 def _state(spec: Architecture, state: State) -> State:
     table = OUTSIDE_BLOCKS | in_blocks("encoder.layer", _BLOCK_ON_DISK)
-    return named_backwards(state, table, "vit." if spec.num_classes else "")
+    return to_transformers_names(state, table, "vit." if spec.num_classes else "")
 
 
 VIT = Family("ViT", lambda spec: {"qkv_bias": spec.qkv_bias}, _config, _state)

@@ -1,17 +1,18 @@
-"""The folder from which transformers builds a model and its image processor."""
+"""Writes the folder from which transformers builds a model and its image processor."""
 
 from dataclasses import replace
 from typing import Any
 
 from ....architecture import Architecture
+from ....checkpoint import Description
 from ....errors import InputError
 from ....preprocessing import Preprocessing
-from ...contents import Description, Export
-from ..keys import split_parts
+from ...contents import Export
+from ..keys import split_layer
 from .dinov2 import DINOV2
 from .dinov3 import DINOV3
 from .family import Family, State
-from .settings import PLAINEST_PROCESSOR, PROBLEM_TYPES, RESAMPLING
+from .settings import GENERIC_PROCESSOR, PROBLEM_TYPES, RESAMPLING
 from .siglip import SIGLIP
 from .vit import VIT
 
@@ -19,7 +20,9 @@ _FAMILIES = (VIT, DINOV2, DINOV3, SIGLIP)
 
 
 def to_transformers(description: Description) -> Export:
-    spec, preprocessing, notes = description.architecture, description.preprocessing, []
+    spec = description.architecture
+    preprocessing = description.preprocessing
+    notes = []
     pools_after_norm = spec.global_pool not in ("token", "map") and not spec.normalises_after_pooling
     if spec.class_token and not spec.num_classes and pools_after_norm:
         notes.append(f"transformers gives the same tokens, and pools by the class token instead of {spec.global_pool}")
@@ -36,27 +39,28 @@ def to_transformers(description: Description) -> Export:
     if description.task is not None and description.task["name"] in PROBLEM_TYPES:
         config |= {"problem_type": PROBLEM_TYPES[description.task["name"]], "vit2d_task": description.task}
 
-    def renamed(state: State) -> State:
+    def convert_state(state: State) -> State:
         state = dict(state)
-        split_parts(state, "qkv", "qkv")
+        split_layer(state, "qkv", "qkv")
         return family.state(spec, state)
 
     files = {"config.json": config}
     if preprocessing is not None:
         files["preprocessor_config.json"] = _processor(spec, preprocessing)
-    return Export(files, notes, renamed, is_described=False)
+    return Export(files, notes, convert_state, has_description=False)
 
 
 def _family_for(spec: Architecture) -> Family:
-    family = min(_FAMILIES, key=lambda family: len(family.lacks(spec)))
-    lacking = family.lacks(spec)
-    if lacking == ["num_classes"]:
+    """Returns the family that can express the model, or refuses it with what the closest one lacks."""
+    family = min(_FAMILIES, key=lambda family: len(family.unsupported_fields(spec)))
+    unsupported = family.unsupported_fields(spec)
+    if unsupported == ["num_classes"]:
         raise InputError(
             f"transformers has no classifier on such a {family.title}. Export to timm, or leave the head out with "
             "--set model.num_classes=0."
         )
-    if lacking:
-        values = " or ".join(f"{name}={getattr(spec, name)}" for name in lacking)
+    if unsupported:
+        values = " or ".join(f"{name}={getattr(spec, name)}" for name in unsupported)
         raise InputError(f"transformers has no such model: its nearest, {family.title}, cannot have {values}")
     return family
 
@@ -80,7 +84,7 @@ def _processor(spec: Architecture, preprocessing: Preprocessing) -> dict[str, An
         manner = "pads pictures to a border" if preprocessing.border else "crops pictures to a shape that is not square"
         raise InputError(f"this model {manner}, and transformers' image processors cannot. Export it to timm.")
     return {
-        "image_processor_type": PLAINEST_PROCESSOR,
+        "image_processor_type": GENERIC_PROCESSOR,
         "do_convert_rgb": spec.in_chans == 3,
         "size": {"height": height, "width": width} if preprocessing.squash else {"shortest_edge": height},
         "resample": {name: code for code, name in RESAMPLING.items()}[preprocessing.interpolation],

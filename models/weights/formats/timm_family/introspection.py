@@ -1,4 +1,4 @@
-"""What a timm name and its arguments say and no key does. timm builds the model, without memory, and it is read off."""
+"""Builds timm's model on the meta device, and reads off the Architecture fields that leave no key."""
 
 import inspect
 from collections.abc import Mapping
@@ -33,7 +33,7 @@ _REFUSED_LAYERS = {
     "EvaBlockPostNorm": "norms after its branches",
     "RotaryEmbeddingMixed": "learnt rotary frequencies",
 }
-_DEEPEST = 128  # the keys tell the depth, so a file's own claim need not be built in full
+_MAX_DEPTH = 128  # the keys tell the depth, so a file's own claim need not be built in full
 
 
 class _WithoutInitialValues(TorchFunctionMode):
@@ -45,12 +45,14 @@ class _WithoutInitialValues(TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-def outline_in_timm(name: str, arguments: Mapping[str, Any]) -> nn.Module:
+def timm_meta_model(name: str, arguments: Mapping[str, Any]) -> nn.Module:
+    """Builds timm's model on the meta device."""
     # Only the models' own arguments: others, such as checkpoint_path, would let a file direct create_model.
     known = {key for kind in (VisionTransformer, Eva) for key in inspect.signature(kind.__init__).parameters}
-    if unknown := sorted(arguments.keys() - (known - {"self", "device", "dtype"})):
+    unknown = sorted(arguments.keys() - (known - {"self", "device", "dtype"}))
+    if unknown:
         raise InputError(f"timm's {name} is built with '{unknown[0]}' here, which vit2d does not know")
-    depth = {"depth": min(arguments["depth"], _DEEPEST)} if "depth" in arguments else {}
+    depth = {"depth": min(arguments["depth"], _MAX_DEPTH)} if "depth" in arguments else {}
     try:
         with torch.device("meta"), _WithoutInitialValues():
             return timm.create_model(name, **{**arguments, **depth})
@@ -58,11 +60,14 @@ def outline_in_timm(name: str, arguments: Mapping[str, Any]) -> nn.Module:
         raise InputError(f"timm cannot build {name} with the arguments in its config.json: {error!r}") from None
 
 
-def facts_without_keys(name: str, model: Any) -> dict[str, Any]:
-    if obstacle := _unknown_layer(model) or _unknown_setting(model):
-        raise InputError(f"timm's {name} has {obstacle}, which vit2d's models do not")
-    block, (height, width) = model.blocks[0], model.patch_embed.img_size
-    facts = {
+def fields_without_keys(name: str, model: Any) -> dict[str, Any]:
+    """Returns the fields of a timm model that its state dict does not show. Refuses one that vit2d cannot build."""
+    feature = _unknown_layer(model) or _unknown_setting(model)
+    if feature:
+        raise InputError(f"timm's {name} has {feature}, which vit2d's models do not")
+    block = model.blocks[0]
+    height, width = model.patch_embed.img_size
+    known = {
         "img_size": height if height == width else (height, width),
         "num_heads": block.attn.num_heads,
         "no_embed_class": model.no_embed_class,
@@ -73,22 +78,27 @@ def facts_without_keys(name: str, model: Any) -> dict[str, Any]:
         "pool_include_prefix": getattr(model, "pool_include_prefix", model.global_pool == "map"),
     }
     if model.dynamic_img_size:
-        facts["dynamic_img_size"] = True
+        known["dynamic_img_size"] = True
     if model.attn_pool is not None:
         heads = model.attn_pool.num_heads
-        facts["attn_pool_num_heads"] = None if heads == facts["num_heads"] else heads
-    return facts | _rotary_facts(getattr(model, "rope", None))
+        known["attn_pool_num_heads"] = None if heads == known["num_heads"] else heads
+    return known | _rotary_fields(getattr(model, "rope", None))
 
 
 def _unknown_layer(model: nn.Module) -> str | None:
     for layer in model.modules():
-        if (kind := type(layer).__name__) not in _KNOWN_LAYERS:
-            return f"{_REFUSED_LAYERS[kind]} ({kind})" if kind in _REFUSED_LAYERS else f"layers of the kind {kind}"
+        kind = type(layer).__name__
+        if kind in _REFUSED_LAYERS:
+            return f"{_REFUSED_LAYERS[kind]} ({kind})"
+        if kind not in _KNOWN_LAYERS:
+            return f"layers of the kind {kind}"
     return None
 
 
 def _unknown_setting(model: Any) -> str | None:
-    embedding, mlp, pool = model.patch_embed, model.blocks[0].mlp, model.attn_pool
+    embedding = model.patch_embed
+    mlp = model.blocks[0].mlp
+    pool = model.attn_pool
     is_padded = any(side % step for side, step in zip(embedding.img_size, embedding.patch_size, strict=True))
     settings = {
         "grouped queries": any(getattr(block.attn, "num_kv_groups", 1) > 1 for block in model.blocks),
@@ -101,7 +111,7 @@ def _unknown_setting(model: Any) -> str | None:
     return next((setting for setting, applies in settings.items() if applies), None)
 
 
-def _rotary_facts(rope: RotaryEmbeddingCat | RotaryEmbeddingDinoV3 | None) -> dict[str, Any]:
+def _rotary_fields(rope: RotaryEmbeddingCat | RotaryEmbeddingDinoV3 | None) -> dict[str, Any]:
     if rope is None:
         return {"rope_type": "none"}
     reference = getattr(rope, "ref_feat_shape", None)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ....architecture import Architecture
 from ...contents import LazyTensor
-from ..keys import join_parts, split_parts
+from ..keys import fuse_layers, split_layer
 
 _SPELLINGS = {
     r"^blocks\.\d+\.(\d+)\.": r"blocks.\1.",  # DINOv2's chunks
@@ -27,23 +27,24 @@ _SPELLINGS = {
 }
 
 
-def own_names(tensors: Mapping[str, LazyTensor]) -> tuple[dict[str, LazyTensor], dict[str, Any]]:
-    """Also returns the fields that the spelling showed."""
-    named, facts = {}, dict[str, Any]()
+def from_timm_names(tensors: Mapping[str, LazyTensor]) -> tuple[dict[str, LazyTensor], dict[str, Any]]:
+    """Returns the tensors under vit2d's names, and the Architecture fields that their spelling showed."""
+    named = {}
+    known: dict[str, Any] = {}
     for name, tensor in tensors.items():
         for theirs, ours in _SPELLINGS.items():
             name = re.sub(theirs, ours, name)
         named[name] = tensor
     if "blocks.0.attn.q.weight" in named:
-        facts["qkv_fused"] = False
+        known["qkv_fused"] = False
     if "blocks.0.mlp.fc1_g.weight" in named:
-        facts["mlp_layer"] = "swiglu"
-    join_parts(named)
-    return named, facts
+        known["mlp_layer"] = "swiglu"
+    fuse_layers(named)
+    return named, known
 
 
 def is_eva(spec: Architecture) -> bool:
-    """Whether timm needs its `Eva` class for this model."""
+    """Returns whether timm needs its `Eva` class for this model."""
     plain = spec.supposing(
         {
             "rope_type": "none",
@@ -56,20 +57,21 @@ def is_eva(spec: Architecture) -> bool:
     return not spec.qkv_fused or bool(spec.differs_from(plain))
 
 
-def matrices_of(spec: Architecture, layer: str) -> tuple[str, ...]:
-    """timm's layers for one of a block's."""
+def timm_layer_names(spec: Architecture, layer: str) -> tuple[str, ...]:
+    """Returns the names of the layers into which timm splits one of a block's, or that layer's own name."""
     if layer == "qkv" and not spec.qkv_fused:
         return "q_proj", "k_proj", "v_proj"
-    is_apart = spec.mlp_layer == "swiglu" or (spec.mlp_layer != "mlp" and spec.scale_mlp_norm and is_eva(spec))
-    return ("fc1_g", "fc1_x") if layer == "fc1" and is_apart else (layer,)
+    is_split = spec.mlp_layer == "swiglu" or (spec.mlp_layer != "mlp" and spec.scale_mlp_norm and is_eva(spec))
+    return ("fc1_g", "fc1_x") if layer == "fc1" and is_split else (layer,)
 
 
 def timm_names(spec: Architecture, state: Mapping[str, Tensor], mask_token: bool = False) -> dict[str, Tensor]:
     """Returns the state dict of timm's model. That has no mask token, so one stays only with `mask_token`."""
     named = {name: tensor for name, tensor in state.items() if mask_token or name != "mask_token"}
     for layer in ("qkv", "fc1"):
-        if len(parts := matrices_of(spec, layer)) > 1:
-            split_parts(named, layer, parts)
+        parts = timm_layer_names(spec, layer)
+        if len(parts) > 1:
+            split_layer(named, layer, parts)
     if is_eva(spec):
         named = {re.sub(r"\.ls([12])\.gamma$", r".gamma_\1", name): tensor for name, tensor in named.items()}
     if not spec.qkv_fused:

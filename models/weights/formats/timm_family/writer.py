@@ -1,4 +1,9 @@
-"""timm's model for an architecture, and the folder from which timm builds it."""
+"""Builds timm's model for an architecture, and writes the folder from which timm builds it.
+
+timm's config.json holds a model's name and plain arguments, and a name brings defaults that no argument can state. So
+the writer tries a few names: it builds each on the meta device, reads it back as if it were a file, and takes the first
+whose architecture equals the one to export. A field that timm would drop therefore is noticed and refused.
+"""
 
 from collections.abc import Iterator
 from functools import partial
@@ -8,11 +13,13 @@ import timm
 from torch import nn
 
 from ....architecture import ROTARY_SETTINGS, Architecture, ratio_for
+from ....checkpoint import Description
 from ....errors import InputError
-from ...contents import Description, Export, LazyTensor, Weights
-from ...detection import complete
-from .introspection import facts_without_keys, outline_in_timm
-from .names import is_eva, matrices_of, own_names, timm_names
+from ....preprocessing import Preprocessing
+from ...contents import Export, LazyTensor, Weights
+from ...detection import detect_architecture
+from .introspection import fields_without_keys, timm_meta_model
+from .names import from_timm_names, is_eva, timm_layer_names, timm_names
 
 Call = tuple[str, dict[str, Any]]  # the name and the arguments for `create_model`
 # A config.json can hold no class, so a model's name brings its MLP's and its norms'. model_args replaces all else.
@@ -31,7 +38,7 @@ _SAME_IN_EVA = (
 
 
 def timm_model(spec: Architecture) -> nn.Module:
-    """With random weights, and without dropout."""
+    """Returns timm's model for the architecture, with random weights and without dropout."""
     name, arguments, _ = _call_for(spec)
     model = timm.create_model(name, **arguments)
     for layer in model.modules():
@@ -41,7 +48,8 @@ def timm_model(spec: Architecture) -> nn.Module:
 
 
 def to_timm(description: Description) -> Export:
-    spec, preprocessing = description.architecture, description.preprocessing
+    spec = description.architecture
+    preprocessing = description.preprocessing
     assert preprocessing is not None
     name, arguments, eps = _call_for(spec)
     if spec.norm_eps != eps:
@@ -59,7 +67,7 @@ def to_timm(description: Description) -> Export:
             "fixed_input_size": True,
             "interpolation": preprocessing.interpolation,
             "crop_pct": preprocessing.crop_pct,
-            "crop_mode": "squash" if preprocessing.squash else "border" if preprocessing.border else "center",
+            "crop_mode": _crop_mode(preprocessing),
             "mean": preprocessing.mean,
             "std": preprocessing.std,
             "num_classes": spec.num_classes,
@@ -76,57 +84,67 @@ def to_timm(description: Description) -> Export:
     return Export({"config.json": config}, notes, partial(timm_names, spec, mask_token=keeps_mask_token))
 
 
+def _crop_mode(preprocessing: Preprocessing) -> str:
+    if preprocessing.squash:
+        return "squash"
+    return "border" if preprocessing.border else "center"
+
+
 def _call_for(spec: Architecture) -> tuple[str, dict[str, Any], float]:
-    """The call that gives this function, if possible with its eps, and the eps that it gives."""
-    fitting, lacking = [], []
-    for name, arguments in _eva_calls(spec) if is_eva(spec) else _vit_calls(spec):
+    """Returns the name and arguments that give this model, with its eps if any do, and the eps that they give."""
+    with_other_eps = []
+    differences = []
+    candidates = _eva_calls(spec) if is_eva(spec) else _vit_calls(spec)
+    for name, arguments in candidates:
         built = _read_back(name, arguments)
         if built is None:
             continue
-        if different := spec.differs_from(built.supposing({"depth": spec.depth, "norm_eps": spec.norm_eps})):
-            lacking.append(different)
+        different = spec.differs_from(built.supposing({"depth": spec.depth, "norm_eps": spec.norm_eps}))
+        if different:
+            differences.append(different)
         elif built.norm_eps == spec.norm_eps:
             return name, arguments, built.norm_eps
         else:
-            fitting.append((name, arguments, built.norm_eps))
-    if not fitting:
-        values = " or ".join(
-            f"{field}={getattr(spec, field)}" for field in min(lacking, key=len, default=["act_layer"])
-        )
+            with_other_eps.append((name, arguments, built.norm_eps))
+    if not with_other_eps:
+        fewest = min(differences, key=len, default=["act_layer"])
+        values = " or ".join(f"{field}={getattr(spec, field)}" for field in fewest)
         raise InputError(f"timm has no such model: its {'Eva' if is_eva(spec) else 'ViT'} cannot have {values}")
-    return fitting[0]
+    return with_other_eps[0]
 
 
 def _read_back(name: str, arguments: dict[str, Any]) -> Architecture | None:
+    """Returns the architecture that timm builds from this call, with one block. None if vit2d has no such model."""
     pool = "token" if arguments["global_pool"] == "token_avg" else arguments["global_pool"]
-    model = outline_in_timm(name, arguments | {"depth": 1, "global_pool": pool})
-    tensors, facts = own_names({key: LazyTensor.of(tensor) for key, tensor in model.state_dict().items()})
+    model = timm_meta_model(name, arguments | {"depth": 1, "global_pool": pool})
+    tensors, known = from_timm_names({key: LazyTensor.of(tensor) for key, tensor in model.state_dict().items()})
     try:
-        built = Weights("timm", tensors, facts | facts_without_keys(name, model))
+        built = Weights("timm", tensors, known | fields_without_keys(name, model))
     except InputError:  # such as an eps that only some of its norms take
         return None
-    complete(built)
+    detect_architecture(built, name)
     return Architecture().supposing(built.facts)
 
 
 def _vit_calls(spec: Architecture) -> Iterator[Call]:
-    """timm ignores an argument that is None, so other values must undo what a name brings."""
+    """Yields calls of timm's ViT. timm ignores an argument that is None, so others must undo a name's defaults."""
     arguments = {key: value for key, value in spec.timm_arguments().items() if key != "mlp_layer"}
     if spec.mlp_layer != "mlp":
         arguments |= {key: getattr(spec, key) for key in ("class_token", "proj_bias", "norm_layer")}
         arguments |= {"init_values": spec.init_values or 0, "fc_norm": spec.normalises_after_pooling}
         arguments["embed_norm_layer"] = "" if spec.embed_norm_layer == "none" else spec.embed_norm_layer
-    with_the_names_norms = {key: value for key, value in arguments.items() if value not in ("layernorm", "rmsnorm")}
+    without_norm_layers = {key: value for key, value in arguments.items() if value not in ("layernorm", "rmsnorm")}
     for name in _VITS[spec.mlp_layer]:
         yield name, arguments
-        yield name, with_the_names_norms
+        yield name, without_norm_layers
 
 
 def _eva_calls(spec: Architecture) -> Iterator[Call]:
+    """Yields calls of timm's Eva."""
     arguments = {key: getattr(spec, key) for key in _SAME_IN_EVA} | {
         "mlp_ratio": ratio_for(spec.hidden_dim, spec.embed_dim),
         "swiglu_mlp": spec.mlp_layer != "mlp",
-        "swiglu_align_to": 1 if len(matrices_of(spec, "fc1")) > 1 else 0,  # any alignment gives two matrices
+        "swiglu_align_to": 1 if len(timm_layer_names(spec, "fc1")) > 1 else 0,  # any alignment gives two matrices
         "scale_mlp": spec.scale_mlp_norm,
         "scale_attn_inner": spec.scale_attn_norm,
         "attn_type": "rope" if spec.qkv_bias and spec.key_bias else "eva",
