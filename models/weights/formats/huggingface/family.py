@@ -10,10 +10,18 @@ from ....architecture import Architecture
 from ..keys import rename_key
 
 State = dict[str, Tensor]
-_ALWAYS_FREE = (
-    *("img_size", "patch_size", "in_chans", "num_classes", "embed_dim", "depth", "num_heads", "mlp_ratio"),
-    *("act_layer", "norm_eps"),
-)
+# The fields that every family's config.json has, with their keys there.
+CONFIG_KEYS = {
+    "img_size": "image_size",
+    "patch_size": "patch_size",
+    "in_chans": "num_channels",
+    "embed_dim": "hidden_size",
+    "depth": "num_hidden_layers",
+    "num_heads": "num_attention_heads",
+    "act_layer": "hidden_act",
+    "norm_eps": "layer_norm_eps",
+}
+_ALWAYS_FREE = (*CONFIG_KEYS, "num_classes", "mlp_ratio")  # each family states the last two in a way of its own
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from ...contents import Export
 from ..keys import split_layer
 from .dinov2 import DINOV2
 from .dinov3 import DINOV3
-from .family import Family, State
+from .family import CONFIG_KEYS, Family, State
 from .settings import GENERIC_PROCESSOR, PROBLEM_TYPES, RESAMPLING
 from .siglip import SIGLIP
 from .vit import VIT
@@ -66,16 +66,10 @@ def _family_for(spec: Architecture) -> Family:
 
 
 def _shared_config(spec: Architecture) -> dict[str, Any]:
-    return {
-        "image_size": spec.img_size,
-        "patch_size": spec.patch_size,
-        "num_channels": spec.in_chans,
-        "hidden_size": spec.embed_dim,
-        "num_hidden_layers": spec.depth,
-        "num_attention_heads": spec.num_heads,
-        "hidden_act": {"gelu_tanh": "gelu_pytorch_tanh"}.get(spec.act_layer, spec.act_layer),
-        "layer_norm_eps": spec.norm_eps,
-    }
+    config = {key: getattr(spec, name) for name, key in CONFIG_KEYS.items()}
+    if spec.act_layer == "gelu_tanh":
+        config["hidden_act"] = "gelu_pytorch_tanh"
+    return config
 
 
 def _processor(spec: Architecture, preprocessing: Preprocessing) -> dict[str, Any]:

@@ -3,16 +3,26 @@
 timm's `Eva`, DeiT III, DINOv2 and DINOv3 spell a few of them otherwise.
 """
 
+import inspect
 import re
 from collections.abc import Mapping
 from typing import Any
 
+from timm.models.eva import Eva
 from torch import Tensor
 
-from ....architecture import Architecture
+from ....architecture import Architecture, Role, options
 from ...contents import LazyTensor
 from ..keys import fuse_layers, split_layer
 
+# The fields that Eva takes under the same name. Its norm_layer must be a class, so a model's name brings that.
+EVA_FIELDS = tuple(
+    name
+    for name in options(Role.SIZE, Role.INPUT, Role.VARIANT)
+    if name in inspect.signature(Eva).parameters and name != "norm_layer"
+)
+# Those that timm's ViT lacks. Eva takes key_bias as `attn_type`.
+_ONLY_IN_EVA = ("key_bias", *(name for name in EVA_FIELDS if options()[name].timm is None))
 _SPELLINGS = {
     r"^blocks\.\d+\.(\d+)\.": r"blocks.\1.",  # DINOv2's chunks
     r"^(register|storage)_tokens$": "reg_token",
@@ -45,15 +55,7 @@ def from_timm_names(tensors: Mapping[str, LazyTensor]) -> tuple[dict[str, LazyTe
 
 def is_eva(spec: Architecture) -> bool:
     """Returns whether timm needs its `Eva` class for this model."""
-    plain = spec.supposing(
-        {
-            "rope_type": "none",
-            "key_bias": True,
-            "attn_only_layer_scale": False,
-            "attn_pool_num_heads": None,
-            "attn_pool_mlp_ratio": None,
-        }
-    )
+    plain = spec.supposing({name: getattr(Architecture, name) for name in _ONLY_IN_EVA})
     return not spec.qkv_fused or bool(spec.differs_from(plain))
 
 

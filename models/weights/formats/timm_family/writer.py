@@ -12,14 +12,14 @@ from typing import Any
 import timm
 from torch import nn
 
-from ....architecture import ROTARY_SETTINGS, Architecture, ratio_for
+from ....architecture import Architecture, ratio_for
 from ....checkpoint import Description
 from ....errors import InputError
 from ....preprocessing import Preprocessing
 from ...contents import Export, LazyTensor, Weights
 from ...detection import detect_architecture
 from .introspection import fields_without_keys, timm_meta_model
-from .names import from_timm_names, is_eva, timm_layer_names, timm_names
+from .names import EVA_FIELDS, from_timm_names, is_eva, timm_layer_names, timm_names
 
 Call = tuple[str, dict[str, Any]]  # the name and the arguments for `create_model`
 # A config.json can hold no class, so a model's name brings its MLP's and its norms'. model_args replaces all else.
@@ -30,11 +30,6 @@ _VITS = {
 }
 _EVAS = ("eva_giant_patch14_224", "vit_small_patch16_dinov3", "vit_pe_spatial_tiny_patch16_512")
 _EVA_WITH_RMSNORM = "vit_base_patch16_sapiens2"
-_SAME_IN_EVA = (
-    *("img_size", "patch_size", "in_chans", "num_classes", "embed_dim", "depth", "num_heads", "global_pool"),
-    *("qkv_bias", "qkv_fused", "qk_norm", "init_values", "attn_only_layer_scale", "class_token", "no_embed_class"),
-    *ROTARY_SETTINGS,
-)
 
 
 def timm_model(spec: Architecture) -> nn.Module:
@@ -141,7 +136,7 @@ def _vit_calls(spec: Architecture) -> Iterator[Call]:
 
 def _eva_calls(spec: Architecture) -> Iterator[Call]:
     """Yields calls of timm's Eva."""
-    arguments = {key: getattr(spec, key) for key in _SAME_IN_EVA} | {
+    arguments = {key: getattr(spec, key) for key in EVA_FIELDS} | {
         "mlp_ratio": ratio_for(spec.hidden_dim, spec.embed_dim),
         "swiglu_mlp": spec.mlp_layer != "mlp",
         "swiglu_align_to": 1 if len(timm_layer_names(spec, "fc1")) > 1 else 0,  # any alignment gives two matrices
