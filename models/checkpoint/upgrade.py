@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from ..architecture import options
 from ..errors import InputError
 from .folders import MANIFEST, METADATA, checkpoint_folders
 
@@ -38,6 +39,11 @@ def upgrade_description(stored: Mapping[str, Any]) -> Mapping[str, Any]:
     """Returns a stored description in the current format. Refuses one from a later release."""
     if stored["version"] > DESCRIPTION_VERSION:
         raise InputError(f"these weights have format version {stored['version']}: upgrade vit2d to read them")
+    # Only fields that differ from their default are stored, so a new option needs no new version: a release refuses
+    # just the weights that use it.
+    unknown = sorted(stored["architecture"].keys() - options().keys())
+    if unknown:
+        raise InputError(f"these weights set {', '.join(unknown)}, unknown to this release: upgrade vit2d to read them")
     if stored["version"] == DESCRIPTION_VERSION:
         return stored
     description: dict[str, Any] = {"task": None, "backbone_prefix": "", "base": None, **copy.deepcopy(dict(stored))}
