@@ -163,6 +163,20 @@ class World:
 
         return outcome
 
+    def start_collect(self, number: int) -> Callable[[], list[int]]:
+        """Posts a number without waiting. Returns a function that waits for every rank's, in rank order."""
+        if not self.has_peers:
+            return lambda: [number] * self.size
+        numbers = torch.zeros(self.size, dtype=torch.int64)
+        numbers[self.rank] = number
+        work = dist.all_reduce(numbers, group=self._hosts, async_op=True)
+
+        def wait_for_numbers() -> list[int]:
+            work.wait()
+            return numbers.numpy().tolist()
+
+        return wait_for_numbers
+
     def ranks_per_node(self) -> int:
         """As torchrun tells. Of unequal nodes, a number that divides them all."""
         return math.gcd(*self.collect(int(os.environ.get("LOCAL_WORLD_SIZE", self.size))))
