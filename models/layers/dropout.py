@@ -29,6 +29,14 @@ class DropPath(PartitionedLayer):
     def active(self) -> bool:
         return self.training and self.drop_prob > 0
 
+    @property
+    def draws_masks(self) -> bool:
+        return self.active
+
+    @property
+    def drops_samples(self) -> bool:
+        return self.active
+
     def forward(self, x: Tensor, place: RngKey | None = None) -> Tensor:
         if place is IN_GRAPH:
             return x * _for_each_sample(self._drawn, x) if self.training else x
@@ -100,8 +108,12 @@ class Dropout2D(PartitionedLayer):
     def active(self) -> bool:
         return self.training and self.rate > 0
 
+    @property
+    def draws_masks(self) -> bool:
+        return self.active
+
     def seeded(self, x: Tensor, place: RngKey | None, part: int = 0) -> AbstractContextManager[None]:
-        where = (*(place or self.locate(x)), self.columns.index, self.grid.token_axis.index, part)
+        where = (*(place or self.locate(x, part=part)), self.columns.index, self.grid.token_axis.index, part)
         return torch_seeded(x.device, *self.identity, "dropout", *where)
 
     def forward(self, x: Tensor, place: RngKey | None = None, part: int = 0) -> Tensor:

@@ -44,7 +44,8 @@ class Mesh:
             self.replica_axis = self._axis("replicas", self.replicas, self.rank // (rows * cols))
         self.place: RngKey | None = None
         self.shares: Sequence[int] | None = None
-        self._is_batch_incomplete = False
+        self.micro_batches_begun = 0
+        self.is_batch_incomplete = False
 
     @property
     def ranks_per_batch_shard(self) -> int:
@@ -69,6 +70,7 @@ class Mesh:
         """
         self.place = place
         self.shares = shares
+        self.micro_batches_begun += 1
         try:
             with torch_seeded(self.device, seed, "ordinary code", place.step, place.first_sample):
                 yield
@@ -79,14 +81,14 @@ class Mesh:
     @contextmanager
     def batch_incomplete(self) -> Iterator[None]:
         """Within, a collective over the batch raises `NeedsWholeBatch`, since it would see one micro-batch only."""
-        self._is_batch_incomplete = True
+        self.is_batch_incomplete = True
         try:
             yield
         finally:
-            self._is_batch_incomplete = False
+            self.is_batch_incomplete = False
 
     def require_whole_batch(self) -> None:
-        if self._is_batch_incomplete:
+        if self.is_batch_incomplete:
             raise NeedsWholeBatch
 
     @cached_property

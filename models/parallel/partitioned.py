@@ -1,5 +1,6 @@
 """The base of all layers that are spread over a grid."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -13,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from ..errors import InputError
 from .layout import Declaration
 from .mesh import Mesh
-from .randomness import RngKey
+from .randomness import CallHistory, RngKey
 from .torch_internals import in_backward_pass
 from .unit import FsdpGroup, fsdp_group_of
 
@@ -43,6 +44,7 @@ class PartitionedLayer(nn.Module):
         self.is_recomputed = False
         self.overlap: int | None = None  # None goes by size
         self._training_calls = 0
+        self._call_histories: defaultdict[int, CallHistory] = defaultdict(CallHistory)  # by the input's part
 
     def declare(self, name: str, declaration: Declaration) -> None:
         self.declarations[name] = declaration
@@ -89,15 +91,78 @@ class PartitionedLayer(nn.Module):
         unit = self.own_fsdp_group()
         return function if unit.is_open else partial(unit.run, function)
 
-    def locate(self, batch: Tensor, step: int | None = None, first_sample: int | None = None) -> RngKey:
-        """Fills in what the caller left out: from the grid, or else by counting calls and assuming equal shares."""
-        if step is None and first_sample is None and self.grid.place is not None:
-            return self.grid.place
+    @property
+    def draws_masks(self) -> bool:
+        """Whether this layer itself draws random masks at present."""
+        return False
+
+    @property
+    def drops_samples(self) -> bool:
+        """Whether those masks go by each sample's position in the global batch."""
+        return False
+
+    def locate(self, batch: Tensor, step: int | None = None, first_sample: int | None = None, part: int = 0) -> RngKey:
+        """Returns the key for the random masks of this call on `batch`, or on one `part` of a branch's input.
+
+        What the caller left out comes from the grid's micro-batch. Without one, training calls count as steps, and
+        the shares are taken to be equal.
+        """
+        if step is None and first_sample is None:
+            key = self._key_in_micro_batch(batch, part)
+            if key is not None:
+                return key
         if step is None:
             if self.training and not in_backward_pass():
                 self._training_calls += 1
             step = self._training_calls
-        return RngKey(step, self.grid.batch_axis.index * batch.shape[0] if first_sample is None else first_sample)
+        if first_sample is None:
+            first_sample = self.grid.batch_axis.index * batch.shape[0]
+        return RngKey(step, first_sample)
+
+    def _key_in_micro_batch(self, batch: Tensor, part: int) -> RngKey | None:
+        """Returns a new key for each training call within `grid.at`, and the same key when the call is recomputed."""
+        key = self.grid.place
+        if not self.training:
+            return key
+        history = self._call_histories[part]
+        if in_backward_pass():
+            return self._key_of_recomputed_call(history, batch) if history.keys else key
+        if key is None:
+            history.clear()
+            return None
+        self._check_one_entry_per_sample(batch, key)
+        return history.add(self.grid.micro_batches_begun, key, batch)
+
+    def _key_of_recomputed_call(self, history: CallHistory, batch: Tensor) -> RngKey:
+        key = history.find(batch)
+        if key is not None:
+            return key
+        if any(layer.draws_masks for layer in self._partitioned_layers()):
+            raise InputError(
+                f"{type(self).__name__} ran {len(history.keys)} times in this micro-batch, and cannot tell which "
+                "call's masks torch.utils.checkpoint wants again. Use train.recompute instead, or checkpoint each "
+                "call by itself, with an input tensor of its own."
+            )
+        return history.keys[0]
+
+    def _check_one_entry_per_sample(self, batch: Tensor, key: RngKey) -> None:
+        """Refuses joined views if drop-path would give them the positions of another row or micro-batch."""
+        grid = self.grid
+        if grid.shares is None:
+            return
+        samples = grid.shares[grid.batch_axis.index]
+        if len(batch) == samples:
+            return
+        has_whole_batch = samples == sum(grid.shares) and key.first_sample == 0 and not grid.is_batch_incomplete
+        if not has_whole_batch and any(layer.drops_samples for layer in self._partitioned_layers()):
+            raise InputError(
+                f"{type(self).__name__} got a batch of {len(batch)} where this row has {samples} samples, so "
+                "drop-path's masks would depend on the grid and the accumulation. Call the model once per view, "
+                "with all of the row's samples."
+            )
+
+    def _partitioned_layers(self) -> list["PartitionedLayer"]:
+        return [module for module in self.modules() if isinstance(module, PartitionedLayer)]
 
     def recomputed(self, function: Callable[..., T], *args: Any, early_stop: bool = True) -> T:
         """Keeps only `args` for the backward pass, which calls `function` again.

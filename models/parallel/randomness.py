@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -19,6 +20,41 @@ class RngKey(NamedTuple):
 
 # What a compiled block's layers get for a place. The block has drawn and seeded for them, outside its graph.
 IN_GRAPH = RngKey(-1, -1)
+
+
+class CallHistory:
+    """A layer's training calls in its latest micro-batch, each of which has a key of its own."""
+
+    def __init__(self) -> None:
+        self.keys: list[RngKey] = []
+        self._inputs: list[weakref.ref[torch.Tensor]] = []
+        self._micro_batch = -1
+
+    def add(self, micro_batch: int, key: RngKey, batch: torch.Tensor) -> RngKey:
+        """Records a call on `batch` and returns its key. The first call of a micro-batch gets `key` itself."""
+        if micro_batch != self._micro_batch:
+            self.clear()
+            self._micro_batch = micro_batch
+        if self.keys:
+            key = RngKey(seed_for("further call", key.step, len(self.keys)), key.first_sample)
+        self.keys.append(key)
+        self._inputs.append(weakref.ref(batch))
+        return key
+
+    def find(self, batch: torch.Tensor) -> RngKey | None:
+        """Returns the key of the call that is being recomputed on `batch`, or None if that is ambiguous."""
+        if len(self.keys) == 1 or not len(batch):
+            return self.keys[0]
+        matches = []
+        for key, reference in zip(self.keys, self._inputs, strict=True):
+            recorded = reference()
+            if recorded is not None and recorded.data_ptr() == batch.data_ptr() and recorded.shape == batch.shape:
+                matches.append(key)
+        return matches[0] if len(matches) == 1 else None
+
+    def clear(self) -> None:
+        self.keys.clear()
+        self._inputs.clear()
 
 
 def seed_for(*purpose: int | str) -> int:

@@ -1,10 +1,12 @@
 """Masks: the same on every grid and under recomputation, and few shapes for attention."""
 
+from functools import partial
 from unittest.mock import patch
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from tests.support.pool import on_grids
 from tests.support.reference import (
@@ -18,8 +20,8 @@ from tests.support.reference import (
     with_our_masks,
 )
 from vit2d import models
-from vit2d.models import Grid, VisionTransformer2D
-from vit2d.models.parallel import slots
+from vit2d.models import Grid, InputError, VisionTransformer2D
+from vit2d.models.parallel import RngKey, slots
 
 
 def seeded_pass(grid, **options):
@@ -93,3 +95,74 @@ def test_attention_sees_a_handful_of_shapes_and_skips_most_dropped_samples(grid,
     sizes = [len(call.args[0]) for call in attention.call_args_list]
     assert 2 < len(set(sizes)) <= 5
     assert sum(sizes) < 0.85 * 6 * 7 * 50
+
+
+def dropping_model(grid, **options):
+    options = {"drop_path_rate": 0.5, "drop_path_uniform": True} | options
+    return VisionTransformer2D(grid=grid, dtype=torch.float64, **AWKWARD | options)
+
+
+def micro_batch(grid, total, first=0):
+    shares = [len(grid.batch_axis.span(total, index)) for index in range(grid.batch_axis.size)]
+    return grid.at(RngKey(3, first + grid.batch_axis.span(total).start), 0, shares)
+
+
+@pytest.mark.parametrize("rates", [{}, {"drop_path_rate": 0.0, "drop_rate": 0.5}], ids=str)
+def test_each_call_in_a_micro_batch_draws_its_own_masks_and_a_rerun_repeats_them(rates):
+    grid = Grid(device="cpu")
+    model = dropping_model(grid, **rates)
+    images = batch(6)[0]
+    with micro_batch(grid, 6), torch.no_grad():
+        outputs = [model(images) for _ in range(3)]
+    with micro_batch(grid, 6):
+        assert_equal([model(images) for _ in range(3)], outputs, 1e-12)
+    assert_equal(outputs[0], model(images, step=3, first_sample=0), 1e-12)
+    assert len({output.sum().item() for output in outputs}) == 3
+
+
+def gradients_of_two_views(grid, call=lambda model, view: model(view), **options):
+    model = dropping_model(grid, **options)
+    views = [grid.split(batch(7, seed=seed)[0]).clone().requires_grad_() for seed in (1, 2)]
+    with micro_batch(grid, 7):
+        loss = grid.mean((call(model, views[0]) * call(model, views[1])).sum(1))
+    loss.backward()
+    return gradients(model)
+
+
+def gradients_of_two_views_on(rows, cols):
+    return gradients_of_two_views(Grid(rows, cols), recompute=True)
+
+
+def test_two_views_get_the_same_masks_on_every_grid(ranks):
+    assert_equal(ranks(4, gradients_of_two_views_on, 2, 2)[0], gradients_of_two_views(Grid(device="cpu")))
+
+
+def test_a_users_checkpointing_repeats_each_calls_masks_or_is_refused():
+    grid = Grid(device="cpu")
+    expected = gradients_of_two_views(grid)
+    for reentrant in (False, True):
+        assert_equal(gradients_of_two_views(grid, partial(checkpoint, use_reentrant=reentrant)), expected)
+    with pytest.raises(InputError, match="ran 2 times in this micro-batch"):
+        gradients_of_two_views(grid, partial(checkpoint, lambda model, view: model(2 * view), use_reentrant=False))
+
+
+@on_grids("2x2")
+def test_joined_views_are_refused_on_several_rows(grid):
+    views = grid.split(batch(4)[0]).repeat(2, 1, 1, 1)
+    with micro_batch(grid, 4):
+        with pytest.raises(InputError, match=r"batch of 4 where this row has 2 samples.*once per view"):
+            dropping_model(grid)(views)
+        assert len(dropping_model(grid).eval()(views)) == 4
+        assert len(dropping_model(grid, drop_path_rate=0.0, drop_rate=0.5)(views)) == 4
+
+
+def test_joined_views_are_refused_on_one_process_only_under_accumulation():
+    grid = Grid(device="cpu")
+    model = dropping_model(grid)
+    views = batch(4)[0]
+    with micro_batch(grid, 2):
+        assert len(model(views)) == 4
+        with pytest.raises(InputError, match="once per view"), grid.batch_incomplete():
+            model(views)
+    with pytest.raises(InputError, match="once per view"), micro_batch(grid, 2, first=2):
+        model(views)
