@@ -39,6 +39,9 @@ class Grid(Mesh):
 
     def split(self, batch: Tensor) -> Tensor:
         """This row's samples of a global batch, on this rank's device."""
+        if torch.is_grad_enabled():
+            is_unequal = len(batch) % self.batch_axis.size > 0
+            self.mean_loss_check.unequal_shares = self.shares_of(len(batch)) if is_unequal else None
         return self.batch_axis.part(batch, dim=0).to(self.device, non_blocking=self.device.type == "cuda")
 
     def gather(self, share: Tensor, *, total: int | None = None, uneven: bool = False) -> Tensor:
@@ -104,7 +107,7 @@ class Grid(Mesh):
 
     def _lengths_of_split(self, length: int, total: int) -> list[int]:
         """Returns the length of each share of a batch of `total` samples. This rank's must be `length`."""
-        lengths = [len(self.batch_axis.span(total, index)) for index in range(self.batch_axis.size)]
+        lengths = self.shares_of(total)
         if length != lengths[self.batch_axis.index]:
             raise InputError(
                 f"grid.gather got total={total}, of which grid.split gives this row {lengths[self.batch_axis.index]}, "

@@ -14,6 +14,7 @@ from ..errors import InputError
 from .axis import Axis
 from .cpu import DirectTransport, NativeOnGloo, network_identity
 from .groups import subgroup
+from .loop_checks import MeanLossCheck, OptimizerCheck
 from .randomness import RngKey, torch_seeded
 from .transport import Transport
 from .world import World, process_count
@@ -46,6 +47,11 @@ class Mesh:
         self.shares: Sequence[int] | None = None
         self.micro_batches_begun = 0
         self.is_batch_incomplete = False
+        self.mean_loss_check = MeanLossCheck(self.batch_axis.index)
+        self.optimizer_check: OptimizerCheck | None = None
+        if self.batch_axis.size > 1 and self.world.has_peers:
+            peer = (self.rank + self.ranks_per_batch_shard) % self.world.size
+            self.optimizer_check = OptimizerCheck(self.rank, peer, str(self))
 
     @property
     def ranks_per_batch_shard(self) -> int:
@@ -60,6 +66,10 @@ class Mesh:
     @property
     def averages_gradients(self) -> bool:
         return self.replicas * self.rows > 1
+
+    def shares_of(self, total: int) -> list[int]:
+        """Returns how many of `total` samples each rank of `batch_axis` gets."""
+        return [len(self.batch_axis.span(total, index)) for index in range(self.batch_axis.size)]
 
     @contextmanager
     def at(self, place: RngKey, seed: int, shares: Sequence[int] | None = None) -> Iterator[None]:

@@ -13,9 +13,12 @@ import torch._dynamo
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch._inductor.runtime.cache_dir_utils import cache_dir
+from torch.autograd.graph import Node
 from torch.autograd.variable import Variable
 from torch.distributed.tensor import DTensor
 from torch.torch_version import TorchVersion
+
+_MEAN_REDUCTION = 1  # at::Reduction::Mean
 
 
 def fsdp_holds_integers() -> bool:
@@ -156,6 +159,14 @@ def is_view(tensor: Tensor) -> bool:
 def in_backward_pass() -> bool:
     """True while a forward pass is being recomputed. torch's checkpointing does not tell its function."""
     return torch._C._current_graph_task_id() != -1
+
+
+def is_mean_over(node: Node, samples: int) -> bool:
+    """Returns whether `node` is a loss with reduction="mean", or the mean of a tensor of length `samples`."""
+    saved: Any = node
+    if node.name().startswith("MeanBackward"):
+        return tuple(saved._saved_self_sym_sizes[:1]) == (samples,)
+    return hasattr(saved, "_saved_reduction") and saved._saved_reduction == _MEAN_REDUCTION
 
 
 def after_backward_pass(callback: Callable[[], None]) -> None:

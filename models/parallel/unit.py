@@ -10,12 +10,12 @@ from torch.distributed.tensor import DTensor
 
 from .axis import Arriving
 from .layout import Use
+from .loop_checks import refuse_unsharded_siblings
 from .mesh import Mesh
 from .options import ShardOptions
 from .randomness import torch_seeded
 from .slot import Slot
 from .torch_internals import FsdpState, differentiable_shards, in_backward_pass, is_view, local, registered_parameters
-from .unsharded import watch_for_unsharded_parts
 
 T = TypeVar("T")
 # More than one, since a body is often called alone before a head is built for it.
@@ -51,7 +51,8 @@ class FsdpGroup:
         self._whole: dict[tuple[int, ...], list[int]] = {}  # positions of those that are used whole, by stored shape
         self._contexts = ExitStack()
         self._passes = 0
-        self._checks_left = _PASSES_CHECKED
+        self._sibling_checks_left = _PASSES_CHECKED
+        self._loss_checks_left = _PASSES_CHECKED
 
     def add(self, slots: Sequence[Slot]) -> None:
         for position, slot in enumerate(slots, start=len(self.slots)):
@@ -106,9 +107,8 @@ class FsdpGroup:
     def _open(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         self.is_open = True
         self._enter_contexts()
-        if self is self.root and self._checks_left and torch.is_grad_enabled() and self.grid.averages_gradients:
-            self._checks_left -= 1
-            watch_for_unsharded_parts(self.modules[0], self.grid)
+        if self is self.root and self.grid.averages_gradients:
+            self._watch_for_unsharded_parameters()
         if self.fsdp is not None:
             assert self.root.fsdp is not None
             self.root.fsdp.become_root()
@@ -131,7 +131,21 @@ class FsdpGroup:
         output = self.fsdp.after(_without_views(output))
         if not torch.is_grad_enabled():
             self.release()
+        elif self is self.root and self._loss_checks_left and self.grid.mean_loss_check.unequal_shares:
+            self._watch_for_mean_loss(output)
         return output
+
+    def _watch_for_unsharded_parameters(self) -> None:
+        if self._sibling_checks_left and torch.is_grad_enabled():
+            self._sibling_checks_left -= 1
+            refuse_unsharded_siblings(self.modules[0], str(self.grid))
+        if self.grid.optimizer_check is not None and self.grid.place is None:
+            self.grid.optimizer_check.count_forward_pass()
+
+    def _watch_for_mean_loss(self, output: Any) -> None:
+        if self.grid.place is None and any(parameter.requires_grad for parameter in self.modules[0].parameters()):
+            self._loss_checks_left -= 1
+            self.grid.mean_loss_check.watch(output)
 
     @torch.compiler.disable
     def _close(self) -> None:

@@ -103,8 +103,7 @@ def dropping_model(grid, **options):
 
 
 def micro_batch(grid, total, first=0):
-    shares = [len(grid.batch_axis.span(total, index)) for index in range(grid.batch_axis.size)]
-    return grid.at(RngKey(3, first + grid.batch_axis.span(total).start), 0, shares)
+    return grid.at(RngKey(3, first + grid.batch_axis.span(total).start), 0, grid.shares_of(total))
 
 
 @pytest.mark.parametrize("rates", [{}, {"drop_path_rate": 0.0, "drop_rate": 0.5}], ids=str)

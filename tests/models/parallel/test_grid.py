@@ -16,12 +16,8 @@ from vit2d.models.parallel import NeedsWholeBatch, RngKey
 GRIDS = ("4x1", "2x2 native", "4x1/2", "2x1 on 4 native", "2x1/2 on 4", "1x4")
 
 
-def shares_of(grid, total):
-    return [len(grid.batch_axis.span(total, index)) for index in range(grid.batch_axis.size)]
-
-
 def micro_batch(grid, total):
-    return grid.at(RngKey(1, grid.batch_axis.span(total).start), 0, shares_of(grid, total))
+    return grid.at(RngKey(1, grid.batch_axis.span(total).start), 0, grid.shares_of(total))
 
 
 def values(total):
