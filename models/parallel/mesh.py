@@ -14,6 +14,7 @@ from ..errors import InputError
 from .axis import Axis
 from .cpu import DirectTransport, NativeOnGloo, network_identity
 from .groups import subgroup
+from .loop_checks import MeanLossCheck, OptimizerCheck
 from .randomness import RngKey, torch_seeded
 from .transport import Transport
 from .world import World, process_count
@@ -44,7 +45,13 @@ class Mesh:
             self.replica_axis = self._axis("replicas", self.replicas, self.rank // (rows * cols))
         self.place: RngKey | None = None
         self.shares: Sequence[int] | None = None
-        self._is_batch_incomplete = False
+        self.micro_batches_begun = 0
+        self.is_batch_incomplete = False
+        self.mean_loss_check = MeanLossCheck(self.batch_axis.index)
+        self.optimizer_check: OptimizerCheck | None = None
+        if self.batch_axis.size > 1 and self.world.has_peers:
+            peer = (self.rank + self.ranks_per_batch_shard) % self.world.size
+            self.optimizer_check = OptimizerCheck(self.rank, peer, str(self))
 
     @property
     def ranks_per_batch_shard(self) -> int:
@@ -60,6 +67,10 @@ class Mesh:
     def averages_gradients(self) -> bool:
         return self.replicas * self.rows > 1
 
+    def shares_of(self, total: int) -> list[int]:
+        """Returns how many of `total` samples each rank of `batch_axis` gets."""
+        return [len(self.batch_axis.span(total, index)) for index in range(self.batch_axis.size)]
+
     @contextmanager
     def at(self, place: RngKey, seed: int, shares: Sequence[int] | None = None) -> Iterator[None]:
         """Tells all layers which micro-batch runs within, and seeds the draws of ordinary torch code.
@@ -69,6 +80,7 @@ class Mesh:
         """
         self.place = place
         self.shares = shares
+        self.micro_batches_begun += 1
         try:
             with torch_seeded(self.device, seed, "ordinary code", place.step, place.first_sample):
                 yield
@@ -79,14 +91,14 @@ class Mesh:
     @contextmanager
     def batch_incomplete(self) -> Iterator[None]:
         """Within, a collective over the batch raises `NeedsWholeBatch`, since it would see one micro-batch only."""
-        self._is_batch_incomplete = True
+        self.is_batch_incomplete = True
         try:
             yield
         finally:
-            self._is_batch_incomplete = False
+            self.is_batch_incomplete = False
 
     def require_whole_batch(self) -> None:
-        if self._is_batch_incomplete:
+        if self.is_batch_incomplete:
             raise NeedsWholeBatch
 
     @cached_property
