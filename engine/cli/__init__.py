@@ -1,5 +1,5 @@
 """The `vit2d` command: options, one function for each command, printing, the launcher and failure messages."""
 
-from .options import main
+from .entry import main
 
 __all__ = ["main"]

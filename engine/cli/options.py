@@ -1,51 +1,10 @@
 """The `vit2d` command's options. torch is imported only once they are parsed."""
 
 import argparse
-import io
-import os
-import sys
-from collections.abc import Sequence
 from importlib.metadata import version
-
-from ..launch import stop_with_the_launcher
-from ..launch.importing import importing_torch, quiet_interrupts
 
 _WEIGHTS = "a file, a folder, a run, a Hugging Face id or a timm name"
 _CONFIG = "a YAML or Python file, or a shipped one's name"
-
-
-def main(arguments: Sequence[str] | None = None) -> int:
-    arguments = list(sys.argv[1:] if arguments is None else arguments)
-    options = _parser().parse_args(arguments)
-    stop_with_the_launcher()
-    with quiet_interrupts():
-        from .early_errors import has_early_error  # which `--help` does not wait for
-
-        if has_early_error(options):
-            return 1
-    if options.command != "plan" and getattr(options, "nproc", 1) > 1 and "WORLD_SIZE" not in os.environ:
-        with importing_torch():
-            from ..launch.launcher import launch
-
-        restarts = ["--max-restarts", str(getattr(options, "max_restarts", 0))]
-        return launch(["--nproc", str(options.nproc), *restarts, "-m", "vit2d.engine", *arguments])
-    with importing_torch():
-        from ..launch import join_tasks
-        from ..launch.failure import run_reporting_failure
-        from ..monitoring import on_terminal
-        from . import commands
-
-    def run() -> int | None:
-        if options.command != "plan" and hasattr(options, "nproc"):
-            join_tasks()
-        return getattr(commands, options.command)(options)
-
-    # A class or file name that the terminal cannot encode must not end a run.
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
-        sys.stdout.reconfigure(errors="backslashreplace")
-    # The other commands keep standard output for their results.
-    with on_terminal(sys.stdout if options.command == "train" else sys.stderr):
-        return run_reporting_failure(run)
 
 
 def _count(text: str) -> int:

@@ -2,7 +2,7 @@
 
 import sys
 
-from .importing import importing_torch
+from .torch_import import importing_torch
 
 if __name__ == "__main__":
     with importing_torch():

@@ -2,10 +2,9 @@
 
 from .messages import RunLog, launched_rank, log, lost_contact_message, on_terminal
 from .monitor import Monitor, OnLog
-from .profiling import tracing
+from .profiler import tracing
 from .progress import with_progress
-from .scalars import Record
-from .score_names import score_text, score_title, value_text
+from .records import Record, score_text, score_title, value_text
 from .trackers import require_trackers
 
 __all__ = [

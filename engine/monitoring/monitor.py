@@ -17,8 +17,7 @@ from tqdm import tqdm
 from .appending import AppendedFile
 from .history import rewind_events, rewind_metrics
 from .messages import log
-from .scalars import Record, scalars_of
-from .score_names import score_text
+from .records import Record, scalars_of, score_text
 from .trackers import Tracker
 
 OnLog = Callable[[Record], object]
@@ -49,7 +48,7 @@ class Monitor:
         self.callback_error: Exception | None = None  # kept until all ranks have saved
         if not active:
             return
-        from .board import Board  # slow to import, and only this rank needs it
+        from .event_writer import Board  # slow to import, and only this rank needs it
 
         self._metrics = AppendedFile(folder / "metrics.jsonl")
         rewind_metrics(self._metrics.path, step)

@@ -15,8 +15,23 @@ from ...models.checkpoint import LossScaleState, Manifest
 from ...models.parallel import global_norm, grid_of, local, matching, slots, spared_from_decay
 from ...models.parallel.torch_internals import lerp_each_, multiply_each_
 from ..config import Config, OptimizerConfig
-from .loss_scale import LossScale
 from .optimizers import OPTIMIZERS, Group
+
+_GOOD_STEPS_TO_GROW = 2000
+
+
+class LossScale:
+    def __init__(self, scale: float, device: torch.device, good_steps: int = 0, skipped_steps: int = 0) -> None:
+        self.scale, self.good_steps, self.skipped_steps = (
+            torch.tensor(value, dtype=torch.float64, device=device) for value in (scale, good_steps, skipped_steps)
+        )
+
+    def adjust(self, overflow: Tensor) -> None:
+        """Halves the scale after an overflow, and doubles it after many steps without one."""
+        self.good_steps = torch.where(overflow, 0.0, self.good_steps + 1)
+        self.skipped_steps = self.skipped_steps + overflow
+        growth = torch.where(self.good_steps % _GOOD_STEPS_TO_GROW == 0, 2.0, 1.0)
+        self.scale = self.scale * torch.where(overflow, 0.5, growth)
 
 
 class Optimization:

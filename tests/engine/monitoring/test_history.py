@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from torch.utils.tensorboard import SummaryWriter
 
 from vit2d.engine.monitoring import history
-from vit2d.engine.monitoring.board import Board
+from vit2d.engine.monitoring.event_writer import Board
 from vit2d.engine.monitoring.history import rewind_events, rewind_metrics
 
 # Like the header of an event at step 0, but for its checksum.

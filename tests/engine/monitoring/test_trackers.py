@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.support.processes import is_alive, wait_until
 from tests.support.runs import status_of, train
-from vit2d.engine.monitoring import Monitor, tracker_process, trackers
+from vit2d.engine.monitoring import Monitor, trackers
 from vit2d.models import InputError
 
 STAND_IN = """
@@ -257,7 +257,7 @@ def test_steps_of_a_disabled_tracker_do_not_count_as_sent(tmp_path, stand_in):
 
 def test_a_silent_server_keeps_neither_the_run_nor_the_trackers_process(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(trackers, "_SECONDS_TO_FINISH", 0.1)
-    monkeypatch.setattr(tracker_process, "_SECONDS_AS_AN_ORPHAN", 0.1)
+    monkeypatch.setattr(trackers, "_SECONDS_AS_AN_ORPHAN", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as server:
         server.settimeout(100)
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{server.getsockname()[1]}")

@@ -10,8 +10,7 @@ from tests.support.counting import collective_calls, traced
 from tests.support.pool import on_grids
 from tests.support.reference import AWKWARD
 from tests.support.runs import config, metrics, train, train_each
-from vit2d.engine.training.loss_scale import LossScale
-from vit2d.engine.training.optimization import Optimization
+from vit2d.engine.training.optimization import LossScale, Optimization
 from vit2d.models import VisionTransformer2D
 from vit2d.models.parallel import local
 
