@@ -1,4 +1,4 @@
-"""Reading text as editors and spreadsheets save it."""
+"""Reads text files in the encodings that editors and spreadsheets save."""
 
 from pathlib import Path
 
@@ -8,12 +8,12 @@ from ..models.errors import InputError
 
 
 def decode(content: bytes) -> str:
-    """UTF-8, 16 or 32 by its mark, or else UTF-8, or else Windows-1252."""
+    """Decodes UTF-8, 16 or 32 if a byte order mark says so. Otherwise tries UTF-8, and then Windows-1252."""
     return UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"]).unicode_markup or ""
 
 
 def read_text(path: Path, limit_mb: int) -> str:
-    """With every kind of line ending as a newline."""
+    """Returns a file's text, with every kind of line ending as a newline. Refuses binary and oversized files."""
     if not path.is_file():
         raise InputError(f"{path} is not a file" if path.exists() else f"{path} does not exist")
     if path.stat().st_size > limit_mb * 2**20:

@@ -1,4 +1,4 @@
-"""The `vit2d` command: options, one function for each command, printing, the launcher and failure messages."""
+"""The `vit2d` command: its options, one function per command, and their outputs."""
 
 from .entry import main
 

@@ -1,4 +1,4 @@
-"""The `vit2d` command's options. torch is imported only once they are parsed."""
+"""The options of the `vit2d` command. docs/commands.md describes each. This file does not import torch."""
 
 import argparse
 from importlib.metadata import version
@@ -7,18 +7,20 @@ _WEIGHTS = "a file, a folder, a run, a Hugging Face id or a timm name"
 _CONFIG = "a YAML or Python file, or a shipped one's name"
 
 
-def _count(text: str) -> int:
+def _positive_int(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"should be a whole number from 1, not '{text}'")
     return int(text)
 
 
 def _parser() -> argparse.ArgumentParser:
+    """Returns the parser of all commands."""
     parser = argparse.ArgumentParser(prog="vit2d", description="Vision Transformers with 2D tensor parallelism.")
     parser.add_argument("--version", action="version", version=f"vit2d {version('vit2d')}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, purpose: str, config: bool = False, weights: bool = False) -> argparse.ArgumentParser:
+        """Adds a command, with the shared options of those that take a config or weights."""
         sub = subparsers.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
         if weights:
             sub.add_argument("weights", help=_WEIGHTS)
@@ -26,17 +28,19 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument("--best", action="store_true", help="take a run's best checkpoint, not its last")
         if config:
             sub.add_argument("--config", required=name in ("train", "verify"), help=_CONFIG)
-            sub.add_argument("--nproc", type=_count, default=1, help="the number of processes")
+            sub.add_argument("--nproc", type=_positive_int, default=1, help="the number of processes")
         if config or name in ("data", "export", "inspect"):
             sub.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change a config key")
         return sub
 
     train = command("train", "train a model, or continue a run", config=True)
     train.add_argument("--max-restarts", type=int, default=0, help="with --nproc: how often to restart after a failure")
+
     data = command("data", "show how a config's data is understood, without training")
     data.add_argument("--config", required=True, help=_CONFIG)
     data.add_argument("--check", action="store_true", help="decode every file, on all cores, and name the unusable")
     data.add_argument("--sheet", metavar="FILE", help="draw augmented training samples with their labels, as a .png")
+
     command("models", "list the models")
     command("verify", "compare a config's model on its grid with timm, also in its own precision", config=True)
 
@@ -55,10 +59,9 @@ def _parser() -> argparse.ArgumentParser:
         help="a folder of classes, of images and masks, a CSV list or shards (default: the config's or the run's data)",
     )
     score.add_argument("--output", help="also write the scores to this JSON file")
-
     score.add_argument(
         "--knn",
-        type=_count,
+        type=_positive_int,
         nargs="?",
         const=20,
         metavar="K",
@@ -72,7 +75,7 @@ def _parser() -> argparse.ArgumentParser:
 
     predict = command("predict", "run weights on files, or on the files in folders", config=True, weights=True)
     predict.add_argument("inputs", nargs="+", metavar="FILE")
-    predict.add_argument("--top", type=_count, default=3, help="how many labels to give for each file")
+    predict.add_argument("--top", type=_positive_int, default=3, help="how many labels to give for each file")
     predict.add_argument(
         "--output",
         help="a .csv, .json or .jsonl file (default: the terminal), or a new folder for masks",

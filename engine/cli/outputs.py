@@ -1,4 +1,4 @@
-"""Whether `--output` may be written. A file that exists is replaced only if it is plainly the command's own."""
+"""Checks that `--output` may be written. An existing file is replaced only if it is plainly the command's own."""
 
 import csv
 import json
@@ -14,9 +14,9 @@ import yaml
 from ...models import InputError
 from ..config import Config
 
-_LONGEST_LINE = 2**24
-_LARGEST_SCORES = 2**26
-_CLASS_TITLES = re.compile(r"path,label,probability(,label_\d+,probability_\d+)*")
+_MAX_LINE_LENGTH = 2**24
+_MAX_SCORES_BYTES = 2**26
+_CLASSIFIER_HEADER = re.compile(r"path,label,probability(,label_\d+,probability_\d+)*")
 _TEXT_LINE = re.compile(r".+\.\w+: (no tags|.+ -?\d[\d.e+-]*%?)")
 _RECORD_KEYS = (
     ["path", "label", "probability", "top"],
@@ -46,27 +46,32 @@ def require_replaceable(output: Path, command: str, is_own: Callable[[Path], boo
 
 
 def require_empty_folder(folder: Path) -> None:
-    """A predicted mask has the name of the one that a person drew, so pictures go only where there is nothing."""
+    """Raises unless `folder` is new or empty. A predicted mask has the same name as the true one."""
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} already exists: predict into a new or empty folder")
 
 
 def holds_scores(path: Path) -> bool:
-    if path.stat().st_size > _LARGEST_SCORES:
+    """Returns whether the file looks like an output of `vit2d eval`."""
+    if path.stat().st_size > _MAX_SCORES_BYTES:
         return False
     scores = json.loads(path.read_bytes())
     return isinstance(scores, dict) and isinstance(scores.get("samples"), int) and list(scores)[-1] == "classes"
 
 
 def holds_embeddings(path: Path) -> bool:
+    """Returns whether the file looks like an output of `vit2d embed`."""
     with zipfile.ZipFile(path) as archive:
         return archive.namelist() == ["features.npy", "paths.npy"]
 
 
 def holds_predictions(path: Path, names: Sequence[str]) -> bool:
-    """`names` are the model's tags. A regression's CSV never counts, since a list of true numbers looks the same."""
+    """Returns whether the file looks like an output of `vit2d predict`. `names` are the model's tags.
+
+    A regression's CSV never counts, since a list of true numbers looks the same.
+    """
     with path.open(encoding="utf-8", errors="surrogateescape") as file:
-        lines = (line.rstrip("\n") for line in iter(lambda: file.readline(_LONGEST_LINE), ""))
+        lines = (line.rstrip("\n") for line in iter(lambda: file.readline(_MAX_LINE_LENGTH), ""))
         first = next(lines)
         if first == "[":
             first = next(lines, "").removesuffix(",")
@@ -76,13 +81,13 @@ def holds_predictions(path: Path, names: Sequence[str]) -> bool:
             return list(json.loads(first)) in _RECORD_KEYS
         if _TEXT_LINE.fullmatch(first):
             return all(_TEXT_LINE.fullmatch(line) for line in lines)
-    if _CLASS_TITLES.fullmatch(first):
+    if _CLASSIFIER_HEADER.fullmatch(first):
         return True
     return bool(names) and next(csv.reader([first])) == ["path", "tags", *names]
 
 
 def _data_files(config: Config) -> Iterator[Path]:
-    """Yields what the config's data section names, and that of the run which the weights lie in."""
+    """Yields the paths in the config's data section, and in that of the run whose folder holds the weights."""
     sections: list[dict[str, Any]] = [vars(config.data)]
     weights = Path(config.model.weights or "").expanduser()
     for folder in (weights, *weights.parents[:2]):
@@ -92,8 +97,9 @@ def _data_files(config: Config) -> Iterator[Path]:
         root = Path(str(section.get("root") or "")).expanduser()
         yield root
         for split in ("train", "val", "test"):
-            if isinstance(name := section.get(split), str | Path):
+            name = section.get(split)
+            if isinstance(name, str | Path):
                 yield Path(name).expanduser()
                 yield root / name
             elif section.get("source") == "list" and section.get("root"):
-                yield from root.glob(f"{split}.?sv")  # which are found by their names
+                yield from root.glob(f"{split}.?sv")  # lists that the source finds by their names

@@ -1,4 +1,4 @@
-"""Predictions as text, CSV, JSON, JSON lines or a folder of pictures."""
+"""Writes predictions as text, CSV, JSON, JSON lines or a folder of images."""
 
 import csv
 import json
@@ -15,33 +15,35 @@ from ..monitoring import log
 from ..printable import printable
 from .outputs import require_empty_folder
 
-_FORMS = {".csv": "csv", ".json": "json", ".jsonl": "jsonl"}
+_FORMATS = {".csv": "csv", ".json": "json", ".jsonl": "jsonl"}
 
 
-def write_predictions(predictions: Iterator[Prediction], output: str | None, form: str | None) -> None:
+def write_predictions(predictions: Iterator[Prediction], output: str | None, file_format: str | None) -> None:
+    """Writes each prediction as it comes, to `output` or else to standard output."""
     first = next(predictions, None)
-    every = chain([first] if first else [], predictions)
+    all_predictions = chain([first] if first else [], predictions)
     if first is not None and "picture" in first.record:
-        _write_pictures(every, picture_folder(output))
+        _write_images(all_predictions, picture_folder(output))
     elif output is None:
-        _write_table(every, sys.stdout, form or "text")
+        _write_table(all_predictions, sys.stdout, file_format or "text")
     else:
+        file_format = file_format or _FORMATS.get(Path(output).suffix.lower(), "text")
         with (
             replacing(Path(output)) as partial,
             partial.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
         ):
-            _write_table(every, file, form or _FORMS.get(Path(output).suffix.lower(), "text"))
+            _write_table(all_predictions, file, file_format)
 
 
 def picture_folder(output: str | None) -> Path:
-    """Returns the folder to which pictures may be written."""
-    if output is None or Path(output).suffix.lower() in (*_FORMS, ".png"):
+    """Returns `output` as the folder for predicted images. Raises unless it names a new or empty one."""
+    if output is None or Path(output).suffix.lower() in (*_FORMATS, ".png"):
         raise InputError("this model gives a picture for each file: name a folder for them with --output")
     require_empty_folder(Path(output))
     return Path(output)
 
 
-def _write_pictures(predictions: Iterable[Prediction], folder: Path) -> None:
+def _write_images(predictions: Iterable[Prediction], folder: Path) -> None:
     sources: dict[Path, Path] = {}
     for prediction in predictions:
         path = folder / prediction.name.with_suffix(".png")
@@ -53,19 +55,19 @@ def _write_pictures(predictions: Iterable[Prediction], folder: Path) -> None:
     log.info(f"Wrote {len(sources):,} pictures to {folder}")
 
 
-def _write_table(predictions: Iterable[Prediction], file: TextIO, form: str) -> None:
-    if form == "json":
+def _write_table(predictions: Iterable[Prediction], file: TextIO, file_format: str) -> None:
+    if file_format == "json":
         _write_json(predictions, file)
         return
     for number, prediction in enumerate(predictions):
         path = str(prediction.path)
         record = prediction.record
-        if form == "jsonl":
+        if file_format == "jsonl":
             print(json.dumps({"path": path, **record}), file=file)
-        elif form == "csv":
-            titles, cells = zip(("path", _inert(path)), *_cells(record), strict=True)
-            if not number:
-                _write_row(file, [_inert(title) for title in titles])
+        elif file_format == "csv":
+            header, cells = zip(("path", _escape_formula(path)), *_cells(record), strict=True)
+            if number == 0:
+                _write_row(file, [_escape_formula(name) for name in header])
             _write_row(file, cells)
         else:
             print(printable(f"{path}: {_text(record)}"), file=file)
@@ -82,19 +84,21 @@ def _write_json(predictions: Iterable[Prediction], file: TextIO) -> None:
 
 
 def _write_row(file: TextIO, cells: Sequence[str]) -> None:
-    """csv quotes only the line ending that it writes, and a reader ends the row at either kind."""
+    """Writes a CSV row, with every cell quoted if one has a carriage return.
+
+    The csv module quotes only the line ending that it writes, but a reader ends the row at either kind.
+    """
     has_return = any("\r" in cell for cell in cells)
     csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_ALL if has_return else csv.QUOTE_MINIMAL).writerow(cells)
 
 
 def _cells(record: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yields the name and the text of each CSV column."""
     if "top" in record:
         for rank, entry in enumerate(record["top"], start=1):
             suffix = f"_{rank}" if rank > 1 else ""
-            yield from (
-                (f"label{suffix}", _inert(entry["label"])),
-                (f"probability{suffix}", f"{entry['probability']:.6f}"),
-            )
+            yield f"label{suffix}", _escape_formula(entry["label"])
+            yield f"probability{suffix}", f"{entry['probability']:.6f}"
         return
     for name, value in record.items():
         if isinstance(value, dict):
@@ -107,10 +111,10 @@ def _cells(record: dict[str, Any]) -> Iterator[tuple[str, str]]:
 
 def _cell(value: Any) -> str:
     if isinstance(value, list):
-        return _inert(";".join(map(str, value)))
+        return _escape_formula(";".join(map(str, value)))
     if isinstance(value, float):
         return f"{value:.9g}"
-    return _inert(value) if isinstance(value, str) else str(value)
+    return _escape_formula(value) if isinstance(value, str) else str(value)
 
 
 def _text(record: dict[str, Any]) -> str:
@@ -124,6 +128,6 @@ def _text(record: dict[str, Any]) -> str:
     )
 
 
-def _inert(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
+def _escape_formula(cell: str) -> str:
+    """Puts an apostrophe before a cell that starts like a formula, which a spreadsheet would run."""
     return f"'{cell}" if cell.startswith(("=", "+", "-", "@", "\t", "\r")) else cell

@@ -1,4 +1,4 @@
-"""The config with which finished weights are run."""
+"""Builds the config with which trained weights are evaluated or used."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from ..config import Config, config_for_opening, load_config
 from ..model_builder import recorded_in_config_weights
 from ..tasks import TASKS
 
-_BATCH_SIZE = 32
+_DEFAULT_BATCH_SIZE = 32
 
 
 @dataclass(frozen=True)
@@ -28,19 +28,21 @@ class Request:
 
     @cached_property
     def source(self) -> str:
+        """The weights to open: with `best`, the run's best checkpoint."""
         return str(best_checkpoint(self.weights)) if self.best else self.weights
 
     @cached_property
     def recorded(self) -> Weights:
-        """The weights, for their task and kind of input. All ranks ask for this together."""
+        """The opened weights, which tell their task and kind of input. All ranks must ask for this together."""
         return recorded_in_config_weights(config_for_opening(self.config_file, self._assignments, self.source))
 
     @property
     def _assignments(self) -> list[str]:
-        """A training config's prefix chose among its first weights, and does not apply to the run that it made."""
+        """The `--set` assignments. For a run they clear `model.prefix`, which applied to its initial weights only."""
         path = Path(self.weights).expanduser().absolute()
-        is_of_a_run = any((folder / "checkpoints").is_dir() for folder in (path, *path.parents[:2]))
-        return [*(["model.prefix=null"] if is_of_a_run else []), *self.assignments]
+        is_in_a_run = any((folder / "checkpoints").is_dir() for folder in (path, *path.parents[:2]))
+        defaults = ["model.prefix=null"] if is_in_a_run else []
+        return [*defaults, *self.assignments]
 
     @property
     def task_name(self) -> str | None:
@@ -48,9 +50,9 @@ class Request:
 
     def config(self, task_name: str | None, data: Mapping[str, Any]) -> Config:
         """Returns the config for this task, with these keys of the data section."""
-        # A training config's templates built its first head, which the trained one must not give way to.
+        # A training config's templates are overridden: a head built from them would replace the trained one.
         model = {"weights": self.source, "ema": self.ema, "templates": list(self.templates)}
-        train = {} if self.config_file else {"batch_size": _BATCH_SIZE}
+        train = {} if self.config_file else {"batch_size": _DEFAULT_BATCH_SIZE}
         given: dict[str, Any] = {"model": model, "data": dict(data), "train": train}
         if task_name in TASKS:
             given["task"] = {"name": task_name}

@@ -1,4 +1,4 @@
-"""What launch.sh runs."""
+"""The entry point of launch.sh."""
 
 import sys
 

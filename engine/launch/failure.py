@@ -1,4 +1,4 @@
-"""One plain message for a failure, however many ranks meet it."""
+"""Reports a failure in one plain message per node, however many ranks meet it."""
 
 import os
 import sys
@@ -22,7 +22,7 @@ _OUT_OF_MEMORY = (
 
 
 def run_reporting_failure(command: Callable[[], int | None]) -> int:
-    """The exit status of `command`."""
+    """Runs `command`, and returns its exit status. In a job of several ranks, a failure exits the process at once."""
     try:
         status = command() or 0
         if dist.is_initialized():
@@ -30,7 +30,7 @@ def run_reporting_failure(command: Callable[[], int | None]) -> int:
         return status
     except KeyboardInterrupt:
         status = 130
-    except BrokenPipeError:  # the reader of the output, such as `head`, has had enough
+    except BrokenPipeError:  # the reader of the output, such as `head`, has closed it
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 141
     except Exception as error:
@@ -47,20 +47,27 @@ def run_reporting_failure(command: Callable[[], int | None]) -> int:
 
 
 def _message(error: Exception) -> str:
+    """Returns one line for an error that the user can act on, and a traceback for any other."""
     if isinstance(error, InputError):
         return f"error: {error}"
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error):
         return f"error: {_OUT_OF_MEMORY}"
-    if how := lost_contact(error):
-        return f"error: {lost_contact_message(how)}"
+    reason = lost_contact(error)
+    if reason:
+        return f"error: {lost_contact_message(reason)}"
     if isinstance(error, OSError) and error.strerror:
-        return f"error: {error.strerror}{f': {error.filename}' if error.filename else ''}"
+        filename = f": {error.filename}" if error.filename else ""
+        return f"error: {error.strerror}{filename}"
+    stack = "".join(traceback.format_exception(error))
     where = f" on rank {os.environ['RANK']}" if "RANK" in os.environ else ""
-    return f"{''.join(traceback.format_exception(error))}error{where}: {type(error).__name__}: {error}"
+    return f"{stack}error{where}: {type(error).__name__}: {error}"
 
 
 def _is_first_on_this_node() -> bool:
-    """torchrun gives each rank a folder for errors, within one folder for the attempt."""
+    """Returns whether no other rank of this node has reported a failure.
+
+    torchrun gives each rank a folder for errors, within one folder for the attempt. The first rank leaves a file there.
+    """
     error_file = Path(os.environ.get("TORCHELASTIC_ERROR_FILE", ""))
     try:
         if len(error_file.parents) > 2:

@@ -1,4 +1,4 @@
-"""Which signals ask a run to stop, and how a process learns that its parent is gone. It does not import torch."""
+"""The signals that ask a run to stop, and the one that tells a process of its parent's death."""
 
 import ctypes
 import os
@@ -9,12 +9,16 @@ STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, si
 _PR_SET_PDEATHSIG = 1  # from linux/prctl.h
 
 
-def when_parent_dies(number: signal.Signals) -> None:
+def signal_on_parent_death(number: signal.Signals) -> None:
+    """Asks Linux to send this process the signal when its parent dies. Does nothing on other systems."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number))
 
 
 def stop_with_the_launcher() -> None:
-    """torchrun gives each rank a session of its own, in which it would train on after torchrun was killed."""
+    """Makes this rank get SIGTERM when torchrun dies.
+
+    torchrun gives each rank a session of its own, in which it would otherwise keep training.
+    """
     if "TORCHELASTIC_RUN_ID" in os.environ:
-        when_parent_dies(signal.SIGTERM)
+        signal_on_parent_death(signal.SIGTERM)

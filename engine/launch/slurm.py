@@ -1,4 +1,4 @@
-"""What a SLURM step tells of its nodes and tasks. The launcher imports this, and should not wait for the models."""
+"""Reads the nodes and tasks of a SLURM step. The launcher imports this, so it must not import the models."""
 
 import errno
 import os
@@ -14,12 +14,9 @@ def join_tasks() -> None:
     is_a_shell = "SLURM_PTY_PORT" in os.environ  # of `srun --pty`, whose other tasks run nothing
     if tasks == 1 or is_a_shell or "WORLD_SIZE" in os.environ:
         return
-    tasks_by_node = [
-        count
-        for count, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_STEP_TASKS_PER_NODE"])  # 2(x3),1
-        for _ in range(int(nodes or 1))
-    ]
-    os.environ["RANK"], os.environ["WORLD_SIZE"] = os.environ["SLURM_PROCID"], str(tasks)
+    tasks_by_node = _tasks_by_node()
+    os.environ["RANK"] = os.environ["SLURM_PROCID"]
+    os.environ["WORLD_SIZE"] = str(tasks)
     os.environ["LOCAL_RANK"] = os.environ["SLURM_LOCALID"]
     os.environ["LOCAL_WORLD_SIZE"] = tasks_by_node[int(os.environ["SLURM_NODEID"])]
     if "MASTER_ADDR" not in os.environ:
@@ -28,8 +25,9 @@ def join_tasks() -> None:
 
 
 def rendezvous_options() -> list[str]:
-    """For one torchrun on each node of the step. Nothing if there is one node."""
-    nodes, own = os.environ.get("SLURM_STEP_NUM_NODES", "1"), int(os.environ.get("SLURM_NODEID", 0))
+    """Returns torchrun's options for one launcher on each node of the step, or none if there is one node."""
+    nodes = os.environ.get("SLURM_STEP_NUM_NODES", "1")
+    this_node = int(os.environ.get("SLURM_NODEID", 0))
     if nodes == "1":
         return []
     options = {
@@ -37,28 +35,37 @@ def rendezvous_options() -> list[str]:
         "rdzv-backend": "c10d",
         "rdzv-endpoint": f"{_address(0)}:{_port()}",
         "rdzv-id": os.environ["SLURM_JOB_ID"],
-        "rdzv-conf": f"is_host={int(own == 0)}",
-        "local-addr": _address(own),
+        "rdzv-conf": f"is_host={int(this_node == 0)}",
+        "local-addr": _address(this_node),
     }
     return [word for name, value in options.items() for word in (f"--{name}", value)]
 
 
 def ask_for_requeue() -> None:
-    """Leaves the file that launch.sh looks for. It can be made only on the node that runs the batch script."""
-    if path := os.environ.get("VIT2D_REQUEUE_FILE"):
+    """Creates the file that makes launch.sh requeue the job. Only the batch script's node has its folder."""
+    path = os.environ.get("VIT2D_REQUEUE_FILE")
+    if path:
         with suppress(OSError):
             Path(path).touch()
 
 
+def _tasks_by_node() -> list[str]:
+    """Returns each node's number of tasks. SLURM writes 2, 2, 2, 1 as `2(x3),1`."""
+    counts = []
+    for count, nodes in re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ["SLURM_STEP_TASKS_PER_NODE"]):
+        counts += [count] * int(nodes or 1)
+    return counts
+
+
 def _address(node: int) -> str:
-    """A node's name need not be a host name."""
+    """Returns the address of the step's node of that index. A node's name need not be a host name."""
     name = _scontrol("hostnames", os.environ["SLURM_STEP_NODELIST"]).split()[node]
     found = re.search(r"NodeAddr=(\S+)", _scontrol("node", name))
     return found[1] if found else name
 
 
 def _port() -> int:
-    """Jobs and steps that share a node need different ones."""
+    """Returns the rendezvous port, which differs between the jobs and steps that share a node."""
     return 20000 + (int(os.environ["SLURM_JOB_ID"]) + 1009 * int(os.environ.get("SLURM_STEP_ID", 0))) % 10000
 
 

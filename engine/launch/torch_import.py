@@ -1,4 +1,4 @@
-"""The seconds that a command spends on importing torch."""
+"""Context managers for the seconds in which a command imports torch."""
 
 import atexit
 import gc
@@ -12,7 +12,10 @@ from contextlib import contextmanager
 
 @contextmanager
 def importing_torch() -> Iterator[None]:
-    """Modules last as long as the process, so the garbage collector need not visit them, now or between steps."""
+    """Pauses the garbage collector during the imports, and then freezes what they created.
+
+    Modules last as long as the process, so the collector need not visit them, now or between steps.
+    """
     if "torch" in sys.modules:
         yield
         return
@@ -28,9 +31,12 @@ def importing_torch() -> Iterator[None]:
 
 @contextmanager
 def quiet_interrupts() -> Iterator[None]:
-    """Within an import, KeyboardInterrupt becomes pages of traceback, or is swallowed."""
-    is_ours = threading.current_thread() is threading.main_thread()
-    if not is_ours or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
+    """Makes Ctrl-C exit at once with status 130.
+
+    Within an import, KeyboardInterrupt would become pages of traceback, or be swallowed.
+    """
+    is_main_thread = threading.current_thread() is threading.main_thread()
+    if not is_main_thread or signal.getsignal(signal.SIGINT) is not signal.default_int_handler:
         yield
         return
     signal.signal(signal.SIGINT, lambda *_: os._exit(128 + signal.SIGINT))

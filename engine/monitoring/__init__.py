@@ -1,4 +1,4 @@
-"""What a run shows of itself: the terminal, metrics.jsonl, TensorBoard, trackers and traces."""
+"""A run's logs: the terminal, metrics.jsonl, TensorBoard, trackers and profiler traces."""
 
 from .messages import RunLog, launched_rank, log, lost_contact_message, on_terminal
 from .monitor import Monitor, OnLog

@@ -1,14 +1,14 @@
-"""A log file that a full disk cannot spoil."""
+"""An append-only log file that survives a full disk."""
 
 from pathlib import Path
 
 
 class AppendedFile:
-    """What cannot be written is kept, and goes out with the next write."""
+    """Appends bytes to a file. Those that cannot be written stay in memory, and go out with the next write."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.problem: str | None = None  # why some is still unwritten
+        self.problem: str | None = None  # why the last write failed
         self._unwritten = bytearray()
 
     def write(self, content: bytes) -> None:

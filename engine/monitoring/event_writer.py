@@ -1,4 +1,7 @@
-"""TensorBoard's event file. Its own writer's thread dies at the first failed write, and takes the run along."""
+"""Writes TensorBoard's event file.
+
+`SummaryWriter` is not used, because its thread dies at the first failed write and ends the run with it.
+"""
 
 import os
 import socket
@@ -14,18 +17,17 @@ from torch.utils.tensorboard import summary
 from .appending import AppendedFile
 
 
-class Board:
+class EventWriter:
     def __init__(self, folder: Path, step: int) -> None:
-        """For a run that goes on after `step`."""
+        """Starts a new event file, for a run that continues after `step`."""
         folder.mkdir(exist_ok=True)
         # TensorBoard reads the files in the order of their names.
-        seconds, rest = divmod(time.time_ns(), 10**9)
-        self.file = AppendedFile(
-            folder / f"events.out.tfevents.{seconds}.{rest:09d}.{socket.gethostname()}.{os.getpid()}"
-        )
+        seconds, nanoseconds = divmod(time.time_ns(), 10**9)
+        name = f"events.out.tfevents.{seconds}.{nanoseconds:09d}.{socket.gethostname()}.{os.getpid()}"
+        self.file = AppendedFile(folder / name)
         self._records = RecordWriter(self.file)
         self._add(0, file_version="brain.Event:2")
-        if step:  # which makes an open TensorBoard drop the later steps
+        if step:  # this event makes a running TensorBoard drop the later steps
             self._add(step + 1, session_log=SessionLog(status=SessionLog.START))
 
     def add_scalars(self, values: dict[str, float], step: int) -> None:
@@ -35,9 +37,9 @@ class Board:
     def add_text(self, tag: str, text: str, step: int) -> None:
         self._add(step, summary=summary.text(tag, text))
 
-    def add_picture(self, tag: str, picture: np.ndarray, step: int) -> None:
-        if self.file.problem is None:  # pictures are too large to wait in memory
-            self._add(step, summary=summary.image(tag, picture, dataformats="HWC"))
+    def add_image(self, tag: str, image: np.ndarray, step: int) -> None:
+        if self.file.problem is None:  # images are too large to wait in memory
+            self._add(step, summary=summary.image(tag, image, dataformats="HWC"))
 
     def _add(self, step: int, **content: Any) -> None:
         self._records.write(Event(wall_time=time.time(), step=step, **content).SerializeToString())

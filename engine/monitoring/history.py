@@ -1,6 +1,6 @@
-"""Cutting the logs back to the step at which a run resumes, so that no curve doubles back.
+"""Cuts the logs back to the step at which a run resumes, so that no curve doubles back.
 
-Steps rise within a file, so each is read from its end, and only as far as the step. A run's age costs nothing.
+Steps rise within a file, so each is read from its end, and only as far as the step. A long log costs no more.
 """
 
 import json
@@ -16,7 +16,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.tensorflow_stub.pywrap_tensorflow import masked_crc32c
 
 _BLOCK_BYTES = 2**16
-_LONGEST_MATCH = 16
+_MAX_MATCH_BYTES = 16
 _NEWLINE = re.compile(rb"\n")
 # A TFRecord is a length, the length's checksum, the event, and the event's checksum.
 _HEADER = struct.Struct("<QI")
@@ -26,7 +26,7 @@ _MIDDLE_OF_HEADER = re.compile(rb"\x00(?=\x00{3}.{4}\x09)", re.DOTALL)
 
 
 def rewind_metrics(path: Path, step: int) -> None:
-    """Drops the lines of metrics.jsonl that follow `step`, and a torn last line."""
+    """Drops the lines of metrics.jsonl that follow `step`, and a half-written last line."""
     if path.exists():
         _truncate(path, end_of_metrics(path, step))
 
@@ -83,7 +83,7 @@ def _matches_from_end(file: BinaryIO, pattern: re.Pattern[bytes]) -> Iterator[in
     """Yields the offset of each match, last first. The caller may seek in between."""
     for start in reversed(range(0, file.seek(0, os.SEEK_END), _BLOCK_BYTES)):
         file.seek(start)
-        block = file.read(_BLOCK_BYTES + _LONGEST_MATCH)
+        block = file.read(_BLOCK_BYTES + _MAX_MATCH_BYTES)
         offsets = [start + match.start() for match in pattern.finditer(block) if match.start() < _BLOCK_BYTES]
         yield from reversed(offsets)
 

@@ -1,4 +1,4 @@
-"""What vit2d has to say goes through the logger `vit2d`, to the terminal and to the run's log."""
+"""The logger `vit2d`, and its handlers for the terminal and for a run's train.log."""
 
 import logging
 import os
@@ -19,49 +19,54 @@ log = logging.getLogger("vit2d")
 
 
 def launched_rank() -> int:
+    """Returns this process's global rank, also before the process group exists."""
     return dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", 0))
 
 
 @contextmanager
-def on_terminal(news: TextIO) -> Iterator[None]:
-    """News goes to `news`, and warnings to standard error. A program that gave the logger a handler gets them there."""
-    handlers = [] if log.handlers else [_Terminal(news)]
-    before = (log.level, log.propagate)
+def on_terminal(info_stream: TextIO) -> Iterator[None]:
+    """Prints rank 0's info messages to `info_stream`, and every rank's warnings to standard error.
+
+    A program that has given the logger a handler gets them there instead.
+    """
+    handlers = [] if log.handlers else [_TerminalHandler(info_stream)]
+    previous_level = log.level
+    previous_propagate = log.propagate
     log.setLevel(log.level or logging.INFO)
     log.propagate = False
-    log.addFilter(_is_worth_saying)
+    log.addFilter(_is_warning_or_rank_0)
     for handler in handlers:
         log.addHandler(handler)
     try:
-        with warnings.catch_warnings(), _without_timms_notice():
+        with warnings.catch_warnings(), _without_scheduler_notice():
             warnings.showwarning = _log_warning
             _show_own_warnings()
             yield
     finally:
-        level, log.propagate = before
-        log.setLevel(level)
-        log.removeFilter(_is_worth_saying)
+        log.setLevel(previous_level)
+        log.propagate = previous_propagate
+        log.removeFilter(_is_warning_or_rank_0)
         for handler in handlers:
             log.removeHandler(handler)
 
 
 class RunLog(logging.Handler):
-    """Holds messages back until the run owns its folder, and then appends each. It also notes what ended the run."""
+    """Appends messages, and the error that ends a run, to train.log. Buffers them until the run owns its folder."""
 
     def __init__(self) -> None:
         super().__init__()
         self.setFormatter(logging.Formatter(f"%(asctime)s rank {launched_rank()} %(levelname)s %(message)s"))
         self._file: AppendedFile | None = None
-        self._held_back = b""
+        self._buffered = b""
 
     def write_to(self, path: Path) -> None:
         self._file = AppendedFile(path)
-        self._file.write(self._held_back)
+        self._file.write(self._buffered)
 
     def emit(self, record: logging.LogRecord) -> None:
         line = f"{printable_lines(self.format(record))}\n".encode(errors="backslashreplace")
         if self._file is None:
-            self._held_back += line
+            self._buffered += line
         else:
             self._file.write(line)
 
@@ -78,15 +83,17 @@ class RunLog(logging.Handler):
         self._file = None
 
 
-class _Terminal(logging.Handler):
-    def __init__(self, news: TextIO) -> None:
+class _TerminalHandler(logging.Handler):
+    def __init__(self, info_stream: TextIO) -> None:
         super().__init__()
-        self._news = news
+        self._info_stream = info_stream
 
     def emit(self, record: logging.LogRecord) -> None:
-        stream, text = self._news, printable_lines(record.getMessage())
+        stream = self._info_stream
+        text = printable_lines(record.getMessage())
         if record.levelno >= logging.WARNING:
-            stream, text = sys.stderr, f"{record.levelname.lower()}: {text}"
+            stream = sys.stderr
+            text = f"{record.levelname.lower()}: {text}"
         try:
             tqdm.write(text, file=stream)  # above the progress bar
             stream.flush()
@@ -96,8 +103,8 @@ class _Terminal(logging.Handler):
             pass  # a closed terminal, or the job's output file on a full disk
 
 
-def _is_worth_saying(record: logging.LogRecord) -> bool:
-    """All ranks have the same news. A warning may be known to one alone."""
+def _is_warning_or_rank_0(record: logging.LogRecord) -> bool:
+    """Drops other ranks' info messages, which repeat rank 0's. A warning may be known to one rank alone."""
     return record.levelno >= logging.WARNING or launched_rank() == 0
 
 
@@ -107,7 +114,7 @@ def _show_own_warnings() -> None:
 
 
 @contextmanager
-def _without_timms_notice() -> Iterator[None]:
+def _without_scheduler_notice() -> Iterator[None]:
     """Drops the note of timm's schedulers that a decay of one step has no effect. It names only their own arguments."""
     loggers = [logging.getLogger(f"timm.scheduler.{name}") for name in ("cosine_lr", "poly_lr")]
 
@@ -127,5 +134,6 @@ def _log_warning(message: Warning | str, *_: Any, **__: Any) -> None:
     log.warning("%s", message)
 
 
-def lost_contact_message(how: str, verdict: str | None = None) -> str:
-    return f"lost contact with another rank ({how}): {verdict or 'a run continues from its last checkpoint.'}"
+def lost_contact_message(reason: str, diagnosis: str | None = None) -> str:
+    """Returns the error text for a failed collective. `diagnosis` is the watchdog's, if it has one."""
+    return f"lost contact with another rank ({reason}): {diagnosis or 'a run continues from its last checkpoint.'}"

@@ -1,4 +1,4 @@
-"""A trace of a few steps, for Perfetto or chrome://tracing."""
+"""Traces a few steps with torch's profiler, for Perfetto or chrome://tracing."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -10,12 +10,12 @@ from torch import profiler
 from ...models.atomic import replacing
 from .messages import log
 
-_STEPS_BEFORE = 5  # which compile, start the workers and fill the allocator
+_WARMUP_STEPS = 5  # these compile, start the workers and fill the allocator
 
 
 @contextmanager
 def tracing(steps: int, steps_left: int, file: Path) -> Iterator[Callable[[], None]]:
-    """Yields what to call after each step."""
+    """Writes a trace of `steps` steps to `file`, after a warm-up. Yields a function to call after each step."""
     if min(steps, steps_left) < 1:
         yield lambda: None
         return
@@ -29,8 +29,8 @@ def tracing(steps: int, steps_left: int, file: Path) -> Iterator[Callable[[], No
         else:
             log.info(f"Wrote a trace to {file}")
 
-    before = max(0, min(_STEPS_BEFORE, steps_left - steps))
+    skipped = max(0, min(_WARMUP_STEPS, steps_left - steps))
     with warnings.catch_warnings(action="ignore"):  # that a very short run has no step to warm up in
-        schedule = profiler.schedule(wait=max(0, before - 1), warmup=min(1, before), active=steps, repeat=1)
+        schedule = profiler.schedule(wait=max(0, skipped - 1), warmup=min(1, skipped), active=steps, repeat=1)
     with profiler.profile(schedule=schedule, on_trace_ready=write, acc_events=True) as trace:
         yield trace.step

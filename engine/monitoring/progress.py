@@ -1,4 +1,4 @@
-"""Showing how far a long loop has come."""
+"""Shows the progress of a long loop."""
 
 import sys
 import time
@@ -20,7 +20,7 @@ def with_progress(
 
     Rank 0 shows a bar if standard error is a terminal, and otherwise logs a line now and then.
     """
-    if launched_rank():
+    if launched_rank() != 0:
         yield from items
         return
     if sys.stderr.isatty():

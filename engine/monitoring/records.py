@@ -1,27 +1,12 @@
-"""Scores as people read them."""
+"""How a record's values are named: as tags in TensorBoard and trackers, and as text for people."""
 
 from typing import Any
 
-Record = dict[str, Any]
+Record = dict[str, Any]  # a line of metrics.jsonl
+
 _UNCHARTED = ("step", "val_samples", "val_ema_samples")
 _SPEED = ("images_per_second", "tflops", "peak_memory_mb", "data_wait")
-
-
-def scalars_of(record: Record, goal: str) -> dict[str, float]:
-    """Returns the record's values by tag. `goal` names the score that chooses the best checkpoint."""
-    scalars = {_tag(name): value for name, value in record.items() if name not in _UNCHARTED}
-    # TensorBoard opens its groups in alphabetical order, so this one comes first.
-    overview = {f"overview/{name}": value for name, value in record.items() if name in ("loss", goal)}
-    return scalars | overview
-
-
-def _tag(name: str) -> str:
-    if name.startswith("val_"):
-        return name.replace("val_", "val/", 1)
-    return f"speed/{name}" if name in _SPEED else f"train/{name}"
-
-
-_PERCENT = {
+_PERCENT_TITLES = {
     "top1": "top-1",
     "top5": "top-5",
     "balanced_accuracy": "balanced accuracy",
@@ -36,25 +21,47 @@ _PERCENT = {
     "dice": "Dice",
     "pixel_accuracy": "pixel accuracy",
 }
-_PLAIN = {"mae": "MAE", "rmse": "RMSE", "r2": "R2"}
+_OTHER_TITLES = {"mae": "MAE", "rmse": "RMSE", "r2": "R2"}
+
+
+def scalars_of(record: Record, best_metric: str) -> dict[str, float]:
+    """Returns the record's values by tag. `best_metric` names the score that chooses the best checkpoint."""
+    scalars = {_tag(name): value for name, value in record.items() if name not in _UNCHARTED}
+    # TensorBoard opens its groups in alphabetical order, so this one comes first.
+    overview = {f"overview/{name}": value for name, value in record.items() if name in ("loss", best_metric)}
+    return scalars | overview
 
 
 def score_title(name: str) -> str:
-    averaged = "EMA " if name.startswith("val_ema_") else ""
-    return averaged + (_PERCENT | _PLAIN).get(_bare(name), _bare(name))
+    """Returns a score's name for people, such as `EMA top-1` for `val_ema_top1`."""
+    score = _without_prefixes(name)
+    title = (_PERCENT_TITLES | _OTHER_TITLES).get(score, score)
+    return f"EMA {title}" if name.startswith("val_ema_") else title
 
 
 def value_text(name: str, value: object) -> str:
+    """Formats the value of the score `name`."""
+    if value is None:
+        return "-"
+    if isinstance(value, int):
+        return f"{value:,}"
     if not isinstance(value, float):
-        return f"{value:,}" if isinstance(value, int) else "-" if value is None else str(value)
-    if _bare(name) in _PERCENT:
+        return str(value)
+    if _without_prefixes(name) in _PERCENT_TITLES:
         return f"{value:.2f}%"
     return f"{value:.4f}" if 0.01 <= abs(value) < 1000 else f"{value:.5g}"
 
 
 def score_text(name: str, value: float) -> str:
+    """Returns a score's title and value, such as `top-1 96.70%`."""
     return f"{score_title(name)} {value_text(name, value)}"
 
 
-def _bare(name: str) -> str:
+def _tag(name: str) -> str:
+    if name.startswith("val_"):
+        return name.replace("val_", "val/", 1)
+    return f"speed/{name}" if name in _SPEED else f"train/{name}"
+
+
+def _without_prefixes(name: str) -> str:
     return name.removeprefix("val_").removeprefix("ema_")

@@ -56,7 +56,7 @@ class MlflowClient:
         import mlflow
 
         self._client = mlflow.MlflowClient()
-        if self._run is None:  # or this is a second try
+        if self._run is None:  # a retry finds it started
             # Unlike the client, start_run follows MLFLOW_EXPERIMENT_NAME, MLFLOW_RUN_ID and the like.
             if run_id is not None and self._has_run(run_id):
                 self._run = mlflow.start_run(run_id)
@@ -115,24 +115,24 @@ def _flattened(config: dict[str, Any]) -> dict[str, str]:
     return settings
 
 
-def _read_calls(calls: queue.SimpleQueue[dict[str, Any]], trainer: socket.socket, grace: float) -> None:
-    """Queues the calls. Their end means that the trainer has let go or died, so no hung call may keep this alive."""
+def _read_calls(calls: queue.SimpleQueue[dict[str, Any]], trainer: socket.socket, grace_seconds: float) -> None:
+    """Queues the trainer's calls. Once its socket closes, ends the process in `grace_seconds`, also if hung."""
     with suppress(OSError), trainer.makefile("rb") as lines:
         for line in lines:
             if line.endswith(b"\n"):
                 calls.put(json.loads(line))
     calls.put({"method": "finish", "arguments": {"status": "killed"}})
-    time.sleep(grace)
+    time.sleep(grace_seconds)
     os._exit(1)
 
 
-def main(name: str, trainer: socket.socket, grace: float) -> None:
+def main(name: str, trainer: socket.socket, grace_seconds: float) -> None:
     # SLURM signals every process of a job. The trainer then saves, and still has steps to send.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
         signal.signal(number, signal.SIG_IGN)
     client = {"wandb": WandbClient, "mlflow": MlflowClient}[name]()
     calls: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
-    threading.Thread(target=_read_calls, args=(calls, trainer, grace), daemon=True).start()
+    threading.Thread(target=_read_calls, args=(calls, trainer, grace_seconds), daemon=True).start()
     while True:
         call = calls.get()
         try:

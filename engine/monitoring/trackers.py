@@ -1,4 +1,4 @@
-"""Copying metrics.jsonl to Weights & Biases or MLflow as it grows. The training thread never waits for them."""
+"""Copies metrics.jsonl to Weights & Biases or MLflow as it grows. The training thread never waits for them."""
 
 import json
 import os
@@ -25,7 +25,7 @@ _RECORDS_PER_CALL = 200
 _SECONDS_BETWEEN_CALLS = 5
 _SECONDS_UNTIL_SILENT = 120
 _SECONDS_TO_FIRST_RETRY = 30
-_MOST_SECONDS_TO_RETRY = 1800
+_MAX_SECONDS_TO_RETRY = 1800
 _SECONDS_TO_FINISH = 15
 
 
@@ -33,11 +33,13 @@ _SCRIPT = Path(__file__).with_name("tracker_clients.py")
 _SECONDS_AS_AN_ORPHAN = 15
 
 
-class CallFailed(Exception):
+class TrackerCallError(Exception):
     """The library raised an error, and may be called again."""
 
 
 class TrackerProcess:
+    """A process that holds a tracker's library, which can then neither hang the trainer nor touch its state."""
+
     def __init__(self, name: str, log_path: Path) -> None:
         """Starts the process. All that it prints goes to `log_path`."""
         self._called_at: float | None = None
@@ -68,11 +70,11 @@ class TrackerProcess:
             raise ConnectionError("its process has ended")
         reply = json.loads(line)
         if "error" in reply:
-            raise CallFailed(reply["error"])
+            raise TrackerCallError(reply["error"])
         return reply["result"]
 
     def seconds_in_call(self) -> float:
-        """Returns how long the call that is under way in another thread has taken, or 0."""
+        """Returns how long the call in progress in another thread has taken, or 0."""
         called_at = self._called_at
         return 0.0 if called_at is None else time.monotonic() - called_at
 
@@ -115,12 +117,12 @@ class _Sent:
 class Tracker:
     """A thread that follows metrics.jsonl. That file is the queue, so an outage costs no memory and loses no step."""
 
-    def __init__(self, name: str, metrics: Path, step: int, config: dict[str, Any], goal: str) -> None:
-        """For a run that goes on after `step`, to which `metrics` has been cut back."""
+    def __init__(self, name: str, metrics: Path, step: int, config: dict[str, Any], best_metric: str) -> None:
+        """Starts the tracker's process and thread. The run continues after `step`, to which `metrics` is cut back."""
         self._name = name
         self._metrics = metrics
         self._config = config
-        self._goal = goal
+        self._best_metric = best_metric
         self._run_folder = metrics.parent.absolute()
         self._sent_path = self._run_folder / "trackers" / f"{name}.json"
         self._log_path = self._sent_path.with_suffix(".log")
@@ -132,7 +134,7 @@ class Tracker:
         try:
             self._sent_path.parent.mkdir(exist_ok=True)
             self._sent = self._load_sent()
-            self._note_sent(self._sent.run_id, min(self._sent.step, step))
+            self._save_sent(self._sent.run_id, min(self._sent.step, step))
             # Not in the thread: a loader's worker that forked meanwhile would keep Popen's pipes open.
             self._process = TrackerProcess(name, self._log_path)
         except OSError as error:
@@ -164,10 +166,10 @@ class Tracker:
         try:
             self._start_run()
             for records in self._new_records():
-                self._call("log", steps=[(record["step"], scalars_of(record, self._goal)) for record in records])
+                self._call("log", steps=[(record["step"], scalars_of(record, self._best_metric)) for record in records])
                 if self._sent.run_id is not None:
                     with suppress(OSError):  # on a full disk, a resume only sends some steps again
-                        self._note_sent(self._sent.run_id, records[-1]["step"])
+                        self._save_sent(self._sent.run_id, records[-1]["step"])
             self._call("finish", status=self._final_status())
         except Exception as error:
             self._warn(f"failed ({error})")
@@ -179,7 +181,7 @@ class Tracker:
         if run_id is None:  # the tracker is switched off, so what is on disk stays true
             self._sent.run_id = None
         elif run_id != self._sent.run_id:
-            self._note_sent(run_id, 0)
+            self._save_sent(run_id, 0)
 
     def _new_records(self) -> Iterator[list[Record]]:
         """Yields the records that have not been sent, some at a time, until the run has ended."""
@@ -190,7 +192,8 @@ class Tracker:
                 file.seek(offset)
                 lines = [line for line in islice(file, _RECORDS_PER_CALL) if line.endswith(b"\n")]
             offset += sum(map(len, lines))
-            if records := list(_parsed(lines)):
+            records = list(_parse_records(lines))
+            if records:
                 yield records
             if len(lines) < _RECORDS_PER_CALL:
                 if is_complete:
@@ -198,17 +201,17 @@ class Tracker:
                 self._is_closing.wait(_SECONDS_BETWEEN_CALLS)
 
     def _call(self, method: str, **arguments: Any) -> Any:
-        """Calls the client, again and again if it fails, until the run has ended."""
+        """Calls the client, and retries with exponential backoff until the run has ended."""
         assert self._process is not None
         pause = _SECONDS_TO_FIRST_RETRY
         while True:
             try:
                 return self._process.call(method, **arguments)
-            except CallFailed as error:
+            except TrackerCallError as error:
                 self._warn(f"failed ({error})")
                 if self._is_closing.wait(pause):
                     raise
-            pause = min(2 * pause, _MOST_SECONDS_TO_RETRY)
+            pause = min(2 * pause, _MAX_SECONDS_TO_RETRY)
 
     def _load_sent(self) -> _Sent:
         try:
@@ -216,7 +219,7 @@ class Tracker:
         except (FileNotFoundError, ValueError, TypeError):
             return _Sent()
 
-    def _note_sent(self, run_id: str | None, step: int) -> None:
+    def _save_sent(self, run_id: str | None, step: int) -> None:
         self._sent = _Sent(run_id, step)
         with replacing(self._sent_path) as partial:
             partial.write_text(json.dumps(asdict(self._sent)))
@@ -228,11 +231,12 @@ class Tracker:
             return "failed"
 
     def _warn(self, problem: str) -> None:
+        """Logs the first problem only."""
         if self._warned.acquire(blocking=False):
             log.warning(f"{self._name} {problem}. The run is not affected. See {self._log_path}.")
 
 
-def _parsed(lines: list[bytes]) -> Iterator[Record]:
+def _parse_records(lines: list[bytes]) -> Iterator[Record]:
     """Yields the record of each line, except those that a crash has damaged."""
     for line in lines:
         with suppress(ValueError):

@@ -1,4 +1,4 @@
-"""Saving a run in the background, and restoring it on any grid."""
+"""Saves checkpoints asynchronously, and restores them on any grid."""
 
 import fcntl
 import json
@@ -27,25 +27,29 @@ from .optimization import Optimization
 
 
 class Checkpoints:
-    """A checkpoint is written under another name and renamed when whole. Only then are older ones pruned."""
+    """A run's checkpoints. Each is written under another name and renamed when complete; then older ones are pruned."""
 
     def __init__(
         self, folder: Path, model: nn.Module, optimization: Optimization, keep: int, left_out: Collection[str] = ()
     ) -> None:
-        """The parameters that are `left_out` are neither saved nor restored."""
-        self._folder, self._optimization, self._keep = folder, optimization, keep
-        self._model, self._grid, self._world = model, grid_of(model), grid_of(model).world
+        """Keeps the newest `keep` checkpoints and the best. Parameters in `left_out` are neither saved nor restored."""
+        self._folder = folder
+        self._model = model
+        self._optimization = optimization
+        self._keep = keep
+        self._grid = grid_of(model)
+        self._world = self._grid.world
         self._slots = [slot for slot in slots(model) if slot.name not in left_out]
         self._group = self._world.host_group("checkpoints")  # the writing threads must not share one with training
         self._writer = ThreadPoolExecutor(max_workers=1)
-        self._under_way: Future[str | None] | None = None
+        self._pending_save: Future[str | None] | None = None
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
 
     def save(self, manifest: Manifest) -> None:
-        """Returns once the tensors are copied to host memory. `manifest` holds the run's progress and settings."""
+        """Copies the tensors to host memory, and starts writing them. `manifest` has the progress and settings."""
         self.wait()
         with torch.no_grad():
-            snapshot = {key: tensor.detach().to("cpu", copy=True) for key, tensor in self._own_to_save().items()}
+            snapshot = {key: tensor.detach().to("cpu", copy=True) for key, tensor in self._tensors_to_write().items()}
         stored = replace(
             manifest,
             loss_scale=self._optimization.loss_scale_state(),
@@ -53,37 +57,44 @@ class Checkpoints:
             buffers=list(saved_buffers(self._model)),
         ).to_json()
         if not self._world.is_simulated:  # one rank's shards are no checkpoint
-            self._under_way = self._writer.submit(self._write, snapshot, stored)
+            self._pending_save = self._writer.submit(self._write, snapshot, stored)
 
     def wait(self) -> bool:
-        """Whether the last save, if one is under way, succeeded."""
-        under_way, self._under_way = self._under_way, None
-        return under_way is None or under_way.result() is None
+        """Waits for the save in progress, if any. Returns False if it failed."""
+        pending = self._pending_save
+        self._pending_save = None
+        return pending is None or pending.result() is None
 
     def restore(self, checkpoint: Checkpoint) -> list[str]:
         """Loads the tensors, and returns notices. If any rank fails, all raise its error."""
-        self._refuse_other_layouts(checkpoint)
-        tensors, failure = self._tensors(), None
+        self._check_layouts(checkpoint)
+        tensors = self._live_tensors()
         for name in self._in_base(checkpoint):
             del tensors[f"model.{name}"]
+        own_error = None
         try:
-            held = checkpoint.metadata.state_dict_metadata
-            absent = {key for key in tensors if key not in held and not key.startswith("model.")}
+            stored = checkpoint.metadata.state_dict_metadata
+            absent = {key for key in tensors if key not in stored and not key.startswith("model.")}
             with torch.no_grad():
                 checkpoint.load_into({key: tensor for key, tensor in tensors.items() if key not in absent})
         except InputError as error:
-            failure = error
-        if failure := next(filter(None, self._world.collect(failure)), None):
-            raise failure
-        return self._optimization.complete(absent, checkpoint.manifest)
+            own_error = error
+        for rank_error in self._world.collect(own_error):
+            if rank_error is not None:
+                raise rank_error
+        return self._optimization.finish_restore(absent, checkpoint.manifest)
 
-    def _refuse_other_layouts(self, checkpoint: Checkpoint) -> None:
-        """Tensors of the same stored shape and another order would load without complaint, and scrambled."""
+    def _check_layouts(self, checkpoint: Checkpoint) -> None:
+        """Raises if the checkpoint lacks a tensor of the model, or stores one in another layout.
+
+        Tensors of the same stored shape and another order would load without complaint, and scrambled.
+        """
         in_base = self._in_base(checkpoint)
-        ours = {slot.name: slot.layout for slot in self._slots if slot.name not in in_base}
-        if absent := saved_buffers(self._model).keys() - checkpoint.manifest.buffers:
+        layouts = {slot.name: slot.layout for slot in self._slots if slot.name not in in_base}
+        absent = saved_buffers(self._model).keys() - checkpoint.manifest.buffers
+        if absent:
             raise InputError(f"{checkpoint.folder} has no {min(absent)}, which this model needs")
-        for name, layout in ours.items():
+        for name, layout in layouts.items():
             stored = checkpoint.manifest.layouts.get(name)
             if stored is None:
                 raise InputError(f"{checkpoint.folder} has no {name}, which this model needs")
@@ -105,20 +116,24 @@ class Checkpoints:
             if slot.name not in checkpoint.manifest.layouts and not is_adapter(slot.name)
         }
 
-    def _tensors(self) -> dict[str, Tensor]:
-        of_model = {slot.name: slot.parameter for slot in self._slots} | saved_buffers(self._model)
-        return {f"model.{name}": tensor.detach() for name, tensor in of_model.items()} | self._optimization.tensors()
+    def _live_tensors(self) -> dict[str, Tensor]:
+        """Returns the tensors of the model, its EMA and the optimizer, by their keys in a checkpoint."""
+        model_state = {slot.name: slot.parameter for slot in self._slots} | saved_buffers(self._model)
+        return {f"model.{name}": tensor.detach() for name, tensor in model_state.items()} | self._optimization.tensors()
 
-    def _own_to_save(self) -> dict[str, Tensor]:
-        """Replicas hold the same shards, so each copies and writes its share of the tensors."""
+    def _tensors_to_write(self) -> dict[str, Tensor]:
+        """Returns this rank's part. Replicas hold the same shards, so they take turns. Rank 0 writes plain tensors."""
         replicas = self._grid.replica_axis
-        return {
-            key: tensor
-            for number, (key, tensor) in enumerate(self._tensors().items())
-            if (number % replicas.size == replicas.index if isinstance(tensor, DTensor) else self._world.rank == 0)
-        }
+        own = {}
+        for number, (key, tensor) in enumerate(self._live_tensors().items()):
+            is_own_turn = number % replicas.size == replicas.index
+            is_own = is_own_turn if isinstance(tensor, DTensor) else self._world.rank == 0
+            if is_own:
+                own[key] = tensor
+        return own
 
     def _write(self, snapshot: dict[str, Tensor], manifest: dict[str, Any]) -> str | None:
+        """Writes a checkpoint, in the background thread. Returns the reason if that failed."""
         final = self._folder / folder_name(manifest["progress"]["step"])
         partial = final.with_suffix(".partial")
         try:
@@ -142,39 +157,43 @@ class Checkpoints:
         return None
 
     def _checksums(self, partial: Path) -> dict[str, list[int]]:
-        """Each rank sums its own files, which are still in its node's cache. Rank 0 gets all."""
+        """Returns all files' checksums on rank 0. Each rank reads its own files, which are still in its page cache."""
+        is_first = self._world.rank == 0
         own: dict[str, list[int]] | OSError
         try:
-            files = [*partial.glob(f"__{self._world.rank}_*"), *([] if self._world.rank else [partial / METADATA])]
+            files = list(partial.glob(f"__{self._world.rank}_*"))
+            if is_first:
+                files.append(partial / METADATA)
             own = {path.name: checksums.of_file(path) for path in files}
         except OSError as error:
             own = error
-        shares = [own] * (1 if self._world.rank else self._world.size)
+        gathered = [own] * (self._world.size if is_first else 1)
         if self._group is not None:
-            dist.gather_object(own, None if self._world.rank else shares, dst=0, group=self._group)
+            dist.gather_object(own, gathered if is_first else None, dst=0, group=self._group)
         merged: dict[str, list[int]] = {}
-        for share in shares:
-            if isinstance(share, OSError):
-                raise share
-            merged |= share
+        for result in gathered:
+            if isinstance(result, OSError):
+                raise result
+            merged |= result
         return merged
 
     def _commit(self, partial: Path, final: Path, manifest: dict[str, Any]) -> None:
+        """Adds the manifest, and gives the folder its final name."""
         manifest["files"] = {name: (partial / name).stat().st_size for name in sorted(manifest["file_checksums"])}
         manifest["checksum"] = checksums.of_manifest(manifest)
         with replacing(partial / MANIFEST) as path:
             path.write_text(json.dumps(manifest))
-        _sync_folder(partial)
+        _fsync_folder(partial)
         if final.exists():  # the same step, saved before its validation
             _remove(final)
         partial.rename(final)
-        _sync_folder(self._folder)
+        _fsync_folder(self._folder)
 
     def _prune(self) -> None:
         try:
-            whole = list(whole_checkpoints(self._folder))
-            best = _best_saved(whole)
-            for checkpoint in whole[self._keep :]:
+            complete = list(whole_checkpoints(self._folder))
+            best = _best_saved(complete)
+            for checkpoint in complete[self._keep :]:
                 if checkpoint is not best and not _is_being_read(checkpoint.folder):
                     _remove(checkpoint.folder)
         except (InputError, OSError) as error:
@@ -187,6 +206,7 @@ def _best_saved(checkpoints: list[Checkpoint]) -> Checkpoint | None:
 
 
 def _is_being_read(folder: Path) -> bool:
+    """Returns whether a reader, such as `vit2d eval`, holds a lock on the manifest."""
     try:
         with (folder / MANIFEST).open("r+") as manifest:
             fcntl.flock(manifest, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -196,11 +216,11 @@ def _is_being_read(folder: Path) -> bool:
 
 
 def _remove(folder: Path) -> None:
-    """Renames first, so that a kill in between leaves no half of a checkpoint under a real name."""
+    """Deletes a checkpoint. Renames it first, so that a kill cannot leave half of one under a real name."""
     shutil.rmtree(folder.rename(folder.with_suffix(".pruned")), ignore_errors=True)
 
 
-def _sync_folder(folder: Path) -> None:
+def _fsync_folder(folder: Path) -> None:
     descriptor = os.open(folder, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,4 +1,4 @@
-"""A whole run, from its config to its result."""
+"""`train()`: a whole run, from its config to its result."""
 
 import logging
 import os
@@ -15,12 +15,12 @@ from ..monitoring import OnLog, RunLog, log, on_terminal
 from .setup import opened_run, prepare
 from .trainer import Trainer
 
-_SHORTEST_HIDDEN = 8  # a shorter value may also be a word of the message
+_MIN_VARIABLE_LENGTH = 8  # a shorter value may also be an ordinary word of a message
 
 
 @dataclass(frozen=True)
 class Result:
-    """The same on every rank."""
+    """How a run ended. It is the same on every rank."""
 
     folder: Path
     step: int
@@ -49,6 +49,7 @@ def train(
 
 
 def run_config(config: Config, on_log: OnLog | None = None) -> Result:
+    """Trains with a config that is already loaded."""
     with _variables_by_name(config), RunLog() as run_log:
         with opened_run(prepare(config), run_log, on_log) as run:
             finished = Trainer(run).train()
@@ -59,7 +60,9 @@ def run_config(config: Config, on_log: OnLog | None = None) -> Result:
 @contextmanager
 def _variables_by_name(config: Config) -> Iterator[None]:
     """Makes messages say ${NAME} for the paths that the config took from the environment."""
-    variables = {name: value for name, value in config.provenance.variables.items() if len(value) >= _SHORTEST_HIDDEN}
+    variables = {
+        name: value for name, value in config.provenance.variables.items() if len(value) >= _MIN_VARIABLE_LENGTH
+    }
 
     def rewrite(record: logging.LogRecord) -> bool:
         record.msg = with_names(record.getMessage(), variables)

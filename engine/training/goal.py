@@ -1,4 +1,4 @@
-"""The score that picks a run's best step, and that stops it early."""
+"""The validation metric that chooses the best checkpoint and drives early stopping."""
 
 from dataclasses import dataclass
 
@@ -11,22 +11,27 @@ from ..tasks import Task
 
 @dataclass(frozen=True)
 class Goal:
-    """The score that keeps the best checkpoint."""
+    """A score's key in the records, such as `val_top1`, and its direction."""
 
     name: str
     lower_is_better: bool
 
     @classmethod
     def of(cls, task: Task, config: Config) -> "Goal":
-        name = config.task.best or _as_logged(task.best)
-        kinds = ["val_"] if config.train.ema_decay is None else ["val_", "val_ema_"]
-        known = {kind + score for kind in kinds for score in [*task.score_names, "loss"]}
+        """Returns `task.best` of the config, or else the task's own choice. Raises if the run has no such score."""
+        name = config.task.best or _record_key(task.best)
+        prefixes = ["val_"] if config.train.ema_decay is None else ["val_", "val_ema_"]
+        known = {prefix + score for prefix in prefixes for score in [*task.score_names, "loss"]}
         if task.score_names and name not in known:
             raise InputError(f"task.best is {name}, which this run does not score. {did_you_mean(name, known)}")
-        return cls(name, name.replace("val_ema_", "val_", 1) in {"val_loss", *map(_as_logged, task.lower_is_better)})
+        minimised = {"val_loss", *map(_record_key, task.lower_is_better)}
+        return cls(name, lower_is_better=name.replace("val_ema_", "val_", 1) in minimised)
 
     def compete(self, progress: Progress, score: float, is_regular: bool) -> None:
-        """Notes the score of the step that `progress` is at. Only regular validations count towards patience."""
+        """Updates the best step and the early-stopping count with the score of the step that `progress` is at.
+
+        Only regular validations count towards patience, so a run that max_steps interrupts stops where others do.
+        """
         if self._beats(score, progress.best_score):
             progress.best_score = score
             progress.best_step = progress.step
@@ -37,8 +42,10 @@ class Goal:
             progress.validations_since_best += 1
 
     def _beats(self, score: float, other: float | None) -> bool:
-        return other is None or (score < other if self.lower_is_better else score > other)
+        if other is None:
+            return True
+        return score < other if self.lower_is_better else score > other
 
 
-def _as_logged(score: str) -> str:
+def _record_key(score: str) -> str:
     return "val_" + score.removeprefix("val_")

@@ -1,4 +1,7 @@
-"""Finding the rank that the others wait for. Ranks tell each other through files, as their collectives are stuck."""
+"""A watchdog that finds the rank which the others wait for.
+
+Ranks report to each other through files, since their collectives are stuck.
+"""
 
 import faulthandler
 import re
@@ -14,8 +17,9 @@ from ...models.parallel import World
 from ...models.parallel.torch_internals import nccl_flight_record
 from ..monitoring import log
 
-# Shares of the timeout without progress. On GPUs, NCCL ends the process as soon as the whole has passed.
-_WRITES_AFTER, _JUDGES_AFTER = 0.8, 0.9
+# Fractions of the timeout without progress. On GPUs, NCCL ends the process as soon as all of it has passed.
+_DUMP_AFTER = 0.8
+_JUDGES_AFTER = 0.9
 _WAITING_CODE = re.compile(r"torch/distributed/|torch/cuda/|models/parallel/")
 _BACKWARD_CALL = "torch/autograd/graph.py"
 _REPORT = re.compile(r"Rank \d+ is (?P<state>waiting|not waiting) for others after (?P<batches>\d+) batches")
@@ -25,12 +29,17 @@ class HangWatch:
     """A thread that writes this rank's stacks into `folder` when `advance` has not been called for long."""
 
     def __init__(self, world: World, folder: Path) -> None:
-        self._world, self._folder, self._timeout = world, folder, world.timeout.total_seconds()
-        self._watched, self._batches, self._closed = threading.get_ident(), 0, threading.Event()
-        self._thread = threading.Thread(target=self._watch, name="hang watch", daemon=True)
+        self._world = world
+        self._folder = folder
+        self._timeout = world.timeout.total_seconds()
+        self._training_thread = threading.get_ident()
+        self._batches = 0
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
         self._thread.start()
 
     def advance(self) -> None:
+        """Counts a batch, which restarts the timer."""
         self._batches += 1
 
     def close(self) -> None:
@@ -38,40 +47,52 @@ class HangWatch:
         self._thread.join(timeout=1)
 
     def verdict(self) -> str | None:
-        """None unless this rank has stood still."""
+        """Returns a sentence that names the ranks which the others wait for, or None if this rank has not stalled."""
         reports = {rank: self._report(rank) for rank in range(self._world.size)}
         if reports[self._world.rank] is None:
             return None
-        if silent := [str(rank) for rank, report in reports.items() if report is None]:
+        silent = [str(rank) for rank, report in reports.items() if report is None]
+        if silent:
             return f"the others wait for rank {some_of(silent)}, which is frozen or cut off. Stacks: {self._folder}"
         busy = {rank: int(found["batches"]) for rank, found in reports.items() if found and found["state"] != "waiting"}
-        behind = [rank for rank, batches in busy.items() if batches == min(busy.values())]
-        if not behind or len(behind) == self._world.size:
+        stragglers = [rank for rank, batches in busy.items() if batches == min(busy.values())]
+        if not stragglers or len(stragglers) == self._world.size:
             return f"no rank gets on. Stacks: {self._folder}"
-        return f"the others wait for rank {some_of(list(map(str, behind)))}. Its stack: {self._file(behind[0])}"
+        names = some_of([str(rank) for rank in stragglers])
+        return f"the others wait for rank {names}. Its stack: {self._file(stragglers[0])}"
 
     def _watch(self) -> None:
-        seen, since, has_written, has_judged = self._batches, time.monotonic(), False, False
+        last_batches = self._batches
+        last_progress = time.monotonic()
+        has_dumped = False
+        has_diagnosed = False
         while not self._closed.wait(min(1.0, self._timeout / 50)):
-            if seen != self._batches:
-                if has_written:  # it was only slow
+            if last_batches != self._batches:
+                if has_dumped:  # this rank was only slow
                     with suppress(OSError):
                         self._file(self._world.rank).unlink()
-                seen, since, has_written, has_judged = self._batches, time.monotonic(), False, False
-            still = time.monotonic() - since
-            if still > _WRITES_AFTER * self._timeout and not has_written:
-                has_written = True
+                last_batches = self._batches
+                last_progress = time.monotonic()
+                has_dumped = False
+                has_diagnosed = False
+            stalled = time.monotonic() - last_progress
+            if stalled > _DUMP_AFTER * self._timeout and not has_dumped:
+                has_dumped = True
                 with suppress(OSError):
-                    self._write_stacks()
-            elif still > _JUDGES_AFTER * self._timeout and not has_judged:
-                has_judged = True
-                if self._is_judge() and (verdict := self.verdict()):
-                    log.warning(f"no progress for {still:.0f} s: {verdict}")
+                    self._dump_stacks()
+            elif stalled > _JUDGES_AFTER * self._timeout and not has_diagnosed:
+                has_diagnosed = True
+                self._warn(stalled)
 
-    def _is_judge(self) -> bool:
-        return not any(self._file(rank).exists() for rank in range(self._world.rank))
+    def _warn(self, stalled_seconds: float) -> None:
+        """Logs the diagnosis once per job: on the lowest rank that has dumped its stacks."""
+        if any(self._file(rank).exists() for rank in range(self._world.rank)):
+            return
+        diagnosis = self.verdict()
+        if diagnosis:
+            log.warning(f"no progress for {stalled_seconds:.0f} s: {diagnosis}")
 
-    def _write_stacks(self) -> None:
+    def _dump_stacks(self) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
         with self._file(self._world.rank).open("a") as file:
             faulthandler.dump_traceback(file, all_threads=True)
@@ -81,9 +102,9 @@ class HangWatch:
             (self._folder / f"nccl-{self._world.rank}.json").write_bytes(nccl_flight_record())
 
     def _is_waiting(self) -> bool:
-        """Tells by the innermost Python frame whether this rank waits for its peers or its device."""
+        """Returns whether this rank waits for its peers or its device, judging by the innermost Python frame."""
         frames = sys._current_frames()
-        innermost = [_innermost_file(frames[self._watched])]
+        innermost = [_innermost_file(frames[self._training_thread])]
         if self._world.device.type == "cuda" and _BACKWARD_CALL in innermost[0]:
             # On a GPU the backward pass runs in a thread that Python did not start. It has frames only in Python code.
             started = {thread.ident for thread in threading.enumerate() if not thread.name.startswith("Dummy-")}
@@ -101,6 +122,7 @@ class HangWatch:
 
 
 def _innermost_file(frame: FrameType) -> str:
+    """Returns the frame's file, or that of its caller if the frame only dispatches a torch operator."""
     while frame.f_code.co_filename.endswith("torch/_ops.py") and frame.f_back is not None:
         frame = frame.f_back
     return frame.f_code.co_filename

@@ -1,5 +1,6 @@
-"""The update of a step: loss scaling, clipping, the optimizer, its schedule and the weights' average."""
+"""The update of a step: loss scaling, gradient clipping, the optimizer, its learning rate and the weights' EMA."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -17,110 +18,128 @@ from ...models.parallel.torch_internals import lerp_each_, multiply_each_
 from ..config import Config, OptimizerConfig
 from .optimizers import OPTIMIZERS, Group
 
-_GOOD_STEPS_TO_GROW = 2000
+_GROWTH_INTERVAL = 2000  # steps without an overflow, as in torch's GradScaler
 
 
 class LossScale:
+    """fp16's dynamic loss scale. It lives on the device, so that no step waits to learn whether it overflowed."""
+
     def __init__(self, scale: float, device: torch.device, good_steps: int = 0, skipped_steps: int = 0) -> None:
-        self.scale, self.good_steps, self.skipped_steps = (
-            torch.tensor(value, dtype=torch.float64, device=device) for value in (scale, good_steps, skipped_steps)
-        )
+        self.scale = torch.tensor(scale, dtype=torch.float64, device=device)
+        self.good_steps = torch.tensor(good_steps, dtype=torch.float64, device=device)
+        self.skipped_steps = torch.tensor(skipped_steps, dtype=torch.float64, device=device)
 
     def adjust(self, overflow: Tensor) -> None:
         """Halves the scale after an overflow, and doubles it after many steps without one."""
         self.good_steps = torch.where(overflow, 0.0, self.good_steps + 1)
         self.skipped_steps = self.skipped_steps + overflow
-        growth = torch.where(self.good_steps % _GOOD_STEPS_TO_GROW == 0, 2.0, 1.0)
+        growth = torch.where(self.good_steps % _GROWTH_INTERVAL == 0, 2.0, 1.0)
         self.scale = self.scale * torch.where(overflow, 0.5, growth)
 
 
 class Optimization:
+    """Everything that turns gradients into new weights, with the state that a checkpoint needs."""
+
     def __init__(
         self, model: nn.Module, config: Config, steps_per_epoch: int, total_steps: int, backbone_prefix: str | None = ""
     ) -> None:
-        self._grid, self._train = grid_of(model), config.train
+        """Freezes what `train.freeze` names. `backbone_prefix` is the ViT's path in the model, or None without one."""
+        self._grid = grid_of(model)
+        self._train = config.train
         self._offloads = config.parallel.offload
-        every = slots(model)
-        for slot in matching(every, config.train.freeze, backbone_prefix or ""):
+
+        all_slots = slots(model)
+        for slot in matching(all_slots, config.train.freeze, backbone_prefix or ""):
             slot.parameter.requires_grad_(False)
-        self.slots = [slot for slot in every if slot.parameter.requires_grad]
+        self.slots = [slot for slot in all_slots if slot.parameter.requires_grad]
         if not self.slots:
             raise InputError("every parameter is frozen: see train.freeze and model.bf16_weights")
-        groups = _groups(model, backbone_prefix, config.optimizer)
+
+        groups = _param_groups(model, backbone_prefix, config.optimizer)
         self.optimizer = OPTIMIZERS[config.optimizer.name](groups, self.slots, config.optimizer)
-        self._steps_a_tick = steps_per_epoch if config.schedule.by_epoch else 1
-        self._schedule = _schedule(self.optimizer, config, steps_per_epoch, total_steps, self._steps_a_tick)
+        self._steps_per_tick = steps_per_epoch if config.schedule.by_epoch else 1
+        self._scheduler = _lr_scheduler(self.optimizer, config, steps_per_epoch, total_steps, self._steps_per_tick)
+
         self.loss_scale: LossScale | None = None
         if config.train.precision == "fp16":
             self.loss_scale = LossScale(config.train.initial_scale, self._grid.device)
-        # A sharded model cannot be copied, so its average is a list of shards.
-        self.averages = {s.name: s.parameter.detach().clone() for s in self.slots if config.train.ema_decay is not None}
+        # The EMA by parameter name. A sharded model cannot be deep-copied, so it is kept as shards.
+        self.averages: dict[str, Tensor] = {}
+        if config.train.ema_decay is not None:
+            self.averages = {slot.name: slot.parameter.detach().clone() for slot in self.slots}
 
     @property
     def rate(self) -> float:
-        """Returns the schedule's rate, which layer decay and a head's own rate multiply."""
+        """The schedule's learning rate, before layer decay or the head's own rate scales it."""
         return max(group["lr"] / (group.get("lr_scale") or 1) for group in self.optimizer.param_groups)
 
     @property
     def loss_factor(self) -> float | Tensor:
-        """What to multiply this row's term of the loss by before the backward pass.
+        """The factor for this rank's term of the loss, before the backward pass.
 
-        FSDP2 averages over the shares, whose terms should add up. In fp16 `update` makes up for that instead,
-        since the factor would bring a larger grid nearer to overflow.
+        FSDP2 averages gradients over the batch's shards, whose terms should add up, so this is their number. In fp16
+        it is the loss scale, and `update` applies that number, which would bring a larger grid nearer to overflow.
         """
         return self._grid.batch_axis.size if self.loss_scale is None else self.loss_scale.scale.float()
 
     @torch.no_grad()
     def update(self, step: int, wants_norm: bool) -> Tensor:
-        """Returns the gradient's norm before clipping, or 0 if nothing needs it.
+        """Unscales and clips the gradients, steps the optimizer, clears the gradients and updates the EMA.
 
-        All ranks see the same norm, so all skip an fp16 overflow.
+        Returns the gradient's norm before clipping, or 0 if nothing needs it. All ranks see the same norm, so all skip
+        an fp16 overflow.
         """
-        reached = [slot for slot in self.slots if slot.parameter.grad is not None]
-        gradients = [local(slot.parameter.grad) for slot in reached if slot.parameter.grad is not None]
-        limit, overflow = self._train.clip_grad_norm, None
+        with_grad = [slot for slot in self.slots if slot.parameter.grad is not None]
+        gradients = [local(slot.parameter.grad) for slot in with_grad if slot.parameter.grad is not None]
+        max_norm = self._train.clip_grad_norm
         if self.loss_scale is not None:
             multiply_each_(gradients, (self._grid.batch_axis.size / self.loss_scale.scale).to(gradients[0]))
-        if wants_norm or limit is not None or self.loss_scale is not None:
-            norm = global_norm(self._grid, reached, gradients)
+
+        if wants_norm or max_norm is not None or self.loss_scale is not None:
+            norm = global_norm(self._grid, with_grad, gradients)
         else:
             norm = torch.zeros((), dtype=torch.float64, device=self._grid.device)
+        found_inf = None
         if self.loss_scale is not None:
             self.loss_scale.adjust(~norm.isfinite())
-            overflow = (~norm.isfinite()).to(gradients[0].device, torch.float32)
-        if limit is not None:
-            multiply_each_(gradients, (limit / (norm + 1e-6)).clamp(max=1).to(gradients[0]))
-        self._schedule.step_update((step - 1) // self._steps_a_tick)
-        self.optimizer.update(overflow)
-        for slot in reached:
+            found_inf = (~norm.isfinite()).to(gradients[0].device, torch.float32)
+        if max_norm is not None:
+            multiply_each_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1).to(gradients[0]))
+
+        self._scheduler.step_update((step - 1) // self._steps_per_tick)
+        self.optimizer.update(found_inf)
+        for slot in with_grad:
             slot.parameter.grad = None
+
         if self._train.ema_decay is not None:
             decay = min(self._train.ema_decay, step / (9 + step))  # early weights fade fast, however slow the decay
-            lerp_each_(*self._averages_and_weights(), 1 - decay)
+            lerp_each_(self._ema_shards(), self._weight_shards(), 1 - decay)
         return norm
 
     @contextmanager
     def averaged_weights(self) -> Iterator[None]:
-        self._swap()
+        """Puts the EMA in the place of the model's weights, for the length of the block."""
+        self._swap_ema_and_weights()
         try:
             yield
         finally:
-            self._swap()
+            self._swap_ema_and_weights()
 
     def tensors(self) -> dict[str, Tensor]:
-        """The live tensors that a checkpoint holds, beside the model's."""
+        """Returns the live tensors of the EMA and the optimizer, by their keys in a checkpoint."""
         state = {f"ema.{name}": average for name, average in self.averages.items()}
         return state | {f"optimizer.{key}": value for key, value in self.optimizer.tensors().items()}
 
     def loss_scale_state(self) -> LossScaleState | None:
+        """Returns the loss scale as a manifest stores it, or None outside fp16."""
         scale = self.loss_scale
         if scale is None:
             return None
         return LossScaleState(float(scale.scale), int(scale.good_steps), int(scale.skipped_steps))
 
     @torch.no_grad()
-    def complete(self, absent: set[str], manifest: Manifest) -> list[str]:
-        """After a checkpoint is read, takes its numbers and starts the `absent` tensors afresh. Returns notices."""
+    def finish_restore(self, absent: set[str], manifest: Manifest) -> list[str]:
+        """Takes the manifest's loss scale, and initialises the tensors that the checkpoint lacked. Returns notices."""
         notices = []
         if self.loss_scale is not None and manifest.loss_scale is not None:
             self.loss_scale = LossScale(device=self._grid.device, **asdict(manifest.loss_scale))
@@ -132,80 +151,92 @@ class Optimization:
             if f"ema.{slot.name}" in absent:
                 self.averages[slot.name].copy_(slot.parameter)
 
-        fresh = []
+        reset_parameters = set()
         for key, tensor in self.optimizer.tensors().items():
-            if f"optimizer.{key}" not in absent:
+            stored_key = f"optimizer.{key}"
+            if stored_key not in absent:
                 continue
-            tensor.fill_(manifest.constants.get(f"optimizer.{key}", 0))
-            if f"optimizer.{key}" not in manifest.constants:
-                fresh.append(key.rpartition(".")[0])
-        if fresh:
-            earlier = manifest.config
+            tensor.fill_(manifest.constants.get(stored_key, 0))
+            if stored_key not in manifest.constants:
+                reset_parameters.add(key.rpartition(".")[0])
+        if reset_parameters:
+            earlier = manifest.config["optimizer"]["name"]
             notices.append(
-                f"The checkpoint, from {earlier['optimizer']['name']}, has no state that {self.optimizer.config.name} "
-                f"can use for {len(set(fresh))} of {len(self.slots)} parameters. Theirs starts afresh."
+                f"The checkpoint, from {earlier}, has no state that {self.optimizer.config.name} "
+                f"can use for {len(reset_parameters)} of {len(self.slots)} parameters. Theirs starts afresh."
             )
         return notices
 
     @torch.no_grad()
-    def _swap(self) -> None:
+    def _swap_ema_and_weights(self) -> None:
         if self._offloads and self._grid.device.type == "cuda":
             torch.cuda.synchronize()  # the GPU may not have fetched the weights that the host is about to overwrite
-        for average, weight in zip(*self._averages_and_weights(), strict=True):
-            held = weight.clone()
-            weight.copy_(average)
-            average.copy_(held)
+        for ema, weight in zip(self._ema_shards(), self._weight_shards(), strict=True):
+            original = weight.clone()
+            weight.copy_(ema)
+            ema.copy_(original)
 
-    def _averages_and_weights(self) -> tuple[list[Tensor], list[Tensor]]:
-        return [local(self.averages[s.name]) for s in self.slots], [local(s.parameter) for s in self.slots]
+    def _ema_shards(self) -> list[Tensor]:
+        return [local(self.averages[slot.name]) for slot in self.slots]
+
+    def _weight_shards(self) -> list[Tensor]:
+        return [local(slot.parameter) for slot in self.slots]
 
 
-def _groups(model: nn.Module, backbone_prefix: str | None, config: OptimizerConfig) -> list[Group]:
-    def spared(module: Any) -> set[str]:
+def _param_groups(model: nn.Module, backbone_prefix: str | None, config: OptimizerConfig) -> list[Group]:
+    """Returns the optimizer's parameter groups, by weight decay, layer decay and the head's own learning rate."""
+
+    def no_decay(module: Any) -> set[str]:
         if config.decay_everything:
             return set()
         return spared_from_decay(module) | set(getattr(module, "no_weight_decay", set)())
 
-    groups = param_groups_weight_decay(model, config.weight_decay, no_weight_decay_list=spared(model))
+    groups = param_groups_weight_decay(model, config.weight_decay, no_weight_decay_list=no_decay(model))
     if config.layer_decay is not None:
         if backbone_prefix is None:
             raise InputError("optimizer.layer_decay is for the ViT of `setup.backbone`, which this model does not hold")
         backbone = model.get_submodule(backbone_prefix.removesuffix("."))
-        within = set(backbone.parameters())
-        # What lies beside the backbone keeps the whole rate, like a head.
-        groups = [group | {"params": [p for p in group["params"] if p not in within]} for group in groups]
+        backbone_parameters = set(backbone.parameters())
+        # Parameters outside the backbone keep the full rate, like a head.
+        groups = [group | {"params": [p for p in group["params"] if p not in backbone_parameters]} for group in groups]
         groups += param_groups_layer_decay(
-            backbone, config.weight_decay, no_weight_decay_list=spared(backbone), layer_decay=config.layer_decay
+            backbone, config.weight_decay, no_weight_decay_list=no_decay(backbone), layer_decay=config.layer_decay
         )
     if config.head_lr is not None:
-        groups = _with_head_apart(groups, model, backbone_prefix, config.head_lr / config.lr)
-    if config.decay_everything:  # timm spares every name that ends in bias
+        groups = _separate_head(groups, model, backbone_prefix, config.head_lr / config.lr)
+    if config.decay_everything:  # timm exempts every name that ends in bias
         groups = [group | {"weight_decay": config.weight_decay} for group in groups]
     return [group for group in groups if group["params"]]
 
 
-def _with_head_apart(groups: list[Group], model: nn.Module, backbone_prefix: str | None, scale: float) -> list[Group]:
-    """Returns groups in which the ViT's head, and all that lies beside the ViT, have `scale` times the rate."""
+def _separate_head(groups: list[Group], model: nn.Module, backbone_prefix: str | None, scale: float) -> list[Group]:
+    """Returns groups in which the ViT's head and everything outside the ViT have `scale` times the rate."""
     if backbone_prefix is None:
         raise InputError(
             "optimizer.head_lr is for a head on the ViT of `setup.backbone`, which this model does not hold"
         )
     backbone = model.get_submodule(backbone_prefix.removesuffix("."))
     body = {parameter for name, parameter in backbone.named_parameters() if not name.startswith("head.")}
-    of_body = [group | {"params": [p for p in group["params"] if p in body]} for group in groups]
-    of_head = [group | {"params": [p for p in group["params"] if p not in body], "lr_scale": scale} for group in groups]
-    return of_body + of_head
+    body_groups = [group | {"params": [p for p in group["params"] if p in body]} for group in groups]
+    head_groups = [
+        group | {"params": [p for p in group["params"] if p not in body], "lr_scale": scale} for group in groups
+    ]
+    return body_groups + head_groups
 
 
-def _schedule(
-    optimizer: torch.optim.Optimizer, config: Config, steps_per_epoch: int, total_steps: int, steps_a_tick: int
+def _lr_scheduler(
+    optimizer: torch.optim.Optimizer, config: Config, steps_per_epoch: int, total_steps: int, steps_per_tick: int
 ) -> CosineLRScheduler | PolyLRScheduler:
-    """Tick t of w has the rate (t+1)/(w+1) of the peak; the decay takes the remaining ticks."""
-    schedule, peak = config.schedule, config.optimizer.lr
-    warmup = schedule.warmup_epochs * steps_per_epoch if schedule.warmup_steps is None else schedule.warmup_steps
-    warmup = round(warmup / steps_a_tick)
+    """Returns timm's scheduler, which counts ticks: steps, or epochs under `schedule.by_epoch`.
+
+    Tick t of a warm-up of w has (t+1)/(w+1) of the peak rate. The decay takes the remaining ticks.
+    """
+    schedule = config.schedule
+    peak = config.optimizer.lr
+    warmup_steps = schedule.warmup_epochs * steps_per_epoch if schedule.warmup_steps is None else schedule.warmup_steps
+    warmup = round(warmup_steps / steps_per_tick)
     arguments = {
-        "t_initial": max(1, -(-total_steps // steps_a_tick) - warmup),
+        "t_initial": max(1, math.ceil(total_steps / steps_per_tick) - warmup),
         "lr_min": peak if schedule.name == "constant" else schedule.min_lr,
         "warmup_t": warmup,
         "warmup_lr_init": peak / (warmup + 1),

@@ -1,4 +1,7 @@
-"""Optimizers that work on this rank's shards as plain tensors. DTensor's dispatch would cost the host far more."""
+"""Optimizers that work on this rank's shards as plain tensors. DTensor's dispatch would cost the host far more.
+
+To add one, subclass `ShardOptimizer`, list it in `OPTIMIZERS`, and add its name to `OptimizerConfig.name`.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,47 +19,63 @@ Group = dict[str, Any]
 
 
 class ShardOptimizer(torch.optim.Optimizer):
-    """Its state exists from the start, so that a checkpoint can be read into it."""
+    """The base of all optimizers. A subclass defines `init_state` and `update_group`.
+
+    The state exists before the first step, so that a checkpoint can be read into it.
+    """
+
+    takes_momentum = False  # whether optimizer.momentum and optimizer.nesterov have an effect
 
     def __init__(self, groups: list[Group], slots: Sequence[Slot], config: OptimizerConfig) -> None:
         super().__init__(groups, {"lr": config.lr, "weight_decay": 0.0})
         self.config = config
         self._slots: dict[Tensor, Slot] = {slot.parameter: slot for slot in slots}
         for parameter in self._slots:
-            self.state[parameter] = self._new_state(local(parameter))
+            self.state[parameter] = self.init_state(local(parameter))
 
-    def update(self, overflow: Tensor | None) -> None:
-        """Changes nothing if `overflow`, a number on the shards' device, is 1. The host never reads it."""
+    def update(self, found_inf: Tensor | None) -> None:
+        """Takes a step on the parameters that have a gradient.
+
+        `found_inf` is None outside fp16. In fp16 it is a scalar on the shards' device: 1 after an overflow, and then
+        nothing may change. The host must not read it, since that would wait for the device.
+        """
         for group in self.param_groups:
-            if parameters := _reached(group):
-                self._update_group(group, parameters, overflow)
+            parameters = _with_grad(group)
+            if parameters:
+                self.update_group(group, parameters, found_inf)
 
     def tensors(self) -> dict[str, Tensor]:
-        """The live state by `parameter's name.key`, split like the parameters."""
+        """Returns the live state by `PARAMETER.KEY`. All but scalars are sharded like their parameters."""
         return {
             f"{slot.name}.{key}": placed_like(parameter, value) if value.ndim else value
             for parameter, slot in self._slots.items()
             for key, value in self.state[parameter].items()
         }
 
-    def _new_state(self, shard: Tensor) -> dict[str, Tensor]:
+    def init_state(self, shard: Tensor) -> dict[str, Tensor]:
+        """Returns a parameter's state, all zeros. Each tensor is a scalar, or has the shard's shape."""
         raise NotImplementedError
 
-    def _update_group(self, group: Group, parameters: list[Tensor], overflow: Tensor | None) -> None:
+    def update_group(self, group: Group, parameters: list[Tensor], found_inf: Tensor | None) -> None:
+        """Updates the shards of `parameters` in place, with the group's `lr` and `weight_decay`."""
         raise NotImplementedError
 
 
 class Sgd(ShardOptimizer):
-    def _new_state(self, shard: Tensor) -> dict[str, Tensor]:
+    """torch's fused SGD."""
+
+    takes_momentum = True
+
+    def init_state(self, shard: Tensor) -> dict[str, Tensor]:
         return {"momentum_buffer": torch.zeros_like(shard)} if self.config.momentum else {}
 
-    def _update_group(self, group: Group, parameters: list[Tensor], overflow: Tensor | None) -> None:
+    def update_group(self, group: Group, parameters: list[Tensor], found_inf: Tensor | None) -> None:
         sgd(
             _shards(parameters),
             _gradients(parameters),
             [self.state[parameter].get("momentum_buffer") for parameter in parameters],
             fused=True,
-            found_inf=overflow,
+            found_inf=found_inf,
             weight_decay=group["weight_decay"],
             momentum=self.config.momentum,
             lr=group["lr"],
@@ -67,19 +86,21 @@ class Sgd(ShardOptimizer):
 
 
 class Adam(ShardOptimizer):
-    """Adam and AdamW."""
+    """torch's fused Adam, whose weight decay is added to the gradient."""
 
-    def _new_state(self, shard: Tensor) -> dict[str, Tensor]:
+    decoupled_weight_decay = False
+
+    def init_state(self, shard: Tensor) -> dict[str, Tensor]:
         step = torch.zeros((), dtype=torch.float32, device=shard.device)
         return {"step": step, "exp_avg": torch.zeros_like(shard), "exp_avg_sq": torch.zeros_like(shard)}
 
-    def _update_group(self, group: Group, parameters: list[Tensor], overflow: Tensor | None) -> None:
-        self._descend(_shards(parameters), parameters, group["lr"], group["weight_decay"], overflow)
+    def update_group(self, group: Group, parameters: list[Tensor], found_inf: Tensor | None) -> None:
+        self._adam_step(_shards(parameters), parameters, group["lr"], group["weight_decay"], found_inf)
 
-    def _descend(
-        self, targets: list[Tensor], parameters: list[Tensor], rate: float, decay: float, overflow: Tensor | None
+    def _adam_step(
+        self, targets: list[Tensor], parameters: list[Tensor], lr: float, weight_decay: float, found_inf: Tensor | None
     ) -> None:
-        """Advances the parameters' moments, and moves `targets` by `rate` against Adam's direction."""
+        """Advances the parameters' moments, and moves `targets` by `lr` against Adam's direction."""
         states = [self.state[parameter] for parameter in parameters]
         adam(
             targets,
@@ -89,56 +110,73 @@ class Adam(ShardOptimizer):
             [],
             [state["step"] for state in states],
             fused=True,
-            found_inf=overflow,
-            decoupled_weight_decay=self.config.name == "adamw",
+            found_inf=found_inf,
+            decoupled_weight_decay=self.decoupled_weight_decay,
             amsgrad=False,
             beta1=self.config.betas[0],
             beta2=self.config.betas[1],
-            lr=rate,
-            weight_decay=decay,
+            lr=lr,
+            weight_decay=weight_decay,
             eps=self.config.eps,
             maximize=False,
         )
 
 
-class Lamb(Adam):
-    """timm's LAMB without its own clipping, in one collective. Parameters that do not decay take Adam's step."""
+class AdamW(Adam):
+    """torch's fused AdamW."""
 
-    def update(self, overflow: Tensor | None) -> None:
+    decoupled_weight_decay = True
+
+
+class Lamb(Adam):
+    """timm's LAMB without its own clipping, in one all-reduce. Parameters that do not decay take Adam's step."""
+
+    def update(self, found_inf: Tensor | None) -> None:
         parameters: list[Tensor] = []
         directions: list[Tensor] = []
-        rates: list[tuple[float, int]] = []
+        learning_rates: list[float] = []
+        group_sizes: list[int] = []
         for group in self.param_groups:
-            reached = _reached(group)
-            if reached and not group["weight_decay"]:
-                self._update_group(group, reached, overflow)
-            elif reached:
-                # A step of rate -1 from the decay leaves decay + Adam's direction, in one fused kernel.
-                decayed = list(multiply_each(_shards(reached), group["weight_decay"]))
-                self._descend(decayed, reached, -1.0, 0.0, overflow)
-                parameters, directions = parameters + reached, directions + decayed
-                rates.append((group["lr"], len(reached)))
-        if parameters:
-            trust = self._trust(parameters, directions).to(directions[0])
-            if overflow is not None:
-                trust = trust * (1 - overflow)
-            of_groups = trust.split([count for _, count in rates])
-            factors = torch.cat([ratios * -rate for ratios, (rate, _) in zip(of_groups, rates, strict=True)])
-            multiply_each_(directions, factors.unbind())
-            add_each_(_shards(parameters), directions)
+            with_grad = _with_grad(group)
+            if not with_grad:
+                continue
+            if not group["weight_decay"]:
+                self.update_group(group, with_grad, found_inf)
+                continue
+            # A step with a rate of -1 turns decay * weight into decay * weight + Adam's direction, in one fused kernel.
+            group_directions = list(multiply_each(_shards(with_grad), group["weight_decay"]))
+            self._adam_step(group_directions, with_grad, -1.0, 0.0, found_inf)
+            parameters += with_grad
+            directions += group_directions
+            learning_rates.append(group["lr"])
+            group_sizes.append(len(with_grad))
+        if not parameters:
+            return
 
-    def _trust(self, parameters: list[Tensor], directions: list[Tensor]) -> Tensor:
-        """For each parameter, its whole norm over its direction's, or 1 if either is 0."""
+        ratios = self._trust_ratios(parameters, directions).to(directions[0])
+        if found_inf is not None:
+            ratios = ratios * (1 - found_inf)
+        factors = torch.cat([part * -lr for part, lr in zip(ratios.split(group_sizes), learning_rates, strict=True)])
+        multiply_each_(directions, factors.unbind())
+        add_each_(_shards(parameters), directions)
+
+    def _trust_ratios(self, parameters: list[Tensor], directions: list[Tensor]) -> Tensor:
+        """Returns each parameter's norm over its direction's, both across all ranks, or 1 if either is 0."""
         squares = own_squares(_shards(parameters) + directions).view(2, len(parameters))
-        # Copies of an element count alike in both norms, so they cancel.
+        # An element that several ranks hold counts equally often in both norms, so that cancels.
         weight_norms, direction_norms = sum_over_ranks(self._slots[parameters[0]].grid, squares).sqrt()
         return torch.where((weight_norms > 0) & (direction_norms > 0), weight_norms / direction_norms, 1.0)
 
 
-OPTIMIZERS: dict[str, type[ShardOptimizer]] = {"sgd": Sgd, "adam": Adam, "adamw": Adam, "lamb": Lamb}
+OPTIMIZERS: dict[str, type[ShardOptimizer]] = {
+    "sgd": Sgd,
+    "adam": Adam,
+    "adamw": AdamW,
+    "lamb": Lamb,
+}
 
 
-def _reached(group: Group) -> list[Tensor]:
+def _with_grad(group: Group) -> list[Tensor]:
     return [parameter for parameter in group["params"] if parameter.grad is not None]
 
 

@@ -21,7 +21,7 @@ from ...models import InputError
 from ..monitoring import log
 
 _HEARTBEAT_SECONDS = 5.0
-_SILENT_BEATS = 12  # after which the holder is taken for dead
+_MAX_MISSED_HEARTBEATS = 12  # after which the holder is taken for dead
 _RECORD = re.compile(r"(?P<owner>process \d+ on (?P<host>\S+))(?:\nheartbeat (?P<beat>\d+))?")
 
 
@@ -40,8 +40,8 @@ class RunLock:
             owner = found["owner"] if found else "it is just starting"
             raise InputError(f"another job is writing to {folder}: {owner}. Stop it, or set another output.")
         self._file = file
-        self._heart = threading.Thread(target=self._beat, name="run lock", daemon=True)
-        self._heart.start()
+        self._heartbeat_thread = threading.Thread(target=self._send_heartbeats, name="run lock", daemon=True)
+        self._heartbeat_thread.start()
 
     def sign(self) -> None:
         """Names this job in the file, before the first heartbeat would."""
@@ -49,7 +49,7 @@ class RunLock:
 
     def close(self) -> None:
         self._released.set()
-        self._heart.join()
+        self._heartbeat_thread.join()
         self._file.close()
 
     def _try_to_lock(self) -> IO[bytes] | None:
@@ -63,20 +63,21 @@ class RunLock:
         return file
 
     def _read(self) -> str:
-        """Opening the file anew makes NFS ask the server."""
+        """Returns the lock file's text. It is opened anew, which makes NFS ask the server."""
         try:
             return self._path.read_text(errors="replace")
         except OSError:
             return ""
 
     def _holder_is_dead(self) -> bool:
+        """Waits for a heartbeat of a holder on another host, and returns True if none comes."""
         record = self._read()
         found = _RECORD.match(record)
         if not found or found["beat"] is None or found["host"] == socket.gethostname():
             return False
-        seconds = _SILENT_BEATS * _HEARTBEAT_SECONDS
+        seconds = _MAX_MISSED_HEARTBEATS * _HEARTBEAT_SECONDS
         log.info(f"{found['owner']} holds {self._path}. Waiting up to {seconds:g} s for a sign that it is alive.")
-        for _ in range(_SILENT_BEATS):
+        for _ in range(_MAX_MISSED_HEARTBEATS):
             time.sleep(_HEARTBEAT_SECONDS)
             if self._read() != record:
                 return False
@@ -89,7 +90,7 @@ class RunLock:
             self._file.truncate(len(record))
             os.fsync(self._file.fileno())
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         for beat in count(1):
             if self._released.wait(_HEARTBEAT_SECONDS):
                 return
@@ -100,7 +101,10 @@ class RunLock:
             self._write(beat)
 
     def _is_taken_over(self) -> bool:
-        """The file is read only once it is another one, since closing any copy of our own would drop the lock."""
+        """Returns whether another job has replaced the lock file.
+
+        The file is read only after it was replaced, since closing any descriptor of our own file would drop the lock.
+        """
         try:
             if os.path.samestat(self._path.stat(), os.fstat(self._file.fileno())):
                 return False

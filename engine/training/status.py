@@ -14,18 +14,19 @@ VERSION = 1
 
 
 class Status:
-    """Rank 0 writes it. A failure is written by the first rank that meets it."""
+    """Writes status.json. Rank 0 does so, except that a failure is written by the first rank to meet it."""
 
     def __init__(self, folder: Path, rank: int) -> None:
-        self._path, self._rank = folder / "status.json", rank
-        self._reported = folder / ".failure-reported"
+        self._path = folder / "status.json"
+        self._rank = rank
+        self._failure_marker = folder / ".failure-reported"
 
     def begin(self, step: int) -> str | None:
-        """On rank 0, returns how the attempt before ended, unless it finished."""
-        if self._rank:
+        """Marks the run as running. On rank 0, returns how the last attempt ended, unless it finished."""
+        if self._rank != 0:
             return None
         earlier = self._read()
-        self._reported.unlink(missing_ok=True)
+        self._failure_marker.unlink(missing_ok=True)
         self.note("running", step)
         where = f"process {earlier.get('pid')} on {earlier.get('host')}"
         if earlier.get("status") == "running":
@@ -36,26 +37,32 @@ class Status:
         return None
 
     def note(self, status: str, step: int, cause: str | None = None) -> None:
+        """Writes the status on rank 0, and does nothing on the others."""
         if self._rank == 0:
             self._write(self._record(status, step, cause))
             if status == "running":
                 self._restore_failure()
 
     def fail(self, step: int, cause: str) -> None:
+        """Writes this rank's failure, unless another rank has already reported one."""
         try:
-            self._reported.touch(exist_ok=False)
+            self._failure_marker.touch(exist_ok=False)
         except OSError as error:
-            if isinstance(error, FileExistsError) or self._rank:
+            if isinstance(error, FileExistsError) or self._rank != 0:
                 return
         record = self._record("failed", step, cause)
         with suppress(OSError):
-            self._reported.write_text(record)
+            self._failure_marker.write_text(record)
         self._write(record)
 
     def _restore_failure(self) -> None:
-        """Another rank may fail while rank 0 still saves. Looking after the write leaves no gap for that."""
+        """Writes back another rank's failure, which rank 0 may have overwritten while it was still saving.
+
+        Checking after the write, and not before it, leaves no race.
+        """
         with suppress(OSError):
-            if record := self._reported.read_text():
+            record = self._failure_marker.read_text()
+            if record:
                 self._write(record)
 
     def _read(self) -> dict[str, Any]:
@@ -65,10 +72,17 @@ class Status:
             return {}
 
     def _record(self, status: str, step: int, cause: str | None) -> str:
-        content = {"version": VERSION, "status": status, "step": step, "cause": cause}
-        content |= {"host": socket.gethostname(), "pid": os.getpid(), "rank": self._rank}
-        text = json.dumps(content | {"time": datetime.now().astimezone().isoformat(timespec="seconds")}, indent=1)
-        return f"{text}\n"
+        content = {
+            "version": VERSION,
+            "status": status,
+            "step": step,
+            "cause": cause,
+            "host": socket.gethostname(),
+            "pid": os.getpid(),
+            "rank": self._rank,
+            "time": datetime.now().astimezone().isoformat(timespec="seconds"),
+        }
+        return json.dumps(content, indent=1) + "\n"
 
     def _write(self, record: str) -> None:
         try:

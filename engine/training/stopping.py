@@ -1,4 +1,4 @@
-"""Turning signals into a request to stop, which all ranks act on at the same step."""
+"""Turns signals into a request to stop, which all ranks act on at the same step."""
 
 import signal
 import threading
@@ -11,42 +11,48 @@ from ..launch import STOP_SIGNALS
 
 
 class StopRequests:
-    """Every rank calls this at the same points. It tells whether any rank wants to stop.
+    """Tells, when called, whether any rank wants to stop. Every rank must call it at the same points.
 
-    If `late`, it gives the vote that began at the call before, so that no rank waits for the others to catch up.
+    If `late`, a call gives the result of the vote that the call before began, so no rank waits for the others.
     """
 
     def __init__(self, world: World, late: bool, has_other_reason: Callable[[], bool]) -> None:
-        self._world, self._has_other_reason = world, has_other_reason
-        self._under_way: deque[Callable[[], bool]] = deque([lambda: False] if late else [])
-        self._received: str | None = None
+        self._world = world
+        self._has_other_reason = has_other_reason
+        self._pending_votes: deque[Callable[[], bool]] = deque([lambda: False] if late else [])
+        self._signal_name: str | None = None
 
     def __call__(self) -> bool:
-        self._under_way.append(self._world.start_vote(self.is_signalled() or self._has_other_reason()))
-        return self._under_way.popleft()()
+        wants_to_stop = self.is_signalled() or self._has_other_reason()
+        self._pending_votes.append(self._world.start_vote(wants_to_stop))
+        wait_for_oldest = self._pending_votes.popleft()
+        return wait_for_oldest()
 
     def is_signalled(self) -> bool:
-        """This rank."""
-        return self._received is not None
+        """Returns whether this rank has received a signal."""
+        return self._signal_name is not None
 
     def cause(self) -> str | None:
-        """The signal's name. Every rank calls this."""
-        return next(filter(None, self._world.collect(self._received)), None)
+        """Returns the name of the signal that some rank received, if any. Every rank must call this."""
+        return next(filter(None, self._world.collect(self._signal_name)), None)
 
-    def note(self, number: int, frame: object) -> None:
-        self._received = self._received or signal.Signals(number).name
+    def handle_signal(self, number: int, frame: object) -> None:
+        self._signal_name = self._signal_name or signal.Signals(number).name
 
     def finish(self) -> None:
-        while self._under_way:
-            self._under_way.popleft()()
+        """Waits for the votes that are still in flight."""
+        for wait in self._pending_votes:
+            wait()
+        self._pending_votes.clear()
 
 
 @contextmanager
 def stop_requests(
     world: World, late: bool, has_other_reason: Callable[[], bool] = lambda: False
 ) -> Iterator[StopRequests]:
+    """Handles the stop signals for the length of the block, and then restores the earlier handlers."""
     requests = StopRequests(world, late, has_other_reason)
-    previous = {number: signal.signal(number, requests.note) for number in STOP_SIGNALS if _is_ours(number)}
+    previous = {number: signal.signal(number, requests.handle_signal) for number in STOP_SIGNALS if _may_handle(number)}
     try:
         yield requests
         requests.finish()
@@ -55,8 +61,8 @@ def stop_requests(
             signal.signal(number, handler)
 
 
-def _is_ours(number: signal.Signals) -> bool:
-    """nohup, or the user's program, may have its own use for the rarer ones."""
+def _may_handle(number: signal.Signals) -> bool:
+    """Returns whether to take over a signal. nohup or the user's program keeps any but SIGTERM and SIGINT."""
     if threading.current_thread() is not threading.main_thread():
         return False
     return number in (signal.SIGTERM, signal.SIGINT) or signal.getsignal(number) == signal.SIG_DFL

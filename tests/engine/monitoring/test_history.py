@@ -10,7 +10,7 @@ from tensorboard.backend.event_processing.event_file_loader import LegacyEventFi
 from torch.utils.tensorboard import SummaryWriter
 
 from vit2d.engine.monitoring import history
-from vit2d.engine.monitoring.event_writer import Board
+from vit2d.engine.monitoring.event_writer import EventWriter
 from vit2d.engine.monitoring.history import rewind_events, rewind_metrics
 
 # Like the header of an event at step 0, but for its checksum.
@@ -18,13 +18,13 @@ DECOY = "\x09\0\0\0\0\0\0\0abcd\x0912345678abcd"
 
 
 def write_attempt(folder, after, until):
-    board = Board(folder, after)
-    board.add_text("config", "settings", after)
+    writer = EventWriter(folder, after)
+    writer.add_text("config", "settings", after)
     for step in range(after + 1, until + 1):
-        board.add_picture("picture", np.random.default_rng(step).integers(256, size=(4, 4, 3), dtype=np.uint8), step)
-        board.add_text("note", DECOY, step)
-        board.add_scalars({"loss": step}, step)
-    return board.file.path
+        writer.add_image("picture", np.random.default_rng(step).integers(256, size=(4, 4, 3), dtype=np.uint8), step)
+        writer.add_text("note", DECOY, step)
+        writer.add_scalars({"loss": step}, step)
+    return writer.file.path
 
 
 def steps_of(folder, tag):
