@@ -17,7 +17,7 @@ from tqdm import tqdm
 from .appending import AppendedFile
 from .history import rewind_events, rewind_metrics
 from .messages import log
-from .records import Record, scalars_of, score_text
+from .records import Record, loss_terms, scalars_of, score_text
 from .trackers import Tracker
 
 OnLog = Callable[[Record], object]
@@ -132,6 +132,7 @@ class Monitor:
         """Updates the progress bar's text, or logs a line if there is no bar."""
         step = record["step"]
         parts = [f"epoch {record['epoch']}", f"loss {record['loss']:.4f}"]
+        parts += [score_text(name, record[name]) for name in loss_terms(record)]
         parts += [f"lr {record['lr']:.2e}", f"{record['images_per_second']:,.1f} images/s"]
         status = "  ".join(parts)
         if self._bar is not None:

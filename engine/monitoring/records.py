@@ -32,6 +32,11 @@ def scalars_of(record: Record, best_metric: str) -> dict[str, float]:
     return scalars | overview
 
 
+def loss_terms(record: Record) -> list[str]:
+    """Returns the keys of the training loss's named terms. fp16's `loss_scale` only looks like one."""
+    return [name for name in record if name.startswith("loss_") and name != "loss_scale"]
+
+
 def score_title(name: str) -> str:
     """Returns a score's name for people, such as `EMA top-1` for `val_ema_top1`."""
     score = _without_prefixes(name)

@@ -22,6 +22,10 @@ class Goal:
         name = config.task.best or _record_key(task.best)
         prefixes = ["val_"] if config.train.ema_decay is None else ["val_", "val_ema_"]
         known = {prefix + score for prefix in prefixes for score in [*task.score_names, "loss"]}
+        # A loss's named terms are known only once it has been computed.
+        is_loss_term = name not in known and name.startswith(tuple(f"{prefix}loss_" for prefix in prefixes))
+        if is_loss_term:
+            return cls(name, lower_is_better=True)
         if task.score_names and name not in known:
             raise InputError(f"task.best is {name}, which this run does not score. {did_you_mean(name, known)}")
         minimised = {"val_loss", *map(_record_key, task.lower_is_better)}

@@ -94,7 +94,7 @@ def monitor_after(folder, step, names=("wandb",), settings="train: {epochs: 1}")
 
 
 def record(step, loss=1.0):
-    return {"step": step, "epoch": 1, "loss": loss, "lr": 0.1, "images_per_second": 5.0}
+    return {"step": step, "epoch": 1, "loss": loss, "loss_dino": loss, "lr": 0.1, "images_per_second": 5.0}
 
 
 def attempt(folder, after, until, **options):
@@ -143,6 +143,7 @@ def test_both_libraries_store_what_tensorboard_does_in_one_run_across_a_resume(t
         monitor.close()
     assert not warnings_in(caplog)
     tags = set(EventAccumulator(str(run / "tensorboard")).Reload().Tags()["scalars"])
+    assert "train/loss_dino" in tags
     losses = [(1, 1), (2, 1), (2, 2), (3, 2)]
 
     records = [one for path in sorted(run.glob("trackers/wandb/offline-*/*.wandb")) for one in wandb_records(path)]
