@@ -1,6 +1,7 @@
 """Loss scaling, LAMB's collectives, and optimizer state across a change of settings."""
 
 import math
+from typing import get_args
 from unittest.mock import patch
 
 import pytest
@@ -9,8 +10,10 @@ import torch
 from tests.support.counting import collective_calls, traced
 from tests.support.pool import on_grids
 from tests.support.reference import AWKWARD
-from tests.support.runs import config, metrics, train, train_each
+from tests.support.runs import config, losses, metrics, train, train_each
+from vit2d.engine.config import OptimizerConfig
 from vit2d.engine.training.optimization import LossScale, Optimization
+from vit2d.engine.training.optimizers import OPTIMIZERS, ShardOptimizer
 from vit2d.models import VisionTransformer2D
 from vit2d.models.parallel import local
 
@@ -98,3 +101,29 @@ def test_a_change_to_fp16_starts_at_the_initial_scale(tmp_path, capsys):
     train(tmp_path, f"train.max_steps=3 {FP16} checkpoint.allow_changes=train.precision")
     assert metrics(tmp_path)[-1]["loss_scale"] == 1024
     assert "the loss scale starts at 1024" in capsys.readouterr().out
+
+
+def test_the_table_and_the_schema_name_the_same_optimizers():
+    assert set(OPTIMIZERS) == set(get_args(OptimizerConfig.model_fields["name"].annotation))
+
+
+class Signum(ShardOptimizer):
+    """Steps against the sign of the gradients' running sum."""
+
+    def init_state(self, shard):
+        return {"total": torch.zeros_like(shard)}
+
+    def update_group(self, group, parameters, found_inf):
+        for parameter in parameters:
+            total = self.state[parameter]["total"].add_(local(parameter.grad))
+            local(parameter).sub_(group["lr"] * total.sign())
+
+
+def test_an_optimizer_of_two_methods_trains_and_resumes(tmp_path, monkeypatch):
+    train(tmp_path / "sgd", "train.max_steps=4")
+    monkeypatch.setitem(OPTIMIZERS, "sgd", Signum)
+    train(tmp_path / "whole", "train.max_steps=4")
+    train(tmp_path / "resumed", "train.max_steps=2")
+    train(tmp_path / "resumed", "train.max_steps=4")
+    assert losses(tmp_path / "resumed") == losses(tmp_path / "whole")
+    assert losses(tmp_path / "whole") != losses(tmp_path / "sgd")
