@@ -1,5 +1,5 @@
-"""The `vit2d` command: options, one function for each command, printing, the launcher and failure messages."""
+"""The `vit2d` command: its options, one function per command, and their outputs."""
 
-from .options import main
+from .entry import main
 
 __all__ = ["main"]

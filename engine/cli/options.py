@@ -1,65 +1,26 @@
-"""The `vit2d` command's options. torch is imported only once they are parsed."""
+"""The options of the `vit2d` command. docs/commands.md describes each. This file does not import torch."""
 
 import argparse
-import io
-import os
-import sys
-from collections.abc import Sequence
 from importlib.metadata import version
-
-from ..launch import stop_with_the_launcher
-from ..launch.importing import importing_torch, quiet_interrupts
 
 _WEIGHTS = "a file, a folder, a run, a Hugging Face id or a timm name"
 _CONFIG = "a YAML or Python file, or a shipped one's name"
 
 
-def main(arguments: Sequence[str] | None = None) -> int:
-    arguments = list(sys.argv[1:] if arguments is None else arguments)
-    options = _parser().parse_args(arguments)
-    stop_with_the_launcher()
-    with quiet_interrupts():
-        from .early_errors import has_early_error  # which `--help` does not wait for
-
-        if has_early_error(options):
-            return 1
-    if options.command != "plan" and getattr(options, "nproc", 1) > 1 and "WORLD_SIZE" not in os.environ:
-        with importing_torch():
-            from ..launch.launcher import launch
-
-        restarts = ["--max-restarts", str(getattr(options, "max_restarts", 0))]
-        return launch(["--nproc", str(options.nproc), *restarts, "-m", "vit2d.engine", *arguments])
-    with importing_torch():
-        from ..launch import join_tasks
-        from ..launch.failure import run_reporting_failure
-        from ..monitoring import on_terminal
-        from . import commands
-
-    def run() -> int | None:
-        if options.command != "plan" and hasattr(options, "nproc"):
-            join_tasks()
-        return getattr(commands, options.command)(options)
-
-    # A class or file name that the terminal cannot encode must not end a run.
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
-        sys.stdout.reconfigure(errors="backslashreplace")
-    # The other commands keep standard output for their results.
-    with on_terminal(sys.stdout if options.command == "train" else sys.stderr):
-        return run_reporting_failure(run)
-
-
-def _count(text: str) -> int:
+def _positive_int(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"should be a whole number from 1, not '{text}'")
     return int(text)
 
 
 def _parser() -> argparse.ArgumentParser:
+    """Returns the parser of all commands."""
     parser = argparse.ArgumentParser(prog="vit2d", description="Vision Transformers with 2D tensor parallelism.")
     parser.add_argument("--version", action="version", version=f"vit2d {version('vit2d')}")
     subparsers = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(name: str, purpose: str, config: bool = False, weights: bool = False) -> argparse.ArgumentParser:
+        """Adds a command, with the shared options of those that take a config or weights."""
         sub = subparsers.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
         if weights:
             sub.add_argument("weights", help=_WEIGHTS)
@@ -67,17 +28,19 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument("--best", action="store_true", help="take a run's best checkpoint, not its last")
         if config:
             sub.add_argument("--config", required=name in ("train", "verify"), help=_CONFIG)
-            sub.add_argument("--nproc", type=_count, default=1, help="the number of processes")
+            sub.add_argument("--nproc", type=_positive_int, default=1, help="the number of processes")
         if config or name in ("data", "export", "inspect"):
             sub.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change a config key")
         return sub
 
     train = command("train", "train a model, or continue a run", config=True)
     train.add_argument("--max-restarts", type=int, default=0, help="with --nproc: how often to restart after a failure")
+
     data = command("data", "show how a config's data is understood, without training")
     data.add_argument("--config", required=True, help=_CONFIG)
     data.add_argument("--check", action="store_true", help="decode every file, on all cores, and name the unusable")
     data.add_argument("--sheet", metavar="FILE", help="draw augmented training samples with their labels, as a .png")
+
     command("models", "list the models")
     command("verify", "compare a config's model on its grid with timm, also in its own precision", config=True)
 
@@ -96,10 +59,9 @@ def _parser() -> argparse.ArgumentParser:
         help="a folder of classes, of images and masks, a CSV list or shards (default: the config's or the run's data)",
     )
     score.add_argument("--output", help="also write the scores to this JSON file")
-
     score.add_argument(
         "--knn",
-        type=_count,
+        type=_positive_int,
         nargs="?",
         const=20,
         metavar="K",
@@ -113,7 +75,7 @@ def _parser() -> argparse.ArgumentParser:
 
     predict = command("predict", "run weights on files, or on the files in folders", config=True, weights=True)
     predict.add_argument("inputs", nargs="+", metavar="FILE")
-    predict.add_argument("--top", type=_count, default=3, help="how many labels to give for each file")
+    predict.add_argument("--top", type=_positive_int, default=3, help="how many labels to give for each file")
     predict.add_argument(
         "--output",
         help="a .csv, .json or .jsonl file (default: the terminal), or a new folder for masks",

@@ -1,8 +1,8 @@
-"""What launch.sh runs."""
+"""The entry point of launch.sh."""
 
 import sys
 
-from .importing import importing_torch
+from .torch_import import importing_torch
 
 if __name__ == "__main__":
     with importing_torch():

@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.support.processes import is_alive, wait_until
 from tests.support.runs import status_of, train
-from vit2d.engine.monitoring import Monitor, tracker_process, trackers
+from vit2d.engine.monitoring import Monitor, trackers
 from vit2d.models import InputError
 
 STAND_IN = """
@@ -94,7 +94,7 @@ def monitor_after(folder, step, names=("wandb",), settings="train: {epochs: 1}")
 
 
 def record(step, loss=1.0):
-    return {"step": step, "epoch": 1, "loss": loss, "lr": 0.1, "images_per_second": 5.0}
+    return {"step": step, "epoch": 1, "loss": loss, "loss_dino": loss, "lr": 0.1, "images_per_second": 5.0}
 
 
 def attempt(folder, after, until, **options):
@@ -143,6 +143,7 @@ def test_both_libraries_store_what_tensorboard_does_in_one_run_across_a_resume(t
         monitor.close()
     assert not warnings_in(caplog)
     tags = set(EventAccumulator(str(run / "tensorboard")).Reload().Tags()["scalars"])
+    assert "train/loss_dino" in tags
     losses = [(1, 1), (2, 1), (2, 2), (3, 2)]
 
     records = [one for path in sorted(run.glob("trackers/wandb/offline-*/*.wandb")) for one in wandb_records(path)]
@@ -257,7 +258,7 @@ def test_steps_of_a_disabled_tracker_do_not_count_as_sent(tmp_path, stand_in):
 
 def test_a_silent_server_keeps_neither_the_run_nor_the_trackers_process(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(trackers, "_SECONDS_TO_FINISH", 0.1)
-    monkeypatch.setattr(tracker_process, "_SECONDS_AS_AN_ORPHAN", 0.1)
+    monkeypatch.setattr(trackers, "_SECONDS_AS_AN_ORPHAN", 0.1)
     with socket.create_server(("127.0.0.1", 0)) as server:
         server.settimeout(100)
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{server.getsockname()[1]}")
