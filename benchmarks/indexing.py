@@ -12,7 +12,7 @@ from typing import Any
 from tests.support.processes import on_ranks
 from tests.support.shards import write_tar
 from vit2d.engine.config import DataConfig
-from vit2d.engine.data import Order, open_data
+from vit2d.engine.data import Fields, Order, open_data
 from vit2d.models.parallel import World
 
 from .measuring import resident_bytes, sampling_peak
@@ -68,7 +68,7 @@ def _open(settings: dict[str, Any]) -> tuple[float, int]:
     """Up to the first batch's indices."""
     world, before, start = World(), resident_bytes(), time.perf_counter()
     with sampling_peak(resident_bytes) as peak:
-        splits = open_data(DataConfig(**settings), world)
+        splits = open_data(DataConfig(**settings), world, Fields.of("class"))
         Order(len(splits.train), 256, shuffle=True, shards=splits.shards).batch(1)
     return time.perf_counter() - start, peak[0] - before
 

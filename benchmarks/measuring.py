@@ -138,17 +138,17 @@ def trainer_loop(workload: Workload, turns: Turns) -> None:
         experiment = prepare(load_config(None, given=settings))
         losses: list[Tensor] = []
         between, steps = experiment.batches.between, turns.take(World(timeout=_PATIENCE), losses)
-        note = MetricsBuffer.note
+        add = MetricsBuffer.add
 
-        def noting(readings: MetricsBuffer, batch: Batch, loss: Tensor, norm: Tensor) -> None:
-            losses.append(loss * experiment.network.grid.batch_axis.size)
-            note(readings, batch, loss, norm)
+        def keeping_loss(metrics: MetricsBuffer, batch: Batch, terms: dict[str, Tensor], norm: Tensor) -> None:
+            losses.append(terms["loss"] * experiment.task_model.grid.batch_axis.size)
+            add(metrics, batch, terms, norm)
 
         def in_turn(first: int, last: int) -> Iterator[Batch]:
             return (batch for _, batch in zip(steps, between(first, last), strict=False))
 
         with (
-            patch.object(MetricsBuffer, "note", noting),
+            patch.object(MetricsBuffer, "add", keeping_loss),
             patch.object(experiment.batches, "between", in_turn),
             redirect_stdout(nowhere),
             redirect_stderr(nowhere),

@@ -17,7 +17,7 @@ from torch import Tensor
 from tests.support.processes import on_ranks
 from vit2d.engine.config.schema import DataConfig
 from vit2d.engine.data.sources import IMAGE_SUFFIXES, files_under
-from vit2d.engine.data.transforms import Transform
+from vit2d.engine.data.transforms import ImageTransform
 from vit2d.models import Grid, load_model, load_text_head
 from vit2d.models.parallel import fsdp_groups, local, weights_held
 from vit2d.models.weights import export, open_weights
@@ -42,7 +42,7 @@ def from_files(
     if labels:
         load_text_head(model, source, labels)
     assert report.preprocessing is not None
-    transform = Transform(model.eval().architecture, report.preprocessing, DataConfig())
+    transform = ImageTransform(model.eval().architecture, report.preprocessing, DataConfig())
     outputs: list[Tensor] = []
     seconds = []
 
@@ -51,9 +51,8 @@ def from_files(
 
     with weights_held(fsdp_groups(model)):
         for start in range(0, len(paths), BATCH):
-            seconds.append(
-                timed(grid.world, partial(run, torch.stack(list(map(transform, paths[start : start + BATCH])))))
-            )
+            images = torch.stack([transform({"image": path})["image"] for path in paths[start : start + BATCH]])
+            seconds.append(timed(grid.world, partial(run, images)))
             outputs[-1] = torch.cat(grid.world.collect(outputs[-1])[:: grid.cols])
     return torch.cat(outputs), sum(local(p).nbytes for p in model.parameters()), statistics.median(seconds)
 

@@ -19,11 +19,12 @@ from sklearn.preprocessing import StandardScaler
 
 from vit2d.engine import train
 from vit2d.engine.config import Config, load_config
-from vit2d.engine.loaders import Feeder
+from vit2d.engine.loaders import build_eval_loader
 from vit2d.engine.model_builder import join_world
-from vit2d.engine.training import open_training_data
+from vit2d.engine.tasks import Classification
 from vit2d.engine.training.changes import changed_settings
 from vit2d.engine.training.setup import prepare
+from vit2d.engine.training.training_data import open_training_data
 from vit2d.models import load_model
 
 Settings = dict[str, Any]
@@ -77,15 +78,15 @@ def trained_score(settings: Settings, score: str, runs: Path) -> float:
 def logistic_regression(settings: Settings) -> float:
     """Returns the top-1 on frozen features, with whichever penalty suits the validation samples best."""
     config = load_config(None, given=settings | {"resume": "never"})
-    splits = open_training_data(config, join_world(config), "class", None).splits
-    feeder = Feeder(prepare(config).task_model)
+    splits = open_training_data(config, join_world(config), Classification(), None).splits
+    task_model = prepare(config).task_model
     model, _ = load_model(
         settings["model.weights"], img_size=tuple(settings["model.img_size"]), num_classes=0, quiet=True
     )
     features, labels = [], []
     with torch.no_grad():
         for samples in (splits.train, splits.val):
-            batches = feeder.for_evaluation(samples).batches.one_epoch()
+            batches = build_eval_loader(task_model, samples).batches.one_epoch()
             pairs = [(model.eval()(batch.inputs).numpy(), batch.targets["label"].numpy().copy()) for batch in batches]
             features.append(np.concatenate([pair[0] for pair in pairs]))
             labels.append(np.concatenate([pair[1] for pair in pairs]))

@@ -95,6 +95,11 @@ class TaskModel:
             products = 1
         return getattr(self.model, "training_flops", self.architecture.training_flops) * products // 3
 
+    @torch.no_grad()
+    def after_load(self) -> None:
+        """Tells the Task that the model has its weights."""
+        self.task.after_load(self.model)
+
     def describe(self) -> Description:
         """Returns what is stored with the weights, so that the model can be rebuilt from them."""
         architecture = self.architecture

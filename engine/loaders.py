@@ -13,7 +13,6 @@ from ..models.parallel import host_generators_restored, reseed_host
 from .build import TaskModel
 from .config import AugmentConfig
 from .data import (
-    Batch,
     DamagedSample,
     DeviceTransform,
     Fields,
@@ -38,10 +37,6 @@ class EvalLoader:
     batches: Loader
     samples: int
     windows: Windows | None = None
-
-    def first_index(self, batch: Batch) -> int:
-        """Returns the index of the batch's first sample among all that the loader gives."""
-        return (batch.step - 1) * self.batches.order.batch_size + batch.first_sample
 
     def count(self, indices: np.ndarray) -> int:
         """Returns how many of the data's samples these indices stand for."""

@@ -7,28 +7,35 @@ micro-batch is then run again, and gets its share of that loss's gradient (Gao e
 No Task has to declare this. The first time that its loss calls a collective over the batch, `NeedsWholeBatch` says so.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from ..models import InputError
 from ..models.parallel import NeedsWholeBatch, RngKey
+from ..models.parallel.torch_internals import tree_flatten, tree_unflatten
 from .build import TaskModel
 from .data import Batch
+
+T = TypeVar("T")
 
 
 @contextmanager
 def running(task_model: TaskModel, batch: Batch, is_part: bool = False) -> Iterator[None]:
     """Tells the grid which samples run within. If they are only a part of the batch, collectives over it raise."""
     grid = task_model.grid
-    seed = task_model.options.seed if batch.training else 0
+    if batch.training:
+        key = RngKey(batch.step, batch.first_sample)
+        seed = task_model.options.seed
+    else:  # so a sample's draws are the same in every validation, and with any batch size
+        key = RngKey(0, batch.first_index)
+        seed = 0
     guard: AbstractContextManager[None] = grid.batch_incomplete() if is_part else nullcontext()
-    with grid.at(RngKey(batch.step, batch.first_sample), seed, batch.shares), guard:
+    with grid.at(key, seed, batch.shares), guard:
         yield
 
 
@@ -135,6 +142,29 @@ class WholeBatchOutputs:
             tensors.append(leaf)
             gradients.append(gradient)
         torch.autograd.backward(tensors, gradients)
+
+
+def map_outputs(task_model: TaskModel, batch: Batch, function: Callable[[Any, Batch], T]) -> list[T]:
+    """Returns `function(outputs, batch)` of each micro-batch, or of them all at once if it needs the whole batch.
+
+    This is for evaluation, which has no backward pass.
+    """
+    micro_batches = batch.micro_batches(task_model.config.train.accumulation)
+    if batch.training not in task_model.output_layouts:
+        results = []
+        for micro_batch in micro_batches:
+            try:
+                with running(task_model, micro_batch, is_part=len(micro_batches) > 1):
+                    outputs = forward(task_model, micro_batch)
+                    results.append(function(outputs, micro_batch))
+            except NeedsWholeBatch:
+                task_model.output_layouts[batch.training] = OutputLayout.of(task_model, micro_batch, outputs)
+                break
+        else:
+            return results
+    joined = WholeBatchOutputs(task_model, micro_batches)
+    with running(task_model, batch):
+        return [function(joined.outputs, batch)]
 
 
 def _with_other_length(batch: Batch) -> Batch:

@@ -90,7 +90,9 @@ class ModelBuilder:
         asked = config.model.overrides.get("lora")
         if trained and asked and Lora.of(asked) != trained:
             log.info(f"model.lora is not used: {weights.origin} keeps the adapters that it was trained with.")
-        heads = {} if "num_heads" in weights.facts or not config.model.name else {"num_heads": _configured_heads(config)}
+        heads = (
+            {} if "num_heads" in weights.facts or not config.model.name else {"num_heads": _configured_heads(config)}
+        )
         builder = cls(
             config, None, arguments_for(weights, heads | config.model.overrides, config.model.strict), weights
         )
@@ -109,12 +111,11 @@ class ModelBuilder:
         saved = self.record or self.weights
         return self.name is not None or (saved is not None and saved.backbone_prefix is not None)
 
-    def has_new_head(self, names: list[str]) -> bool:
+    def has_new_head(self, task: Task, names: list[str]) -> bool:
         """Returns whether the weights lack a head or decoder for this task and these classes, tags or numbers."""
         if self.weights is None or self.makes_head_from_text:
             return self.weights is None
-        task = self.config.task.name if self.config.task.own is None else type(self.config.task.own).__name__
-        if task != (self.weights.task["name"] if self.weights.task else "classification"):
+        if task_name(task) != (self.weights.task["name"] if self.weights.task else "classification"):
             return True
         return set(map(str.casefold, self.weights.class_names or [])) != set(map(str.casefold, names))
 
@@ -211,7 +212,7 @@ def join_world(config: Config) -> World:
 
 
 def open_config_weights(config: Config, world: World | None = None) -> Weights | None:
-    """Opens model.weights. In a `world`, rank 0 alone looks for them, so that all open the same and one asks the hub."""
+    """Opens model.weights. In a `world` rank 0 alone looks for them, so all open the same, and one asks the hub."""
     model = config.model
     if model.weights is None:
         return None
@@ -221,7 +222,9 @@ def open_config_weights(config: Config, world: World | None = None) -> Weights |
         if model.base is None:
             raise
         raise InputError(f"{error}. If it has moved, change model.weights: model.base is for a run's base.") from None
-    return open_weights(source, ema=model.ema, num_heads=_configured_heads(config), prefix=model.prefix, base=model.base)
+    return open_weights(
+        source, ema=model.ema, num_heads=_configured_heads(config), prefix=model.prefix, base=model.base
+    )
 
 
 def _open_base(config: Config, manifest: Manifest, world: World | None) -> Weights:

@@ -18,12 +18,13 @@ from ...models.weights import Weights, default_format, describe, require_finishe
 from ...models.weights import export as export_weights
 from .. import inference, planning
 from ..config import Config, load_config
+from ..data import Fields, data_at
 from ..model_builder import ModelBuilder, join_world, open_config_weights
 from ..monitoring import launched_rank
 from ..placement import planned_model
 from ..printable import printable, printable_lines
-from ..tasks import Features, task_for
-from ..training import Preview, choose_recipe, run_config, unreadable_samples, write_sheet
+from ..tasks import Features, task_class, task_for
+from ..training import Preview, choose_recipe, run_config
 from .embeddings import write_embeddings
 from .outputs import holds_embeddings, holds_predictions, holds_scores, require_replaceable
 from .predictions import picture_folder, write_predictions
@@ -38,12 +39,12 @@ def data(options: Namespace) -> int:
     config = load_config(options.config, options.set)
     preview = Preview.of(config)
     print(preview.summary(), flush=True)
-    problems = unreadable_samples(preview) if options.check else []
+    problems = preview.unreadable_samples() if options.check else []
     if options.check:
         total = len(preview.data.splits.train) + len(preview.data.splits.val)
         print("\n".join([*map(printable, problems), f"{len(problems):,} of {total:,} samples cannot be used."]))
     if options.sheet:
-        write_sheet(preview, Path(options.sheet))
+        preview.write_sheet(Path(options.sheet))
         print(f"Wrote {options.sheet}")
     return int(bool(problems))
 
@@ -52,7 +53,8 @@ def models(options: Namespace) -> None:
     print(f"{'name':<32}{'input':>14}{'patch':>7}{'width':>7}{'depth':>7}{'heads':>7}{'parameters':>12}")
     for name in list_models():
         model = outline(name)
-        spec, count = model.architecture, sum(parameter.numel() for parameter in model.parameters())
+        spec = model.architecture
+        count = sum(parameter.numel() for parameter in model.parameters())
         sizes = "".join(f"{size:>7}" for size in (spec.patch_size, spec.embed_dim, spec.depth, spec.num_heads))
         print(f"{name:<32}{'x'.join(map(str, spec.sample_shape[1:])):>14}{sizes}{count / 1e6:>10.1f} M")
 
@@ -77,11 +79,18 @@ def plan(options: Namespace) -> None:
     if config.parallel.device == "cpu":
         hardware = planning.Hardware.of(config.parallel, torch.device("cpu"), options.nproc)
     builder = ModelBuilder.for_training(config)
-    builder = builder.with_values(choose_recipe(builder, config.data.classes).values)
+    task = task_for(config.task)
+    builder = builder.with_values(choose_recipe(builder, task, config.data.classes).values)
     config = builder.config
-    estimates = planning.plan(planned_model(builder, task_for(config.task), []), config, options.nproc, hardware)
-    spec, train = builder.outline().architecture, config.train
-    trained = "LoRA" if spec.lora else "the head" if train.freeze_backbone else "all weights"
+    estimates = planning.plan(planned_model(builder, task, []), config, options.nproc, hardware)
+    spec = builder.outline().architecture
+    train = config.train
+    if spec.lora:
+        trained = "LoRA"
+    elif train.freeze_backbone:
+        trained = "the head"
+    else:
+        trained = "all weights"
     print(f"Estimates for {config.model.name or config.model.weights}, batch {train.batch_size}, {train.precision}:")
     print(f"{config.task.name} on {'x'.join(map(str, spec.sample_shape))}, training {trained},")
     print(f"on {options.nproc} devices: {hardware}\n")
@@ -90,7 +99,9 @@ def plan(options: Namespace) -> None:
 
 
 def _planned_config(options: Namespace) -> Config:
-    named, source = options.model, options.config
+    """Returns the config to plan for, from a model's name, weights, a config file or a run."""
+    named = options.model
+    source = options.config
     if named is None and source is None:
         raise InputError("name a model (see `vit2d models`), its weights, or a config with --config")
     flags = {
@@ -120,17 +131,10 @@ def eval(options: Namespace) -> None:
     task = None if options.knn else request.task_name
     data: dict[str, Any] = {}
     if options.data:
-        kind = "class" if options.knn else task_for(request.config(task, {}).task).labels
-        folder = "masks" if kind == "mask" else "video" if weights.facts.get("num_frames") else "folder"
-        data = {"source": "list" if Path(options.data).is_file() else folder, "root": options.data}
-        data |= {"train": None, "val": None}
-        if _names_shards(options.data):
-            data |= (
-                {"source": "shards"}
-                if Path(options.data).is_dir()
-                else {"source": "shards", "root": None, "train": options.data}
-            )
-        data |= {} if options.knn else {"val_fraction": 0}
+        labels = "class" if options.knn else task_for(request.config(task, {}).task).labels
+        data = data_at(options.data, Fields.of(labels), is_video=bool(weights.facts.get("num_frames")))
+        if not options.knn:
+            data["val_fraction"] = 0
     elif options.config is None and run_config.is_file():
         data = load_config(str(run_config)).data.model_dump()
     elif options.config is None and not any(word.startswith("data.") for word in options.set):
@@ -145,12 +149,6 @@ def eval(options: Namespace) -> None:
         if options.output:
             with replacing(Path(options.output)) as staged:
                 staged.write_text(json.dumps({**evaluation.scores, "classes": classes}, indent=2) + "\n")
-
-
-def _names_shards(name: str) -> bool:
-    if not Path(name).is_dir():
-        return bool({".tar", ".tgz"} & set(Path(name).suffixes))
-    return any(Path(name).glob("*.tar")) and not any(Path(name).glob("*/"))
 
 
 def predict(options: Namespace) -> None:
@@ -169,11 +167,13 @@ def predict(options: Namespace) -> None:
 
 
 def _check_predictions_output(output: str | None, request: inference.Request, config: Config) -> None:
-    if config.task.own is None and config.task.name in ("segmentation", "mae"):
+    """Refuses an `--output` that cannot take the task's predictions, or that holds something else."""
+    task_type = task_class(config.task.name) if config.task.own is None else type(config.task.own)
+    if task_type.predicts_images:
         picture_folder(output)
     elif output is None:
         return
-    elif config.task.own is not None and not Path(output).is_file():  # it may give pictures or a table
+    elif task_type.predicts_images is None and not Path(output).is_file():  # it may give images or a table
         if Path(output).is_dir():
             picture_folder(output)
     else:
@@ -204,7 +204,8 @@ def inspect(options: Namespace) -> None:
 
 def export(options: Namespace) -> None:
     keys = {word.partition("=")[0].strip() for word in options.set} - {"data.mean", "data.std"}
-    if unused := sorted(key for key in keys if key.startswith(("data.", "task."))):
+    unused = sorted(key for key in keys if key.startswith(("data.", "task.")))
+    if unused:
         raise InputError(f"--set {unused[0]}: export takes the model's keys, data.mean and data.std, and no others")
     if not options.best:
         require_finished(Path(options.weights).expanduser())
@@ -225,7 +226,7 @@ def export(options: Namespace) -> None:
 
 
 def _opened(options: Namespace) -> tuple[Weights, dict[str, Any]]:
-    """The weights, and the fields of their architecture that `--set` gives."""
+    """Returns the weights, and the fields of their architecture that `--set` gives."""
     config = load_config(None, options.set, {"model": {"weights": _request(options).source, "ema": options.ema}})
     weights = open_config_weights(config)
     assert weights is not None

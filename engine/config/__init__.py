@@ -3,7 +3,7 @@
 from .early_check import check_early
 from .loader import config_for_opening, load_config, shipped_configs
 from .provenance import with_names
-from .schema import AugmentConfig, Config, DataConfig, OptimizerConfig, ParallelConfig, TrainConfig
+from .schema import AugmentConfig, Config, DataConfig, ModelConfig, OptimizerConfig, ParallelConfig, TrainConfig
 from .task_schema import TaskConfig, TaskObject, is_unset
 from .values import AnyCase, Fraction, NonNegativeFloat, OneOrMany, PositiveFloat, PositiveInt, Section, nfc_normalized
 from .yaml_reader import RUN_HEADER, run_config_text
@@ -15,6 +15,7 @@ __all__ = [
     "Config",
     "DataConfig",
     "Fraction",
+    "ModelConfig",
     "NonNegativeFloat",
     "OneOrMany",
     "OptimizerConfig",

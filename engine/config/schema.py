@@ -47,7 +47,7 @@ class LoraConfig(Section):
 
     rank: PositiveInt = Lora.rank
     alpha: PositiveFloat | None = Lora.alpha
-    targets: Annotated[list[Target], OneOrMany, Field(min_length=1)] = list(Lora.targets)
+    targets: Annotated[list[Target], OneOrMany, Field(min_length=1)] = list(Lora.targets)  # type: ignore[arg-type]
 
 
 # Each field of `Architecture` is a key. None leaves it to the model's name or weights.

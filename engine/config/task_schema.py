@@ -108,5 +108,5 @@ class TaskConfig(_AllKeys):
             keys_class = pkgutil.resolve_name(f"{_module_name(task)}:Keys")
             keys = keys_class.model_validate(given, context=self)  # its validators may read the shared keys
             values |= {key: getattr(keys, key) for key in given}
-        vars(self).update(values)  # the section is frozen
+        self.__dict__.update(values)  # the section is frozen
         return self

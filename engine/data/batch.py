@@ -21,6 +21,12 @@ class Batch:
     damaged: list[str] = field(default_factory=list)  # the damaged files that this rank found
     waited: float = 0  # seconds for which the loader held up this step
     shares: tuple[int, ...] | None = None  # how many samples each data-parallel row has
+    samples_before: int = 0  # outside training, how many samples the earlier batches had
+
+    @property
+    def first_index(self) -> int:
+        """Outside training, the index of its first sample in the data."""
+        return self.samples_before + self.first_sample
 
     def micro_batches(self, count: int) -> list["Batch"]:
         """Returns `count` consecutive parts, whose lengths differ by at most one."""

@@ -187,6 +187,7 @@ class Loader(Dataset[_Chunk | InputError]):
             damaged=[damage for chunk in chunks for damage in chunk.damaged],
             waited=waited,
             shares=_shares(size, rows.size),
+            samples_before=0 if self.training else (step - 1) * self.order.batch_size,
         )
 
     def _all_gather(self, chunks: list[Tensor], samples: int) -> Tensor:

@@ -137,7 +137,8 @@ class ImageTransform:
     def _fitted(self, aligned: Aligned) -> Aligned:
         """Brings a decoded image and its dense targets to the model's size."""
         if self.fit == "windows":
-            aligned = aligned.cropped(*self._window_corner(aligned.size), *self.shape)
+            top, left = self._window_corner(aligned.size)
+            aligned = aligned.cropped(top, left, *self.shape)
         if self.augment is not None and self.augment.crop == "resized":
             aligned = aligned.cropped(*random_box(aligned.size, self.augment))
         elif self.fit == "crop":

@@ -87,11 +87,11 @@ class Windows:
 
     @staticmethod
     def _own_part(aligned: Aligned, window: Window) -> Aligned:
-        own = (..., *window.own_within)
+        rows, columns = window.own_within
         targets = []
         for target in aligned.targets:
             kept = without_data(target, aligned.size)
-            kept[own] = target[own]
+            kept[..., rows, columns] = target[..., rows, columns]
             targets.append(kept)
         return replace(aligned, targets=targets)
 

@@ -4,25 +4,27 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ...models.parallel import RngKey, fsdp_groups, weights_held
+from ...models.parallel import fsdp_groups, weights_held
 from ..build import TaskModel
 from ..data import Batch
-from ..loaders import Feed
+from ..loaders import EvalLoader
+from ..micro_batches import map_outputs
 from ..monitoring import with_progress
-from ..tasks import Example, Rows, Task, each_sample
+from ..tasks import Example, Rows, Task, each_sample, named_losses
 
 _EXAMPLES = 6
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Every rank has the scores. Rank 0 has the rest."""
+    """The result of `evaluate`. Every rank has the scores, and rank 0 has the rest."""
 
     scores: dict[str, float]
     rows: Rows = field(default_factory=dict)
@@ -31,18 +33,19 @@ class Evaluation:
     names: list[str] = field(default_factory=list)  # of the model's classes, also those that the data lacks
 
 
-@dataclass
-class _Share:
-    """What one rank found."""
+@dataclass(frozen=True)
+class _Results:
+    """What was found for some samples. Each column has a row for each, as a tensor and later as an array."""
 
-    own: list[dict[str, Any]] = field(default_factory=list)  # the engine's columns, for each batch
-    measured: list[dict[str, Any]] = field(default_factory=list)  # the task's
-    examples: dict[int, Example] = field(default_factory=dict)
-    damaged: list[str] = field(default_factory=list)
+    samples: dict[str, Any]  # `index`, `valid` and `weight`
+    losses: dict[str, Any]
+    measured: dict[str, Any]  # by `Task.measure`
+    examples: dict[int, Example]
 
 
 @contextmanager
 def evaluating(task_model: TaskModel) -> Iterator[None]:
+    """Puts the model in eval mode, turns gradients off, and keeps the weights all-gathered between batches."""
     modes = {module: module.training for module in task_model.model.modules()}
     task_model.model.eval()
     try:
@@ -53,96 +56,115 @@ def evaluating(task_model: TaskModel) -> Iterator[None]:
             module.training = was_training
 
 
-def batches_of(feed: Feed, title: str | None) -> Iterator[Batch]:
-    """Yields the feed's batches once. With a `title`, progress is shown."""
-    batches = feed.batches.one_epoch()
+def batches_of(loader: EvalLoader, title: str | None) -> Iterator[Batch]:
+    """Yields the loader's batches once. With a `title`, progress is shown."""
+    batches = loader.batches.one_epoch()
     if title is None:
         return batches
-    unit = "samples" if feed.windows is None else "windows"
-    return with_progress(batches, feed.batches.order.size, title, unit, lambda batch: batch.global_size)
+    unit = "samples" if loader.windows is None else "windows"
+    return with_progress(batches, loader.batches.order.size, title, unit, lambda batch: batch.global_size)
 
 
 def evaluate(
-    task_model: TaskModel, feed: Feed, interrupted: Callable[[], bool] = lambda: False, title: str | None = None
+    task_model: TaskModel, loader: EvalLoader, interrupted: Callable[[], bool] = lambda: False, title: str | None = None
 ) -> Evaluation | None:
-    """Scores the feed's samples. Returns None once all ranks are `interrupted`. With a `title`, progress is shown."""
+    """Scores the loader's samples. Returns None once all ranks are `interrupted`. With a `title`, progress is shown."""
     grid = task_model.grid
-    task = task_model.task
-    order = feed.batches.order
-    share = _Share()
-    draws = type(task).pictures is not Task.pictures
-    shown = set(np.linspace(0, order.size - 1, _EXAMPLES).astype(int).tolist()) if draws else set()
+    shown: set[int] = set()
+    if type(task_model.task).pictures is not Task.pictures:
+        shown = set(np.linspace(0, loader.batches.order.size - 1, _EXAMPLES).astype(int).tolist())
+    results = []
+    damaged = []
     with evaluating(task_model):
-        for batch in batches_of(feed, title):
+        for batch in batches_of(loader, title):
             if interrupted():
                 return None
-            first = feed.first_index(batch)
-            with grid.at(RngKey(0, first), seed=0):
-                outputs = task.forward(task_model.model, batch)
-                losses = each_sample(task, "loss", task.loss(outputs, batch), batch)
-                weights = task.weight(batch)
-                weights = torch.ones_like(losses) if weights is None else each_sample(task, "weight", weights, batch)
-                measured = task.measure(outputs, batch)
-            indices = torch.arange(first, first + len(losses), device=grid.device)
-            share.own.append({"loss": losses, "weight": weights, "index": indices, "valid": batch.valid.clone()})
-            # A target is a view, which would keep all of its batch's targets alive.
-            share.measured.append(
-                {name: each_sample(task, "measure", rows, batch).clone() for name, rows in measured.items()}
-            )
-            share.damaged += batch.damaged
-            if grid.is_shard_leader:
-                share.examples |= _examples(task_model, outputs, batch, first, shown)
-    if grid.is_shard_leader:
-        share.own, share.measured = [_on_host(share.own)], [_on_host(share.measured)]
-    else:
-        share.own, share.measured = [], []
-    shares = grid.world.collect_on_first(share)
-    found: list[Evaluation] = []
+            results += map_outputs(task_model, batch, partial(_results, task_model, shown))
+            damaged += batch.damaged
 
-    def merge() -> dict[str, float]:
-        found.append(replace(_merged(task, feed, shares), names=task_model.names))
-        return found[0].scores
+    # Ranks with the same samples have the same results, so one of them reports.
+    own_results = _joined(results, _on_host) if grid.is_shard_leader else None
+    reports = grid.world.collect_on_first((own_results, damaged))
+    evaluations: list[Evaluation] = []
 
-    scores = grid.world.on_first_rank(merge)
-    return found[0] if found else Evaluation(scores)
+    def score_on_first_rank() -> dict[str, float]:
+        all_results = _joined([found for found, _ in reports if found is not None], np.concatenate)
+        all_damaged = list(dict.fromkeys(damage for _, found in reports for damage in found))
+        evaluations.append(_scored(task_model.task, loader, all_results, all_damaged))
+        return evaluations[0].scores
+
+    scores = grid.world.on_first_rank(score_on_first_rank)
+    return replace(evaluations[0], names=task_model.names) if evaluations else Evaluation(scores)
 
 
-def _examples(task_model: TaskModel, outputs: Any, batch: Batch, first: int, shown: set[int]) -> dict[int, Example]:
-    rows = [index - first for index in shown if 0 <= index - first < len(batch.inputs) and batch.valid[index - first]]
+def _results(task_model: TaskModel, shown: set[int], outputs: Any, batch: Batch) -> _Results:
+    task = task_model.task
+    losses = named_losses(task, outputs, batch)
+    weights = task.weight(batch)
+    samples = {
+        "index": torch.arange(batch.first_index, batch.first_index + len(batch.inputs), device=batch.inputs.device),
+        "valid": batch.valid.clone(),
+        "weight": torch.ones_like(losses["loss"]) if weights is None else each_sample(task, "weight", weights, batch),
+    }
+    # A target is a view, which would keep all of its batch's targets alive.
+    measured = {
+        name: each_sample(task, "measure", rows, batch).clone() for name, rows in task.measure(outputs, batch).items()
+    }
+    examples = _examples(task_model, outputs, batch, shown) if task_model.grid.is_shard_leader else {}
+    return _Results(samples, losses, measured, examples)
+
+
+def _examples(task_model: TaskModel, outputs: Any, batch: Batch, shown: set[int]) -> dict[int, Example]:
+    """Returns those of the batch's samples whose indices are to be `shown`."""
+    rows = [index - batch.first_index for index in shown]
+    rows = [row for row in rows if 0 <= row < len(batch.inputs) and batch.valid[row]]
     predictions = task_model.task.predict(outputs, batch) if rows else []
     return {
-        first + row: Example(
+        batch.first_index + row: Example(
             task_model.preprocessing.as_picture(batch.inputs[row].cpu()),
-            {name: _array(target[row]) for name, target in batch.targets.items()},
+            {name: _as_array(target[row]) for name, target in batch.targets.items()},
             predictions[row],
         )
         for row in rows
     }
 
 
-def _on_host(batches: list[dict[str, Tensor]]) -> Rows:
-    return {name: _array(torch.cat([batch[name] for batch in batches])) for name in batches[0]}
+def _joined(parts: list[_Results], concatenate: Callable[[list[Any]], np.ndarray]) -> _Results:
+    def columns(tables: list[dict[str, Any]]) -> Rows:
+        return {name: concatenate([table[name] for table in tables]) for name in tables[0]}
+
+    return _Results(
+        samples=columns([part.samples for part in parts]),
+        losses=columns([part.losses for part in parts]),
+        measured=columns([part.measured for part in parts]),
+        examples={index: example for part in parts for index, example in part.examples.items()},
+    )
 
 
-def _array(tensor: Tensor) -> np.ndarray:
-    return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).cpu().numpy().copy()
+def _on_host(tensors: list[Tensor]) -> np.ndarray:
+    return _as_array(torch.cat(tensors))
 
 
-def _merged(task: Task, feed: Feed, shares: list[_Share]) -> Evaluation:
-    def joined(parts: list[Rows]) -> Rows:
-        return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+def _as_array(tensor: Tensor) -> np.ndarray:
+    if tensor.dtype == torch.bfloat16:
+        tensor = tensor.float()
+    return tensor.cpu().numpy().copy()
 
-    own = joined([part for share in shares for part in share.own])
-    in_order = np.argsort(own["index"])
-    kept = in_order[own["valid"][in_order]]
-    rows = {name: values[kept] for name, values in joined([p for share in shares for p in share.measured]).items()}
-    scores = {name.removeprefix("val_"): float(value) for name, value in task.scores(rows).items()} if len(kept) else {}
-    if weight := own["weight"][kept].sum(dtype=np.float64):
-        scores["loss"] = float(own["loss"][kept].sum(dtype=np.float64) / weight)
+
+def _scored(task: Task, loader: EvalLoader, results: _Results, damaged: list[str]) -> Evaluation:
+    """Returns the scores of the valid samples, taken in the data's order."""
+    in_order = np.argsort(results.samples["index"])
+    kept = in_order[results.samples["valid"][in_order]]
+    rows = {name: values[kept] for name, values in results.measured.items()}
+    scores = {}
+    if len(kept):
+        scores = {name.removeprefix("val_"): float(value) for name, value in task.scores(rows).items()}
+    total_weight = results.samples["weight"][kept].sum(dtype=np.float64)
+    if total_weight:
+        for name, losses in results.losses.items():
+            scores[name] = float(losses[kept].sum(dtype=np.float64) / total_weight)
     scores = {name: value for name, value in scores.items() if math.isfinite(value)}
-    scores["samples"] = feed.count(own["index"][kept])
-    damaged = list(dict.fromkeys(damage for share in shares for damage in share.damaged))
+    scores["samples"] = loader.count(results.samples["index"][kept])
     if damaged:
-        scores["skipped"] = feed.samples - scores["samples"]
-    examples = {index: example for share in shares for index, example in share.examples.items()}
-    return Evaluation(scores, rows, [examples[index] for index in sorted(examples)], damaged)
+        scores["skipped"] = loader.samples - scores["samples"]
+    return Evaluation(scores, rows, [results.examples[index] for index in sorted(results.examples)], damaged)

@@ -13,7 +13,7 @@ from PIL import Image
 from ...models import InputError
 from ...models.parallel import World
 from ...models.preprocessing import upright
-from ..data import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Files, Walk, files_under, suffixes_for
+from ..data import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Files, Sample, Walk, files_under, suffixes_for
 from ..monitoring import log
 
 
@@ -36,16 +36,16 @@ class Inputs:
     def __len__(self) -> int:
         return len(self.files)
 
-    def __getitem__(self, index: int) -> tuple[Any, None]:
-        return self.in_memory[index] if index in self.in_memory else self.path(index), None
+    def __getitem__(self, index: int) -> Sample:
+        return {"image": self.in_memory[index] if index in self.in_memory else self.path(index)}
 
     def path(self, index: int) -> Path:
-        return self.files[index][0]
+        return Path(self.files.path(index))
 
     def name(self, index: int) -> Path:
         """Returns a file's path below the folder in which it was found."""
-        path, depth = self.files[index]
-        return Path(*path.parts[-depth:])
+        depth = self.files.labels[index]
+        return Path(*self.path(index).parts[-depth:])
 
 
 def _is_path(item: Any) -> bool:
@@ -76,7 +76,10 @@ def _checked(image: Any) -> Any:
 
 def _entries(items: Sequence[Any], suffixes: tuple[str, ...]) -> Iterator[tuple[str, int]]:
     for item in items:
-        yield from _files(Path(item).expanduser(), suffixes) if _is_path(item) else [("", 0)]
+        if _is_path(item):
+            yield from _files(Path(item).expanduser(), suffixes)
+        else:
+            yield "", 0
 
 
 def _files(path: Path, suffixes: tuple[str, ...]) -> list[tuple[str, int]]:

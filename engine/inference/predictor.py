@@ -9,13 +9,11 @@ from typing import Any, Self
 import numpy as np
 
 from ...models import Grid, InputError
-from ...models.parallel import World, host_generators_restored
-from ...models.parallel.cpu import DirectTransport
+from ...models.parallel import DirectTransport, World, host_generators_restored
 from ..build import TaskModel
 from ..config import Config
 from ..model_builder import ModelBuilder
-from ..tasks import Classification, Task, task_for
-from ..tasks.features import Attention, Features
+from ..tasks import Attention, Classification, Features, Task, task_for
 from .inputs import Inputs
 from .predicting import Prediction, Record, records_for
 from .settings import CannotPredict, Request
@@ -79,7 +77,7 @@ class Predictor:
 
     @property
     def class_names(self) -> list[str]:
-        """Of the classes, tags or numbers, in the model's order."""
+        """The names of the classes, tags or numbers, in the model's order."""
         return list(self._task_model.names)
 
     def __call__(self, images: Any) -> list[Record]:
@@ -107,7 +105,7 @@ class Predictor:
         return self._stacked(Attention(block % depth), images, "attention")
 
     def stream(self, inputs: Inputs, title: str | None, features: Features | None = None) -> Iterator[Prediction]:
-        """For the commands: yields the files' predictions or `features` on rank 0, as they are made."""
+        """Yields the files' predictions or `features` on rank 0, as they are made. The commands write these."""
         task_model = self._task_model if features is None else self._backbone_with(features)
         for index, record in records_for(task_model, inputs, on_all_ranks=False, title=title):
             yield Prediction(inputs.path(index), inputs.name(index), record)
@@ -118,14 +116,15 @@ class Predictor:
     def _backbone_with(self, task: Task) -> TaskModel:
         if self._task_model.backbone is None:
             raise InputError("this model holds no ViT, so it has neither features nor attention")
-        return replace(self._task_model, task=task, model=self._task_model.backbone)
+        return replace(self._task_model, task=task, model=self._task_model.backbone, output_layouts={})
 
     def _stacked(self, task: Task, images: Any, name: str) -> np.ndarray:
         inputs = self._inputs(images)
         if not len(inputs):
             raise InputError("no images were given")
         rows = {index: record[name] for index, record in _all_records(self._backbone_with(task), inputs)}
-        if skipped := [index for index in range(len(inputs)) if index not in rows]:
+        skipped = [index for index in range(len(inputs)) if index not in rows]
+        if skipped:
             raise InputError(f"image {skipped[0]} is damaged, and skipping it would shift the rows of all later ones")
         return np.stack(list(rows.values()))
 

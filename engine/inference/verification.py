@@ -15,7 +15,7 @@ from ...models.weights import load_opened, timm_model, timm_names
 from ..config import Config
 from ..model_builder import ModelBuilder, join_world
 from ..monitoring import log
-from ..placement import place
+from ..placement import choose_grid
 from ..tasks import Classification
 
 TOLERANCE = 1e-9
@@ -64,7 +64,7 @@ def verify(config: Config) -> Verification:
     # These turn off what is random, and what leaves a parameter without a gradient.
     plain: dict[str, Any] = dict.fromkeys(options(Role.TRAINING), 0)
     plain |= {"quantization": None, "bf16_weights": (), "lora": None, "freeze_backbone": False}
-    builder, grid = place(builder, world, Classification(), [])
+    builder, grid = choose_grid(builder, world, Classification(), [])
     model = builder.create(grid, dtype=torch.float64, precision="fp32", compile=False, **plain)
     if builder.weights is not None:
         log.info(load_opened(model, builder.weights, strict=config.model.strict, quiet=True))

@@ -1,13 +1,13 @@
 """What a run learns. Each task is one file, with its config keys, recipe, transform, loss, scores and pictures."""
 
 from .. import registry
-from .checks import check_built, each_sample
+from .checks import check_built, each_sample, has_own_transform, named_losses
 from .classification import Classification
 from .features import Attention, Features
 from .lookup import task_class, task_for, task_name
 from .neighbours import NearestNeighbours
 from .recipe import Hyperparameters, TaskRecipe
-from .task import Example, Rows, Setup, Task
+from .task import Example, Rows, Setup, Task, targets_for
 
 __all__ = [
     "TASKS",
@@ -23,6 +23,9 @@ __all__ = [
     "TaskRecipe",
     "check_built",
     "each_sample",
+    "has_own_transform",
+    "named_losses",
+    "targets_for",
     "task_class",
     "task_for",
     "task_name",

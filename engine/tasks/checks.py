@@ -36,6 +36,7 @@ def check_built(task: Task) -> None:
 
 
 def has_own_transform(task: Task) -> bool:
+    """Returns whether the Task's class overrides `transform`."""
     return type(task).transform is not Task.transform
 
 
@@ -48,6 +49,8 @@ def named_losses(task: Task, outputs: Any, batch: Batch) -> dict[str, Tensor]:
         raise InputError(
             f"{type(task).__name__}.loss should name its terms with letters, digits and _, not {list(losses)}"
         )
+    if "scale" in losses:
+        raise InputError(f"{type(task).__name__}.loss cannot name a term 'scale', since loss_scale is fp16's")
     terms = {f"loss_{name}": each_sample(task, "loss", term, batch) for name, term in losses.items()}
     first, *others = terms.values()
     return {"loss": sum(others, start=first)} | terms

@@ -101,8 +101,9 @@ class Task(TaskObject):
             sample = image_transform(sample)
             if any(key not in sample for key in keys):  # as in predict
                 return sample
-            label = label_of({key: sample.pop(key) for key in keys})
-            return sample | checked_targets(self, label)
+            values = {key: sample[key] for key in keys}
+            others = {key: value for key, value in sample.items() if key not in keys}
+            return others | targets_for(self, values)
 
         return usual
 
@@ -162,14 +163,9 @@ class Task(TaskObject):
         return {}
 
 
-def label_of(values: dict[str, Any]) -> Any:
-    """Returns what `Task.targets` gets for these fields' values: None, the only one, or all by their keys."""
-    if len(values) > 1:
-        return values
-    return next(iter(values.values()), None)
-
-
-def checked_targets(task: Task, label: Any) -> Targets:
+def targets_for(task: Task, values: dict[str, Any]) -> Targets:
+    """Returns `task.targets` of a sample's fields. It gets None, the only value, or all values by their keys."""
+    label = values if len(values) > 1 else next(iter(values.values()), None)
     targets = task.targets(label)
     if not isinstance(targets, dict) or not all(isinstance(target, Tensor) for target in targets.values()):
         raise InputError(f"{type(task).__name__}.targets should return a dict of tensors")

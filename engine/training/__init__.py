@@ -4,4 +4,4 @@ from .entry import Result, run_config, train
 from .preview import Preview
 from .recipes import choose_recipe
 
-__all__ = ['Preview', 'Result', 'choose_recipe', 'run_config', 'train']
+__all__ = ["Preview", "Result", "choose_recipe", "run_config", "train"]

@@ -173,7 +173,7 @@ def _flat(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _by_dotted_key(settings: Mapping[str, Any]) -> dict[str, Any]:
-    values = {}
+    values: dict[str, Any] = {}
     for name, value in settings.items():
         if isinstance(value, dict):
             values |= {f"{name}.{key}": inner for key, inner in value.items()}

@@ -10,12 +10,13 @@ from ...models.checkpoint import MANIFEST, PINNED_BASE, Base, Checkpoint, Descri
 from ...models.parallel import saved_buffers, slots
 from ...models.weights import fingerprint, require_same_base, supplied_by
 from ..build import TaskModel
+from ..pretrained import load_pretrained
 from .run_folder import link_or_copy
 
 
 @dataclass(frozen=True)
 class FrozenBase:
-    """Without a `base`, nothing is left out."""
+    """The weights that a run refers to, and the tensors that it leaves to them. Without a `base` there are none."""
 
     task_model: TaskModel
     base: Base | None = None
@@ -24,14 +25,16 @@ class FrozenBase:
     @classmethod
     def load(cls, task_model: TaskModel, resumed_from: Checkpoint | None, folder: Path) -> "FrozenBase":
         """Loads the config's weights, unless the checkpoint holds the whole model."""
-        weights, backbone, world = task_model.builder.weights, task_model.backbone, task_model.grid.world
+        weights = task_model.builder.weights
+        backbone = task_model.backbone
+        world = task_model.grid.world
         recorded = resumed_from.manifest.description.base if resumed_from else None
         if resumed_from is not None and recorded is None:
             return cls(task_model)
         if resumed_from is not None and recorded is not None:
             assert weights is not None
             require_same_base(recorded, weights, str(resumed_from.folder), world)
-        task_model.load()
+        load_pretrained(task_model)
         if weights is None or weights.location is None or backbone is None:
             return cls(task_model)
         if recorded is None and backbone.architecture.lora is None and not task_model.options.freeze_backbone:
@@ -51,7 +54,7 @@ class FrozenBase:
         return replace(self.task_model.describe(), base=self.base)
 
     def own_tensors(self) -> dict[str, Tensor]:
-        """Whole and in timm's shapes. Every rank calls this."""
+        """Returns the tensors that are not left out, whole and in timm's shapes. Every rank calls this."""
         model = self.task_model.model
         parameters = {slot.name: slot.read() for slot in slots(model) if slot.name not in self.left_out}
         return parameters | {name: buffer.detach().cpu() for name, buffer in saved_buffers(model).items()}

@@ -65,7 +65,11 @@ class Optimization:
             self.loss_scale = LossScale(config.train.initial_scale, self._grid.device)
         # The EMA by parameter name. A sharded model cannot be deep-copied, so it is kept as shards.
         self.averages: dict[str, Tensor] = {}
-        if config.train.ema_decay is not None:
+        self.restart_averages()
+
+    def restart_averages(self) -> None:
+        """Starts the EMA, if there is one, from the present weights."""
+        if self._train.ema_decay is not None:
             self.averages = {slot.name: slot.parameter.detach().clone() for slot in self.slots}
 
     @property

@@ -5,20 +5,20 @@ from typing import Any
 
 from ...models import InputError
 from ...models.parallel import World
-from ..data import Splits, survey
+from ..data import Splits, source_for, survey
 from ..model_builder import ModelBuilder
 
-_SOURCES_OF_FILES = ("folder", "list", "masks", "video", "shards", "custom")
 _LEAST_OVERLAP = 0.5  # of two ranges, as a share of their union
 
 
 def with_measured_scale(builder: ModelBuilder, splits: Splits, world: World) -> tuple[ModelBuilder, list[str]]:
-    """Also returns what the user should know. All ranks call this."""
-    data, spec = builder.config.data, builder.outline().architecture
+    """Returns the builder with the range, mean and deviation of deep pixels, and notes. All ranks call this."""
+    data = builder.config.data
+    spec = builder.outline().architecture
     for key, values in (("mean", data.mean), ("std", data.std)):
         if len(values) not in (0, 1, 3, spec.in_chans):
             raise InputError(f"data.{key} has {len(values)} values, and the model takes {spec.in_chans} channels")
-    found = survey(splits.train, spec, data, world) if data.source in _SOURCES_OF_FILES else None
+    found = survey(splits.train, spec, data, world) if source_for(data.source).may_have_deep_pixels else None
     if found is None:
         if not data.value_range and any(mean > 1 for mean in data.mean):
             raise InputError(
@@ -33,11 +33,14 @@ def with_measured_scale(builder: ModelBuilder, splits: Splits, world: World) -> 
 
     of_weights = builder.weights.preprocessing if builder.weights else None
     if data.value_range is not None:
-        span, reason = (data.value_range[0], data.value_range[1]), "set by data.value_range"
+        span = (data.value_range[0], data.value_range[1])
+        reason = "set by data.value_range"
     else:
-        span, reason = found.value_range(), f"measured on {found.files} training samples (see data.value_range)"
+        span = found.value_range()
+        reason = f"measured on {found.files} training samples (see data.value_range)"
         if of_weights and of_weights.value_range and _overlap(span, of_weights.value_range) >= _LEAST_OVERLAP:
-            span, reason = of_weights.value_range, "that of the weights"
+            span = of_weights.value_range
+            reason = "that of the weights"
     measured: dict[str, Any] = {"value_range": span, "assumed_range": None}
     is_rescaled = of_weights is not None and of_weights.value_range not in (None, span)
     if of_weights is None or is_rescaled or len(of_weights.mean) != spec.in_chans:
@@ -49,4 +52,6 @@ def with_measured_scale(builder: ModelBuilder, splits: Splits, world: World) -> 
 
 
 def _overlap(one: tuple[float, float], other: tuple[float, float]) -> float:
-    return (min(one[1], other[1]) - max(one[0], other[0])) / (max(one[1], other[1]) - min(one[0], other[0]))
+    """Returns the intersection over the union of two ranges."""
+    intersection = min(one[1], other[1]) - max(one[0], other[0])
+    return intersection / (max(one[1], other[1]) - min(one[0], other[0]))

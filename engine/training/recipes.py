@@ -33,7 +33,7 @@ def choose_recipe(
         return Recipe("none")
     task_recipe = type(task).default_recipe(config)
     job = _hyperparameters(config, task_recipe)
-    has_new_head = config.model.weights is not None and builder.has_new_head(names)
+    has_new_head = config.model.weights is not None and builder.has_new_head(task, names)
     batch_size = _batch_size(config, job, samples, task_recipe.largest_batch_size)
 
     values: dict[str, Any] = {"train.batch_size": batch_size}

@@ -13,15 +13,15 @@ from ...models.checkpoint import Checkpoint, DamagedCheckpoint, Manifest, Progre
 from ...models.parallel import World
 from ..build import TaskModel, build_task_model
 from ..config import Config
-from ..data import Loader
-from ..loaders import Feed, Feeder
+from ..data import Line, Loader
+from ..loaders import EvalLoader, build_eval_loader, build_train_loader
 from ..model_builder import join_world
 from ..monitoring import Monitor, OnLog, RunLog, log, require_trackers
 from ..tasks import task_for
 from .cadence import Cadence
 from .changes import changed_since, refuse, task_digest, variable_digests
 from .checkpoints import Checkpoints
-from .data_summary import Line, data_lines, window_lines
+from .data_summary import data_lines, window_lines
 from .frozen_base import FrozenBase
 from .goal import Goal
 from .hangs import HangWatch
@@ -41,7 +41,7 @@ class Experiment:
     config: Config
     task_model: TaskModel
     batches: Loader
-    validation: Feed
+    validation: EvalLoader
     cadence: Cadence
     goal: Goal
     manifest: Manifest  # as at step 0, and without a base
@@ -58,7 +58,7 @@ class Run:
     optimization: Optimization
     frozen: FrozenBase
     checkpoints: Checkpoints
-    readings: MetricsBuffer
+    metrics: MetricsBuffer
     monitor: Monitor
     status: Status
     hangs: HangWatch
@@ -75,23 +75,32 @@ def run_to_continue(config: Config, world: World) -> tuple[Config, Checkpoint | 
 
 
 def prepare(config: Config) -> Experiment:
+    """Opens the data, and builds the model and the loaders. It writes nothing, and loads no weights yet."""
     require_trackers(config.train.trackers)
-    world, task = join_world(config), task_for(config.task)
+    world = join_world(config)
+    task = task_for(config.task)
     code = None if config.task.own is None else world.on_first_rank(partial(task_digest, task))
     config, resumed = run_to_continue(config, world)
     if resumed is not None:
         refuse(changed_since(resumed.manifest, config), resumed.folder)
-    data = open_training_data(config, world, task.labels, resumed)
+    data = open_training_data(config, world, task, resumed)
     config = data.builder.config
     splits = data.splits
+    cadence = Cadence.of(config, data.order.steps_per_epoch, validates=len(splits.val) > 0)
     task_model = build_task_model(
-        data.builder, world, task, splits.classes, splits.preprocessing, splits.coding, data.labels
+        data.builder,
+        world,
+        task,
+        splits.classes,
+        splits.preprocessing,
+        splits.coding,
+        data.labels,
+        cadence.schedule_steps,
     )
-    feeder = Feeder(task_model)
-    batches, validation = feeder.for_training(splits.train, data.order), feeder.for_evaluation(splits.val)
+    batches = build_train_loader(task_model, splits.train, data.order)
+    validation = build_eval_loader(task_model, splits.val)
     batches.enable_storage_check()
     validation.batches.enable_storage_check()
-    cadence = Cadence.of(config, data.order.steps_per_epoch, validates=len(splits.val) > 0)
     goal = Goal.of(task, config)
     manifest = Manifest(
         Progress(score_name=goal.name),
@@ -111,8 +120,11 @@ def prepare(config: Config) -> Experiment:
 @contextmanager
 def opened_run(experiment: Experiment, run_log: RunLog, on_log: OnLog | None = None) -> Iterator[Run]:
     """Claims the output folder, and resumes from it or loads the first weights."""
-    config, task_model, cadence = experiment.config, experiment.task_model, experiment.cadence
-    world, order = task_model.grid.world, experiment.batches.order
+    config = experiment.config
+    task_model = experiment.task_model
+    cadence = experiment.cadence
+    world = task_model.grid.world
+    order = experiment.batches.order
     with closing(RunFolder(config, experiment.manifest)) as folder:
         # It may wait for a dead node's lock.
         candidates = world.on_first_rank_without_limit(partial(folder.claim, cadence.last_step))
@@ -126,6 +138,9 @@ def opened_run(experiment: Experiment, run_log: RunLog, on_log: OnLog | None = N
                 folder.path / "checkpoints", task_model.model, optimization, config.checkpoint.keep, frozen.left_out
             )
             resumed, notices = _restore(checkpoints, candidates, warns=world.rank == 0)
+            task_model.after_load()
+            if resumed is None:
+                optimization.restart_averages()  # the Task may have changed the weights
             progress = _progress(resumed, experiment.goal, notices)
             notices += _length_notices(resumed, progress, cadence, config)
             settings = world.on_first_rank_without_limit(partial(folder.start, resumed, cadence.last_step))
@@ -134,13 +149,14 @@ def opened_run(experiment: Experiment, run_log: RunLog, on_log: OnLog | None = N
                 run_log.write_to(folder.path / "train.log")
                 status.note("failed", candidates[0].step, str(error))
             raise
-        restart, attempt = world.on_first_rank(lambda: (status.begin(progress.step), f"{datetime.now():%F-%H%M%S.%f}"))
+        restart = world.on_first_rank(partial(status.begin, progress.step))
+        attempt = world.on_first_rank(lambda: f"{datetime.now():%F-%H%M%S.%f}")
         run_log.write_to(folder.path / "train.log")
         lines = experiment.data_lines + recipe_lines(experiment.manifest.recipe, config)
         log.info(start_up_summary(task_model, experiment.batches, cadence, experiment.goal, lines, config))
         for notice in filter(None, [restart, *notices]):
             log.info(notice)
-        readings = MetricsBuffer(
+        metrics = MetricsBuffer(
             task_model.grid, task_model.training_flops, optimization, order, progress.skipped_samples
         )
         logged = progress.step if progress.awaiting_validation is None else progress.step - 1
@@ -155,8 +171,19 @@ def opened_run(experiment: Experiment, run_log: RunLog, on_log: OnLog | None = N
             config.train.trackers,
         )
         with closing(monitor), closing(HangWatch(world, folder.path / "hangs" / attempt)) as hangs:
-            parts = (progress, optimization, frozen, checkpoints, readings, monitor, status, hangs)
-            yield Run(experiment, folder.path, *parts, RollCall(world, attempt))
+            yield Run(
+                experiment=experiment,
+                folder=folder.path,
+                progress=progress,
+                optimization=optimization,
+                frozen=frozen,
+                checkpoints=checkpoints,
+                metrics=metrics,
+                monitor=monitor,
+                status=status,
+                hangs=hangs,
+                roll_call=RollCall(world, attempt),
+            )
 
 
 def _restore(
@@ -177,6 +204,7 @@ def _restore(
 
 
 def _progress(resumed: Checkpoint | None, goal: Goal, notices: list[str]) -> Progress:
+    """Returns where the run stands. With another score to go by, the search for the best step starts over."""
     if resumed is None:
         return Progress(score_name=goal.name)
     progress = resumed.manifest.progress
@@ -187,6 +215,7 @@ def _progress(resumed: Checkpoint | None, goal: Goal, notices: list[str]) -> Pro
 
 
 def _length_notices(resumed: Checkpoint | None, progress: Progress, cadence: Cadence, config: Config) -> list[str]:
+    """Returns what the user should know if a resumed run's length has changed."""
     notices = []
     if (config.train.max_steps or 0) > cadence.schedule_steps == progress.step:
         notices.append(

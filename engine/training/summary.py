@@ -1,7 +1,7 @@
 """What a run says before its first step, and after its last."""
 
 import textwrap
-from functools import reduce
+from operator import attrgetter
 from pathlib import Path
 
 from ...models.building import compiles
@@ -10,10 +10,11 @@ from ...models.errors import some_of
 from ...models.parallel import local
 from ..build import TaskModel
 from ..config import Config
-from ..data import Loader
+from ..data import Line, Loader
 from ..monitoring import value_text
+from ..tasks import task_name
 from .cadence import Cadence
-from .data_summary import Line, as_text
+from .data_summary import as_text
 from .goal import Goal
 from .layout_advice import layout_lines
 
@@ -23,17 +24,19 @@ _LINE_WIDTH = 100
 def start_up_summary(
     task_model: TaskModel, train: Loader, cadence: Cadence, goal: Goal, of_data: list[Line], as_configured: Config
 ) -> str:
-    config, grid, parameters = task_model.builder.config, task_model.grid, list(task_model.model.parameters())
+    """Returns the summary. `as_configured` is the config before the planner changed it. Every rank calls this."""
+    config = task_model.config
+    grid = task_model.grid
+    parameters = list(task_model.model.parameters())
     whole = sum(parameter.numel() for parameter in parameters)
     trainable = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
     own = sum(local(parameter).numel() for parameter in parameters)
     of_them = f" ({trainable:,} trainable)" if trainable < whole else ""
     compiled = "compiled" if compiles(config.train.compile, grid.device.type) else "not compiled"
     overlap = "no traffic of activations" if grid.ranks_per_batch_shard == 1 else f"overlap {config.parallel.overlap}"
-    task = config.task.name if config.task.own is None else type(task_model.task).__name__
     names = f" of {some_of(task_model.names, 4)}" if task_model.names else ""
     lines = [
-        ("task", f"{task}{names}; the best checkpoint goes by {goal.name}"),
+        ("task", f"{task_name(task_model.task)}{names}; the best checkpoint goes by {goal.name}"),
         ("model", _model(task_model)),
         ("grid", f"{grid} on {grid.device.type}, {config.train.precision}, {task_model.options.memory} memory mode"),
         ("transport", f"{grid.transport.name}, {overlap}, blocks {compiled}"),
@@ -62,20 +65,20 @@ def recipe_lines(recipe: Recipe, config: Config) -> list[Line]:
     """Returns the recipe's name, and the values that it chose as `--set` would give them."""
     if recipe.name == "none":
         return [("recipe", "none: unset keys have their plain defaults")]
-    title = (
-        f"{recipe.name}, from the recipes of {recipe.source} (docs/recipes.md). It chose:"
-        if recipe.source
-        else recipe.name
-    )
+    title = recipe.name
+    if recipe.source:
+        title += f", from the recipes of {recipe.source} (docs/recipes.md). It chose:"
     chosen = []
     for key in recipe.values:
-        value, default = (reduce(getattr, key.split("."), settings) for settings in (config, Config.model_construct()))
+        value = attrgetter(key)(config)
+        default = attrgetter(key)(Config.model_construct())
         if recipe.source or key in recipe.pinned or value != default:
             chosen.append(f"{key}={list(value) if isinstance(value, tuple) else value}".replace(" ", ""))
     return [("recipe", title), *(("", line) for line in textwrap.wrap(" ".join(chosen), _LINE_WIDTH))]
 
 
 def closing_lines(progress: Progress, goal: Goal, folder: Path, finished: bool) -> str:
+    """Returns what a run says last: where it ended, and where its weights are."""
     if not finished:
         return f"Saved and stopped at step {progress.step}. The same command continues."
     lines = []
@@ -83,11 +86,9 @@ def closing_lines(progress: Progress, goal: Goal, folder: Path, finished: bool) 
         lines.append(f"Stopping early: {goal.name} has not improved in {progress.validations_since_best} validations.")
     lines.append(f"Finished at step {progress.step}. Weights: {folder / 'model.safetensors'}")
     if progress.best_step is not None:
-        use = (
-            "The weights are that step's."
-            if progress.stopped_early
-            else "eval, predict and export take it with --best."
-        )
+        use = "eval, predict and export take it with --best."
+        if progress.stopped_early:
+            use = "The weights are that step's."
         lines.append(
             f"Best step: {progress.best_step}, with {goal.name} {value_text(goal.name, progress.best_score)}. {use}"
         )
@@ -95,10 +96,11 @@ def closing_lines(progress: Progress, goal: Goal, folder: Path, finished: bool) 
 
 
 def _model(task_model: TaskModel) -> str:
-    spec, settings = task_model.architecture, task_model.builder.config.model
+    spec = task_model.architecture
+    settings = task_model.config.model
     shape = "x".join(map(str, spec.sample_shape))
     if task_model.backbone is None:
         return f"{type(task_model.model).__name__.removeprefix('FSDP')}: input {shape}"
     sizes = f"width {spec.embed_dim}, {spec.depth} blocks, {spec.num_heads} heads, input {shape}"
-    outputs = f", {len(task_model.names)} {'classes' if task_model.task.labels in ('class', 'mask') else 'outputs'}"
+    outputs = f", {len(task_model.names)} {task_model.fields.main.outputs}"
     return f"{settings.name or settings.weights}: {sizes}{outputs if task_model.names else ''}"

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
+import torch
+
 from ...models import InputError, full_state_dict
 from ...models.checkpoint import Checkpoint, best_checkpoint, checkpoint_folders
 from ...models.parallel import adopt_first_ranks_buffers, fsdp_groups, global_norm, local, lost_contact
@@ -23,18 +25,28 @@ from .summary import closing_lines
 
 
 class Trainer:
+    """Takes a run from its present step to its last. To follow the work, read `_loop` and `_train_step`."""
+
     def __init__(self, run: Run) -> None:
-        self._run, self._progress, self._readings, self._monitor = run, run.progress, run.readings, run.monitor
-        self._experiment, self._network = run.experiment, run.experiment.network
-        self._grid, self._train = self._network.grid, self._network.builder.config.train
-        self._units = fsdp_groups(self._network.model)
-        self._saved_step, self._is_updating = self._progress.step, False
+        self._run = run
+        self._experiment = run.experiment
+        self._progress = run.progress
+        self._metrics = run.metrics
+        self._monitor = run.monitor
+        self._task_model = run.experiment.task_model
+        self._grid = self._task_model.grid
+        self._config = self._task_model.config.train
+        self._fsdp_groups = fsdp_groups(self._task_model.model)
+        self._saved_step = self._progress.step
+        self._is_updating = False  # while it is, the weights belong to no step
 
     def train(self) -> bool:
-        """Returns whether the run came to its end. If not, a signal stopped it."""
-        world, progress, first_step = self._grid.world, self._progress, self._progress.step
-        late = self._grid.transport.runs_ahead
-        with stop_requests(world, late, lambda: self._monitor.callback_error is not None) as stop:
+        """Trains, and returns whether the run came to its end. If not, a signal stopped it."""
+        world = self._grid.world
+        progress = self._progress
+        first_step = progress.step
+        runs_ahead = self._grid.transport.runs_ahead
+        with stop_requests(world, runs_ahead, lambda: self._monitor.callback_error is not None) as stop:
             try:
                 finished = self._train_and_save(stop)
             except Exception as error:
@@ -52,9 +64,56 @@ class Trainer:
             log.info(closing_lines(progress, self._experiment.goal, self._run.folder, finished))
         return finished
 
+    def _loop(self, stop_requested: Callable[[], bool], step_profiler: Callable[[], None]) -> bool:
+        """Runs the remaining steps. Returns False if a signal stopped them."""
+        progress = self._progress
+        cadence = self._experiment.cadence
+        if not self._catch_up(stop_requested):
+            return False
+        if progress.stopped_early:
+            return True
+        self._metrics.restart_clock()
+        for batch in self._experiment.batches.between(progress.step + 1, cadence.last_step):
+            due = cadence.at(batch.step)
+            self._train_step(batch, due)
+            step_profiler()
+            stop = stop_requested() and batch.step < cadence.last_step
+            if stop or due.validates or due.saves:
+                self._metrics.start_record()
+                if not self._validate_and_save(due, self._metrics.finish_record(), stop_requested, stop):
+                    return False
+                if progress.stopped_early:
+                    break
+            elif due.logs:
+                self._metrics.start_record()
+                if not self._grid.transport.runs_ahead:
+                    self._monitor.log(self._metrics.finish_record())
+        return True
+
+    def _train_step(self, batch: Batch, due: Due) -> None:
+        """Runs forward and backward on the micro-batches, and updates the weights."""
+        task_model = self._task_model
+        optimization = self._run.optimization
+        losses = accumulate_gradients(
+            task_model, self._fsdp_groups, batch, self._config.accumulation, optimization.loss_factor
+        )
+        self._progress.step = batch.step
+        self._is_updating = True
+        norm = optimization.update(batch.step, wants_norm=due.logs)
+        with torch.no_grad():
+            task_model.task.after_step(task_model.model, batch.step)
+        self._is_updating = False
+
+        # The record of the step before has arrived by now, while the device works on this one.
+        self._monitor.log(self._metrics.finish_record())
+        self._metrics.add(batch, losses, norm)
+        self._monitor.advance(batch.step)
+
     def _train_and_save(self, stop: StopRequests) -> bool:
-        experiment, world = self._experiment, self._grid.world
-        traced = self._train.profile if self._grid.rank == 0 else 0
+        """Runs the loop with the loaders' workers alive, and then writes the final weights."""
+        experiment = self._experiment
+        world = self._grid.world
+        traced_steps = self._config.profile if self._grid.rank == 0 else 0
         steps_left = experiment.cadence.last_step - self._progress.step
         validation = experiment.validation.batches
 
@@ -65,121 +124,69 @@ class Trainer:
         with (
             experiment.batches.workers_kept(steps_left, stop.is_signalled),
             validation.workers_kept(validation.order.steps_per_epoch, stop.is_signalled),
-            tracing(traced, steps_left, self._run.folder / "trace.json") as after_step,
+            tracing(traced_steps, steps_left, self._run.folder / "trace.json") as step_profiler,
         ):
-            finished = self._loop(stop_requested, after_step)
+            finished = self._loop(stop_requested, step_profiler)
         if world.any(not self._run.checkpoints.wait()):
             self._saved_step = self._progress.step  # trying again at once would fail again
             raise InputError(f"the last checkpoint could not be written to {self._run.folder}")
         if world.any(self._monitor.callback_error is not None):
             world.raise_together(self._monitor.callback_error)
         if finished:
-            self._readings.warn_if_nothing_was_learnt()
+            self._metrics.warn_if_nothing_was_learnt()
             if not world.is_simulated:  # one rank's shards are no model
-                self._save_weights()
+                self._save_final_weights()
         return finished
 
-    def _after_failure(self, error: Exception) -> Exception:
-        """Saves if it can, and gives the error to raise."""
-        if isinstance(error, Diverged) and checkpoint_folders(self._run.folder / "checkpoints"):
-            error = Diverged(f"{error} Its last checkpoint is kept.")
-        if how := lost_contact(error):
-            error = InputError(lost_contact_message(how, self._run.hangs.verdict()))
-        cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
-        self._run.status.fail(self._progress.step, cause)
-        self._run.hangs.close()
-        if not how:
-            with suppress(Exception):  # the first error is the one to tell
-                self._rescue(is_sound=not self._is_updating and not isinstance(error, Diverged))
-        return error
-
-    def _rescue(self, is_sound: bool) -> None:
-        step, checkpoints = self._progress.step, self._run.checkpoints
-        try:
-            self._monitor.log(self._readings.finish())
-        except Diverged:
-            is_sound = False
-        except OSError:
-            pass  # the reader of the output may be what failed
-        is_sound = is_sound and all(local(slot.parameter).isfinite().all() for slot in self._run.optimization.slots)
-        is_new = step > self._saved_step
-        if self._run.roll_call.all_are_sound(step if is_sound and is_new else None):
-            self._write_checkpoint()
-            if checkpoints.wait():
-                log.info(f"Saved step {step} before stopping.")
-        checkpoints.wait()
-
-    def _loop(self, stop_requested: Callable[[], bool], after_step: Callable[[], None]) -> bool:
-        progress, cadence = self._progress, self._experiment.cadence
-        record = progress.awaiting_validation
-        if record is not None and not self._pause(cadence.at(progress.step), record, stop_requested, stop=False):
-            return False
+    def _catch_up(self, stop_requested: Callable[[], bool]) -> bool:
+        """Does what a resumed run owes before its next step. Returns whether to go on."""
+        progress = self._progress
+        if progress.awaiting_validation is not None:
+            due = self._experiment.cadence.at(progress.step)
+            if not self._validate_and_save(due, progress.awaiting_validation, stop_requested, stop=False):
+                return False
         if progress.stopped_early != self._is_out_of_patience():  # train.patience has changed
             progress.stopped_early = self._is_out_of_patience()
             self._save()
-        if progress.stopped_early:
-            return True
-        self._readings.restart_clock()
-        for batch in self._experiment.batches.between(progress.step + 1, cadence.last_step):
-            due = cadence.at(batch.step)
-            self._step(batch, due)
-            after_step()
-            stop = stop_requested() and batch.step < cadence.last_step
-            if stop or due.validates or due.saves:
-                self._readings.start()
-                if not self._pause(due, self._readings.finish(), stop_requested, stop):
-                    return False
-                if progress.stopped_early:
-                    break
-            elif due.logs:
-                self._readings.start()
-                if not self._grid.transport.runs_ahead:
-                    self._monitor.log(self._readings.finish())
         return True
 
-    def _step(self, batch: Batch, due: Due) -> None:
-        optimization = self._run.optimization
-        loss = accumulate_gradients(
-            self._network, self._units, batch, self._train.accumulation, optimization.loss_factor
-        )
-        self._progress.step, self._is_updating = batch.step, True
-        norm = optimization.update(batch.step, wants_norm=due.logs)
-        self._is_updating = False
-        # The reading of the step before is ready by now, while the device works on this one.
-        self._monitor.log(self._readings.finish())
-        self._readings.note(batch, loss, norm)
-        self._monitor.advance(batch.step)
-
-    def _pause(self, due: Due, record: Record | None, stop_requested: Callable[[], bool], stop: bool) -> bool:
+    def _validate_and_save(
+        self, due: Due, record: Record | None, stop_requested: Callable[[], bool], stop: bool
+    ) -> bool:
         """Validates, logs and saves as the step requires. Returns whether to go on."""
         progress = self._progress
-        adopt_first_ranks_buffers(self._network.model)
-        progress.awaiting_validation = record if due.validates else None  # for a save that a failure brings about
-        scores = self._validate(stop_requested) if due.validates and not stop else None
-        progress.awaiting_validation = None
+        adopt_first_ranks_buffers(self._task_model.model)
+        scores = None
+        if due.validates:
+            progress.awaiting_validation = record  # a checkpoint from before the scores makes the next start validate
+            if not stop:
+                scores = self._validate(stop_requested)
         if due.validates and scores is None:
-            progress.awaiting_validation, stop = record, True
-        elif due.logs and record is not None:
-            self._monitor.log(record | (scores or {}))
+            stop = True
+        else:
+            progress.awaiting_validation = None
+            if due.logs and record is not None:
+                self._monitor.log(record | (scores or {}))
         if scores is not None:
             progress.scores = scores
-            self._compete(scores, due.is_regular)
+            self._update_best(scores, due.is_regular)
             progress.stopped_early = self._is_out_of_patience()
         if stop or due.saves or progress.best_step == progress.step or progress.stopped_early:
             self._save()
-        self._readings.restart_clock()
+        self._metrics.restart_clock()
         return not stop
 
     def _validate(self, stop_requested: Callable[[], bool]) -> dict[str, float] | None:
-        """None if a signal came first."""
-        feed, optimization = self._experiment.validation, self._run.optimization
-        evaluation = evaluate(self._network, feed, stop_requested)
+        """Returns the scores of the weights and of their EMA, or None if a signal came first."""
+        loader = self._experiment.validation
+        optimization = self._run.optimization
+        evaluation = evaluate(self._task_model, loader, stop_requested)
         if evaluation is None:
             return None
         scores = {f"val_{name}": value for name, value in evaluation.scores.items()}
         if optimization.averages:
             with optimization.averaged_weights():
-                averaged = evaluate(self._network, feed, stop_requested)
+                averaged = evaluate(self._task_model, loader, stop_requested)
             if averaged is None:
                 return None
             scores |= {f"val_ema_{name}": value for name, value in averaged.scores.items()}
@@ -187,14 +194,14 @@ class Trainer:
             warnings.warn(f"skipped: {damage}", stacklevel=1)
         if evaluation.examples:
             self._monitor.show(
-                self._progress.step, lambda: self._network.task.pictures(evaluation.examples, evaluation.rows)
+                self._progress.step, lambda: self._task_model.task.pictures(evaluation.examples, evaluation.rows)
             )
         return scores
 
     def _is_out_of_patience(self) -> bool:
-        return self._train.patience is not None and self._progress.validations_since_best >= self._train.patience
+        return self._config.patience is not None and self._progress.validations_since_best >= self._config.patience
 
-    def _compete(self, scores: dict[str, float], is_regular: bool) -> None:
+    def _update_best(self, scores: dict[str, float], is_regular: bool) -> None:
         goal = self._experiment.goal
         if goal.name in scores:
             goal.compete(self._progress, scores[goal.name], is_regular)
@@ -207,39 +214,74 @@ class Trainer:
             )
 
     def _save(self) -> None:
-        trained, progress = self._run.optimization.slots, self._progress
+        """Starts writing a checkpoint, unless the weights are not finite."""
+        trained = self._run.optimization.slots
+        step = self._progress.step
         if not global_norm(self._grid, trained, [slot.parameter for slot in trained]).isfinite():
-            raise Diverged(f"the weights are not finite after step {progress.step}, so the run stops.")
+            raise Diverged(f"the weights are not finite after step {step}, so the run stops.")
         self._write_checkpoint()
-        self._run.status.note("running", progress.step)
+        self._run.status.note("running", step)
 
     def _write_checkpoint(self) -> None:
         progress = self._progress
-        progress.skipped_samples = self._readings.skipped_samples
+        progress.skipped_samples = self._metrics.skipped_samples
         self._monitor.flush()
         description = self._run.frozen.describe()
         self._run.checkpoints.save(replace(self._experiment.manifest, progress=progress, description=description))
         self._saved_step = progress.step
 
-    def _save_weights(self) -> None:
+    def _save_final_weights(self) -> None:
         """Writes the last step's weights, or after an early stop the best step's."""
         if self._progress.stopped_early:
             best = self._grid.world.on_first_rank(lambda: Checkpoint.open(best_checkpoint(self._run.folder)))
             self._run.checkpoints.restore(best)
-        frozen, description = self._run.frozen, self._run.frozen.describe()
-        if frozen.base is None:
-            plain = replace(description.architecture, quantization=None, lora=None)
-            description = replace(description, architecture=plain)
-
-        def save(name: str) -> None:
-            state = (
-                full_state_dict(self._network.model, mask_token=True) if frozen.base is None else frozen.own_tensors()
-            )
-            self._grid.world.on_first_rank(lambda: save_weights(self._run.folder / name, state, description))
-            as_previous(self._run.folder / name).unlink(missing_ok=True)
-            self._run.hangs.advance()
-
-        save(FINAL_WEIGHTS)
+        self._write_weights(FINAL_WEIGHTS)
         if self._run.optimization.averages:
             with self._run.optimization.averaged_weights():
-                save(AVERAGED_WEIGHTS)
+                self._write_weights(AVERAGED_WEIGHTS)
+
+    def _write_weights(self, name: str) -> None:
+        frozen = self._run.frozen
+        description = frozen.describe()
+        if frozen.base is None:
+            merged = replace(description.architecture, quantization=None, lora=None)
+            description = replace(description, architecture=merged)
+            state = full_state_dict(self._task_model.model, mask_token=True)
+        else:
+            state = frozen.own_tensors()
+        self._grid.world.on_first_rank(lambda: save_weights(self._run.folder / name, state, description))
+        as_previous(self._run.folder / name).unlink(missing_ok=True)
+        self._run.hangs.advance()
+
+    def _after_failure(self, error: Exception) -> Exception:
+        """Records the failure, saves if it can, and returns the error to raise."""
+        if isinstance(error, Diverged) and checkpoint_folders(self._run.folder / "checkpoints"):
+            error = Diverged(f"{error} Its last checkpoint is kept.")
+        lost_peer = lost_contact(error)
+        if lost_peer:
+            error = InputError(lost_contact_message(lost_peer, self._run.hangs.verdict()))
+        cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+        self._run.status.fail(self._progress.step, cause)
+        self._run.hangs.close()
+        if not lost_peer:
+            with suppress(Exception):  # the first error is the one to tell
+                self._rescue(is_sound=not self._is_updating and not isinstance(error, Diverged))
+        return error
+
+    def _rescue(self, is_sound: bool) -> None:
+        """Saves the steps since the last checkpoint, if every rank still has usable weights of the same step."""
+        step = self._progress.step
+        checkpoints = self._run.checkpoints
+        try:
+            self._monitor.log(self._metrics.finish_record())
+        except Diverged:
+            is_sound = False
+        except OSError:
+            pass  # the reader of the output may be what failed
+        is_sound = is_sound and all(local(slot.parameter).isfinite().all() for slot in self._run.optimization.slots)
+        is_new = step > self._saved_step
+        if self._run.roll_call.all_are_sound(step if is_sound and is_new else None):
+            self._write_checkpoint()
+            if checkpoints.wait():
+                log.info(f"Saved step {step} before stopping.")
+        checkpoints.wait()

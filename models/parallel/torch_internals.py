@@ -17,6 +17,7 @@ from torch.autograd.graph import Node
 from torch.autograd.variable import Variable
 from torch.distributed.tensor import DTensor
 from torch.torch_version import TorchVersion
+from torch.utils import _pytree
 
 _MEAN_REDUCTION = 1  # at::Reduction::Mean
 
@@ -31,6 +32,10 @@ lerp_each_ = torch._foreach_lerp_
 multiply_each = torch._foreach_mul
 multiply_each_ = torch._foreach_mul_
 norm_of_each = torch._foreach_norm
+
+# These take nested outputs apart and put them together again. They have no public names.
+tree_flatten = _pytree.tree_flatten
+tree_unflatten = _pytree.tree_unflatten
 
 
 # The compiler traces functional collectives, keeps their order on all ranks, and keeps their inputs alive until the

@@ -89,7 +89,7 @@ def test_faults_of_every_kind_on_changing_grids(tmp_path):
 
 
 def wait_for_a_silent_peer(output):
-    network = prepared(output, "parallel.grid=1x2 parallel.timeout=3").network
+    network = prepared(output, "parallel.grid=1x2 parallel.timeout=3").task_model
     if network.grid.rank == 1:
         time.sleep(60)
     try:
