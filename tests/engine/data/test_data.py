@@ -13,18 +13,19 @@ from torchvision import datasets
 from tests.support.images import open_image
 from tests.support.runs import cli, losses, metrics, train, write_cifar, write_idx, write_images
 from vit2d.engine.config.schema import DataConfig
-from vit2d.engine.data.sources import folders, open_data
+from vit2d.engine.data import Fields, open_data
+from vit2d.engine.data.sources import folder as folder_source
 from vit2d.models import InputError, load_model
 from vit2d.models.parallel import World
 from vit2d.models.preprocessing import with_channels
 
 
 def opened(**settings):
-    return open_data(DataConfig(**settings), World())
+    return open_data(DataConfig(**settings), World(), Fields.of("class"))
 
 
 def listing(samples):
-    return [(samples[index][0].name, samples[index][1]) for index in range(len(samples))]
+    return [(samples[index]["image"].name, samples[index]["label"]) for index in range(len(samples))]
 
 
 def test_all_splits_share_one_class_list_which_the_weights_keep(tmp_path):
@@ -61,10 +62,10 @@ def test_litter_is_ignored_and_an_empty_class_is_named(tmp_path):
 
 def test_a_large_folder_is_scanned_again_only_when_it_changes(tmp_path, monkeypatch):
     root = write_images(tmp_path / "data", {"a/x": 3, "b": 3})
-    monkeypatch.setattr(folders, "_WORTH_CACHING", 5)
+    monkeypatch.setattr(folder_source, "_WORTH_CACHING", 5)
     first = opened(source="folder", root=root, val_fraction=0)
     with monkeypatch.context() as patch:
-        patch.delattr(folders, "files_under")
+        patch.delattr(folder_source, "files_under")
         assert listing(opened(source="folder", root=root, val_fraction=0).train) == listing(first.train)
     (root / "a/x/0.png").unlink()
     assert len(opened(source="folder", root=root, val_fraction=0).train) == 5
@@ -149,7 +150,9 @@ def test_mistakes_in_a_list(tmp_path, content, message):
 def assert_same_samples(ours, theirs):
     assert len(ours) == len(theirs)
     for index in range(len(ours)):
-        assert (ours[index][0].tobytes(), ours[index][1]) == (theirs[index][0].tobytes(), theirs[index][1])
+        image, label = theirs[index]
+        assert ours[index]["image"].tobytes() == image.tobytes()
+        assert ours[index]["label"] == label
 
 
 def test_torchvisions_data_sets_in_its_layout_and_in_a_plain_folder(tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ from PIL import Image
 
 from tests.support.reference import assert_equal
 from tests.support.runs import as_options, cli, losses, metrics, prepared, train
-from vit2d.engine.data import DamagedSample, can_travel_as_bytes
+from vit2d.engine.data import DamagedSample, fits_in_bytes
 from vit2d.engine.data.decode.decoder import Decoder
 from vit2d.models import InputError, load_model
 from vit2d.models.architecture import Architecture
@@ -157,7 +157,7 @@ def test_with_an_assumed_range_unsigned_integers_span_their_type(tmp_path):
     values = VALUES[..., 0].astype(np.uint16)
     Image.fromarray(values).save(tmp_path / "a.png")
     preprocessing = Preprocessing(assumed_range="type")
-    assert not can_travel_as_bytes(Architecture(), preprocessing, training=True)
+    assert not fits_in_bytes(Architecture(), preprocessing, training=True)
     np.testing.assert_allclose(Decoder(1, preprocessing, 99).decode(tmp_path / "a.png")[0], values / 65535, atol=1e-7)
 
 

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.runs import write_images
 from vit2d.engine.config import DataConfig
-from vit2d.engine.data import open_data
+from vit2d.engine.data import Fields, open_data
 from vit2d.models import InputError
 from vit2d.models.parallel import World
 
@@ -15,9 +15,10 @@ def read(tmp_path):
 
     def read(kind, text, **settings):
         (tmp_path / "train.csv").write_text(text.format(*(f"my pets/{n}.png" for n in range(3))))
-        splits = open_data(DataConfig(source="list", root=tmp_path, val_fraction=0, **settings), World(), kind)
-        assert [splits.train[n][0].name for n in range(len(splits.train))] == ["0.png", "1.png", "2.png"]
-        return splits.classes, [splits.train[n][1].tolist() for n in range(3)]
+        fields = Fields.of(kind)
+        splits = open_data(DataConfig(source="list", root=tmp_path, val_fraction=0, **settings), World(), fields)
+        assert [splits.train[n]["image"].name for n in range(len(splits.train))] == ["0.png", "1.png", "2.png"]
+        return splits.classes, [splits.train[n][field.key].tolist() for field in fields for n in range(3)]
 
     return read
 
@@ -72,7 +73,8 @@ def test_a_class_column_by_name(read):
 
 def test_a_label_that_starts_like_a_comment_is_kept_in_quotes_or_pointed_out(read, tmp_path):
     assert read("class", '"#f00",{0}\nblue,{1}\n#green,{1}\nblue,{2}\n') == (["#f00", "blue"], [0, 1, 1])
-    assert "passed over as comments: line 3" in open_data(DataConfig(source="list", root=tmp_path), World()).notes[0]
+    splits = open_data(DataConfig(source="list", root=tmp_path), World(), Fields.of("class"))
+    assert "passed over as comments: line 3" in splits.notes[0]
 
 
 def test_a_comma_in_one_label_does_not_become_the_separator(read):

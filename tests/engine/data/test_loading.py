@@ -17,8 +17,8 @@ from tests.support.images import open_image
 from tests.support.reference import assert_equal
 from tests.support.runs import metrics, prepared, train
 from vit2d.engine.config import AugmentConfig, DataConfig
-from vit2d.engine.data import Transform, cores, transforms, workers
-from vit2d.engine.data import loader as batches
+from vit2d.engine.data import ImageTransform, cores, transforms, workers
+from vit2d.engine.data import loader as loader_module
 from vit2d.engine.training import loader_watch
 from vit2d.models import InputError
 from vit2d.models.architecture import Architecture
@@ -45,12 +45,14 @@ def test_a_large_jpeg_that_is_decoded_in_part_shows_the_chosen_box(tmp_path, mon
         tmp_path / "a.jpg", exif=exif, progressive=progressive
     )
     monkeypatch.setattr(transforms, "random_box", lambda *_: box)
-    ours = Transform(Architecture(img_size=64), Preprocessing(), DataConfig(), AugmentConfig(crop="resized"), True)
+    augment = AugmentConfig(crop="resized")
+    ours = ImageTransform(Architecture(img_size=64), Preprocessing(), DataConfig(), augment, as_bytes=True)
+    sample = {"image": tmp_path / "a.jpg"}
     expected = resized_crop(open_image(tmp_path / "a.jpg", 10**7), *box, [64, 64], Image.Resampling.BICUBIC)
-    assert np.abs(ours(tmp_path / "a.jpg").permute(1, 2, 0).numpy() - np.int16(expected)).mean() < 1
+    assert np.abs(ours(sample)["image"].permute(1, 2, 0).numpy() - np.int16(expected)).mean() < 1
     (tmp_path / "a.jpg").write_bytes((tmp_path / "a.jpg").read_bytes()[:-2000])  # far below the box
     with pytest.raises(InputError, match="truncated"):
-        ours(tmp_path / "a.jpg")
+        ours(sample)
 
 
 def test_odd_metadata_costs_no_picture(tmp_path):
@@ -156,14 +158,14 @@ def test_the_wait_is_logged_and_a_few_steps_are_traced(tmp_path):
 def test_a_wait_counts_in_the_step_that_it_held_up(tmp_path, monkeypatch):
     """Step 3's samples are fetched before step 2 starts. On a made-up clock, only they take time."""
     loader, now = prepared(tmp_path).batches, [0]
-    monkeypatch.setattr(batches, "time", SimpleNamespace(perf_counter=lambda: now[0]))
-    piece = loader._piece
+    monkeypatch.setattr(loader_module, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    read_chunk = loader._read_chunk
 
     def slow_at_step_3(step, number):
         now[0] += 7 if step == 3 else 0
-        return piece(step, number)
+        return read_chunk(step, number)
 
-    loader._piece = slow_at_step_3
+    loader._read_chunk = slow_at_step_3
     assert [batch.waited for batch in loader.between(1, 4)] == [0, 7, 0, 0]
 
 

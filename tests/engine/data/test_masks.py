@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageOps
+from torchvision import tv_tensors
 
 from tests.support.images import open_image
 from tests.support.tasks import write_masks
 from vit2d.engine.config import AugmentConfig, DataConfig
-from vit2d.engine.data import IGNORED, MaskTransform, Windows, open_data
+from vit2d.engine.data import IGNORED, Fields, ImageTransform, Windows, open_data
 from vit2d.engine.data.decode.masks import as_mask
 from vit2d.models import InputError
 from vit2d.models.architecture import Architecture
@@ -18,14 +19,15 @@ from vit2d.models.parallel import World, reseed_host
 from vit2d.models.preprocessing import Preprocessing
 
 COLOURS = np.array([[0, 0, 0], [0, 128, 0], [128, 0, 0]], dtype=np.uint8)
+MASK = Fields.of("mask")
 
 
 def opened(root, **settings):
-    return open_data(DataConfig(source="masks", root=root, **settings), World(), "mask")
+    return open_data(DataConfig(source="masks", root=root, **settings), World(), MASK)
 
 
 def decoded(splits, index=0):
-    return as_mask(splits.val[index][1], len(splits.classes), index)
+    return as_mask(splits.val[index]["mask"], len(splits.classes), index)
 
 
 def with_palette(classes, order=(0, 1, 2)):
@@ -99,7 +101,7 @@ def test_a_trained_palette_is_kept_and_held_to(tmp_path):
     trained = opened(tmp_path / "a")
     assert (np.asarray(trained.coding.encode(np.array([[0, 1, 2]])).convert("RGB")) == COLOURS).all()
     with pytest.raises(InputError, match="gives #800000 the index 1, and the training masks gave it 2"):
-        open_data(DataConfig(source="masks", root=tmp_path / "b"), World(), "mask", trained.coding)
+        open_data(DataConfig(source="masks", root=tmp_path / "b"), World(), MASK, trained.coding)
     ImageOps.flip(Image.open(tmp_path / "a/train/masks/0.png")).save(tmp_path / "a/train/masks/0.png")
     assert opened(tmp_path / "a").fingerprint != trained.fingerprint
 
@@ -125,9 +127,9 @@ def test_a_turned_photograph_matches_a_mask_drawn_on_it_upright(tmp_path):
         stored.save(tmp_path / split / f"images/0.{ending}", exif=exif)
         Image.fromarray(upright).save(tmp_path / split / "masks/0.png")
     splits = opened(tmp_path)
-    for file, mask in (splits.train[0], splits.val[0]):
-        is_white = np.asarray(open_image(file, 1000).convert("L")) > 127
-        assert np.array_equal(is_white, as_mask(mask, 2, 0))
+    for sample in (splits.train[0], splits.val[0]):
+        is_white = np.asarray(open_image(sample["image"], 1000).convert("L")) > 127
+        assert np.array_equal(is_white, as_mask(sample["mask"], 2, 0))
 
 
 def overwrite(name, pixels):
@@ -180,7 +182,8 @@ def test_missing_and_damaged_masks_can_be_skipped(tmp_path):
 
 def transform(resizes=False, augment=None):
     as_they_are = Preprocessing((0,), (1 / 255,), interpolation="nearest")
-    return MaskTransform(Architecture((8, 12), 4, 1), as_they_are, DataConfig(), resizes, augment)
+    fit = "resize" if resizes else "windows"
+    return ImageTransform(Architecture((8, 12), 4, 1), as_they_are, DataConfig(), augment, fit=fit)
 
 
 def numbered(generator):
@@ -197,7 +200,9 @@ def test_an_image_and_its_mask_are_augmented_alike(resizes, crop):
     for seed in range(40):
         image, mask = numbered(generator)
         reseed_host(seed)
-        pixels, moved = augmenting.augmented(augmenting.decode(image, torch.tensor(mask, dtype=torch.int16), 0))
+        sample = augmenting({"image": image, "mask": tv_tensors.Mask(mask, dtype=torch.int16)})
+        pixels = sample["image"]
+        moved = sample["mask"]
         assert pixels.shape[1:] == moved.shape == (8, 12)
         agreeing.append((pixels[0].round() == moved.clamp(min=0)).float().mean())
         seen |= set(moved.unique().tolist())
@@ -209,13 +214,19 @@ def test_an_image_and_its_mask_are_augmented_alike(resizes, crop):
 
 def test_windows_cover_each_pixel_once():
     generator = np.random.default_rng(0)
+    names = [str(value) for value in range(200)]
+    plain = transform()
     for overlap in (0, 0.25, 0.9):
         pairs = [numbered(generator) for _ in range(12)]
-        windows = Windows(pairs, 200, transform(), overlap, World())
+        samples = [{"image": image, "mask": mask} for image, mask in pairs]
+        windows = Windows(samples, lambda sample, index: MASK.checked(sample, names, index), plain, overlap, World())
         covered = [np.zeros(mask.shape, dtype=int) for _, mask in pairs]
         for index in range(len(windows)):
-            window, (pixels, mask) = windows.window(index), windows.read(index)
+            window = windows.window(index)
+            sample = plain(windows[index])
+            pixels = sample["image"]
+            mask = sample["mask"]
             assert torch.equal(pixels[0].round()[mask != IGNORED], mask[mask != IGNORED].float())
-            assert (mask != IGNORED).sum() == covered[window.picture][window.own].size
-            covered[window.picture][window.own] += mask[window.own_within].numpy()
+            assert (mask != IGNORED).sum() == covered[window.image][window.own].size
+            covered[window.image][window.own] += mask[window.own_within].numpy()
         assert all((found == mask).all() for found, (_, mask) in zip(covered, pairs, strict=True))

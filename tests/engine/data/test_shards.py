@@ -12,7 +12,7 @@ from tests.support.images import open_image
 from tests.support.runs import cli, losses, prepared, train
 from tests.support.shards import encoded, noise, write_tar
 from vit2d.engine.config import DataConfig
-from vit2d.engine.data import Order, open_data
+from vit2d.engine.data import Fields, Order, open_data
 from vit2d.engine.data.decode.masks import as_mask
 from vit2d.engine.data.sources import shard_index
 from vit2d.models import InputError
@@ -32,7 +32,7 @@ def write_shards(folder, label=lambda n: n % 3):
 
 def opened(folder, kind="class", **settings):
     settings = {"source": "shards", "root": folder, "train": PATTERN, "val_fraction": 0} | settings
-    return open_data(DataConfig(**settings), World(), kind)
+    return open_data(DataConfig(**settings), World(), Fields.of(kind))
 
 
 def test_every_kind_of_label_is_what_webdataset_reads(tmp_path):
@@ -41,12 +41,11 @@ def test_every_kind_of_label_is_what_webdataset_reads(tmp_path):
     ages = opened(tmp_path, "numbers", columns={"label": "age"}).train
     assert {len(splits.train) for splits in ours.values()} == {len(theirs)} == {37}
     for index, sample in enumerate(theirs):
-        file, label = ours["class"].train[index]
-        assert np.array_equal(open_image(file, 100), sample["png"])
-        assert label == sample["cls"]
-        assert ours["tags"].train[index][1].tolist() == [tag in sample["json"]["tags"] for tag in ("even", "late")]
-        assert np.array_equal(as_mask(ours["mask"].train[index][1], 2, index), sample["mask.png"][..., 0])
-        assert ages[index][1].tolist() == [sample["json"]["age"]]
+        assert np.array_equal(open_image(ours["class"].train[index]["image"], 100), sample["png"])
+        assert ours["class"].train[index]["label"] == sample["cls"]
+        assert ours["tags"].train[index]["tags"].tolist() == [tag in sample["json"]["tags"] for tag in ("even", "late")]
+        assert np.array_equal(as_mask(ours["mask"].train[index]["mask"], 2, index), sample["mask.png"][..., 0])
+        assert ages[index]["numbers"].tolist() == [sample["json"]["age"]]
 
 
 def test_a_run_resumes_mid_epoch_on_another_grid_and_sees_each_sample_once(ranks, tmp_path, capsys):

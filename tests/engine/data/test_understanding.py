@@ -7,18 +7,18 @@ import pytest
 
 from tests.support.runs import cli, config, write_images
 from vit2d.engine.config import DataConfig
-from vit2d.engine.data import open_data
+from vit2d.engine.data import Fields, open_data
 from vit2d.engine.training import Preview
 from vit2d.models import InputError
 from vit2d.models.parallel import World
 
 
-def opened(**settings):
-    return open_data(DataConfig(**settings), World())
+def opened(kind="class", **settings):
+    return open_data(DataConfig(**settings), World(), Fields.of(kind))
 
 
 def table_of(splits, samples):
-    return [(samples[n][0].name, splits.classes[samples[n][1]]) for n in range(len(samples))]
+    return [(samples[n]["image"].name, splits.classes[samples[n]["label"]]) for n in range(len(samples))]
 
 
 @pytest.fixture
@@ -190,7 +190,7 @@ def test_the_data_command_says_what_was_understood_names_damage_and_draws(tmp_pa
 )
 def test_only_labels_become_labels(listed, tmp_path, kind, text, names):
     (tmp_path / "train.csv").write_text(text)
-    assert sorted(open_data(DataConfig(source="list", root=tmp_path, val_fraction=0), World(), kind).classes) == names
+    assert sorted(opened(kind, source="list", root=tmp_path, val_fraction=0).classes) == names
 
 
 def test_splits_with_unlike_names_do_not_become_classes(tmp_path):
