@@ -22,7 +22,7 @@ from .cores import cores_of_this_rank
 from .decode.files import DamagedSample
 from .device_transform import DeviceTransform, Targets
 from .order import Order
-from .packing import Field, pack, unpack
+from .packing import Segment, pack, unpack
 from .storage_check import KnownGoodSamples
 from .workers import Workers, default_workers, samples_per_item
 
@@ -37,7 +37,7 @@ class _Chunk:
 
     inputs: Tensor
     packed: Tensor  # the targets and the validity, so that they take one copy and one collective
-    fields: list[Field]
+    segments: list[Segment]
     drawn: dict[str, Tensor]
     damaged: list[str]
 
@@ -168,7 +168,7 @@ class Loader(Dataset[_Chunk | InputError]):
         share, decoded = self._positions(step)
         inputs = self._all_gather([chunk.inputs for chunk in chunks], len(decoded))
         packed = self._all_gather([chunk.packed for chunk in chunks], len(decoded))
-        targets = unpack(packed, chunks[0].fields)
+        targets = unpack(packed, chunks[0].segments)
         valid = targets.pop(_VALID)
         drawn = {name: tensor.to(self.grid.device, non_blocking=True) for name, tensor in chunks[0].drawn.items()}
         inputs, targets = self.device_transform(inputs, targets, valid, drawn, decoded.start)
@@ -223,9 +223,9 @@ class Loader(Dataset[_Chunk | InputError]):
                 valid[row] = True
 
         stacked = {name: _stack([one[name] for one in each_targets], blank) for name, blank in blank_targets.items()}
-        packed, fields = pack(stacked | {_VALID: valid})
+        packed, segments = pack(stacked | {_VALID: valid})
         drawn = self.device_transform.draw_for_step(step, decoded) if number == 0 else {}
-        return _Chunk(inputs, packed, fields, drawn, damaged)
+        return _Chunk(inputs, packed, segments, drawn, damaged)
 
     def _sample_tried_twice(self, step: int, index: int, repeat: int) -> tuple[Tensor, Targets]:
         """Reads a sample, and once more if that fails, since a read error may pass."""

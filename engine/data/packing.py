@@ -10,7 +10,7 @@ _ALIGNMENT = 8  # so that any dtype can view its bytes where they are
 
 
 @dataclass(frozen=True)
-class Field:
+class Segment:
     """The bytes that one tensor has in each row of the packed tensor."""
 
     name: str
@@ -23,24 +23,24 @@ class Field:
         return self.start + math.prod(self.shape) * self.dtype.itemsize
 
 
-def pack(tensors: dict[str, Tensor]) -> tuple[Tensor, list[Field]]:
+def pack(tensors: dict[str, Tensor]) -> tuple[Tensor, list[Segment]]:
     """Returns uint8 [samples, bytes per sample], and each tensor's place in a row. All have the samples first."""
-    fields = []
+    segments = []
     row_bytes = 0
     for name, tensor in tensors.items():
-        field = Field(name, tensor.dtype, tuple(tensor.shape[1:]), start=row_bytes)
-        fields.append(field)
-        row_bytes = math.ceil(field.stop / _ALIGNMENT) * _ALIGNMENT
+        segment = Segment(name, tensor.dtype, tuple(tensor.shape[1:]), start=row_bytes)
+        segments.append(segment)
+        row_bytes = math.ceil(segment.stop / _ALIGNMENT) * _ALIGNMENT
     samples = len(next(iter(tensors.values())))
     packed = torch.zeros(samples, row_bytes, dtype=torch.uint8)
-    for name, view in unpack(packed, fields).items():
+    for name, view in unpack(packed, segments).items():
         view.copy_(tensors[name])
-    return packed, fields
+    return packed, segments
 
 
-def unpack(packed: Tensor, fields: list[Field]) -> dict[str, Tensor]:
+def unpack(packed: Tensor, segments: list[Segment]) -> dict[str, Tensor]:
     """Returns the tensors as views of `packed`, which launches no kernel."""
     return {
-        field.name: packed[:, field.start : field.stop].view(field.dtype).view(len(packed), *field.shape)
-        for field in fields
+        segment.name: packed[:, segment.start : segment.stop].view(segment.dtype).view(len(packed), *segment.shape)
+        for segment in segments
     }

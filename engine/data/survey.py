@@ -1,5 +1,6 @@
-"""What a seeded sample of the training images holds, so that one range can serve them all."""
+"""Measures the pixel values in a seeded sample of the training images, so that one range can serve them all."""
 
+import math
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,106 +18,123 @@ from .decode.files import DamagedSample, File, as_file
 from .sources import source_for
 from .splits import Samples
 
-_FILES, _OF_A_DATASET = 128, 8  # a Dataset's sample costs a decoding, even if it turns out to have 8 bits
-_VALUES_A_FILE = 2**15
+_FILES = 128
+_FIRST_LOOK = 8  # samples of a Dataset, each of which costs a decoding even if it turns out to have 8 bits
+_VALUES_PER_FILE = 2**15
 _LEAST_DEVIATION = 1e-6  # as a share of the mean: less is lost in float32
 
 
 @dataclass(frozen=True)
 class Survey:
+    """Random pixels of the sampled images that have more than 8 bits."""
+
     values: np.ndarray  # [pixels, bands], with NaN where there is no data
     extremes: np.ndarray  # each file's lowest and highest
     files: int
-    types: list[str]
+    types: list[str]  # the names of their dtypes
 
     def value_range(self) -> tuple[float, float]:
-        """From the lowest to the highest, but for the few far beyond the rest: hot pixels, or -9999 for no data."""
+        """Returns the lowest and highest value, leaving out a few far beyond the rest, such as hot pixels or -9999."""
         distinct = np.unique(np.concatenate([self.values.ravel(), self.extremes]))
         distinct = distinct[np.isfinite(distinct)]
         if len(distinct) < 2:
             raise InputError(f"all pixels of {self.files} training images are alike or NaN. See data.value_range.")
         if len(distinct) > 4:
-            skipped = -(-len(distinct) // 100)
-            low, high = distinct[skipped], distinct[-1 - skipped]
-            distinct = distinct[(distinct >= low - (high - low)) & (distinct <= high + (high - low))]
+            one_percent = math.ceil(len(distinct) / 100)
+            low = distinct[one_percent]
+            high = distinct[-1 - one_percent]
+            margin = high - low
+            distinct = distinct[(distinct >= low - margin) & (distinct <= high + margin)]
         return float(f"{distinct[0]:.9g}"), float(f"{distinct[-1]:.9g}")
 
     def mean_and_std(self, value_range: tuple[float, float]) -> tuple[tuple[float, ...], ...]:
-        """Of each band, on the scale of 0 to 1."""
+        """Returns each band's mean and standard deviation, on the scale of 0 to 1."""
         low, high = value_range
         scaled = (np.ma.masked_invalid(self.values).clip(low, high) - low) / (high - low)
-        mean, std = scaled.mean(0).filled(0.5), scaled.std(0).filled(0)
+        mean = scaled.mean(0).filled(0.5)
+        std = scaled.std(0).filled(0)
         return tuple(mean.tolist()), tuple(np.where(std > _LEAST_DEVIATION * mean, std, 1).tolist())
 
 
 @dataclass(frozen=True)
-class _Seen:
+class _ImageValues:
+    """Random pixels of one image, and its lowest and highest value if it has any."""
+
     name: str
     dtype: np.dtype
     values: np.ndarray
     extremes: list[float]
 
 
-def survey(samples: Samples, model: Architecture, data: DataConfig, world: World) -> Survey | None:
-    """None if they all have 8 bits. All ranks call this, and share the reading."""
+def survey(samples: Samples, architecture: Architecture, data: DataConfig, world: World) -> Survey | None:
+    """Returns the survey, or None if all sampled images have 8 bits. All ranks call this, and share the reading."""
     source = source_for(data.source)
     if not source.may_have_deep_pixels:
         return None
     indices = generator_for("survey").permutation(len(samples))[:_FILES].tolist()
-    look = partial(_look_at, samples, model, data)
+    measure = partial(_measure, samples, architecture, data)
     with host_generators_restored():
-        if source.wraps_dataset and not any(world.share_out(look, indices[:_OF_A_DATASET])):
+        if source.wraps_dataset and not any(world.share_out(measure, indices[:_FIRST_LOOK])):
             return None
-        found = world.share_out(look, indices)
+        found = world.share_out(measure, indices)
     if found and all(isinstance(one, str) for one in found):
         raise InputError(str(found[0]))
-    deep = [one for one in found if isinstance(one, _Seen)]
+    deep = [one for one in found if isinstance(one, _ImageValues)]
     if not deep:
         return None
     _refuse_two_scales(deep, data)
-    extremes, types = np.concatenate([one.extremes for one in deep]), sorted({one.dtype.name for one in deep})
-    return Survey(np.concatenate([one.values for one in deep]), extremes, len(deep), types)
+    return Survey(
+        values=np.concatenate([one.values for one in deep]),
+        extremes=np.concatenate([one.extremes for one in deep]),
+        files=len(deep),
+        types=sorted({one.dtype.name for one in deep}),
+    )
 
 
 def gives_finished_inputs(samples: Samples) -> bool:
-    """Whether a Dataset gives float tensors, as far as a few of its samples tell."""
+    """Returns whether a Dataset gives float tensors, as far as a few of its samples tell."""
     with host_generators_restored():
-        for index in generator_for("survey").permutation(len(samples))[:_OF_A_DATASET].tolist():
+        for index in generator_for("survey").permutation(len(samples))[:_FIRST_LOOK].tolist():
             reseed_host("survey", index)
             if is_finished(samples[index]["image"]):
                 return True
     return False
 
 
-def _look_at(samples: Samples, model: Architecture, data: DataConfig, index: int) -> _Seen | str | None:
-    """Text tells of damage."""
+def _measure(samples: Samples, architecture: Architecture, data: DataConfig, index: int) -> _ImageValues | str | None:
+    """Returns an image's values, or None if it has 8 bits or is a finished tensor, or a message if it is damaged."""
     reseed_host("survey", index)
     try:
         item = as_file(samples[index]["image"])
-        values = None if is_finished(item) else _own_values(item, model, data)
+        values = None if is_finished(item) else _stored_values(item, architecture, data)
     except DamagedSample as damage:
         return str(damage)
     if values is None or values.dtype in (np.uint8, np.bool_):
         return None
     shape = values.shape[:-1]
-    places = generator_for("survey", index).integers(np.prod(shape), size=max(64, _VALUES_A_FILE // values.shape[-1]))
+    count = max(64, _VALUES_PER_FILE // values.shape[-1])
+    places = generator_for("survey", index).integers(np.prod(shape), size=count)
     some = values[np.unravel_index(places, shape)].astype(np.float64)
-    if some.shape[1] != model.in_chans:
-        some = some.mean(1, keepdims=True).repeat(model.in_chans, 1)
+    if some.shape[1] != architecture.in_chans:
+        some = some.mean(1, keepdims=True).repeat(architecture.in_chans, 1)
     finite = values[np.isfinite(values)]
     extremes = [float(finite.min()), float(finite.max())] if finite.size else []
-    return _Seen(str(item) if isinstance(item, File) else f"sample {index}", values.dtype, some, extremes)
+    return _ImageValues(str(item) if isinstance(item, File) else f"sample {index}", values.dtype, some, extremes)
 
 
-def _own_values(item: Any, model: Architecture, data: DataConfig) -> np.ndarray | None:
-    if not model.num_frames:
-        return Decoder(model.in_chans, Preprocessing(), data.max_pixels).own_values(item)
+def _stored_values(item: Any, architecture: Architecture, data: DataConfig) -> np.ndarray | None:
+    if not architecture.num_frames:
+        return Decoder(architecture.in_chans, Preprocessing(), data.max_pixels).stored_values(item)
     if isinstance(item, np.ndarray) or (isinstance(item, File) and item.suffix.lower() == ".npy"):
-        return ClipReader(model.num_frames, data.frame_stride, model.in_chans, data.max_pixels, True).own_values(item)
+        reader = ClipReader(
+            architecture.num_frames, data.frame_stride, architecture.in_chans, data.max_pixels, training=True
+        )
+        return reader.stored_values(item)
     return None
 
 
-def _refuse_two_scales(deep: list[_Seen], data: DataConfig) -> None:
+def _refuse_two_scales(deep: list[_ImageValues], data: DataConfig) -> None:
+    """Raises InputError if some images hold fractions and others large counts, with none in between."""
     fractions = [one for one in deep if one.dtype.kind == "f" and one.extremes and 0 < one.extremes[1] <= 2]
     counts = [one for one in deep if one.extremes and one.extremes[1] >= 200]
     between = [one for one in deep if one.extremes and 2 < one.extremes[1] < 200]

@@ -19,7 +19,7 @@ from ..launch import STOP_SIGNALS, signal_on_parent_death
 
 _MAX_DEFAULT_WORKERS = 32
 _PREFETCH_FACTOR = 2  # DataLoader's default: items in flight per worker
-_BYTES_UNDER_WAY = 2**30  # for all of a loader's workers. They are held in shared memory, and then pinned.
+_MAX_PREFETCHED_BYTES = 2**30  # for all of a loader's workers. They are held in shared memory, and then pinned.
 _POLL_SECONDS = 0.2
 _TIMEOUT_WHEN_STOPPING = 10  # of the 30 seconds that torchrun and SLURM allow after SIGTERM
 
@@ -27,13 +27,13 @@ _TIMEOUT_WHEN_STOPPING = 10  # of the 30 seconds that torchrun and SLURM allow a
 def default_workers(cores: int, sample_bytes: int) -> int:
     """Returns one worker per core. A rank with three cores or more keeps one for itself, and huge samples get fewer."""
     by_cores = cores - 1 if cores > 2 else cores
-    by_memory = max(1, _BYTES_UNDER_WAY // (_PREFETCH_FACTOR * sample_bytes))
+    by_memory = max(1, _MAX_PREFETCHED_BYTES // (_PREFETCH_FACTOR * sample_bytes))
     return min(_MAX_DEFAULT_WORKERS, by_cores, by_memory)
 
 
 def samples_per_item(workers: int, sample_bytes: int) -> int:
     """Returns how many samples a worker may deliver at once, so that the prefetched bytes stay within their limit."""
-    return max(1, _BYTES_UNDER_WAY // (_PREFETCH_FACTOR * max(1, workers) * sample_bytes))
+    return max(1, _MAX_PREFETCHED_BYTES // (_PREFETCH_FACTOR * max(1, workers) * sample_bytes))
 
 
 class Workers:

@@ -1,1 +1,1 @@
-"""From a file to pixels: images, rasters, volumes, video and masks."""
+"""Decoders from a file to its pixels: images, rasters, volumes, video and masks."""

@@ -1,4 +1,4 @@
-"""Clips from video files and .npy volumes."""
+"""Reads clips from video files and .npy volumes."""
 
 import random
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ from .videos import read_frames, require_pyav
 
 @dataclass(frozen=True)
 class ClipReader:
-    """Training takes a random clip and evaluation the central one. A short video repeats its last frame."""
+    """Reads a random clip in training, and the central one otherwise. A short video repeats its last frame."""
 
     frames: int
     stride: int
@@ -25,12 +25,12 @@ class ClipReader:
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
 
     def read(self, item: File | np.ndarray) -> Tensor:
-        """[frames, channels, height, width], from 0 to 1."""
-        clip = self.preprocessing.scaled(self.own_values(item))
+        """Returns floats from 0 to 1, as [frames, channels, height, width]."""
+        clip = self.preprocessing.scaled(self.stored_values(item))
         return clip.mean(1, keepdim=True) if self.channels == 1 else clip.expand(-1, self.channels, -1, -1)
 
-    def own_values(self, item: File | np.ndarray) -> np.ndarray:
-        """[frames, height, width, bands], as stored."""
+    def stored_values(self, item: File | np.ndarray) -> np.ndarray:
+        """Returns the stored values, as [frames, height, width, bands]."""
         name = "a sample" if isinstance(item, np.ndarray) else item
         try:
             frames = self._from_volume(item) if isinstance(item, np.ndarray) else self._from_file(item)
@@ -52,6 +52,7 @@ class ClipReader:
             return read_frames(stream, self._positions, self.max_pixels)
 
     def _positions(self, length: int, height: int, width: int) -> list[int]:
+        """Returns the indices of the clip's frames in a video of `length` frames."""
         if not length * height * width:
             raise ValueError("it has no frames")
         check_size(height, width, self.max_pixels)

@@ -1,4 +1,4 @@
-"""From whatever a source gives to a picture with the model's channels."""
+"""Decodes a sample's image, whether it is a file, a PIL image or an array, to pixels with the model's channels."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from torch import Tensor
 from ....models.errors import InputError
 from ....models.preprocessing import Preprocessing, is_deep, upright, with_channels
 from .files import DamagedSample, File, as_file
-from .images import Box, Size, header_of, reading, upright_size
+from .images import Box, Size, header_of, open_stream, upright_size
 from .jpeg import jpeg_region
 from .rasters import Raster, raster_in
 
@@ -22,14 +22,15 @@ Region = tuple[Callable[[Size], Box], Size]  # how to choose a box, and how many
 
 
 def is_finished(item: Any) -> bool:
-    """A Dataset's float tensor is the model's input."""
+    """Returns whether a Dataset's image is a float tensor, which is taken as the model's finished input."""
     return isinstance(item, Tensor) and item.is_floating_point()
 
 
 def possible_sizes(file: File, max_pixels: int) -> list[Size]:
-    """From the header. An array that does not say where its bands are has two."""
-    with reading(file) as stream:
-        if (raster := raster_in(stream)) is not None:
+    """Returns an image's size from its header, or two sizes for an array whose bands may be first or last."""
+    with open_stream(file) as stream:
+        raster = raster_in(stream)
+        if raster is not None:
             return raster.possible_sizes()
         with header_of(stream, max_pixels) as image:
             return [upright_size(image)]
@@ -37,7 +38,7 @@ def possible_sizes(file: File, max_pixels: int) -> list[Size]:
 
 @dataclass(frozen=True)
 class Decoder:
-    """With `as_bytes`, every picture is a PIL image. That is for a preprocessing that refuses deep pixels."""
+    """Decodes still images. With `as_bytes` it gives only PIL images, and its preprocessing must refuse deep pixels."""
 
     channels: int
     preprocessing: Preprocessing
@@ -45,54 +46,57 @@ class Decoder:
     as_bytes: bool = False
 
     def decode(self, item: Any, region: Region | None = None) -> Picture:
-        """With a `region`, only that is given, and perhaps in fewer pixels than the file has."""
+        """Returns the whole image, or one `region` of it. A large JPEG's region may come at a reduced scale."""
         item = as_file(item)
         if not isinstance(item, File):
             return _cropped(self._picture(self._in_memory(item)), region)
-        with reading(item) as stream:
-            if (raster := self._raster(stream)) is not None:
+        with open_stream(item) as stream:
+            raster = self._raster(stream)
+            if raster is not None:
                 pixels: Image.Image | np.ndarray = raster.read(self.channels, self.max_pixels)
             else:
                 with header_of(stream, self.max_pixels) as image:
                     if region is not None and image.format in ("JPEG", "MPO"):
-                        return self._picture(self._of_image(jpeg_region(image, stream, *region)))
-                    pixels = self._of_image(upright(image))
+                        return self._picture(self._image_or_array(jpeg_region(image, stream, *region)))
+                    pixels = self._image_or_array(upright(image))
             if isinstance(pixels, Image.Image):
                 return _cropped(self._picture(pixels), region)
-        # Outside `reading`, which would take a refusal of deep pixels for damage, and let it be skipped.
+        # Outside `open_stream`, which would take a refusal of deep pixels for damage, and let it be skipped.
         return _cropped(self._picture(pixels), region)
 
     def size(self, item: Any) -> Size:
-        """Of a file, from its header."""
+        """Returns an image's height and width. Of a file, only the header is read."""
         item = as_file(item)
         if not isinstance(item, File):
             height, width = vision.get_size(item if is_finished(item) else self.decode(item))
             return height, width
-        with reading(item) as stream:
-            if (raster := self._raster(stream)) is not None:
+        with open_stream(item) as stream:
+            raster = self._raster(stream)
+            if raster is not None:
                 return raster.size(self.channels)
             with header_of(stream, self.max_pixels) as image:
                 return upright_size(image)
 
-    def own_values(self, item: Any) -> np.ndarray | None:
-        """[height, width, channels] as stored. An ordinary 8-bit image is not decoded, and gives None."""
+    def stored_values(self, item: Any) -> np.ndarray | None:
+        """Returns the stored values as [height, width, channels], or None for an ordinary 8-bit image."""
         item = as_file(item)
         if not isinstance(item, File):
             pixels = self._in_memory(item)
         else:
-            with reading(item) as stream:
-                if (raster := self._raster(stream)) is not None:
+            with open_stream(item) as stream:
+                raster = self._raster(stream)
+                if raster is not None:
                     return raster.read(self.channels, self.max_pixels)
                 with header_of(stream, self.max_pixels) as image:
                     if self.channels in (1, 3) and not is_deep(image):
                         return None
-                    pixels = self._of_image(upright(image))
+                    pixels = self._image_or_array(upright(image))
         return pixels if isinstance(pixels, np.ndarray) else None
 
     def _raster(self, stream: IO[bytes]) -> Raster | None:
-        """None if Pillow is to read it."""
+        """Returns the file as a raster, or None if Pillow reads it without loss."""
         raster = raster_in(stream)
-        if raster is None or not raster.is_for_viewers or raster.is_deep or self.channels not in (1, 3):
+        if raster is None or not raster.pillow_reads_it or raster.is_deep or self.channels not in (1, 3):
             return raster
         stream.seek(0)
         return None
@@ -100,27 +104,31 @@ class Decoder:
     def _in_memory(self, item: Any) -> Image.Image | np.ndarray:
         try:
             if isinstance(item, Image.Image):
-                return self._of_image(item)
+                return self._image_or_array(item)
             if not isinstance(item, np.ndarray | Tensor):
                 raise InputError(
                     f"a Dataset should give an image, array, tensor, path or bytes, not a {type(item).__name__}"
                 )
-            array, usual = (item.numpy(), 0) if isinstance(item, Tensor) else (item, 2)
-            bands = array.shape[usual] if array.ndim == 3 else 1
+            array = item.numpy() if isinstance(item, Tensor) else item
+            usual_axis = 0 if isinstance(item, Tensor) else 2  # of the bands
+            bands = array.shape[usual_axis] if array.ndim == 3 else 1
             if bands in (2, 3, 4) and array.dtype == np.uint8 and self.channels in (1, 3):
-                return Image.fromarray(np.moveaxis(array, usual, 2))
-            return Raster.of(array, usual if bands == self.channels else None).read(self.channels, self.max_pixels)
+                return Image.fromarray(np.moveaxis(array, usual_axis, 2))
+            band_axis = usual_axis if bands == self.channels else None
+            return Raster.of(array, band_axis).read(self.channels, self.max_pixels)
         except InputError:
             raise
         except ValueError as error:
             raise DamagedSample(f"a sample of the Dataset cannot be used: {error}") from None
 
-    def _of_image(self, image: Image.Image) -> Image.Image | np.ndarray:
+    def _image_or_array(self, image: Image.Image) -> Image.Image | np.ndarray:
+        """Returns an 8-bit image for a grey or RGB model as it is, and any other as an array."""
         if self.channels in (1, 3) and not is_deep(image):
             return image
         return Raster.of(np.asarray(image), 2).read(self.channels, self.max_pixels)
 
     def _picture(self, pixels: Image.Image | np.ndarray) -> Picture:
+        """Returns 8-bit grey or RGB as a PIL image with the model's channels, and all else as floats from 0 to 1."""
         if isinstance(pixels, np.ndarray):
             is_8_bit = pixels.dtype == np.uint8 or (pixels.dtype == np.bool_ and self.as_bytes)
             if self.channels not in (1, 3) or not is_8_bit:
@@ -135,15 +143,18 @@ class Decoder:
 def _cropped(picture: Picture, region: Region | None) -> Picture:
     if region is None:
         return picture
+    choose_box, _ = region
     height, width = vision.get_size(picture)
-    return vision.crop(picture, *region[0]((height, width)))
+    return vision.crop(picture, *choose_box((height, width)))
 
 
 def _warn_if_off_the_scale(pixels: np.ndarray, value_range: Sequence[float] | None) -> None:
     if value_range is None or pixels.dtype in (np.uint8, np.bool_):
         return
     some = pixels[:: max(1, pixels.shape[0] // 32), :: max(1, pixels.shape[1] // 32)]
-    lowest, highest, (low, high) = np.fmin.reduce(some, None), np.fmax.reduce(some, None), value_range
+    lowest = np.fmin.reduce(some, None)
+    highest = np.fmax.reduce(some, None)
+    low, high = value_range
     are_fractions = pixels.dtype.kind == "f" and 0 <= lowest < highest <= 1 and high - low >= 200
     if np.isnan(lowest) or lowest > high or highest < low or are_fractions:
         warnings.warn(

@@ -1,4 +1,4 @@
-"""Files that have no path of their own. Readers need only `open`, `suffix` and a name to complain about."""
+"""The files that decoders read: on a disk, within a tar file or in memory. Each has `open`, `suffix` and a name."""
 
 import io
 import os
@@ -11,9 +11,10 @@ from ....models.errors import InputError
 
 
 class DamagedSample(InputError):
-    """A file that `data.skip_damaged` may pass over."""
+    """Raised for a file that cannot be used, and that `data.skip_damaged` may skip."""
 
     def refusal(self) -> InputError:
+        """Returns the error that stops a run which does not skip such files."""
         missing = self.__context__
         if isinstance(missing, FileNotFoundError) and missing.filename and not Path(missing.filename).parent.exists():
             return InputError(f"{self}. Its folder has gone away too.")
@@ -22,7 +23,7 @@ class DamagedSample(InputError):
 
 @dataclass(frozen=True)
 class Member:
-    """Of a tar file."""
+    """A file within a tar file."""
 
     shard: Path
     name: str
@@ -44,6 +45,8 @@ class Member:
 
 @dataclass(frozen=True)
 class InMemory:
+    """A file's bytes, as a Dataset gives them."""
+
     content: bytes
     name: str = "a sample of the Dataset"
 
@@ -62,7 +65,7 @@ File = Path | Member | InMemory
 
 
 def as_file(item: Any) -> Any:
-    """A path, encoded bytes, or Hugging Face's dict of the two as a `File`. Anything else stays as it is."""
+    """Returns a path, encoded bytes, or Hugging Face's dict of the two as a `File`, and anything else as it is."""
     if isinstance(item, Mapping) and item.keys() == {"bytes", "path"}:
         if item["bytes"] and item["path"]:
             return InMemory(item["bytes"], item["path"])
@@ -73,5 +76,6 @@ def as_file(item: Any) -> Any:
 
 
 def check_size(height: int, width: int, max_pixels: int) -> None:
+    """Raises ValueError if an image has too many pixels. The caller adds the file's name."""
     if height * width > max_pixels:
         raise ValueError(f"{width}x{height} pixels is past the limit data.max_pixels={max_pixels:,}")

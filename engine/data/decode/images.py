@@ -1,4 +1,4 @@
-"""Decoding an ordinary image with Pillow, the way a viewer shows it."""
+"""Opens ordinary images with Pillow, and reports what goes wrong as a `DamagedSample`."""
 
 import struct
 import warnings
@@ -19,13 +19,14 @@ _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, struct.error, Image.Decom
 
 @contextmanager
 def opened(file: File, max_pixels: int) -> Iterator[Image.Image]:
-    with reading(file) as stream, header_of(stream, max_pixels) as image:
+    """Opens an image file. Its pixels can be decoded within this context."""
+    with open_stream(file) as stream, header_of(stream, max_pixels) as image:
         yield image
 
 
 @contextmanager
-def reading(file: File) -> Iterator[IO[bytes]]:
-    """Whatever goes wrong within names the file."""
+def open_stream(file: File) -> Iterator[IO[bytes]]:
+    """Opens a file, and turns a read or decoding error within into a `DamagedSample` that names it."""
     is_empty = False
     try:
         with file.open("rb") as stream:
@@ -43,6 +44,7 @@ def reading(file: File) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def header_of(stream: IO[bytes], max_pixels: int) -> Iterator[ImageFile.ImageFile]:
+    """Reads an image's header, and refuses one with too many pixels before any is decoded."""
     Image.init()
     # Editors leave megabytes of XMP in a PNG. Pillow's limit for all of its text together still holds.
     PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
@@ -55,7 +57,7 @@ def header_of(stream: IO[bytes], max_pixels: int) -> Iterator[ImageFile.ImageFil
 
 
 def upright_size(image: Image.Image) -> Size:
-    """From the header alone."""
+    """Returns the height and width after any EXIF rotation, from the header alone."""
     # Pillow turns a TIFF itself, and would decode a whole PNG to look for EXIF data at its end.
     has_exif = image.format != "TIFF" and (image.format != "PNG" or "exif" in image.info)
     is_sideways = has_exif and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)

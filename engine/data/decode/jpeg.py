@@ -1,4 +1,4 @@
-"""Decoding no more of a JPEG than a training crop needs."""
+"""Decodes no more of a JPEG than a training crop needs."""
 
 import io
 import struct
@@ -19,30 +19,35 @@ _ROWS_OF_MARGIN = 32  # colour is interpolated between neighbouring blocks
 def jpeg_region(
     image: ImageFile.ImageFile, stream: IO[bytes], choose: Callable[[Size], Box], least: Size
 ) -> Image.Image:
-    """The chosen box, decoded at a half, a quarter or an eighth of its size if that leaves `least` pixels."""
+    """Returns the chosen box, at a half, a quarter or an eighth of its size if that is still the `least` size."""
     top, left, height, width = choose(upright_size(image))
-    wanted = next((factor for factor in (8, 4, 2) if factor * least[0] <= height and factor * least[1] <= width), 1)
+    reductions = [factor for factor in (2, 4, 8) if factor * least[0] <= height and factor * least[1] <= width]
+    reduction = max(reductions, default=1)
     rows = top + height + _ROWS_OF_MARGIN
-    if wanted > 1 and rows < image.height and image.getexif().get(ExifTags.Base.Orientation, 1) == 1:
+    if reduction > 1 and rows < image.height and image.getexif().get(ExifTags.Base.Orientation, 1) == 1:
         stream.seek(0)
         image = Image.open(io.BytesIO(_ending_after(rows, stream.read())), formats=["JPEG"])
     image.decodermaxblock = _BYTES_AT_ONCE
-    whole = image.width
-    drafted = image.draft(None, (image.width // wanted, image.height // wanted))
-    scale = drafted[1][2] / whole if drafted else 1
+    full_width = image.width
+    drafted = image.draft(None, (image.width // reduction, image.height // reduction))
+    scale = drafted[1][2] / full_width if drafted else 1
     left, top, right, bottom = (round(edge * scale) for edge in (left, top, left + width, top + height))
     return upright(image).crop((left, top, right, bottom))
 
 
 def _ending_after(rows: int, content: bytes) -> bytes:
-    """With fewer rows in its header, unless the file may be cut short, which would then go unnoticed."""
+    """Returns a JPEG whose header claims only these rows, so that the decoder stops there.
+
+    A file without its end marker stays as it is, since it would otherwise pass although it is cut short.
+    """
     if not content.endswith(_END_MARKER):
         return content
-    position = 2
+    position = 2  # after the start marker
     while content[position : position + 1] == b"\xff":
         marker, length = struct.unpack_from(">BH", content, position + 1)
         if marker in _FRAME_MARKERS:
-            return content[: position + 5] + struct.pack(">H", rows) + content[position + 7 :]
+            height_at = position + 5  # after the marker, the segment's length and the precision
+            return content[:height_at] + struct.pack(">H", rows) + content[height_at + 2 :]
         if marker == 0xFF:  # padding, which is rare enough to decode the whole
             break
         position += 2 + length

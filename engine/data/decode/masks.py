@@ -1,4 +1,4 @@
-"""Mask files, and what their values mean."""
+"""Reads and writes mask files, and translates between their values and classes."""
 
 from dataclasses import asdict, dataclass
 from typing import Any, Literal
@@ -11,20 +11,23 @@ from PIL.TiffImagePlugin import PHOTOMETRIC_INTERPRETATION, TiffImageFile
 from ....models.errors import InputError
 from ....models.preprocessing import upright
 from .files import File, as_file
-from .images import opened, reading
+from .images import open_stream, opened
 from .rasters import load_npy, raster_in
 
 IGNORED = -1
 MOST_CLASSES = 32_767
 WHITE = 255
-GREY = 0x010101  # times a grey level, its colour
-Reading = Literal["numbers", "shades", "colours"]  # of a palette: its indices, its grey levels, or its colours
+GREY = 0x010101  # a grey level times this is its colour as 0xRRGGBB
+# What counts as a pixel's value: the stored number, its grey level in the palette, or its colour.
+ValueKind = Literal["numbers", "shades", "colours"]
 _MOST_RINGING = 64  # how far a JPEG of black and white strays from them, except at the very edges
 
 
 @dataclass(frozen=True)
 class MaskFile:
-    numbers: np.ndarray | None  # [height, width]: indices or grey levels, or None for a picture in colour
+    """The pixels of a mask file, before they are given classes."""
+
+    numbers: np.ndarray | None  # [height, width]: indices or grey levels, or None for an image in colour
     colours: np.ndarray | None  # 0xRRGGBB; None if `numbers` say it all
     palette: np.ndarray | None = None  # each index's colour
 
@@ -32,7 +35,8 @@ class MaskFile:
     def open(cls, path: File, max_pixels: int) -> "MaskFile":
         if path.suffix.lower() == ".npy":
             return cls(_whole_numbers(_load_array(path), path), None)
-        if (wide := _beyond_pillow(path, max_pixels)) is not None:
+        wide = _read_wide_numbers(path, max_pixels)
+        if wide is not None:
             return cls(_whole_numbers(wide, path), None)
         image = _as_stored(path, max_pixels)
         if image.mode == "P":
@@ -52,8 +56,8 @@ class MaskFile:
             return cls(pixels[..., 0], None)
         return cls(None, _packed(pixels))
 
-    def values(self, reading: Reading) -> np.ndarray | None:
-        """None if it is in colour, and numbers were expected."""
+    def values(self, reading: ValueKind) -> np.ndarray | None:
+        """Returns each pixel's value of this kind, or None if numbers are asked of a mask in colour."""
         if self.numbers is None:
             return self.colours if reading == "colours" else None
         if self.palette is not None and reading != "numbers":
@@ -63,25 +67,27 @@ class MaskFile:
 
 @dataclass(frozen=True)
 class MaskCoding:
-    """Which value stands for which class. It is saved with the weights, so that predictions look like the masks."""
+    """Maps a mask's values to classes. It is saved with the weights, so that predictions look like the masks."""
 
-    reading: Reading
+    reading: ValueKind
     values: list[int]  # one for each class
     ignored: int | None
     palette: list[int] | None = None  # each class's colour, if the masks' indices had one
 
     @classmethod
     def of_indices(cls, classes: int) -> "MaskCoding":
+        """Returns the coding in which each value is its class's index."""
         return cls("numbers", list(range(classes)), WHITE if classes <= WHITE else None)
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 
     def spell(self, value: int) -> str:
+        """Returns a value as a config would give it."""
         return f"#{value:06x}" if self.reading == "colours" else str(value)
 
     def decode(self, path: File, max_pixels: int) -> np.ndarray:
-        """[height, width]: each pixel's class, or IGNORED."""
+        """Returns each pixel's class, or IGNORED, as [height, width]."""
         values = MaskFile.open(path, max_pixels).values(self.reading)
         if values is None:
             raise InputError(f"{path} is in colour, and the other masks hold numbers")
@@ -89,19 +95,20 @@ class MaskCoding:
         classes = np.array([*range(len(self.values)), IGNORED][: len(known)], dtype=np.int16)
         order = np.argsort(known)
         places = order[np.searchsorted(known[order], values).clip(max=len(known) - 1)]
-        if (strangers := values[known[places] != values]).size:
-            raise InputError(self.complaint(path, int(strangers[0])))
+        unknown = values[known[places] != values]
+        if unknown.size:
+            raise self.unknown_value_error(path, int(unknown[0]))
         return classes[places]
 
-    def complaint(self, path: File, value: int) -> str:
+    def unknown_value_error(self, path: File, value: int) -> InputError:
         known = ", ".join(map(self.spell, self.values[:8])) + (", ..." if len(self.values) > 8 else "")
-        return (
+        return InputError(
             f"{path} holds the value {self.spell(value)}, which is none of the {len(self.values)} classes' ({known}). "
             "See data.mask_values and data.ignore_value."
         )
 
     def encode(self, classes: np.ndarray) -> Image.Image:
-        """Small indices get a palette, so that a viewer shows more than black."""
+        """Returns classes as a mask image. Small indices get a palette, so that a viewer shows more than black."""
         values = np.array(self.values)[classes]
         if self.reading == "colours":
             return Image.fromarray(_unpacked(values))
@@ -115,7 +122,7 @@ class MaskCoding:
         return image
 
     def shown_colours(self) -> np.ndarray:
-        """[classes, 3]"""
+        """Returns the colour in which each class is drawn, as bytes [classes, 3]."""
         if self.reading == "colours":
             return _unpacked(np.array(self.values))
         if self.palette is not None and any(colour % GREY for colour in self.palette):
@@ -128,7 +135,7 @@ class MaskCoding:
 
 @dataclass(frozen=True)
 class StoredMask:
-    """A sample's label that is decoded only when it is needed."""
+    """A sample's mask file, which is decoded only when it is needed."""
 
     path: File
     coding: MaskCoding
@@ -136,13 +143,18 @@ class StoredMask:
 
 
 def as_mask(label: Any, classes: int, index: int) -> np.ndarray:
-    """A Dataset's masks hold classes' indices, and -1 or 255 for pixels to ignore."""
+    """Returns the mask of sample `index` as int16 [height, width], with IGNORED for pixels that do not count.
+
+    A Dataset's mask holds the classes' indices, and -1 or 255 for such pixels.
+    """
     if isinstance(label, StoredMask):
         return label.coding.decode(label.path, label.max_pixels)
-    if isinstance(file := as_file(label), File):
+    file = as_file(label)
+    if isinstance(file, File):
         label = MaskFile.open(file, max_pixels=2**31).values("numbers")
     mask = np.asarray(label)
-    mask = mask[0] if mask.ndim == 3 and len(mask) == 1 else mask
+    if mask.ndim == 3 and len(mask) == 1:
+        mask = mask[0]
     if mask.ndim != 2 or mask.dtype.kind not in "biu":
         raise InputError(
             f"the mask of sample {index} should be integers as [height, width], not {mask.dtype} {list(mask.shape)}"
@@ -150,16 +162,17 @@ def as_mask(label: Any, classes: int, index: int) -> np.ndarray:
     mask = mask.astype(np.int32)
     if classes <= WHITE:
         mask[mask == WHITE] = IGNORED
-    if (strangers := mask[(mask < IGNORED) | (mask >= classes)]).size:
-        raise InputError(f"the mask of sample {index} holds {strangers[0]}, and the classes are 0 to {classes - 1}")
+    unknown = mask[(mask < IGNORED) | (mask >= classes)]
+    if unknown.size:
+        raise InputError(f"the mask of sample {index} holds {unknown[0]}, and the classes are 0 to {classes - 1}")
     return mask.astype(np.int16)
 
 
-def _beyond_pillow(path: File, max_pixels: int) -> np.ndarray | None:
-    """A TIFF of signed or wide numbers, as NumPy's own integers are saved."""
-    with reading(path) as stream:
+def _read_wide_numbers(path: File, max_pixels: int) -> np.ndarray | None:
+    """Returns the values of a file that Pillow cannot read, such as a TIFF of int64, or else None."""
+    with open_stream(path) as stream:
         raster = raster_in(stream)
-        if raster is None or raster.is_for_viewers:
+        if raster is None or raster.pillow_reads_it:
             return None
         if len(raster.shape) > 2:
             count = raster.shape[raster.band_axis or 0]
@@ -168,6 +181,7 @@ def _beyond_pillow(path: File, max_pixels: int) -> np.ndarray | None:
 
 
 def _as_stored(path: File, max_pixels: int) -> Image.Image:
+    """Returns the upright image with its stored values, which a viewer may show inverted."""
     with opened(path, max_pixels) as image:
         # tifffile marks booleans as white where they are 0, and Pillow would give what a viewer shows.
         is_inverted = isinstance(image, TiffImageFile) and image.tag_v2.get(PHOTOMETRIC_INTERPRETATION) == 0
@@ -176,6 +190,7 @@ def _as_stored(path: File, max_pixels: int) -> Image.Image:
 
 
 def _packed(pixels: np.ndarray) -> np.ndarray:
+    """Returns RGB bytes [..., 3] as integers 0xRRGGBB."""
     return pixels.astype(np.int32) @ np.array([1 << 16, 1 << 8, 1], dtype=np.int32)
 
 
@@ -184,7 +199,7 @@ def _unpacked(colours: np.ndarray) -> np.ndarray:
 
 
 def _load_array(path: File) -> np.ndarray:
-    with reading(path) as stream:
+    with open_stream(path) as stream:
         array = np.array(load_npy(stream))
     return array[..., 0] if array.ndim == 3 and array.shape[2] == 1 else array
 
@@ -198,9 +213,10 @@ def _whole_numbers(values: np.ndarray, path: File) -> np.ndarray:
 
 
 def _black_or_white(image: Image.Image, path: File) -> np.ndarray:
+    """Returns a JPEG mask as 0 and 255, or raises InputError if it had other values."""
     pixels = np.asarray(image.convert("RGB")).astype(np.int16)
     mask = np.where(pixels.mean(2) > WHITE / 2, WHITE, 0)
-    is_astray = np.abs(pixels - mask[..., None]).max(2) > _MOST_RINGING
-    if is_astray.mean() > 0.02 or 0 < pixels.max() <= _MOST_RINGING:
+    is_far_off = np.abs(pixels - mask[..., None]).max(2) > _MOST_RINGING
+    if is_far_off.mean() > 0.02 or 0 < pixels.max() <= _MOST_RINGING:
         raise InputError(f"{path} is a JPEG, which blurs a mask's values unless they are black and white. Use PNG.")
     return mask.astype(np.uint8)

@@ -1,4 +1,4 @@
-"""Images as arrays of their own values: TIFF with any depth and bands, 16-bit PNG, and .npy."""
+"""Reads images as arrays of their stored values: TIFF with any depth and bands, 16-bit PNG, and .npy."""
 
 import io
 import logging
@@ -15,15 +15,16 @@ from .files import check_size
 from .images import Size
 
 _TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
-NPY_MARK, _PNG_MARK = b"\x93NUMPY", b"\x89PNG"
+NPY_MARK = b"\x93NUMPY"
+_PNG_MARK = b"\x89PNG"
 _PNG_BANDS = {0: 1, 2: 3, 4: 2, 6: 4}  # by colour type
-_VALUES_A_PIXEL = 4  # for data.max_pixels, so that many bands count too
+_VALUES_PER_PIXEL = 4  # for data.max_pixels, so that many bands count too
 _NO_DATA_TAG = 42113  # GDAL's
 
 
 @dataclass(frozen=True)
 class Raster:
-    """What the header tells. It can be decoded while its file is open."""
+    """An image as its header describes it. It can be decoded while its file is open."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -32,7 +33,7 @@ class Raster:
     has_alpha: bool = False
     orientation: int = 1  # as EXIF numbers them
     no_data: float | None = None
-    is_for_viewers: bool = False  # Pillow reads it, though to 8 bits a colour
+    pillow_reads_it: bool = False  # though perhaps with only 8 bits per colour
     negative_bits: int = 0  # if zero is white: how many bits a value has
 
     @classmethod
@@ -44,7 +45,7 @@ class Raster:
         return self.dtype.itemsize > 1 or self.dtype.kind == "i"
 
     def possible_sizes(self) -> list[Size]:
-        """Without knowing how many bands there should be."""
+        """Returns the size for each axis that could hold the bands."""
         self._check_form()
         axes = (0, 2) if self.band_axis is None else (self.band_axis,)
         return [self._size(axis) for axis in axes]
@@ -53,11 +54,12 @@ class Raster:
         return self._size(self._axis_for(channels))
 
     def read(self, channels: int, max_pixels: int) -> np.ndarray:
-        """[height, width, channels], with NaN where the file says that it has no data."""
+        """Returns the upright image as [height, width, channels], with NaN where the file marks "no data"."""
         axis = self._axis_for(channels)
         check_size(*self._size(axis), max_pixels)
-        if (count := math.prod(self.shape)) > _VALUES_A_PIXEL * max_pixels:
-            raise ValueError(f"its {count:,} values are past {_VALUES_A_PIXEL} times data.max_pixels={max_pixels:,}")
+        count = math.prod(self.shape)
+        if count > _VALUES_PER_PIXEL * max_pixels:
+            raise ValueError(f"its {count:,} values are past {_VALUES_PER_PIXEL} times data.max_pixels={max_pixels:,}")
         values = self.decode().reshape(self.shape)
         values = values[..., None] if values.ndim == 2 else np.moveaxis(values, axis, -1)
         is_missing = values == self.no_data if self.no_data is not None and self.is_deep else np.False_
@@ -68,16 +70,16 @@ class Raster:
                     f"If it is a measurement, set model.in_chans={values.shape[2]}.",
                     stacklevel=1,
                 )
-            values, is_missing = values[..., :-1], values[..., -1:] == 0
+            is_missing = values[..., -1:] == 0
+            values = values[..., :-1]
         if self.negative_bits:
             values = _positive(values, self.negative_bits)
         if is_missing.any():
             values = np.where(is_missing, np.float32("nan"), values)
         if values.shape[2] > channels:
             values = values.mean(2, keepdims=True).astype(values.dtype)
-        values = values.swapaxes(0, 1) if self.orientation >= 5 else values
-        rows, columns = (-1 if self.orientation in flipped else 1 for flipped in ((3, 4, 7, 8), (2, 3, 6, 7)))
-        return np.broadcast_to(values[::rows, ::columns], (*values.shape[:2], channels))
+        values = _upright(values, self.orientation)
+        return np.broadcast_to(values, (*values.shape[:2], channels))
 
     def _check_form(self) -> None:
         if len(self.shape) not in (2, 3) or self.dtype.kind not in "biuf" or not math.prod(self.shape):
@@ -91,8 +93,11 @@ class Raster:
         return (width, height) if self.orientation >= 5 else (height, width)
 
     def _axis_for(self, channels: int) -> int:
+        """Returns the axis of the bands, or raises ValueError if they do not fit a model with these channels."""
         self._check_form()
-        axis, first, last = self.band_axis, self.shape[0], self.shape[-1]
+        axis = self.band_axis
+        first = self.shape[0]
+        last = self.shape[-1]
         if len(self.shape) == 3 and axis is None:
             if first == last == channels > 1:
                 raise ValueError(f"its shape {list(self.shape)} could have its bands first or last. Save it as a TIFF")
@@ -105,14 +110,26 @@ class Raster:
         return axis or 0
 
 
+def _upright(values: np.ndarray, orientation: int) -> np.ndarray:
+    """Returns a view of [height, width, bands] with an EXIF orientation applied."""
+    if orientation >= 5:
+        values = values.swapaxes(0, 1)
+    if orientation in (3, 4, 7, 8):
+        values = values[::-1]
+    if orientation in (2, 3, 6, 7):
+        values = values[:, ::-1]
+    return values
+
+
 def _positive(values: np.ndarray, bits: int) -> np.ndarray:
+    """Inverts an image in which zero is white."""
     if values.dtype.kind == "u":
         return 2**bits - 1 - values
     return 1 - values if values.dtype.kind == "f" else ~values
 
 
 def raster_in(stream: IO[bytes]) -> Raster | None:
-    """By the content. None for what only Pillow reads."""
+    """Returns the raster in a TIFF, a 16-bit PNG or a .npy file, known by its first bytes. Other files give None."""
     start = stream.read(26)
     stream.seek(0)
     if start.startswith(NPY_MARK):
@@ -125,7 +142,7 @@ def raster_in(stream: IO[bytes]) -> Raster | None:
 
 
 def load_npy(stream: IO[bytes]) -> np.ndarray:
-    """A file on disk is mapped, so that only what is used is read."""
+    """Returns the array in a .npy file. One on a disk is memory-mapped, so that only what is used is read."""
     if stream.read(len(NPY_MARK)) != NPY_MARK:
         raise ValueError("it is not a .npy file")
     stream.seek(0)
@@ -148,9 +165,16 @@ def _png(stream: IO[bytes], start: bytes) -> Raster:
 
         return np.atleast_3d(imagecodecs.png_decode(stream.read()))[..., :bands]
 
-    (width, height), bands = struct.unpack(">II", start[16:24]), _PNG_BANDS[start[25]]
-    shape = (height, width, bands)
-    return Raster(shape, np.dtype(np.uint16), lambda: _guarded(decode), 2, bands in (2, 4), is_for_viewers=True)
+    width, height = struct.unpack(">II", start[16:24])
+    bands = _PNG_BANDS[start[25]]
+    return Raster(
+        shape=(height, width, bands),
+        dtype=np.dtype(np.uint16),
+        decode=lambda: _guarded(decode),
+        band_axis=2,
+        has_alpha=bands in (2, 4),
+        pillow_reads_it=True,
+    )
 
 
 def _tiff(stream: IO[bytes]) -> Raster:
@@ -158,33 +182,40 @@ def _tiff(stream: IO[bytes]) -> Raster:
 
     logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # it has a line for each odd tag of each file
     file = tifffile.TiffFile(stream, name="the file", is_ome=False)  # OME's metadata can name further files
-    first, page = file.series[0], file.series[0].keyframe
+    first = file.series[0]
+    page = first.keyframe
     # Pages that were appended one by one are each a series. Smaller ones are previews.
     alike = [series for series in file.series if series.shape == first.shape and not series.keyframe.is_mask]
     lengths = zip((len(alike), *first.shape), f"I{first.axes}", strict=True)
     shape, axes = zip(*((length, axis) for length, axis in lengths if length > 1 or axis in "YX"), strict=True)
-    # tifffile stores any array as pages of its last two axes, and calls the others Q.
-    band_axis = 2 if axes[-1] == "S" else None if axes[0] == "Q" else 0
+    band_axis: int | None = 0
+    if axes[-1] == "S":
+        band_axis = 2
+    elif axes[0] == "Q":  # tifffile stores any array as pages of its last two axes, and calls the others Q
+        band_axis = None
     is_grey = page.photometric in (0, 1)
     has_alpha = len(page.extrasamples) == 1 and (page.extrasamples[0] != 0 or not is_grey)
-    is_one_picture = math.prod(shape) == math.prod(page.shape) and page.samplesperpixel - has_alpha <= 4
-    is_one_picture = is_one_picture and (not is_grey or page.samplesperpixel - has_alpha == 1)
-    no_data, orientation = page.tags.valueof(_NO_DATA_TAG), page.tags.valueof("Orientation")
+    bands = page.samplesperpixel - has_alpha
+    is_one_page = math.prod(shape) == math.prod(page.shape)
+    has_usual_bands = bands == 1 if is_grey else bands <= 4
+    no_data = page.tags.valueof(_NO_DATA_TAG)
+    orientation = page.tags.valueof("Orientation")
+    is_negative = page.tags.valueof("PhotometricInterpretation") == 0
     return Raster(
-        shape,
-        first.dtype,
-        lambda: _guarded(lambda: np.stack([series.asarray(maxworkers=1) for series in alike])),
-        band_axis,
-        has_alpha,
-        int(orientation) if orientation in range(1, 9) else 1,
-        None if no_data is None else float(no_data),
-        is_one_picture and first.dtype in (np.bool_, np.uint8, np.uint16),
-        page.bitspersample if page.tags.valueof("PhotometricInterpretation") == 0 else 0,
+        shape=shape,
+        dtype=first.dtype,
+        decode=lambda: _guarded(lambda: np.stack([series.asarray(maxworkers=1) for series in alike])),
+        band_axis=band_axis,
+        has_alpha=has_alpha,
+        orientation=int(orientation) if orientation in range(1, 9) else 1,
+        no_data=None if no_data is None else float(no_data),
+        pillow_reads_it=is_one_page and has_usual_bands and first.dtype in (np.bool_, np.uint8, np.uint16),
+        negative_bits=page.bitspersample if is_negative else 0,
     )
 
 
 def _guarded(read: Callable[..., Any], *arguments: Any) -> Any:
-    """A damaged file makes tifffile and its codecs raise errors of many kinds."""
+    """Calls `read`, and turns the many kinds of error that a damaged file causes in tifffile into ValueError."""
     try:
         return read(*arguments)
     except (RuntimeError, LookupError, TypeError, ArithmeticError, AttributeError) as error:

@@ -1,4 +1,4 @@
-"""Frames of a video file: the same that a player shows when it starts from the beginning."""
+"""Reads frames of a video file. They are those that a player shows when it starts from the beginning."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,14 +9,14 @@ import numpy as np
 from ....models.errors import InputError
 from .files import check_size
 
-Choose = Callable[[int, int, int], list[int]]  # frames' numbers, from a video's length, height and width
+Choose = Callable[[int, int, int], list[int]]  # gives frames' indices for a video's length, height and width
 _LARGEST_VIDEO = 2**31  # bytes; its packets are held in memory
 _MOST_PIXELS_HELD = 2**27
 _LARGEST_PLACEHOLDER = 8  # bytes of a packet that may give no frame, as DivX and XviD write them
 
 
 def read_frames(file: IO[bytes], choose: Choose, max_pixels: int) -> np.ndarray:
-    """Bytes, [frames, height, width, 3]."""
+    """Returns the chosen frames, upright, as bytes [frames, height, width, 3]."""
     if file.seek(0, 2) > _LARGEST_VIDEO:
         raise ValueError("it is larger than the limit of 2 GiB. Cut it into clips")
     frames = _from_a_key_frame(file, choose, max_pixels) or _from_the_start(file, choose)
@@ -24,7 +24,7 @@ def read_frames(file: IO[bytes], choose: Choose, max_pixels: int) -> np.ndarray:
 
 
 def _from_a_key_frame(file: IO[bytes], choose: Choose, max_pixels: int) -> list[Any] | None:
-    """None unless the time stamps can be trusted, and the frames that they promise really come."""
+    """Decodes from the last key frame before the clip. Returns None if the time stamps cannot be trusted."""
     with _opened(file) as (container, stream):
         check_size(stream.height, stream.width, max_pixels)
         packets = [packet for packet in container.demux(stream) if packet.size]
@@ -32,12 +32,17 @@ def _from_a_key_frame(file: IO[bytes], choose: Choose, max_pixels: int) -> list[
         records_order = container.format.name.startswith(("mov", "matroska"))
         if not times or None in times or len(set(times)) < len(times):
             return None
-        if not records_order and (stream.has_b_frames or min(p.size for p in packets) <= _LARGEST_PLACEHOLDER):
+        has_placeholders = any(packet.size <= _LARGEST_PLACEHOLDER for packet in packets)
+        if not records_order and (stream.has_b_frames or has_placeholders):
             return None
         times.sort()
         wanted = [times[number] for number in choose(len(times), stream.height, stream.width)]
-        starts = (n for n, packet in enumerate(packets) if packet.is_keyframe and (packet.pts or 0) <= wanted[0])
-        start, found = max(starts, default=0), {}
+        start = 0
+        for index, packet in enumerate(packets):
+            if packet.is_keyframe and (packet.pts or 0) <= wanted[0]:
+                start = index
+        found = {}
+        # The final None flushes the decoder.
         decoded = (frame for packet in [*packets[start:], None] for frame in stream.decode(packet))
         for number, frame in enumerate(decoded):
             if frame.pts is None or (start and not number and not frame.key_frame):
@@ -50,9 +55,10 @@ def _from_a_key_frame(file: IO[bytes], choose: Choose, max_pixels: int) -> list[
 
 
 def _from_the_start(file: IO[bytes], choose: Choose) -> list[Any]:
-    """Only decoding tells the length. A short video is held meanwhile, and a long one is decoded again."""
+    """Decodes the whole video to learn its length. If it is too long to hold in memory, it is decoded twice."""
     with _opened(file) as (container, stream):
-        held, length = {}, 0
+        held = {}
+        length = 0
         for length, frame in enumerate(container.decode(stream), start=1):
             if length * frame.height * frame.width <= _MOST_PIXELS_HELD:
                 held[length - 1] = frame
@@ -66,6 +72,7 @@ def _from_the_start(file: IO[bytes], choose: Choose) -> list[Any]:
 
 @contextmanager
 def _opened(file: IO[bytes]) -> Iterator[tuple[Any, Any]]:
+    """Opens a video, and yields PyAV's container and its first video stream."""
     import av
 
     file.seek(0)

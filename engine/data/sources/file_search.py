@@ -1,4 +1,4 @@
-"""Finding the files below a folder, and counting what is passed over."""
+"""Finds the files below a folder, and counts those that are passed over."""
 
 import os
 from collections import Counter
@@ -15,7 +15,7 @@ _LITTER = ("__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found", "t
 
 @dataclass
 class Walk:
-    """What a search notices on its way."""
+    """Collects what a search passes over, and the times by which a cached index is known to be current."""
 
     classes_in: Path | None = None  # a link from one of its class folders into another is not followed
     times: dict[str, int] = field(default_factory=dict)  # when each folder was last changed
@@ -29,8 +29,10 @@ class Walk:
 
 
 def files_under(folder: Path, suffixes: tuple[str, ...], walk: Walk | None = None) -> Iterator[str]:
-    """Relative paths at any depth, in a fixed order."""
-    walk, start = walk or Walk(), folder.resolve()
+    """Yields the relative paths of the files with these suffixes, at any depth and in a fixed order."""
+    walk = walk or Walk()
+    start = folder.resolve()
+    # Each folder's relative path, and the real paths of the folders that lead to it, its own last.
     pending: list[tuple[str, tuple[Path, ...]]] = [("", (start,))]
     while pending:
         relative, ancestors = pending.pop()
@@ -48,21 +50,22 @@ def files_under(folder: Path, suffixes: tuple[str, ...], walk: Walk | None = Non
                     walk.passed_over[os.path.splitext(entry.name)[1].lower() or "without an ending"] += 1
             elif not entry.is_symlink():
                 below.append((f"{relative}{entry.name}/", (*ancestors, ancestors[-1] / entry.name)))
-            elif _leads_astray(target := Path(entry).resolve(), ancestors, walk.classes_in):
+            elif _is_loop_or_other_class(Path(entry).resolve(), ancestors, walk.classes_in):
                 walk.passed_over["links that lead back or to another class"] += 1
             else:
-                below.append((f"{relative}{entry.name}/", (*ancestors, target)))
+                below.append((f"{relative}{entry.name}/", (*ancestors, Path(entry).resolve())))
         pending += reversed(below)
 
 
 def suffixes_for(folder: Path, suffixes: tuple[str, ...]) -> tuple[str, ...]:
-    """Arrays count as images only where there are no others. Beside those they tend to be masks or features."""
+    """Returns `suffixes`, or .npy if the folder has only such files. Beside images, they tend to be masks."""
     if ".npy" in suffixes or any(files_under(folder, suffixes)) or not any(files_under(folder, (".npy",))):
         return suffixes
     return (".npy",)
 
 
 def subfolders(folder: Path) -> list[str]:
+    """Returns the names of the subfolders, without litter, links that lead back up, and vit2d's own runs."""
     if not folder.is_dir():
         raise InputError(f"the data folder {folder} does not exist")
     own = folder.resolve()
@@ -78,19 +81,21 @@ def subfolders(folder: Path) -> list[str]:
 
 
 def is_litter(name: str) -> bool:
+    """Returns whether a name is hidden, or one that operating systems and archivers leave behind."""
     return name.startswith(".") or name.lower() in _LITTER
 
 
-def _leads_astray(target: Path, ancestors: tuple[Path, ...], classes_in: Path | None) -> bool:
+def _is_loop_or_other_class(target: Path, ancestors: tuple[Path, ...], classes_in: Path | None) -> bool:
+    """Returns whether a link to `target` leads into a loop, or into another class."""
     if any(ancestor.is_relative_to(target) for ancestor in ancestors):
         return True
     if classes_in is None or target.is_relative_to(ancestors[0]):
         return False
     if not target.is_relative_to(classes_in):
         return classes_in.is_relative_to(target)
-    return not is_litter(target.relative_to(classes_in).parts[0]) if target != classes_in else True
+    return target == classes_in or not is_litter(target.relative_to(classes_in).parts[0])
 
 
 def _holds_runs(folder: Path) -> bool:
-    """vit2d's own output, when it was started within the data."""
+    """Returns whether a folder is vit2d's own output, as when a run was started within the data."""
     return os.path.exists(folder / ".lock") or (folder.name == "runs" and any(folder.glob("*/.lock")))

@@ -1,4 +1,4 @@
-"""Progress of indexing, which mostly ends too soon to be worth showing, and has too many items to show each."""
+"""Shows the progress of indexing, once that has taken a while, and at most a few times a second."""
 
 import sys
 import time

@@ -1,4 +1,4 @@
-"""Telling from the values in all masks which are classes, and which is to be ignored."""
+"""Counts the values in all masks, and decides which are classes and which is ignored."""
 
 import zlib
 from collections import Counter
@@ -11,9 +11,9 @@ import numpy as np
 from ....models.errors import InputError, some_of
 from ...config import DataConfig
 from ..decode.files import File
-from ..decode.masks import GREY, MOST_CLASSES, WHITE, MaskCoding, MaskFile, Reading
+from ..decode.masks import GREY, MOST_CLASSES, WHITE, MaskCoding, MaskFile, ValueKind
 
-_MOST_VALUES_A_MASK = 4096
+_MOST_VALUES_PER_MASK = 4096
 _MOST_UNNAMED_COLOURS = 64
 # Values this far apart are shades that were chosen to be seen. 255 may then be one of them.
 _SHADES_APART = 20
@@ -21,7 +21,7 @@ _SHADES_APART = 20
 
 @dataclass(frozen=True)
 class Census:
-    """The values in one mask file, with their pixels."""
+    """The distinct values in one mask file, and how many pixels have each."""
 
     path: File
     size: tuple[int, int]
@@ -29,49 +29,51 @@ class Census:
     counts: np.ndarray
     checksum: int
 
-    def values(self, reading: Reading) -> list[int]:
+    def values(self, reading: ValueKind) -> list[int]:
         values = self.found.values(reading)
         if values is None:
             raise InputError(f"{self.path} is in colour, and numbers were expected. See data.mask_values.")
         return values.tolist()
 
     def pixels(self, coding: MaskCoding) -> np.ndarray:
-        """In each class."""
+        """Returns the number of pixels in each class."""
         pixels = np.zeros(len(coding.values), dtype=np.int64)
         for value, count in zip(self.values(coding.reading), self.counts, strict=True):
             if value in coding.values:
                 pixels[coding.values.index(value)] += count
             elif value != coding.ignored:
-                raise InputError(coding.complaint(self.path, value))
+                raise coding.unknown_value_error(self.path, value)
         return pixels
 
 
 def take_census(path: File, max_pixels: int) -> Census:
+    """Reads a mask, and counts its values."""
     file = MaskFile.open(path, max_pixels)
     stored = file.colours if file.numbers is None else file.numbers
     assert stored is not None
     if stored.dtype == np.uint8:  # far quicker than sorting
         counts = np.bincount(stored.ravel())
-        values, counts = np.flatnonzero(counts), counts[counts > 0]
+        values = np.flatnonzero(counts)
+        counts = counts[values]
     else:
         values, counts = np.unique(stored, return_counts=True)
-    if len(values) > _MOST_VALUES_A_MASK:
+    if len(values) > _MOST_VALUES_PER_MASK:
         raise InputError(f"{path} has {len(values):,} different values, and so is a picture and not a mask")
     found = MaskFile(None, values) if file.numbers is None else MaskFile(values, None, file.palette)
-    return Census(
-        path, (stored.shape[0], stored.shape[1]), found, counts, zlib.crc32(np.ascontiguousarray(stored).data)
-    )
+    height, width = stored.shape
+    checksum = zlib.crc32(np.ascontiguousarray(stored).data)
+    return Census(path, (height, width), found, counts, checksum)
 
 
 def choose_coding(
     splits: list[list[Census]], data: DataConfig, trained: MaskCoding | None
 ) -> tuple[MaskCoding, list[str]]:
-    """The coding and the class names. Unless the config lists the values, the first split's are the classes."""
+    """Returns the coding and the class names: from the config, else a trained model, else the training masks."""
     everything = [census for split in splits for census in split]
     if data.mask_values:
         coding = _as_listed(data, everything)
     else:
-        coding = trained or _as_found(splits[0], _reading(everything), data)
+        coding = trained or _as_found(splits[0], _value_kind(everything), data)
     if coding.reading == "numbers":
         coding = _with_palette(coding, everything)
     if len(coding.values) > MOST_CLASSES:
@@ -82,7 +84,7 @@ def choose_coding(
 
 
 def _with_palette(coding: MaskCoding, censuses: list[Census]) -> MaskCoding:
-    """Notes each class's colour. If a trained model has noted them, masks must not give them other indices."""
+    """Returns the coding with each class's colour. Refuses masks that give a trained model's colours other indices."""
     with_palette = [census for census in censuses if census.found.palette is not None]
     if not with_palette:
         return coding
@@ -105,8 +107,8 @@ def _with_palette(coding: MaskCoding, censuses: list[Census]) -> MaskCoding:
     return coding
 
 
-def _reading(censuses: list[Census]) -> Reading:
-    """A palette's indices count only if they mean the same in every file. Editors and optimisers renumber them."""
+def _value_kind(censuses: list[Census]) -> ValueKind:
+    """Returns what counts as a value. Editors renumber palettes, so indices count only if all files agree on them."""
     if any(census.found.numbers is None for census in censuses):
         return "colours"
     with_palette = [census for census in censuses if census.found.palette is not None]
@@ -122,7 +124,8 @@ def _reading(censuses: list[Census]) -> Reading:
     return "shades" if entries and is_grey and len(with_palette) < len(censuses) else "numbers"
 
 
-def _number(value: int | str, reading: Reading) -> int:
+def _number(value: int | str, reading: ValueKind) -> int:
+    """Returns a value from the config as `MaskCoding` holds it."""
     if isinstance(value, str) and reading != "colours":
         raise InputError(f"data.ignore_value is the colour {value}, and the masks hold numbers")
     if isinstance(value, str):
@@ -131,7 +134,8 @@ def _number(value: int | str, reading: Reading) -> int:
 
 
 def _as_listed(data: DataConfig, censuses: list[Census]) -> MaskCoding:
-    reading = "colours" if any(isinstance(value, str) for value in data.mask_values) else _reading(censuses)
+    """Returns the coding that data.mask_values lists."""
+    reading = "colours" if any(isinstance(value, str) for value in data.mask_values) else _value_kind(censuses)
     values = [_number(value, reading) for value in data.mask_values]
     if data.ignore_value == "auto":
         ignored = WHITE if reading != "colours" and WHITE not in values else None
@@ -142,14 +146,18 @@ def _as_listed(data: DataConfig, censuses: list[Census]) -> MaskCoding:
     return MaskCoding(reading, values, ignored)
 
 
-def _as_found(censuses: list[Census], reading: Reading, data: DataConfig) -> MaskCoding:
+def _as_found(censuses: list[Census], reading: ValueKind, data: DataConfig) -> MaskCoding:
+    """Returns the coding whose classes are the values in these masks, or raises InputError if that is doubtful."""
     files_with = Counter(value for census in censuses for value in set(census.values(reading)))
     if data.ignore_value != "auto":
         ignored = None if data.ignore_value == "none" else _number(data.ignore_value, reading)
     else:
-        ignored = None if reading == "colours" else _usual_ignored(censuses, reading, sorted(files_with), data.classes)
+        ignored = (
+            None if reading == "colours" else _default_ignored(censuses, reading, sorted(files_with), data.classes)
+        )
     coding = MaskCoding(reading, sorted(files_with.keys() - {ignored}), ignored)
-    values, named = coding.values, len(data.classes)
+    values = coding.values
+    named = len(data.classes)
     listing = some_of([coding.spell(value) for value in values], 8)
     if reading == "colours":
         if len(values) > _MOST_UNNAMED_COLOURS:
@@ -173,8 +181,8 @@ def _as_found(censuses: list[Census], reading: Reading, data: DataConfig) -> Mas
     return coding
 
 
-def _usual_ignored(censuses: list[Census], reading: Reading, values: list[int], names: list[str]) -> int | None:
-    """255, unless it is a class."""
+def _default_ignored(censuses: list[Census], reading: ValueKind, values: list[int], names: list[str]) -> int | None:
+    """Returns 255, or None if that is a class. Raises InputError if it could be either."""
     others = [value for value in values if value != WHITE]
     if len(names) > WHITE or values[-1] > WHITE:
         return None
@@ -183,7 +191,8 @@ def _usual_ignored(censuses: list[Census], reading: Reading, values: list[int], 
     if others == [0] and len(names) in (0, 2):
         return None
     if others == [0, 1] and not any({1, WHITE} <= set(census.values(reading)) for census in censuses):
-        one, white = (next(c.path for c in censuses if value in c.values(reading)) for value in (1, WHITE))
+        one = next(census.path for census in censuses if 1 in census.values(reading))
+        white = next(census.path for census in censuses if WHITE in census.values(reading))
         raise InputError(
             f"{one} holds 1 and {white} holds 255, and no mask has both. If they mean the same, make them alike. "
             "If 255 is to be ignored, set data.ignore_value=255."
@@ -201,11 +210,12 @@ def _usual_ignored(censuses: list[Census], reading: Reading, values: list[int], 
 
 
 def _has_a_stray(values: list[int], files_with: Counter[int]) -> bool:
-    """Indices, and one far value in a single file: it should not take the place of a class that is absent."""
+    """Returns whether the values are 0, 1, ... and one more in a single file, which is a mistake and no class."""
     return values[:-1] == list(range(len(values) - 1)) and len(values) > 2 and files_with[values[-1]] == 1
 
 
-def _are_smoothed(censuses: list[Census], reading: Reading) -> bool:
+def _are_smoothed(censuses: list[Census], reading: ValueKind) -> bool:
+    """Returns whether the masks look like black and white with anti-aliased edges."""
     pixels: Counter[int] = Counter()
     for census in censuses:
         pixels.update(dict(zip(census.values(reading), census.counts.tolist(), strict=True)))

@@ -1,4 +1,4 @@
-"""How people call their splits, as folders and in a list's column."""
+"""Recognises the usual names of splits: of folders, of shards and in a list's column."""
 
 import re
 from collections.abc import Sequence
@@ -14,24 +14,28 @@ _IN_A_NAME = re.compile(f"(?<![a-z])({'|'.join(TRAINING_NAMES + VALIDATION_NAMES
 
 
 def split_in(name: str) -> str | None:
+    """Returns the split that is a word of this name, such as train for seg_train."""
     found = _IN_A_NAME.search(name.lower())
     return found[1] if found else None
 
 
 def splits_among(names: Sequence[str]) -> dict[str, str]:
-    """Those that are splits, by their plain name. Longer ones count if they match, as seg_train and seg_test do."""
+    """Returns the names that are splits, keyed by split. Longer names count as a pair, like seg_train and seg_test."""
     by_pattern: dict[str, dict[str, str]] = {}
     for name in sorted(names):
-        if split := split_in(name):
+        split = split_in(name)
+        if split:
             by_pattern.setdefault(_IN_A_NAME.sub("*", name.lower(), count=1), {})[split] = name
+    if "*" in by_pattern:
+        return by_pattern["*"]
     pairs = [
         splits for splits in by_pattern.values() if splits.keys() & TRAINING_NAMES and splits.keys() & VALIDATION_NAMES
     ]
-    return by_pattern.get("*") or (pairs[0] if len(pairs) == 1 else {})
+    return pairs[0] if len(pairs) == 1 else {}
 
 
 def folder_named(parent: Path, names: Sequence[str]) -> Path | None:
-    """The subfolder with the earliest of these names, in any letter case."""
+    """Returns the subfolder with the earliest of these names, in any letter case."""
     below = subfolders(parent)
     found = {name.lower(): name for name in below} | splits_among(below)
     return next((parent / found[name] for name in names if name in found), None)

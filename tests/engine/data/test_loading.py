@@ -123,7 +123,7 @@ def test_the_number_of_workers_follows_the_ranks_own_cores(monkeypatch, cores_of
 def test_a_large_batch_travels_in_pieces_and_arrives_the_same(tmp_path, monkeypatch):
     settings = "data.workers=2 augment.crop=resized augment.mixup=0.5 augment.random_erasing=0.5"
     whole = prepared(tmp_path, settings).batches
-    monkeypatch.setattr(workers, "_BYTES_UNDER_WAY", 2500)  # for two items of each of two workers
+    monkeypatch.setattr(workers, "_MAX_PREFETCHED_BYTES", 2500)  # for two items of each of two workers
     in_pieces = prepared(tmp_path, settings).batches
     assert max(in_pieces[item].inputs.nbytes for item in range(3, 9)) <= 2500 / 4 < whole[1].inputs.nbytes
     for found, expected in zip(in_pieces.between(3, 6), whole.between(3, 6), strict=True):

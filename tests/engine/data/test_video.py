@@ -112,7 +112,9 @@ def test_clips_have_the_frames_of_decoding_from_the_start_whatever_the_tags(tmp_
         played = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
     for frames in (2, 20, len(played)):
         start = (len(played) - frames) // 2
-        assert np.array_equal(ClipReader(frames, 1, 3, 10**6, False).own_values(path), played[start : start + frames])
+        assert np.array_equal(
+            ClipReader(frames, 1, 3, 10**6, False).stored_values(path), played[start : start + frames]
+        )
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""One class for each row of a list."""
+"""Reads one class from each row of a list."""
 
 import re
 from collections.abc import Iterable
@@ -14,18 +14,20 @@ from .rows import Row, Table, plain, tidy_label
 
 LABEL_HEADERS = ("label", "labels", "class", "classname", "category", "target", "y")
 FLAGS = dict.fromkeys(("1", "true", "yes"), True) | dict.fromkeys(("0", "false", "no"), False)
-ROWS_THAT_TELL = 1000
+ROWS_TO_SNIFF = 1000  # that are looked at to tell what a column holds
 _NO_LABEL = re.compile(r"(image|img|file)?(width|height|size|bytes|md5|sha\d*|hash|url|date)|x|w|h")
 
 
 class ListLabels(NamedTuple):
+    """The labels of one or two tables, the names that they refer to, and notes for the user."""
+
     labels: list[np.ndarray]  # for each table
     names: list[str]
     notes: list[str]
 
 
 class Vocabulary:
-    """The names that the user gave, or else those found. With the user's, a label may also be an index."""
+    """Maps labels to indices into the user's names, or else those found. With the user's, a label may be an index."""
 
     def __init__(self, found: Iterable[str], given: list[str], table: Table) -> None:
         self.names = class_list(found, given)
@@ -42,6 +44,7 @@ class Vocabulary:
 
 
 def read_classes(tables: list[Table], data: DataConfig) -> ListLabels:
+    """Returns each row's class as an index. The first table has the training rows."""
     if len(data.columns.label) > 1 and not _is_one_hot(tables[0], [tables[0].column(n) for n in data.columns.label]):
         raise InputError("data.columns.label names several columns. That is for task.name multilabel or regression.")
     columns = [_label_columns(table, data.columns.label) for table in tables]
@@ -55,15 +58,18 @@ def read_classes(tables: list[Table], data: DataConfig) -> ListLabels:
 
 
 def columns_note(what: str, table: Table, columns: list[int]) -> str:
+    """Returns a line that tells the user which columns are read, and which are passed over."""
     rest = [table.name_of(column) for column in table.other_columns if column not in columns]
     taken = some_of([table.name_of(column) for column in columns], 8)
-    return f"files from {table.name_of(table.path_column)}; {what} from {taken}" + (
-        f"; passed over: {some_of(rest, 8)}" if rest else ""
-    )
+    passed_over = f"; passed over: {some_of(rest, 8)}" if rest else ""
+    return f"files from {table.name_of(table.path_column)}; {what} from {taken}{passed_over}"
 
 
 def _labels(table: Table, columns: list[int], is_named: bool) -> list[str]:
-    width = len(table.header) or (None if is_named else len(table.rows.first.cells))
+    """Returns each row's class by name. `is_named` tells that the user chose the columns."""
+    width = None
+    if table.header or not is_named:
+        width = len(table.header or table.rows.first.cells)
     tidied: dict[str, str] = {}  # so that all rows of a class share one string
     labels = []
     for row in table.rows:
@@ -71,7 +77,7 @@ def _labels(table: Table, columns: list[int], is_named: bool) -> list[str]:
             raise table.error(
                 row, f"this row has more than {width} cells. Put a label that holds {table.separator!r} in quotes."
             )
-        label = row.cell(columns[0]) if len(columns) == 1 else _marked(table, row, columns)
+        label = row.cell(columns[0]) if len(columns) == 1 else _one_hot_class(table, row, columns)
         if label not in tidied:
             if not label:
                 raise table.error(row, "this row has no label")
@@ -85,7 +91,7 @@ def _labels(table: Table, columns: list[int], is_named: bool) -> list[str]:
 
 
 def _refuse_further_cells(table: Table, column: int) -> None:
-    """Under spaces or trailing separators, the rest of a label can land in a cell that the first row left empty."""
+    """Refuses text right of the label. It may be the rest of a label, in a cell that the first row left empty."""
     for row in table.rows:
         if any(row.cells[max(column, table.path_column) + 1 :]):
             raise table.error(
@@ -93,7 +99,8 @@ def _refuse_further_cells(table: Table, column: int) -> None:
             )
 
 
-def _marked(table: Table, row: Row, columns: list[int]) -> str:
+def _one_hot_class(table: Table, row: Row, columns: list[int]) -> str:
+    """Returns the name of the one column that is 1 in this row."""
     flags = [FLAGS.get(tidy_label(row.cell(column)).lower()) for column in columns]
     if flags.count(True) != 1 or None in flags:
         raise table.error(
@@ -104,17 +111,19 @@ def _marked(table: Table, row: Row, columns: list[int]) -> str:
 
 
 def _is_one_hot(table: Table, columns: list[int]) -> bool:
-    cells = (row.cell(column) for row in islice(table.rows, ROWS_THAT_TELL) for column in columns)
+    cells = (row.cell(column) for row in islice(table.rows, ROWS_TO_SNIFF) for column in columns)
     return bool(table.header) and len(columns) > 1 and all(tidy_label(cell).lower() in FLAGS for cell in cells)
 
 
 def _label_columns(table: Table, named: list[str]) -> list[int]:
-    """One, or a column of 0 and 1 for each class."""
+    """Returns the one column of labels, or a column of 0 and 1 for each class."""
     if named:
         return [table.column(name) for name in named]
-    others, first = table.other_columns, table.rows.first
+    others = table.other_columns
+    first = table.rows.first
     # Beside an x or among other letters, y is a coordinate or a class.
-    has_letters = any(len(title := plain(table.name_of(column))) == 1 and title != "y" for column in others)
+    titles = [plain(table.name_of(column)) for column in others]
+    has_letters = any(len(title) == 1 and title != "y" for title in titles)
     called = table.column_called(LABEL_HEADERS[:-1] if has_letters else LABEL_HEADERS)
     if called is not None and called != table.path_column:
         return [called]
@@ -130,7 +139,8 @@ def _label_columns(table: Table, named: list[str]) -> list[int]:
             "one in data.columns.label. Put a label with spaces in quotes. For several labels or numbers an image, "
             "set task.name.",
         )
-    if table.header and _NO_LABEL.fullmatch(plain(title := table.name_of(filled[0]))):
+    title = table.name_of(filled[0])
+    if table.header and _NO_LABEL.fullmatch(plain(title)):
         raise InputError(
             f"{table.path} has no label, but only '{title}'. If that is one, name it in data.columns.label."
         )
@@ -138,9 +148,11 @@ def _label_columns(table: Table, named: list[str]) -> list[int]:
 
 
 def _refuse_near_twins(names: list[str], table: Table) -> None:
+    """Refuses names that differ only in their case or spaces."""
     seen: dict[str, str] = {}
     for name in names:
-        if (twin := seen.setdefault(" ".join(name.casefold().split()), name)) != name:
+        twin = seen.setdefault(" ".join(name.casefold().split()), name)
+        if twin != name:
             raise InputError(
                 f"{table.path} has the labels '{twin}' and '{name}'. Make them alike, or list both in data.classes."
             )

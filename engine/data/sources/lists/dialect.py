@@ -1,4 +1,4 @@
-"""Finding the table in a CSV or TSV file: its separator, its header and the column that names the files."""
+"""Finds the table in a CSV or TSV file: its separator, its header and the column that names the files."""
 
 import csv
 import re
@@ -29,7 +29,7 @@ class _Line(NamedTuple):
 
 
 def read_table(path: Path, files: ListedFiles, path_column: str | None, labelled: bool) -> Table:
-    """Titles, comments and empty rows are passed over."""
+    """Returns the table in a file, without its titles, comments and empty rows."""
     text = read_text(path, limit_mb=2048)
     start = "\n".join(text[: 2**20].split("\n")[: _MOST_TITLE_LINES + 2])
     first = _most_plausible(start, path, labelled, has_ending)
@@ -41,7 +41,8 @@ def read_table(path: Path, files: ListedFiles, path_column: str | None, labelled
             f"without an ending are looked for in {files.root}: see data.root."
         )
     column = _path_column(first, files) if path_column is None else first.column(path_column)
-    first_line, hidden = first.rows.first.line, []
+    first_line = first.rows.first.line
+    hidden = []  # the lines of comments that name a file
 
     def rows() -> Iterator[Row]:
         for row, is_comment, _ in _lines(text, first.separator, path):
@@ -62,12 +63,14 @@ def read_table(path: Path, files: ListedFiles, path_column: str | None, labelled
 
 
 def _most_plausible(text: str, path: Path, labelled: bool, is_file: IsFile) -> Table | None:
-    found = [table for separator in _SEPARATORS if (table := _table_start(text, separator, path, 2, is_file))]
+    """Returns the table in the start of a file, under the separator that fits it best."""
+    tables = [_table_start(text, separator, path, 2, is_file) for separator in _SEPARATORS]
+    found = [table for table in tables if table]
     if not labelled and all(table.separator == " " and table.path_column for table in found):  # spaces within names
-        found = [table for table in [_table_start(text, "\t", path, 1, is_file)] if table]
+        return _table_start(text, "\t", path, 1, is_file)
 
     def plausibility(table: Table) -> tuple[int, int]:
-        """A wrong separator splits off a file's name only here and there."""
+        """Counts the rows in which a file's name is split off. A wrong separator does that only here and there."""
         split = sum(len(row.cells) > 1 and is_file(row.cell(table.path_column)) for row in table.rows)
         return split, -table.rows.first.line
 
@@ -75,7 +78,7 @@ def _most_plausible(text: str, path: Path, labelled: bool, is_file: IsFile) -> T
 
 
 def _table_start(text: str, separator: str, path: Path, least_cells: int, is_file: IsFile) -> Table | None:
-    """The first cell that names a file shows where the table starts. The row above it is its header."""
+    """Returns the table that starts at the first cell which names a file. The row above that is its header."""
     every = list(_lines(text, separator, path))
     lines = [line for line in every if not line.is_comment]
     rows = [line.row for line in lines]
@@ -98,12 +101,13 @@ def _table_start(text: str, separator: str, path: Path, least_cells: int, is_fil
 
 
 def _is_like_a_row(above: Row, rows: list[Row], column: int, is_file: IsFile) -> bool:
-    """One without a label, or whose file is misspelt: it is no title, and its mistake is to be named."""
+    """Returns whether the line above the table is a faulty row and no title: without a label, or with a typo."""
     if is_file(above.cells[0]):
         return True
     if len(above.cells) != len(rows[0].cells) or len(above.cells) < 2:
         return False
-    own, below = above.cell(column), rows[0].cell(column)
+    own = above.cell(column)
+    below = rows[0].cell(column)
     if "/" in below and own.startswith(below.partition("/")[0] + "/") and below.partition("/")[0]:
         return True
     others = [other for other in range(len(above.cells)) if other != column]
@@ -114,7 +118,7 @@ def _is_like_a_row(above: Row, rows: list[Row], column: int, is_file: IsFile) ->
 
 
 def _lacks_the_row_names(header: _Line, rows: list[Row], column: int) -> bool:
-    """R writes no title above them."""
+    """Returns whether the header has no title for a first column of row names, as R writes it."""
     titles = [plain(cell) for cell in header.row.cells]
     if len(rows[0].cells) != len(titles) + 1:
         return False
@@ -125,7 +129,7 @@ def _lacks_the_row_names(header: _Line, rows: list[Row], column: int) -> bool:
 
 
 def _commented_header(every: list[_Line], first: Row, separator: str) -> list[str]:
-    """As NumPy writes it, or with # for the title of the row numbers."""
+    """Returns a header that starts with #, as NumPy's do, or an empty list if there is none."""
     above = [line.row.cells for line in every if line.row.line < first.line][-1:]
     if separator == " " or not above or len(above[0]) != len(first.cells) or any(map(has_ending, above[0])):
         return []
@@ -133,11 +137,11 @@ def _commented_header(every: list[_Line], first: Row, separator: str) -> list[st
 
 
 def _path_column(table: Table, files: ListedFiles) -> int:
-    """Of several that name files, the one whose title says that it has the images."""
+    """Returns the column of the images. If several name files, their titles decide."""
     row = next(row for row in table.rows if row.cell(table.path_column))
-    columns = [column for column, cell in enumerate(row.cells) if has_ending(cell)] or [
-        column for column, cell in enumerate(row.cells) if files.exists(cell)
-    ]
+    columns = [column for column, cell in enumerate(row.cells) if has_ending(cell)]
+    if not columns:
+        columns = [column for column, cell in enumerate(row.cells) if files.exists(cell)]
     if len(columns) > 1 and table.header:
         titles = {column: plain(table.name_of(column)) for column in columns}
         named = [column for column in columns if column < len(table.header) and table.header[column]] or columns
@@ -150,7 +154,7 @@ def _path_column(table: Table, files: ListedFiles) -> int:
 
 
 def _refuse_swallowed_rows(table: Table, row: Row, files: ListedFiles) -> None:
-    """A cell may hold several lines of text, but none that is a row of its own."""
+    """Refuses a cell of several lines if one of them looks like a row of its own."""
     later = [line.split(table.separator) for cell in row.cells for line in cell.split("\n")[1:]]
     named = [cells[table.path_column].strip(' "') for cells in later if len(cells) > table.path_column]
     if any(has_ending(name) or files.exists(name) for name in named):
@@ -158,6 +162,7 @@ def _refuse_swallowed_rows(table: Table, row: Row, files: ListedFiles) -> None:
 
 
 def _lines(text: str, separator: str, path: Path) -> Iterator[_Line]:
+    """Yields the rows that are not empty, comments included."""
     raw: list[str] = []  # the lines of the row that is being read
 
     def source() -> Iterator[str]:
@@ -165,10 +170,12 @@ def _lines(text: str, separator: str, path: Path) -> Iterator[_Line]:
             raw.append(found[0])
             yield found[0]
 
-    reader, line = csv.reader(source(), delimiter=separator, skipinitialspace=True), 1
+    reader = csv.reader(source(), delimiter=separator, skipinitialspace=True)
+    line = 1
     try:
         for read in reader:
-            cells, is_quoted = [cell.strip().strip("\u200b\ufeff") for cell in read], raw[0].startswith('"')
+            cells = [cell.strip().strip("\u200b\ufeff") for cell in read]
+            is_quoted = raw[0].startswith('"')
             if any(cells):
                 is_marked = cells[0].startswith("#") and not is_quoted and not has_ending(cells[0])
                 is_colour = is_marked and len(cells) > 1 and bool(_COLOUR.fullmatch(cells[0]))

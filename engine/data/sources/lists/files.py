@@ -1,4 +1,4 @@
-"""The file that a list's cell names."""
+"""Finds the file that a list's cell names."""
 
 import os
 import unicodedata
@@ -8,15 +8,18 @@ from .....models.errors import InputError, some_of
 from ..file_search import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 
 _READABLE = IMAGE_SUFFIXES + VIDEO_SUFFIXES
-# A row with one of these is a row all the same, and no title.
+# Formats that vit2d does not read. A line that names such a file is still a row, and no title.
 _OTHERS = (".heic", ".heif", ".dcm", ".jp2", ".jxl", ".nii", ".nii.gz", ".svs", ".exr", ".dng", ".cr2", ".nef", ".npz")
 
 
 def has_ending(cell: str) -> bool:
+    """Returns whether a cell ends like the name of an image or a video."""
     return cell.lower().endswith(_READABLE + _OTHERS)
 
 
 class ListedFiles:
+    """Looks up a list's paths below a folder."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self._stems: dict[str, dict[str, list[str]]] = {}  # by folder
@@ -25,7 +28,7 @@ class ListedFiles:
         return bool(cell) and bool(self._candidates(cell.replace("\\", "/")))
 
     def find(self, name: str) -> str | None:
-        """As the disk spells it. A name may leave out its ending."""
+        """Returns a path as the disk spells it, or None if there is no such file. `name` may lack its ending."""
         found = self._candidates(name)
         if len(found) > 1:
             raise InputError(f"'{name}' could be {some_of(found)} in {self.root}. Give the ending in the list.")
@@ -40,9 +43,8 @@ class ListedFiles:
         if has_ending(name):
             return []
         folder, stem = os.path.split(name)
-        return [
-            os.path.join(folder, file) for file in self._by_stem(folder).get(unicodedata.normalize("NFC", stem), [])
-        ]
+        files = self._by_stem(folder).get(unicodedata.normalize("NFC", stem), [])
+        return [os.path.join(folder, file) for file in files]
 
     def _by_stem(self, folder: str) -> dict[str, list[str]]:
         if folder not in self._stems:

@@ -1,4 +1,4 @@
-"""One or several numbers for each row of a list."""
+"""Reads one or several numbers from each row of a list."""
 
 import math
 import re
@@ -9,15 +9,17 @@ import numpy as np
 from .....models.errors import InputError
 from ....config import DataConfig
 from ...splits import number_names
-from .classes import ROWS_THAT_TELL, ListLabels, columns_note
+from .classes import ROWS_TO_SNIFF, ListLabels, columns_note
 from .rows import Row, Table
 
 _NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
 _COULD_BE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
+_LIKE_A_NUMBER = re.compile(r"[-+\u2212$€£]?[.,]?\d[\d.,]*([eE][-+]?\d+)?( ?[%a-zA-Z]*)$")  # also with a unit
 _NO_TARGET = re.compile(r"(?i:(.*[\W_])?(id|idx|index|fold|kfold|split))|.*[a-z](Id|ID)")
 
 
 def read_numbers(tables: list[Table], data: DataConfig) -> ListLabels:
+    """Returns each table's numbers as [rows, columns], with the first table's columns."""
     first = tables[0]
     columns = _find_columns(first, data)
     names = [first.name_of(column) for column in columns]
@@ -43,7 +45,8 @@ def _find_columns(table: Table, data: DataConfig) -> list[int]:
     if called is not None and _holds_numbers(table, called):
         return [called]
     if len(candidates) > 1:
-        candidates = [c for c in candidates if _holds_numbers(table, c) and not _NO_TARGET.fullmatch(table.name_of(c))]
+        candidates = [column for column in candidates if _holds_numbers(table, column)]
+        candidates = [column for column in candidates if not _NO_TARGET.fullmatch(table.name_of(column))]
         candidates = [column for column in candidates if not _is_bookkeeping(table, column)] or candidates
     if not candidates:
         raise InputError(f"{table.path} has no column of numbers to learn. Name one in data.columns.label.")
@@ -51,16 +54,15 @@ def _find_columns(table: Table, data: DataConfig) -> list[int]:
 
 
 def _holds_numbers(table: Table, column: int) -> bool:
-    """An odd cell among numbers is a mistake to name, and no reason to pass over its column."""
-    cells = [cell for row in islice(table.rows, ROWS_THAT_TELL) if (cell := row.cell(column))]
-    return 2 * sum(
-        bool(re.match(r"[-+\u2212$€£]?[.,]?\d[\d.,]*([eE][-+]?\d+)?( ?[%a-zA-Z]*)$", cell)) for cell in cells
-    ) > len(cells)
+    """Returns whether most cells look like numbers. An odd one is then reported, and its column is not dropped."""
+    cells = [row.cell(column) for row in islice(table.rows, ROWS_TO_SNIFF) if row.cell(column)]
+    return 2 * sum(bool(_LIKE_A_NUMBER.match(cell)) for cell in cells) > len(cells)
 
 
 def _is_bookkeeping(table: Table, column: int) -> bool:
-    """R's row numbers, or the images' common size."""
-    title, cells = table.name_of(column).lower(), [row.cell(column) for row in islice(table.rows, ROWS_THAT_TELL)]
+    """Returns whether a column holds R's row numbers, or a size that all images share."""
+    title = table.name_of(column).lower()
+    cells = [row.cell(column) for row in islice(table.rows, ROWS_TO_SNIFF)]
     if title in ("x", "...1"):
         return cells == [str(number) for number in range(1, len(cells) + 1)]
     return title.endswith(("width", "height")) and len(set(cells)) == 1
@@ -74,24 +76,31 @@ def _refuse_long_rows(table: Table) -> None:
 
 
 def _numbers(table: Table, column: int) -> np.ndarray:
-    name, numbers = table.name_of(column), np.empty(len(table.rows))
-    first_with: dict[str, Row] = {}  # a comma, or a point
-    is_decimal: set[str] = set()  # those marks that somewhere cannot be for thousands
+    """Returns a column's numbers. Refuses a comma or a point that could mark decimals as well as thousands."""
+    name = table.name_of(column)
+    numbers = np.empty(len(table.rows))
+    first_with: dict[str, Row] = {}  # the first row with a comma, and the first with a point
+    decimal_marks: set[str] = set()  # those of the two that somewhere cannot be for thousands
     for place, row in enumerate(table.rows):
         cell = row.cell(column).replace("\u2212", "-")
-        if not _NUMBER.fullmatch(cell) or not math.isfinite(number := float(cell.replace(",", "."))):
-            raise table.error(row, f"{name} is {f'{cell!r}' if cell else 'empty'}, and should be a plain number")
+        number = float(cell.replace(",", ".")) if _NUMBER.fullmatch(cell) else math.nan
+        if not math.isfinite(number):
+            found = repr(cell) if cell else "empty"
+            raise table.error(row, f"{name} is {found}, and should be a plain number")
         numbers[place] = number
-        if mark := "," if "," in cell else "." if "." in cell else None:
+        mark = "," if "," in cell else "."
+        if mark in cell:
             first_with.setdefault(mark, row)
-            if mark not in is_decimal and not _COULD_BE_THOUSANDS.fullmatch(cell):
-                is_decimal.add(mark)
-    if (comma := first_with.get(",")) and ("," not in is_decimal or "." in first_with):
+            if mark not in decimal_marks and not _COULD_BE_THOUSANDS.fullmatch(cell):
+                decimal_marks.add(mark)
+    comma = first_with.get(",")
+    point = first_with.get(".")
+    if comma and ("," not in decimal_marks or point):
         raise table.error(
             comma, f"the comma in {name} '{comma.cell(column)}' could mark decimals or thousands. Write 1234.5."
         )
     # Semicolons part the columns where a comma marks decimals, and there a point marks thousands.
-    if table.separator == ";" and (point := first_with.get(".")) and "." not in is_decimal:
+    if table.separator == ";" and point and "." not in decimal_marks:
         raise table.error(
             point,
             f"the point in {name} '{point.cell(column)}' could mark decimals or thousands. Leave out marks for "

@@ -13,11 +13,11 @@ from typing import NamedTuple
 from .....models.errors import InputError, did_you_mean
 
 _ROW_NUMBERS = ("", "unnamed0", "index", "x1")  # as pandas and R call them
-_ROWS_A_CHUNK = 4096
+_ROWS_PER_CHUNK = 4096
 
 
 class Row(NamedTuple):
-    line: int
+    line: int  # in the list's file, from 1; 0 for a sample of a shard
     cells: list[str]
 
     def cell(self, column: int) -> str:
@@ -25,12 +25,14 @@ class Row(NamedTuple):
 
 
 class Rows:
-    """In about the memory of their text. As Python's objects they would take ten times as much."""
+    """Holds rows in about the memory of their text. As Python objects they would take ten times as much."""
 
     def __init__(self, rows: Iterable[Row]) -> None:
-        self._lines, self._widths, self._chunks = array("q"), array("i"), []
+        self._lines = array("q")
+        self._widths = array("i")  # each row's number of cells
+        self._chunks = []  # the cells of many rows, joined by zeros
         remaining = iter(rows)
-        while chunk := list(islice(remaining, _ROWS_A_CHUNK)):
+        while chunk := list(islice(remaining, _ROWS_PER_CHUNK)):
             self._lines.extend(row.line for row in chunk)
             self._widths.extend(len(row.cells) for row in chunk)
             self._chunks.append("\0".join(cell for row in chunk for cell in row.cells))
@@ -40,7 +42,9 @@ class Rows:
 
     def __iter__(self) -> Iterator[Row]:
         for number, chunk in enumerate(self._chunks):
-            cells, start, own = chunk.split("\0"), 0, slice(number * _ROWS_A_CHUNK, (number + 1) * _ROWS_A_CHUNK)
+            cells = chunk.split("\0")
+            own = slice(number * _ROWS_PER_CHUNK, (number + 1) * _ROWS_PER_CHUNK)
+            start = 0
             for line, width in zip(self._lines[own], self._widths[own], strict=True):
                 yield Row(line, cells[start : start + width])
                 start += width
@@ -52,6 +56,8 @@ class Rows:
 
 @dataclass(frozen=True)
 class Table:
+    """Rows of text, and the columns whose purpose is known so far."""
+
     path: Path
     separator: str
     header: list[str]  # empty if there is none
@@ -63,7 +69,7 @@ class Table:
 
     @cached_property
     def other_columns(self) -> list[int]:
-        """Those that could hold labels."""
+        """The columns that could hold labels."""
         taken = {self.path_column, self.split_column, self.text_column}
         if not self.header:
             filled = {column for row in self.rows for column, cell in enumerate(row.cells) if cell}
@@ -84,12 +90,12 @@ class Table:
         return (self.header[column] if column < len(self.header) else "") or f"column {column + 1}"
 
     def column_called(self, names: tuple[str, ...]) -> int | None:
-        """The column with the earliest of these names, however it is spelt."""
+        """Returns the column with the earliest of these names, however it is spelt."""
         header = [plain(cell) for cell in self.header]
         return next((header.index(name) for name in names if name in header), None)
 
     def column(self, name: str) -> int:
-        """A column that the user named: by its header, or by its number from 1."""
+        """Returns the column that the user named: by its header, or by its number from 1."""
         if self.header.count(name) > 1:
             raise InputError(f"{self.path} has several columns called '{name}'. Give one's number from 1.")
         if name in self.header:
@@ -100,13 +106,15 @@ class Table:
         raise InputError(f"{self.path} has no column '{name}'. {hint}")
 
     def error(self, row: Row, problem: str) -> InputError:
-        """A row that is no line of a text goes by its file."""
+        """Returns an error that names the row's line, or its image if it comes from a shard."""
         return InputError(f"{self.path}:{row.line}: {problem}" if row.line else f"{row.cells[0]}: {problem}")
 
 
 def plain(name: str) -> str:
+    """Returns a title's letters and digits, in lower case."""
     return re.sub(r"[\W_]", "", name.lower())
 
 
 def tidy_label(label: str) -> str:
+    """Returns a label with its accents composed, and a whole number without its decimals."""
     return re.sub(r"^(\d+)\.0+$", r"\1", unicodedata.normalize("NFC", label))  # pandas writes 3 as 3.0

@@ -1,4 +1,4 @@
-"""Any number of tags for each row of a list: in one cell, or as a column of 0 and 1 each."""
+"""Reads any number of tags from each row of a list: from one cell, or from a column of 0 and 1 per tag."""
 
 import re
 import sys
@@ -10,19 +10,22 @@ import numpy as np
 
 from .....models.errors import InputError, some_of
 from ....config import DataConfig
+from ...class_checks import MISSING_LABELS
 from ..split_names import SPLIT_FLAGS
 from .classes import FLAGS, LABEL_HEADERS, ListLabels, Vocabulary, columns_note
 from .rows import Row, Table, tidy_label
 
 _TAG_HEADERS = ("tags", "tag", "classes", "categories", *LABEL_HEADERS)
 _SEPARATORS = ";|,"
-_MISSING = ("nan", "na", "n/a", "null")
 _QUOTED_LIST = re.compile(r"""(\[|\{|c?\()\s*['"]""")
 _MOST_CELLS = 2**31
 
 
 def read_tags(tables: list[Table], data: DataConfig) -> ListLabels:
-    found, columns, note = [], [], ""
+    """Returns each table's tags as 0 and 1, [rows, tags]."""
+    found = []  # for each table, each row's tags by name
+    columns = []  # for each table with a column per tag, their names
+    note = ""
     for table in tables:
         flags, cell = _find_columns(table, data.columns.label)
         if cell is None:
@@ -50,6 +53,7 @@ def read_tags(tables: list[Table], data: DataConfig) -> ListLabels:
 
 
 def _refuse_contradictions(table: Table, tags: list[list[str]]) -> None:
+    """Refuses rows that give one file different tags."""
     files = np.fromiter((hash(table.file_of(row)) for row in table.rows), np.int64)
     _, firsts, inverse = np.unique(files, return_index=True, return_inverse=True)
     for row, own, earlier in zip(table.rows, tags, firsts[inverse], strict=True):
@@ -59,10 +63,10 @@ def _refuse_contradictions(table: Table, tags: list[list[str]]) -> None:
 
 
 def _find_columns(table: Table, named: list[str]) -> tuple[list[int], int | None]:
-    """The columns of flags, or else the column of tags."""
-    candidates = [table.column(name) for name in named] or [
-        column for column in table.other_columns if table.name_of(column).lower() not in SPLIT_FLAGS
-    ]
+    """Returns the columns of 0 and 1 with None, or else no columns with the one that lists tags."""
+    candidates = [table.column(name) for name in named]
+    if not candidates:
+        candidates = [column for column in table.other_columns if table.name_of(column).lower() not in SPLIT_FLAGS]
     if not candidates:
         raise InputError(f"{table.path} holds no tags")
     flags = [column for column in candidates if _holds_flags(table, column)]
@@ -80,13 +84,15 @@ def _find_columns(table: Table, named: list[str]) -> tuple[list[int], int | None
 
 
 def _holds_flags(table: Table, column: int) -> bool:
-    """An odd cell among flags is a mistake to name, and no reason to pass over its column."""
-    counts = Counter(cell for row in table.rows if (cell := row.cell(column)))
-    looking_so = sum(n for cell, n in counts.items() if tidy_label(cell).lower() in (*FLAGS, "-1", "-1.0", "x"))
-    return looking_so >= 0.75 * counts.total() and not any(mark in cell for cell in counts for mark in ";|")
+    """Returns whether most cells look like 0 or 1. An odd one is then reported, and its column is not dropped."""
+    counts = Counter(row.cell(column) for row in table.rows)
+    del counts[""]
+    flags = sum(count for cell, count in counts.items() if tidy_label(cell).lower() in (*FLAGS, "-1", "-1.0", "x"))
+    return flags >= 0.75 * counts.total() and not any(mark in cell for cell in counts for mark in ";|")
 
 
 def _flagged(table: Table, row: Row, columns: list[int]) -> list[str]:
+    """Returns the names of the columns that are 1 in this row."""
     if table.header and any(row.cells[len(table.header) :]):
         raise table.error(row, "this row has more cells than the header")
     tags = []
@@ -100,7 +106,7 @@ def _flagged(table: Table, row: Row, columns: list[int]) -> list[str]:
 
 
 def _listed(table: Table, column: int, separator: str | None) -> list[list[str]]:
-    """Tags that share the file's own separator run on into the cells to the right."""
+    """Returns each row's tags. If the file's own separator parts them, they run on into the cells to the right."""
     runs_on = not table.header or column == len(table.header) - 1
     cells = []
     for row in table.rows:
@@ -119,7 +125,7 @@ def _listed(table: Table, column: int, separator: str | None) -> list[list[str]]
     for row, tags in zip(table.rows, rows, strict=True):
         if len(set(tags)) < len(tags) and set(tags) <= {"0", "1"}:
             raise table.error(row, "these look like a 0 or 1 for each tag. Give each tag a column, with its name.")
-        if len(tags) == 1 and tags[0].lower() in _MISSING:
+        if len(tags) == 1 and tags[0].lower() in MISSING_LABELS:
             raise table.error(
                 row, f"'{tags[0]}' could mean no tags or unknown ones. Empty the cell, or remove the row."
             )
@@ -127,16 +133,18 @@ def _listed(table: Table, column: int, separator: str | None) -> list[list[str]]
 
 
 def _unbracketed(cell: str) -> list[str]:
-    """Lists and sets as Python, NumPy and R print them."""
+    """Returns the items of a list or set as Python, NumPy and R print it, or else the whole cell."""
     if cell in ("set()", "()", "character(0)"):
         return []
-    if not (found := re.fullmatch(r"(?s)\[(.*)\]|\{(.*)\}|c?\((['\"].*)\)", cell)):
+    found = re.fullmatch(r"(?s)\[(.*)\]|\{(.*)\}|c?\((['\"].*)\)", cell)
+    if not found:
         return [cell]
     inner = "".join(found.groups(default=""))
     return [quoted[2] for quoted in re.finditer(r"(?<!\w)(['\"])(.*?)\1", inner)] or [inner]
 
 
 def _separator(table: Table, rows: list[list[str]]) -> str:
+    """Returns the one separator that occurs among the tags, or a newline if none does."""
     text = "\n".join(cell for row in rows for cell in row)
     used = [separator for separator in _SEPARATORS if separator in text]
     if len(used) > 1:
