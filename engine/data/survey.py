@@ -1,6 +1,7 @@
 """Measures the pixel values in a seeded sample of the training images, so that one range can serve them all."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -96,8 +97,9 @@ def gives_finished_inputs(samples: Samples) -> bool:
     with host_generators_restored():
         for index in generator_for("survey").permutation(len(samples))[:_FIRST_LOOK].tolist():
             reseed_host("survey", index)
-            if is_finished(samples[index]["image"]):
-                return True
+            with suppress(DamagedSample):  # such as a caption that cannot be read; the loader names or skips it
+                if is_finished(samples[index]["image"]):
+                    return True
     return False
 
 
