@@ -102,8 +102,10 @@ class ImageTransform:
         height, width = vision.get_size(pixels)
         for target in targets:
             if target.shape[-2:] != (height, width):
-                name = image if isinstance(image, File) else "an image of the Dataset"
-                raise InputError(f"{name} is {width}x{height}, and its mask is {target.shape[-1]}x{target.shape[-2]}")
+                sizes = f"is {width}x{height}, and its mask is {target.shape[-1]}x{target.shape[-2]}"
+                if isinstance(image, File):
+                    raise InputError(f"{image} {sizes}")
+                raise InputError(f"an image of the Dataset {sizes}. `vit2d data --check` names the sample.")
         return Aligned(pixels, targets, is_normalised=is_finished(image))
 
     def decode(self, image: Any, region: Region | None = None) -> Picture:
