@@ -163,6 +163,17 @@ def test_an_unmarked_map_is_refused_if_the_images_pixels_move(target):
     assert transform(squash=True)(sample)["depth"] is target
 
 
+def test_a_mask_with_frames_moves_with_its_clip():
+    frames = numbered(2 * 9, 13).view(2, 9, 13)
+    plain = Preprocessing((0,), (1 / 255,), crop_pct=1, interpolation="nearest-exact")
+    video = Architecture(SIDE, 4, 1, num_frames=2, tubelet_size=1)
+    moving = ImageTransform(video, plain, DataConfig(), AugmentConfig(crop="resized", **EVERY_MOVE))
+    for seed in range(8):
+        reseed_host(seed)
+        moved = moving({"image": frames.numpy(), "mask": tv_tensors.Mask(frames)})
+        assert torch.equal(moved["image"][0].round(), moved["mask"].float())
+
+
 def test_a_matrix_is_no_map():
     sample = {"image": Image.new("L", (20, 20)), "pose": torch.eye(4), "points": torch.zeros(17, 2)}
     assert transform(AugmentConfig(hflip=1))(sample)["pose"] is sample["pose"]
