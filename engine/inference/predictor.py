@@ -12,6 +12,7 @@ from ...models import Grid, InputError
 from ...models.parallel import DirectTransport, World, host_generators_restored
 from ..build import TaskModel
 from ..config import Config
+from ..data import ImageTransform, fits_in_bytes
 from ..model_builder import ModelBuilder
 from ..tasks import Attention, Classification, Features, Task, task_for
 from .inputs import Inputs
@@ -114,9 +115,14 @@ class Predictor:
         return Inputs.of(images, self._task_model.grid.world, is_video=bool(self._task_model.architecture.num_frames))
 
     def _backbone_with(self, task: Task) -> TaskModel:
-        if self._task_model.backbone is None:
+        """Returns the ViT alone with `task`. It sees one view of each image, where a segmenter's sees windows."""
+        trained = self._task_model
+        if trained.backbone is None:
             raise InputError("this model holds no ViT, so it has neither features nor attention")
-        return replace(self._task_model, task=task, model=self._task_model.backbone, output_layouts={})
+        as_bytes = fits_in_bytes(trained.architecture, trained.preprocessing, training=False)
+        transform = ImageTransform(trained.architecture, trained.preprocessing, trained.config.data, as_bytes=as_bytes)
+        setup = replace(trained.setup, image_transform=lambda training: transform)
+        return replace(trained, task=task, model=trained.backbone, setup=setup, output_layouts={})
 
     def _stacked(self, task: Task, images: Any, name: str) -> np.ndarray:
         inputs = self._inputs(images)

@@ -1,5 +1,7 @@
 """Weights files with random values, as training would write them, each with a plain torch reference."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -40,7 +42,9 @@ def write_segmenter(path, **recorded):
     task = {"name": "segmentation", "state": {"layers": [0, 1], "detail": 2}, "fit": "windows"}
     task["masks"] = {"reading": "numbers", "values": MASK_VALUES, "ignored": 255, "palette": None}
     spec = Architecture(**AWKWARD | {"num_classes": 0})
-    save_weights(path, reference.state_dict(), Description(spec, PREPROCESSING, CLASSES, task | recorded, "backbone."))
+    task |= recorded
+    preprocessing = replace(PREPROCESSING, squash=task["fit"] == "resize")
+    save_weights(path, reference.state_dict(), Description(spec, preprocessing, CLASSES, task, "backbone."))
     return reference
 
 

@@ -64,6 +64,21 @@ def test_a_segmenter_gives_masks_of_any_size_and_its_backbones_features(grid, tm
     assert predictor.class_names == CLASSES
 
 
+@pytest.mark.parametrize("fit", ["windows", "resize"])
+def test_a_segmenters_features_are_of_one_view_of_the_image_as_in_embed(tmp_path, capsys, fit):
+    path = tmp_path / "w.safetensors"
+    reference = write_segmenter(path, fit=fit).float()
+    wide = Image.fromarray(np.hstack(PICTURES))
+    wide.save(tmp_path / "wide.png")
+    view = PICTURES[1] if fit == "windows" else np.array(wide.resize((12, 12), Image.Resampling.BICUBIC))
+    with torch.no_grad():
+        expected = reference.backbone(normalised(view[None]))
+    np.testing.assert_allclose(Predictor(path).features(wide), expected, atol=1e-4)
+    assert cli(capsys, "embed", path, tmp_path / "wide.png", "--output", tmp_path / "x.npz")[0] == 0
+    with np.load(tmp_path / "x.npz") as written:
+        np.testing.assert_allclose(written["features"], expected, atol=1e-4)
+
+
 @pytest.mark.parametrize("task", ["multilabel", "regression"])
 def test_every_kind_of_input_gives_what_predict_writes(tmp_path, capsys, task):
     run = SAMPLES / "format-2" / task
