@@ -16,7 +16,7 @@ from torchvision.models import VisionTransformer as TorchvisionViT
 
 from tests.support.reference import AWKWARD, assert_equal, batch, randomised, timm_model
 from tests.support.runs import cli, prepared, run_to_end, train, write_images
-from vit2d.engine.data import Transform
+from vit2d.engine.data import ImageTransform
 from vit2d.models import (
     Grid,
     InputError,
@@ -182,10 +182,9 @@ def test_preprocessing_follows_the_weights_into_training(tmp_path):
     settings = f"model.name=null model.embed_dim=null model.weights={tmp_path}/vit"
     experiment = prepared(tmp_path / "run", settings)
     image = Image.open(write_images(tmp_path, {"a": 1}, size=(31, 20)) / "a/0.png")
-    transform = Transform(
-        experiment.task_model.architecture, experiment.task_model.preprocessing, experiment.config.data
-    )
-    assert_equal(transform(image), processor(image, return_tensors="pt")["pixel_values"][0], 1e-6)
+    task_model = experiment.task_model
+    transform = ImageTransform(task_model.architecture, task_model.preprocessing, experiment.config.data)
+    assert_equal(transform({"image": image})["image"], processor(image, return_tensors="pt")["pixel_values"][0], 1e-6)
     run_to_end(experiment)
     assert load_model(tmp_path / "run")[1].preprocessing.mean == (0.5, 0.5, 0.5)
 
