@@ -1,5 +1,6 @@
 """What a run stores: the checkpoint's manifest, the model's description, and their older formats."""
 
+from . import checksums
 from .description import PINNED_BASE, Base, Description
 from .folders import MANIFEST, METADATA, checkpoint_folders, folder_name
 from .manifest import LossScaleState, Manifest, Progress, Recipe, SplitRecord
@@ -20,6 +21,7 @@ __all__ = [
     "SplitRecord",
     "best_checkpoint",
     "checkpoint_folders",
+    "checksums",
     "folder_name",
     "result_checkpoint",
     "whole_checkpoints",

@@ -11,7 +11,7 @@ from .bases import fingerprint, require_same_base, supplied_by
 from .contents import Weights
 from .export import default_format, export, require_finished, save_weights
 from .formats import timm_model, timm_names
-from .head import as_two_classes, gives_numbers, match_classes, rows_named, standardised, with_rows_for, without_head
+from .head import as_two_classes, gives_numbers, match_classes, rows_named, standardised, with_rows_for
 from .inspection import describe
 from .load import LoadReport, full_state_dict, load_beside, load_opened, load_weights
 from .open import open_weights, recorded_with
@@ -59,5 +59,4 @@ __all__ = [
     "timm_model",
     "timm_names",
     "with_rows_for",
-    "without_head",
 ]
