@@ -6,7 +6,7 @@ A source passes through `sources/` (finds and opens the files), `formats/` (rena
 
 from ..checkpoint import Description, best_checkpoint
 from .adapt import is_adapter
-from .arguments import arguments_for, require_preprocessing, require_settled, resolve_arguments
+from .arguments import arguments_for, require_preprocessing, require_settled
 from .bases import fingerprint, require_same_base, supplied_by
 from .contents import Weights
 from .export import default_format, export, require_finished, save_weights
@@ -51,7 +51,6 @@ __all__ = [
     "require_preprocessing",
     "require_same_base",
     "require_settled",
-    "resolve_arguments",
     "rows_named",
     "save_weights",
     "standardised",

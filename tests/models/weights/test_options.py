@@ -12,7 +12,8 @@ from vit2d.models import Grid, InputError, VisionTransformer2D
 from vit2d.models.architecture import Architecture, Role, options
 from vit2d.models.checkpoint import Description, upgrade
 from vit2d.models.preprocessing import Preprocessing
-from vit2d.models.weights import describe, open_weights, resolve_arguments
+from vit2d.models.weights import describe, open_weights
+from vit2d.models.weights.arguments import resolve_arguments
 from vit2d.models.weights.contents import LazyTensor, Source, Weights
 from vit2d.models.weights.detection import detect_architecture
 from vit2d.models.weights.formats import WRITERS
