@@ -29,7 +29,8 @@ def now():
 
 @pytest.mark.parametrize("name", THEN["signatures"])
 def test_a_released_call_means_what_it_meant(now, name):
-    old, new = THEN["signatures"][name], now["signatures"][name]
+    old = THEN["signatures"][name]
+    new = now["signatures"][name]
     # No page of the docs showed the ViT's architecture passed by position, or `quantization=` on a layer.
     if name == "VisionTransformer2D":
         old = [parameter for parameter in old if parameter["kind"] == "KEYWORD_ONLY"]

@@ -52,6 +52,8 @@ class Progress:
 
 @dataclass(frozen=True)
 class LossScaleState:
+    """The state of fp16's dynamic loss scale."""
+
     scale: float
     good_steps: int
     skipped_steps: int
@@ -59,6 +61,8 @@ class LossScaleState:
 
 @dataclass(frozen=True)
 class Manifest:
+    """The content of checkpoint.json."""
+
     progress: Progress
     config: dict[str, Any]  # with the recipe's values. A key that is absent has its default
     recipe: Recipe
@@ -77,7 +81,7 @@ class Manifest:
     file_checksums: dict[str, list[int]] = field(default_factory=dict)
 
     def splits_for(self, settings: Mapping[str, Any]) -> SplitRecord:
-        """Returns the splits, less the held-out files if `settings` ask for another share of them."""
+        """Returns the splits. They forget the held-out files if `settings` have another `data.val_fraction`."""
         is_same = settings["data"]["val_fraction"] == self.config["data"]["val_fraction"]
         return self.splits if is_same else replace(self.splits, held_out=None)
 

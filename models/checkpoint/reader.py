@@ -37,6 +37,8 @@ class DamagedCheckpoint(InputError):
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """An opened checkpoint. Its tensors are read, and their checksums checked, only as they are asked for."""
+
     folder: Path
     manifest: Manifest
     _checked: dict[str, set[int]] = field(default_factory=dict, compare=False)  # blocks, by file

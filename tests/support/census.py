@@ -27,7 +27,8 @@ def shrunk(name):
             sizes["num_kv_heads"] = 4 // max(block.attn.num_kv_groups for block in timm.create_model(name).blocks)
     if "vitamin" in name or "mci" in name:  # their stems have widths of their own
         sizes = {"depth": 2}
-    side = 3 * int(found[1]) if (found := re.search(r"patch(\d+)", name)) else 96
+    patch_size = re.search(r"patch(\d+)", name)
+    side = 3 * int(patch_size[1]) if patch_size else 96
     return timm.create_model(name, **sizes, img_size=side), side
 
 

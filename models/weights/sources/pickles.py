@@ -41,6 +41,7 @@ class _Ignored:
 
 
 def unpickle_tensors(path: Path) -> Any:
+    """Returns the saved object, with placeholders for `_IGNORED_GLOBALS`. Refuses a file that names any other class."""
     allowed = {"argparse.Namespace": argparse.Namespace} | dict.fromkeys(_IGNORED_GLOBALS, _Ignored)
     try:
         if not zipfile.is_zipfile(path):

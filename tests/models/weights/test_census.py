@@ -71,9 +71,12 @@ def test_a_config_that_names_only_a_near_architecture(tmp_path, publisher):
     """Their users pass the gated MLP, and for UNI2 all sizes, as arguments to timm."""
     stated = {"img_size": 28, "embed_dim": 128, "depth": 2, "num_heads": 4, "init_values": 1e-5, "num_classes": 0}
     stated |= {"reg_tokens": 4, "mlp_ratio": 5.34375, "global_pool": ""}
-    name, passed = "vit_huge_patch14_224", {}
+    name = "vit_huge_patch14_224"
+    passed = {}
     if publisher == "UNI2":
-        name, stated, passed = "vit_giant_patch14_224", {}, stated | {"num_heads": 2, "no_embed_class": True}
+        name = "vit_giant_patch14_224"
+        passed = stated | {"num_heads": 2, "no_embed_class": True}
+        stated = {}
     reference = randomised(timm.create_model(name, **stated, **passed, mlp_layer=SwiGLUPacked, act_layer="silu"))
     torch.save(reference.state_dict(), tmp_path / "pytorch_model.bin")
     config = {"architecture": name, "model_args": stated, "pretrained_cfg": {"input_size": [3, 28, 28]}}

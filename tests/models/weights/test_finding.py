@@ -69,7 +69,8 @@ def test_other_spellings_of_blocks():
 
 @pytest.mark.parametrize("head", [nn.Linear(15, 4, bias=False), nn.Sequential(nn.Dropout(), nn.Linear(15, 4))])
 def test_a_replaced_head(head):
-    torchvision, in_timm = TorchvisionViT(12, 4, 2, 3, 15, 37), timm_model().float()
+    torchvision = TorchvisionViT(12, 4, 2, 3, 15, 37)
+    in_timm = timm_model().float()
     torchvision.heads = in_timm.head = head
     for reference in (torchvision, in_timm):
         assert_equal(output(randomised(reference).eval().state_dict()), reference(IMAGES), 1e-5)
@@ -80,7 +81,8 @@ def test_wrappers_of_transformers():
     settings = hf.ViTConfig(**sizes, intermediate_size=37)
     whole = randomised(hf.ViTForImageClassification(settings)).eval()
     assert_equal(output(under("net.inner.", whole)), whole(IMAGES).logits, 1e-5)
-    body, head = randomised(hf.ViTModel(settings)).eval(), nn.Linear(15, 4)
+    body = randomised(hf.ViTModel(settings)).eval()
+    head = nn.Linear(15, 4)
     wanted = head(body(IMAGES).last_hidden_state[:, 0])
     assert_equal(output(under("m.encoder.", body) | under("m.out.", head)), wanted, 1e-5)
 

@@ -140,7 +140,8 @@ def test_transformers_on_disk_and_in_memory(tmp_path):
 
 def test_a_timm_name_leads_to_its_hub_repository(tmp_path, monkeypatch):
     name = "vit_tiny_patch16_224.augreg_in21k_ft_in1k"
-    reference, asked = timm.create_model(name).eval(), []
+    reference = timm.create_model(name).eval()
+    asked = []
     timm.models.save_for_hf(reference, str(tmp_path), safe_serialization=True)
     monkeypatch.setattr(locating, "download", lambda _, repository, __: asked.append(repository) or tmp_path)
     model, report = load_model(name)
@@ -154,7 +155,8 @@ def test_new_size_and_classes(capsys):
     state = timm_model(img_size=224, patch_size=16, num_classes=1000).float().state_dict()
     model = ours(img_size=384, patch_size=16, num_classes=3)
     fresh = full_state_dict(model)
-    report, found = load_weights(model, state), full_state_dict(model)
+    report = load_weights(model, state)
+    found = full_state_dict(model)
     expected = state | {name: fresh[name] for name in ("head.weight", "head.bias")}
     assert_equal(found, expected | {"pos_embed": resample_abs_pos_embed(state["pos_embed"], [24, 24])}, 0)
     assert set(report.adapted) == {"pos_embed", "head.weight", "head.bias"}
@@ -165,7 +167,9 @@ def test_new_size_and_classes(capsys):
 
 def test_new_patch_size_and_channels():
     reference = timm_model().float()
-    state, grey, wide = reference.state_dict(), ours(in_chans=1), ours(img_size=24, patch_size=8, in_chans=6)
+    state = reference.state_dict()
+    grey = ours(in_chans=1)
+    wide = ours(img_size=24, patch_size=8, in_chans=6)
     assert "3 to 1 channels" in str(load_weights(grey, state))
     assert_equal(grey(IMAGES[:, :1]), reference(IMAGES[:, :1].expand(-1, 3, -1, -1)), 1e-5)
     assert "patch size 4 to 8" in str(load_weights(wide, state))
@@ -228,7 +232,8 @@ def test_exports_load_in_timm_and_transformers(tmp_path, capsys, family):
 @pytest.fixture(scope="module")
 def clip(tmp_path_factory):
     """A small random CLIP whose tokenizer knows single letters."""
-    folder, letters = tmp_path_factory.mktemp("clip"), "abcdefghijklmnopqrstuvwxyz.0123456789"
+    folder = tmp_path_factory.mktemp("clip")
+    letters = "abcdefghijklmnopqrstuvwxyz.0123456789"
     words = [*letters, *(f"{letter}</w>" for letter in letters), "<|startoftext|>", "<|endoftext|>"]
     tokenizer = transformers.CLIPTokenizer(vocab={word: index for index, word in enumerate(words)}, merges=[])
     text = {"hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}

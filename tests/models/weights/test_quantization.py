@@ -50,7 +50,8 @@ def check_schemes(rows, cols):
     grid = Grid(rows, cols)
     images, labels = batch(5)
     for scheme, memory in zip(SCHEMES, ("fast", "saving", "saving"), strict=True):
-        reference, plain = timm_model().float(), VisionTransformer2D(grid=grid, memory=memory, **AWKWARD)
+        reference = timm_model().float()
+        plain = VisionTransformer2D(grid=grid, memory=memory, **AWKWARD)
         load_weights(plain, reference.state_dict(), quiet=True)
         model = quantize(plain, scheme)
         state = {k: rounded(v, scheme) if is_quantized(k) else v for k, v in reference.state_dict().items()}
@@ -122,10 +123,12 @@ def as_bytes(settings):
 
 
 def test_both_forms_of_scaled_fp8_and_what_is_refused(tmp_path):
-    state, layer = timm_model().float().state_dict(), "blocks.1.mlp.fc1"
+    state = timm_model().float().state_dict()
+    layer = "blocks.1.mlp.fc1"
     scale = state[f"{layer}.weight"].abs().max() / 448
     codes = (state[f"{layer}.weight"] / scale).to(torch.float8_e4m3fn)
-    expected, state = state | {f"{layer}.weight": codes.float() * scale}, state | {f"{layer}.weight": codes}
+    expected = state | {f"{layer}.weight": codes.float() * scale}
+    state = state | {f"{layer}.weight": codes}
     newer = state | {f"{layer}.weight_scale": scale, f"{layer}.input_scale": torch.ones(())}
 
     def load(tensors, declared=None):
@@ -161,7 +164,8 @@ def test_both_forms_of_scaled_fp8_and_what_is_refused(tmp_path):
 
 @pytest.mark.slow
 def test_quantized_exports_serve_eval_predict_and_fine_tuning(ranks, tmp_path, capsys):
-    trained, images = train(tmp_path / "run").experiment.task_model.model.eval(), torch.randn(2, 3, 8, 8)
+    trained = train(tmp_path / "run").experiment.task_model.model.eval()
+    images = torch.randn(2, 3, 8, 8)
     for scheme in SCHEMES:
         assert cli(capsys, "export", tmp_path / "run", tmp_path / scheme, "--quantize", scheme)[0] == 0
         model, _ = load_model(tmp_path / scheme)

@@ -13,7 +13,8 @@ from tests.support.runs import cli, prepared, train, write_images
 from vit2d.models import full_state_dict, load_model, load_text_head
 
 SIZES = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 3, "image_size": 12, "patch_size": 4}
-MLP, LABELS = {"intermediate_size": 37}, {"id2label": dict(enumerate("abcde"))}
+MLP = {"intermediate_size": 37}
+LABELS = {"id2label": dict(enumerate("abcde"))}
 IMAGES = torch.randn(3, 3, 12, 12, generator=torch.Generator().manual_seed(0))
 MODELS = {
     "dinov2 classifier": lambda: hf.Dinov2ForImageClassification(
@@ -81,7 +82,8 @@ def test_clips_classifier():
     ],
 )
 def test_from_a_picture_to_the_tokens_at_the_processors_size(tmp_path, name, processor):
-    reference, processor = randomised(MODELS[name]()).eval(), processor()
+    reference = randomised(MODELS[name]()).eval()
+    processor = processor()
     for part in (reference, processor):
         part.save_pretrained(tmp_path / "saved")
     image = Image.open(write_images(tmp_path, {"a": 1}, size=(31, 20)) / "a/0.png")
@@ -101,7 +103,8 @@ def test_dinov2s_classifier_is_trained_on_a_grid(grid):
     assert_equal(found, grid.split(wanted))
     torch.optim.SGD(model.parameters(), lr=1).step()
     head = reference.classifier.weight
-    if state := full_state_dict(model):
+    state = full_state_dict(model)
+    if state:
         assert_equal(state["head.weight"], (head - head.grad).detach())
 
 
