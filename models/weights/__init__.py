@@ -6,12 +6,12 @@ A source passes through `sources/` (finds and opens the files), `formats/` (rena
 
 from ..checkpoint import Description, best_checkpoint
 from .adapt import is_adapter
-from .arguments import arguments_for, require_preprocessing, require_settled, resolve_arguments
+from .arguments import arguments_for, require_preprocessing, require_settled
 from .bases import fingerprint, require_same_base, supplied_by
 from .contents import Weights
 from .export import default_format, export, require_finished, save_weights
 from .formats import timm_model, timm_names
-from .head import as_two_classes, gives_numbers, match_classes, rows_named, standardised, with_rows_for, without_head
+from .head import as_two_classes, gives_numbers, match_classes, rows_named, standardised, with_rows_for
 from .inspection import describe
 from .load import LoadReport, full_state_dict, load_beside, load_opened, load_weights
 from .open import open_weights, recorded_with
@@ -51,7 +51,6 @@ __all__ = [
     "require_preprocessing",
     "require_same_base",
     "require_settled",
-    "resolve_arguments",
     "rows_named",
     "save_weights",
     "standardised",
@@ -59,5 +58,4 @@ __all__ = [
     "timm_model",
     "timm_names",
     "with_rows_for",
-    "without_head",
 ]
