@@ -31,7 +31,6 @@ Settings = dict[str, Any]
 BACKBONES = {
     "DINOv2-S": ("facebook/dinov2-small", 14),
     "ViT-Ti": ("vit_tiny_patch16_224.augreg_in21k_ft_in1k", 16),
-    "ViT-S": ("vit_small_patch16_224.augreg_in21k_ft_in1k", 16),
 }
 EPOCHS = 4
 _RATE_FACTORS = {"rates / 3": 1 / 3, "rates x 3": 3}

@@ -13,6 +13,7 @@ from tests.support.reference import assert_equal, gradients
 from tests.support.tasks import MODEL, as_inputs, samples, settings, transformers_mae
 from vit2d.engine.config import load_config
 from vit2d.engine.inference import evaluate
+from vit2d.engine.pretrained import load_pretrained
 from vit2d.engine.training.setup import prepare
 from vit2d.engine.training.step import accumulate_gradients
 from vit2d.models.parallel import fsdp_groups, slots
@@ -45,12 +46,12 @@ def step_and_validation(given):
     """Seven samples in three micro-batches, so that on 2x2 and 4x1 rows get unequal shares, or none."""
     experiment = prepare(load_config({"recipe": "none"}, given=given))
     task_model, generator = experiment.task_model, torch.Generator().manual_seed(0)
-    task_model.load()
+    load_pretrained(task_model)
     if task_model.builder.weights is None:
         for slot in slots(task_model.model):
             slot.write(0.3 * torch.randn(slot.layout.shape, generator=generator))
     grid, batch = task_model.grid, next(experiment.batches.between(1, 1))
-    term = accumulate_gradients(task_model, fsdp_groups(task_model.model), batch, 3, grid.batch_axis.size)
+    term = accumulate_gradients(task_model, fsdp_groups(task_model.model), batch, 3, grid.batch_axis.size)["loss"]
     validation = list(experiment.validation.batches.one_epoch())
     found = {
         "loss": grid.gather(term[None]).sum(),

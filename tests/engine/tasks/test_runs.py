@@ -24,6 +24,7 @@ from vit2d.engine import train
 from vit2d.engine.cli import commands
 from vit2d.engine.cli.options import _parser
 from vit2d.engine.config import load_config
+from vit2d.engine.pretrained import load_pretrained
 from vit2d.engine.training.setup import prepare
 from vit2d.models import InputError, full_state_dict, load_model
 from vit2d.models.weights import open_weights
@@ -196,7 +197,7 @@ def test_a_run_of_mae_on_a_folder_without_labels_starts_other_tasks(tmp_path, ca
     assert "6 training and 1 validation" in capsys.readouterr().out
     given = overrides(task, tmp_path / "next") | {"model": {"name": None, "weights": tmp_path / "mae"}}
     task_model = prepare(load_config("quickstart.yaml", given=given)).task_model
-    task_model.load()
+    load_pretrained(task_model)
     trained, loaded = load_file(tmp_path / "mae/model.safetensors"), full_state_dict(task_model.model)
     for name, tensor in trained.items():
         if name.startswith("backbone.") or task == "mae":
