@@ -6,6 +6,7 @@ import re
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,9 @@ import yaml
 
 from ...models import InputError
 from ..config import Config
+from ..tasks import task_class
+
+TABLE_FORMATS = {".csv": "csv", ".json": "json", ".jsonl": "jsonl"}  # by suffix
 
 _MAX_LINE_LENGTH = 2**24
 _MAX_SCORES_BYTES = 2**26
@@ -24,6 +28,45 @@ _RECORD_KEYS = (
     ["path", "values"],
     ["path", "output"],
 )
+
+
+def check_for_scores(output: Path, config: Config) -> None:
+    """Raises unless `vit2d eval` may write `output`."""
+    require_replaceable(output, "eval", holds_scores, config)
+
+
+def check_for_embeddings(output: Path, config: Config) -> None:
+    """Raises unless `vit2d embed` may write `output`."""
+    require_replaceable(output, "embed", holds_embeddings, config)
+
+
+def check_for_predictions(output: str | None, config: Config, class_names: Sequence[str]) -> None:
+    """Raises unless `output` can take the task's kind of predictions, and `vit2d predict` may write it."""
+    task_type = task_class(config.task.name) if config.task.own is None else type(config.task.own)
+    if task_type.predicts_images:
+        picture_folder(output)
+    elif output is None:
+        return
+    elif task_type.predicts_images is None and not Path(output).is_file():  # it may give images or a table
+        if Path(output).is_dir():
+            picture_folder(output)
+    else:
+        require_replaceable(Path(output), "predict", partial(holds_predictions, names=class_names), config)
+
+
+def require_npz_name(output: Path) -> None:
+    if output.suffix.lower() != ".npz" or output.is_dir():
+        raise InputError(f"--output should be a file that ends in .npz, not {output}")
+
+
+def picture_folder(output: str | None) -> Path:
+    """Returns `output` as the folder for predicted images. Raises unless it names a new or empty one."""
+    if output is None or Path(output).suffix.lower() in (*TABLE_FORMATS, ".png"):
+        raise InputError("this model gives a picture for each file: name a folder for them with --output")
+    folder = Path(output)
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):  # a predicted mask has the true one's name
+        raise InputError(f"{folder} already exists: predict into a new or empty folder")
+    return folder
 
 
 def require_replaceable(output: Path, command: str, is_own: Callable[[Path], bool], config: Config) -> None:
@@ -43,12 +86,6 @@ def require_replaceable(output: Path, command: str, is_own: Callable[[Path], boo
         f"{output} already exists, and is not plainly an earlier output of `vit2d {command}`. "
         "Name another file with --output, or remove it."
     )
-
-
-def require_empty_folder(folder: Path) -> None:
-    """Raises unless `folder` is new or empty. A predicted mask has the same name as the true one."""
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"{folder} already exists: predict into a new or empty folder")
 
 
 def holds_scores(path: Path) -> bool:

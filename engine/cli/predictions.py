@@ -13,9 +13,7 @@ from ...models.atomic import replacing
 from ..inference import Prediction
 from ..monitoring import log
 from ..printable import printable
-from .outputs import require_empty_folder
-
-_FORMATS = {".csv": "csv", ".json": "json", ".jsonl": "jsonl"}
+from .outputs import TABLE_FORMATS, picture_folder
 
 
 def write_predictions(predictions: Iterator[Prediction], output: str | None, file_format: str | None) -> None:
@@ -27,20 +25,12 @@ def write_predictions(predictions: Iterator[Prediction], output: str | None, fil
     elif output is None:
         _write_table(all_predictions, sys.stdout, file_format or "text")
     else:
-        file_format = file_format or _FORMATS.get(Path(output).suffix.lower(), "text")
+        file_format = file_format or TABLE_FORMATS.get(Path(output).suffix.lower(), "text")
         with (
             replacing(Path(output)) as partial,
             partial.open("w", encoding="utf-8", errors="surrogateescape", newline="") as file,
         ):
             _write_table(all_predictions, file, file_format)
-
-
-def picture_folder(output: str | None) -> Path:
-    """Returns `output` as the folder for predicted images. Raises unless it names a new or empty one."""
-    if output is None or Path(output).suffix.lower() in (*_FORMATS, ".png"):
-        raise InputError("this model gives a picture for each file: name a folder for them with --output")
-    require_empty_folder(Path(output))
-    return Path(output)
 
 
 def _write_images(predictions: Iterable[Prediction], folder: Path) -> None:

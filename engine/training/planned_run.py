@@ -1,0 +1,36 @@
+"""What `vit2d plan` shows: a config's run in every layout, without its data or its devices."""
+
+from dataclasses import dataclass
+
+import torch
+
+from ...models.architecture import Architecture
+from ..config import Config
+from ..model_builder import ModelBuilder
+from ..placement import planned_model
+from ..planning import Estimate, Hardware, plan
+from ..tasks import task_for
+from .recipes import choose_recipe
+
+
+@dataclass(frozen=True)
+class PlannedRun:
+    """A run's estimated costs on so many `devices`."""
+
+    config: Config  # with the recipe's values
+    architecture: Architecture
+    devices: int
+    hardware: Hardware
+    estimates: list[Estimate]
+
+    @classmethod
+    def of(cls, config: Config, devices: int) -> "PlannedRun":
+        if config.parallel.device == "cpu":
+            hardware = Hardware.of(config.parallel, torch.device("cpu"), devices)
+        else:
+            hardware = Hardware.of(config.parallel)
+        builder = ModelBuilder.for_training(config)
+        task = task_for(config.task)
+        builder = builder.with_values(choose_recipe(builder, task, config.data.classes).values)
+        estimates = plan(planned_model(builder, task, []), builder.config, devices, hardware)
+        return cls(builder.config, builder.outline().architecture, devices, hardware, estimates)
