@@ -38,10 +38,16 @@ def names(output):
     return sorted(path.name for path in (output / "checkpoints").iterdir())
 
 
-def assert_same_run(one, other):
+def assert_same_run(one, other, paused_at=None):
+    """`paused_at` is where max_steps gave `other` an extra validation, before all others. That may be its best."""
     (tensors, manifest), (other_tensors, other_manifest) = last_checkpoint(one), last_checkpoint(other)
     assert_equal(tensors, other_tensors, 0)
-    assert manifest.progress == other_manifest.progress
+    expected = manifest.progress
+    if paused_at is not None:
+        score = metrics(other)[paused_at - 1]["val_top1"]
+        if score >= expected.best_score:
+            expected = replace(expected, best_score=score, best_step=paused_at)
+    assert other_manifest.progress == expected
     assert manifest.loss_scale == other_manifest.loss_scale
     curves = [[(r["step"], r["loss"], r["lr"]) for r in metrics(output)] for output in (one, other)]
     assert curves[0] == curves[1]
@@ -63,7 +69,7 @@ def test_resuming_on_the_same_grid_is_exact(ranks, tmp_path, transport):
 
     ranks(4, train_in_turn, tmp_path, list(runs()))
     for name in ("adamw", "lamb", "sgd"):
-        assert_same_run(tmp_path / f"{name}-whole", tmp_path / f"{name}-parts")
+        assert_same_run(tmp_path / f"{name}-whole", tmp_path / f"{name}-parts", paused_at=2)
     kinds = {key.split(".")[0] for key in last_checkpoint(tmp_path / "adamw-parts")[0]}
     assert kinds == {"model", "ema", "optimizer"}
 
