@@ -276,7 +276,7 @@ def test_the_readmes_commands(small_world, capsys):
         assert status == 0, (line, errors)
         ran += 1
     assert ran >= 6
-    photo = torch.randn(1, 3, 112, 112)
+    photo = torch.randn(1, 3, 224, 224)
     expected = load_model("runs/pets")[0].eval()(photo)
     torch.testing.assert_close(timm.create_model("local-dir:pets-timm", pretrained=True).eval()(photo), expected)
     assert len(np.load("features.npz")["features"]) == 2
