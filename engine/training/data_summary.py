@@ -9,7 +9,7 @@ from ..loaders import EvalLoader
 from ..printable import printable
 from .training_data import TrainingData
 
-_LOPSIDED = 10  # the largest class over the smallest
+_IMBALANCE = 10  # the largest class over the smallest
 _MOSTLY_PADDING = 0.5
 
 
@@ -17,7 +17,7 @@ def as_text(lines: list[Line]) -> str:
     return "\n".join(f"{title:<12}{printable(text)}" for title, text in lines)
 
 
-def data_lines(data: TrainingData, preprocessing: Preprocessing, most_names: int = 12) -> list[Line]:
+def data_lines(data: TrainingData, preprocessing: Preprocessing, max_names: int = 12) -> list[Line]:
     """Returns the lines on the samples, their labels and their pixels."""
     splits = data.splits
     source = data.builder.config.data.source
@@ -34,7 +34,7 @@ def data_lines(data: TrainingData, preprocessing: Preprocessing, most_names: int
     return [
         ("data", f"{source}: {len(splits.train):,} training and {len(splits.val):,} validation samples"),
         *(("", note) for note in notes),
-        *_label_lines(data, most_names),
+        *_label_lines(data, max_names),
         ("pixels", str(preprocessing)),
         *(("", note) for note in data.pixel_notes),
     ]
@@ -53,19 +53,19 @@ def window_lines(task_model: TaskModel, val: EvalLoader) -> list[Line]:
     return []
 
 
-def _label_lines(data: TrainingData, most: int) -> list[Line]:
+def _label_lines(data: TrainingData, max_names: int) -> list[Line]:
     """Returns the lines on the training labels, if those are known without reading the samples."""
     labels = known_labels(data.splits.train)
     field = data.fields.main
     if labels is None:
         return []
-    lines = field.summary(labels, data.splits.classes, most)
+    lines = field.summary(labels, data.splits.classes, max_names)
     section = data.builder.config.task
     is_left_alone = section.own is None and not (section.best or section.given_keys or section.balanced_sampling)
     if not field.is_one_of_names or not is_left_alone:
         return lines
     _, counts = np.unique(labels, return_counts=True)
-    if counts.max() >= _LOPSIDED * counts.min():
+    if counts.max() >= _IMBALANCE * counts.min():
         sizes = f"classes have from {counts.min():,} to {counts.max():,} samples"
         advice = "see task.class_weights and task.balanced_sampling"
         lines.append(("", f"{sizes}, and top-1 favours the large ones: {advice}"))

@@ -19,7 +19,7 @@ from ..monitoring import log
 
 # Fractions of the timeout without progress. On GPUs, NCCL ends the process as soon as all of it has passed.
 _DUMP_AFTER = 0.8
-_JUDGES_AFTER = 0.9
+_DIAGNOSE_AFTER = 0.9
 _WAITING_CODE = re.compile(r"torch/distributed/|torch/cuda/|models/parallel/")
 _BACKWARD_CALL = "torch/autograd/graph.py"
 _REPORT = re.compile(r"Rank \d+ is (?P<state>waiting|not waiting) for others after (?P<batches>\d+) batches")
@@ -46,7 +46,7 @@ class HangWatch:
         self._closed.set()
         self._thread.join(timeout=1)
 
-    def verdict(self) -> str | None:
+    def diagnosis(self) -> str | None:
         """Returns a sentence that names the ranks which the others wait for, or None if this rank has not stalled."""
         reports = {rank: self._report(rank) for rank in range(self._world.size)}
         if reports[self._world.rank] is None:
@@ -80,7 +80,7 @@ class HangWatch:
                 has_dumped = True
                 with suppress(OSError):
                     self._dump_stacks()
-            elif stalled > _JUDGES_AFTER * self._timeout and not has_diagnosed:
+            elif stalled > _DIAGNOSE_AFTER * self._timeout and not has_diagnosed:
                 has_diagnosed = True
                 self._warn(stalled)
 
@@ -88,7 +88,7 @@ class HangWatch:
         """Logs the diagnosis once per job: on the lowest rank that has dumped its stacks."""
         if any(self._file(rank).exists() for rank in range(self._world.rank)):
             return
-        diagnosis = self.verdict()
+        diagnosis = self.diagnosis()
         if diagnosis:
             log.warning(f"no progress for {stalled_seconds:.0f} s: {diagnosis}")
 

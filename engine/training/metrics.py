@@ -84,9 +84,9 @@ class MetricsBuffer:
         record["peak_memory_mb"] = _peak_bytes(grid.device) / 1e6
 
         # torch.full fills on the device, where a copy from the host would wait for it.
-        of_host = {"damaged": self._damaged, "data_wait": self._waited / seconds / grid.world.size}
+        host_values = {"damaged": self._damaged, "data_wait": self._waited / seconds / grid.world.size}
         summed = {
-            name: torch.full((), value, dtype=torch.float64, device=grid.device) for name, value in of_host.items()
+            name: torch.full((), value, dtype=torch.float64, device=grid.device) for name, value in host_values.items()
         }
         for name, loss in self._latest_losses.items():
             if name != "loss":

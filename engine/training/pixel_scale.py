@@ -8,7 +8,7 @@ from ...models.parallel import World
 from ..data import Splits, source_for, survey
 from ..model_builder import ModelBuilder
 
-_LEAST_OVERLAP = 0.5  # of two ranges, as a share of their union
+_MIN_OVERLAP = 0.5  # of two ranges, as a share of their union
 
 
 def with_measured_scale(builder: ModelBuilder, splits: Splits, world: World) -> tuple[ModelBuilder, list[str]]:
@@ -31,19 +31,19 @@ def with_measured_scale(builder: ModelBuilder, splits: Splits, world: World) -> 
             notes.append("data.value_range is for deep pixels, and those that were read have 8 bits")
         return replace(builder, measured={"value_range": None, "assumed_range": None}), notes
 
-    of_weights = builder.weights.preprocessing if builder.weights else None
+    pretrained = builder.weights.preprocessing if builder.weights else None
     if data.value_range is not None:
         span = (data.value_range[0], data.value_range[1])
         reason = "set by data.value_range"
     else:
         span = found.value_range()
         reason = f"measured on {found.files} training samples (see data.value_range)"
-        if of_weights and of_weights.value_range and _overlap(span, of_weights.value_range) >= _LEAST_OVERLAP:
-            span = of_weights.value_range
+        if pretrained and pretrained.value_range and _overlap(span, pretrained.value_range) >= _MIN_OVERLAP:
+            span = pretrained.value_range
             reason = "that of the weights"
     measured: dict[str, Any] = {"value_range": span, "assumed_range": None}
-    is_rescaled = of_weights is not None and of_weights.value_range not in (None, span)
-    if of_weights is None or is_rescaled or len(of_weights.mean) != spec.in_chans:
+    is_rescaled = pretrained is not None and pretrained.value_range not in (None, span)
+    if pretrained is None or is_rescaled or len(pretrained.mean) != spec.in_chans:
         measured["mean"], measured["std"] = found.mean_and_std(span)
     notes = [f"the files hold {' and '.join(found.types)}, and the range is {reason}"]
     if builder.config.augment.auto_augment:

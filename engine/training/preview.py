@@ -13,7 +13,7 @@ from .data_summary import as_text, data_lines
 from .setup import run_to_continue
 from .training_data import TrainingData, open_training_data
 
-_MOST_NAMES = 1000
+_MAX_NAMES = 1000
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Preview:
         return cls(data, data.builder.preprocessing(data.splits.preprocessing, channels, data.builder.fit(task)))
 
     def summary(self) -> str:
-        return as_text(data_lines(self.data, self.preprocessing, _MOST_NAMES))
+        return as_text(data_lines(self.data, self.preprocessing, _MAX_NAMES))
 
     def unreadable_samples(self) -> list[str]:
         """Returns a line for each sample that cannot be read.

@@ -10,14 +10,14 @@ from ...models.parallel.torch_internals import default_store
 _VOTE_SECONDS = 10
 
 
-class RollCall:
+class SaveVote:
     """A vote on saving after a failure. It uses the store, since the ranks' collectives may be out of step."""
 
     def __init__(self, world: World, attempt: str) -> None:
         self._world = world
         self._attempt = attempt
 
-    def all_are_sound(self, step: int | None) -> bool:
+    def all_can_save(self, step: int | None) -> bool:
         """Returns True if every rank reports the same step within 10 s. Pass None if this rank must not save."""
         if not self._world.has_peers:
             return step is not None

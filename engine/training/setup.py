@@ -27,7 +27,7 @@ from .goal import Goal
 from .hangs import HangWatch
 from .metrics import MetricsBuffer
 from .optimization import Optimization
-from .rescue import RollCall
+from .rescue import SaveVote
 from .run_folder import RunFolder, checkpoint_to_resume
 from .status import Status
 from .summary import recipe_lines, start_up_summary
@@ -62,7 +62,7 @@ class Run:
     monitor: Monitor
     status: Status
     hangs: HangWatch
-    roll_call: RollCall
+    save_vote: SaveVote
 
 
 def run_to_continue(config: Config, world: World) -> tuple[Config, Checkpoint | None]:
@@ -182,7 +182,7 @@ def opened_run(experiment: Experiment, run_log: RunLog, on_log: OnLog | None = N
                 monitor=monitor,
                 status=status,
                 hangs=hangs,
-                roll_call=RollCall(world, attempt),
+                save_vote=SaveVote(world, attempt),
             )
 
 

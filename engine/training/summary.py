@@ -22,7 +22,7 @@ _LINE_WIDTH = 100
 
 
 def start_up_summary(
-    task_model: TaskModel, train: Loader, cadence: Cadence, goal: Goal, of_data: list[Line], as_configured: Config
+    task_model: TaskModel, train: Loader, cadence: Cadence, goal: Goal, data_lines: list[Line], as_configured: Config
 ) -> str:
     """Returns the summary. `as_configured` is the config before the planner changed it. Every rank calls this."""
     config = task_model.config
@@ -31,7 +31,7 @@ def start_up_summary(
     whole = sum(parameter.numel() for parameter in parameters)
     trainable = sum(parameter.numel() for parameter in parameters if parameter.requires_grad)
     own = sum(local(parameter).numel() for parameter in parameters)
-    of_them = f" ({trainable:,} trainable)" if trainable < whole else ""
+    trainable_note = f" ({trainable:,} trainable)" if trainable < whole else ""
     compiled = "compiled" if compiles(config.train.compile, grid.device.type) else "not compiled"
     overlap = "no traffic of activations" if grid.ranks_per_batch_shard == 1 else f"overlap {config.parallel.overlap}"
     names = f" of {some_of(task_model.names, 4)}" if task_model.names else ""
@@ -40,21 +40,21 @@ def start_up_summary(
         ("model", _model(task_model)),
         ("grid", f"{grid} on {grid.device.type}, {config.train.precision}, {task_model.options.memory} memory mode"),
         ("transport", f"{grid.transport.name}, {overlap}, blocks {compiled}"),
-        ("parameters", f"{whole:,}{of_them}; {own:,} on rank 0"),
+        ("parameters", f"{whole:,}{trainable_note}; {own:,} on rank 0"),
     ]
     if task_model.architecture.lora is not None:
         lines.append(("adapters", str(task_model.architecture.lora)))
     if config.model.weights is None and (task_model.architecture.lora is not None or config.train.freeze_backbone):
         lines.append(("warning", "the frozen body is random: set model.weights"))
     batch_size = train.order.batch_length(1)
-    all_there_is = ", which is all the data" if batch_size < config.train.batch_size else ""
+    batch_note = ", which is all the data" if batch_size < config.train.batch_size else ""
     lines += layout_lines(task_model, as_configured, batch_size)
     lines += [
-        *of_data,
+        *data_lines,
         ("loader", f"{train.workers or 'no'} worker{'' if train.workers == 1 else 's'} a rank (data.workers)"),
         (
             "steps",
-            f"{cadence.last_step:,} of batch {batch_size}{all_there_is}, {train.order.steps_per_epoch:,} an epoch",
+            f"{cadence.last_step:,} of batch {batch_size}{batch_note}, {train.order.steps_per_epoch:,} an epoch",
         ),
         ("output", config.output or "runs/run"),
     ]

@@ -259,28 +259,29 @@ class Trainer:
             error = Diverged(f"{error} Its last checkpoint is kept.")
         lost_peer = lost_contact(error)
         if lost_peer:
-            error = InputError(lost_contact_message(lost_peer, self._run.hangs.verdict()))
+            error = InputError(lost_contact_message(lost_peer, self._run.hangs.diagnosis()))
         cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
         self._run.status.fail(self._progress.step, cause)
         self._run.hangs.close()
         if not lost_peer:
             with suppress(Exception):  # the first error is the one to tell
-                self._rescue(is_sound=not self._is_updating and not isinstance(error, Diverged))
+                self._rescue(weights_are_usable=not self._is_updating and not isinstance(error, Diverged))
         return error
 
-    def _rescue(self, is_sound: bool) -> None:
+    def _rescue(self, weights_are_usable: bool) -> None:
         """Saves the steps since the last checkpoint, if every rank still has usable weights of the same step."""
         step = self._progress.step
         checkpoints = self._run.checkpoints
         try:
             self._monitor.log(self._metrics.finish_record())
         except Diverged:
-            is_sound = False
+            weights_are_usable = False
         except OSError:
             pass  # the reader of the output may be what failed
-        is_sound = is_sound and all(local(slot.parameter).isfinite().all() for slot in self._run.optimization.slots)
+        if weights_are_usable:
+            weights_are_usable = all(local(slot.parameter).isfinite().all() for slot in self._run.optimization.slots)
         is_new = step > self._saved_step
-        if self._run.roll_call.all_are_sound(step if is_sound and is_new else None):
+        if self._run.save_vote.all_can_save(step if weights_are_usable and is_new else None):
             self._write_checkpoint()
             if checkpoints.wait():
                 log.info(f"Saved step {step} before stopping.")
