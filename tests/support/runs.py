@@ -155,7 +155,7 @@ def train_in_two_goes(output, settings):
 
 def assert_same_progress(run, expected_run, settings, share):
     """Compares how far the weights moved. The weights themselves would hardly show a wrong rate."""
-    start = full_state_dict(prepared(run, settings).task_model.model)
+    start = full_state_dict(prepared(run / "new", settings).task_model.model)  # `run` itself would be resumed
     moved, expected = (
         torch.cat(
             [(tensor - start[name]).flatten() for name, tensor in load_file(folder / "model.safetensors").items()]
