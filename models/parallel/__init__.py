@@ -1,10 +1,14 @@
 """The grid, every collective, and random numbers."""
 
 from .allocation import initialise
-from .axis import Arriving, Axis
+from .collectives import Arriving, Axis
 from .cpu import DirectTransport
+from .fsdp import FsdpGroup
 from .grid import Grid
-from .inventory import (
+from .layout import Declaration, Init, Layout, Use, pack_nibbles, unpack_nibbles
+from .mesh import NeedsWholeBatch, check_token_split, divisors, grid_name, grids_for, replica_count, squarest
+from .options import MOST_OVERLAP, PRECISIONS
+from .parameters import (
     adopt_first_ranks_buffers,
     fsdp_groups,
     grid_of,
@@ -16,17 +20,13 @@ from .inventory import (
     spared_from_decay,
     weights_held,
 )
-from .layout import Declaration, Init, Layout, Use, pack_nibbles, unpack_nibbles
-from .mesh import NeedsWholeBatch, check_token_split, divisors, grid_name, grids_for, replica_count, squarest
-from .options import MOST_OVERLAP, PRECISIONS
 from .partitioned import PartitionedLayer, compute_dtype, outputs_in_order, run_in_order
 from .randomness import IN_GRAPH, RngKey, generator_for, host_generators_restored, reseed_host, torch_seeded
+from .sequence_parallel import SequenceShards, Swap, overlap
 from .slot import Slot
-from .spread import SequenceShards, Swap, overlap
 from .torch_internals import local
 from .totals import global_norm, own_squares, sum_over_ranks
 from .transport import Transport
-from .unit import FsdpGroup
 from .world import World, lost_contact, process_count
 
 __all__ = [

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
 from ..errors import InputError
-from .axis import Axis
+from .collectives import Axis
 from .cpu import DirectTransport, NativeOnGloo, network_identity
 from .groups import subgroup
 from .loop_checks import MeanLossCheck, OptimizerCheck

@@ -12,11 +12,11 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ..errors import InputError
+from .fsdp import FsdpGroup, fsdp_group_of
 from .layout import Declaration
 from .mesh import Mesh
 from .randomness import CallHistory, RngKey
 from .torch_internals import in_backward_pass
-from .unit import FsdpGroup, fsdp_group_of
 
 T = TypeVar("T")
 

@@ -13,12 +13,12 @@ from ..errors import InputError
 from .allocation import allocate, from_first_rank, initialise
 from .along_rows import needs_fsdp, prefetch_in_order, shard_along_rows
 from .cpu import spare_memory_for
-from .inventory import fsdp_groups, matching, slots
+from .fsdp import FsdpGroup, fsdp_group_of
 from .mesh import Mesh
 from .options import ShardOptions
+from .parameters import fsdp_groups, matching, slots
 from .partitioned import PartitionedLayer
 from .slot import Slot
-from .unit import FsdpGroup, fsdp_group_of
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
 

@@ -16,7 +16,7 @@ from .cpu import key_kernel_cache_by_processor, tune_for_cpu
 from .cuda_allocator import use_expandable_segments
 from .devices import choose_device, device_identity
 from .groups import host_group
-from .meeting import meet
+from .rendezvous import meet
 
 S = TypeVar("S")
 T = TypeVar("T")

@@ -14,7 +14,7 @@ from tests.support.runs import train
 from vit2d.models import InputError
 from vit2d.models.parallel import cuda_driver
 from vit2d.models.parallel.devices import choose_device
-from vit2d.models.parallel.meeting import meet
+from vit2d.models.parallel.rendezvous import meet
 
 
 def all_meet(store, devices, late=None, seconds=20):

@@ -8,12 +8,12 @@ from torch import Tensor, nn
 
 from ..errors import InputError
 from .allocation import from_first_rank
+from .fsdp import FsdpGroup, fsdp_group_of
 from .layout import Layout
 from .mesh import Mesh
 from .partitioned import PartitionedLayer
 from .slot import Holder, Slot
 from .torch_internals import is_persistent
-from .unit import FsdpGroup, fsdp_group_of
 
 
 def slots(model: nn.Module, grid: Mesh | None = None) -> list[Slot]:

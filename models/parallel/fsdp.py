@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from .axis import Arriving
+from .collectives import Arriving
 from .layout import Use
 from .loop_checks import refuse_unsharded_siblings
 from .mesh import Mesh

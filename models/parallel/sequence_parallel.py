@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from . import torch_internals
-from .axis import Axis
+from .collectives import Axis
 
 
 @dataclass(frozen=True)
