@@ -1,5 +1,6 @@
-"""Dropping samples and elements, with masks that repeat under recomputation and after a resume."""
+"""Drop-path and dropout, with masks that repeat under activation checkpointing and after a resume."""
 
+import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
@@ -16,14 +17,14 @@ from ..parallel.torch_internals import has_hooks
 class DropPath(PartitionedLayer):
     """Stochastic depth over [samples, ...].
 
-    A sample's fate depends on the seed, step, layer and its position in the global batch.
+    Whether a sample is dropped depends on the seed, the step, the layer and its position in the global batch.
     """
 
     def __init__(self, drop_prob: float = 0.0, *, grid: Grid) -> None:
         super().__init__(grid)
         self.drop_prob = drop_prob
-        self._drawn = torch.ones(0)
-        self._ones_for: tuple[int, torch.dtype] | None = None
+        self._drawn = torch.ones(0)  # the factors for the next compiled call
+        self._ones_for: tuple[int, torch.dtype] | None = None  # their length and dtype, if they are all ones
 
     @property
     def active(self) -> bool:
@@ -37,63 +38,71 @@ class DropPath(PartitionedLayer):
     def drops_samples(self) -> bool:
         return self.active
 
-    def forward(self, x: Tensor, place: RngKey | None = None) -> Tensor:
-        if place is IN_GRAPH:
-            return x * _for_each_sample(self._drawn, x) if self.training else x
-        return x * _for_each_sample(self._factors(self._kept(x, place), x), x) if self.active else x
+    def forward(self, x: Tensor, key: RngKey | None = None) -> Tensor:
+        if key is IN_GRAPH:
+            return x * _per_sample(self._drawn, x) if self.training else x
+        if not self.active:
+            return x
+        return x * _per_sample(self._factors(self._keep_mask(x, key), x), x)
 
-    def draw(self, x: Tensor, place: RngKey) -> None:
-        """For the compiled call that follows. A rate of 0 draws ones, so that all blocks share one graph."""
+    def draw(self, x: Tensor, key: RngKey) -> None:
+        """Draws the mask for the compiled call that follows. A rate of 0 gives ones, so that blocks share one graph."""
         if self.active:
-            self._drawn, self._ones_for = self._factors(self._kept(x, place), x), None
+            self._drawn = self._factors(self._keep_mask(x, key), x)
+            self._ones_for = None
         elif self.training and self._ones_for != (len(x), x.dtype):
-            self._drawn, self._ones_for = x.new_ones(len(x)), (len(x), x.dtype)
+            self._drawn = x.new_ones(len(x))
+            self._ones_for = (len(x), x.dtype)
 
     def add_branch(
-        self, residual: Tensor, branch: Callable[[Tensor], Tensor], x: Tensor, place: RngKey, multiple: int = 1
+        self, residual: Tensor, branch: Callable[[Tensor], Tensor], x: Tensor, key: RngKey, multiple: int = 1
     ) -> Tensor:
-        """`residual + self(branch(x))`, without computing or sending most of the samples that are dropped.
+        """Returns `residual + self(branch(x))`, without computing or sending most of the samples that are dropped.
 
-        The branch gets all samples or a `multiple`: dropped ones fill the gap, and count for nothing.
+        The branch gets all samples, or a multiple of `multiple`. Dropped samples fill the gap, with a factor of 0.
         """
-        if place is IN_GRAPH or not self.active or type(self) is not DropPath or has_hooks(self):
-            return residual + self(branch(x), place)
-        kept = self._kept(x, place)
-        count = -(-int(kept.sum()) // multiple) * multiple
+        if key is IN_GRAPH or not self.active or type(self) is not DropPath or has_hooks(self):
+            return residual + self(branch(x), key)
+        keep = self._keep_mask(x, key)
+        count = math.ceil(keep.sum() / multiple) * multiple
         if count >= len(x):
-            return torch.addcmul(residual, branch(x), _for_each_sample(self._factors(kept, x), x))
-        chosen = np.argsort(~kept, kind="stable")[:count]
-        rows = _on_device(torch.from_numpy(chosen), x.device)
-        added = branch(x.index_select(0, rows)) * _for_each_sample(self._factors(kept[chosen], x), x)
-        return _IndexAdd.apply(residual, rows, added.to(residual.dtype))
+            return torch.addcmul(residual, branch(x), _per_sample(self._factors(keep, x), x))
+        chosen = np.argsort(~keep, kind="stable")[:count]  # the kept samples come first
+        indices = _on_device(torch.from_numpy(chosen), x.device)
+        added = branch(x.index_select(0, indices)) * _per_sample(self._factors(keep[chosen], x), x)
+        return _IndexAdd.apply(residual, indices, added.to(residual.dtype))
 
-    def _kept(self, x: Tensor, place: RngKey | None) -> np.ndarray:
-        step, first = place or self.locate(x)
-        return generator_for(*self.identity, "drop path", step).random(first + len(x))[first:] >= self.drop_prob
+    def _keep_mask(self, x: Tensor, key: RngKey | None) -> np.ndarray:
+        """Returns whether each sample of `x` is kept. All rows draw from one stream, each at its own positions."""
+        step, first_sample = key or self.locate(x)
+        draws = generator_for(*self.identity, "drop path", step).random(first_sample + len(x))
+        return draws[first_sample:] >= self.drop_prob
 
-    def _factors(self, kept: np.ndarray, like: Tensor) -> Tensor:
-        return _on_device(torch.from_numpy(kept / (1 - self.drop_prob)).to(like.dtype), like.device)
+    def _factors(self, keep: np.ndarray, like: Tensor) -> Tensor:
+        """Returns each sample's factor: 0, or the one that preserves the mean."""
+        return _on_device(torch.from_numpy(keep / (1 - self.drop_prob)).to(like.dtype), like.device)
 
 
 class _IndexAdd(torch.autograd.Function):
     """`index_add` along the samples. torch's own keeps its source for the backward pass, only to know its shape."""
 
     @staticmethod
-    def forward(ctx: Any, residual: Tensor, rows: Tensor, added: Tensor) -> Tensor:
-        ctx.rows = rows
-        return residual.index_add(0, rows, added)
+    def forward(ctx: Any, residual: Tensor, indices: Tensor, added: Tensor) -> Tensor:
+        ctx.indices = indices
+        return residual.index_add(0, indices, added)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, Tensor]:
-        return gradient, None, gradient.index_select(0, ctx.rows)
+        return gradient, None, gradient.index_select(0, ctx.indices)
 
 
-def _for_each_sample(factors: Tensor, x: Tensor) -> Tensor:
+def _per_sample(factors: Tensor, x: Tensor) -> Tensor:
+    """Returns `factors` in the shape that broadcasts over the samples of `x`."""
     return factors.view(len(factors), *[1] * (x.ndim - 1))
 
 
 def _on_device(values: Tensor, device: torch.device) -> Tensor:
-    """Only a copy from pinned memory is sure not to wait for the work that a GPU has queued."""
+    """Copies `values` to `device`. Only a copy from pinned memory is sure not to wait for a GPU's queued work."""
     return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values.to(device)
 
 
@@ -112,16 +121,20 @@ class Dropout2D(PartitionedLayer):
     def draws_masks(self) -> bool:
         return self.active
 
-    def seeded(self, x: Tensor, place: RngKey | None, part: int = 0) -> AbstractContextManager[None]:
-        where = (*(place or self.locate(x, part=part)), self.columns.index, self.grid.token_axis.index, part)
-        return torch_seeded(x.device, *self.identity, "dropout", *where)
+    def seeded(self, x: Tensor, key: RngKey | None, part: int = 0) -> AbstractContextManager[None]:
+        """Returns a context in which torch's generator is seeded for this layer, rank and `part` of the input."""
+        key = key or self.locate(x, part=part)
+        shard = (self.columns.index, self.grid.token_axis.index)
+        return torch_seeded(x.device, *self.identity, "dropout", *key, *shard, part)
 
-    def forward(self, x: Tensor, place: RngKey | None = None, part: int = 0) -> Tensor:
+    def forward(self, x: Tensor, key: RngKey | None = None, part: int = 0) -> Tensor:
         if not self.active:
             return x
-        return F.dropout(x, self.rate) if place is IN_GRAPH else self._drop_seeded(x, place, part)
+        if key is IN_GRAPH:
+            return F.dropout(x, self.rate)
+        return self._drop_seeded(x, key, part)
 
     @torch.compiler.disable
-    def _drop_seeded(self, x: Tensor, place: RngKey | None, part: int) -> Tensor:
-        with self.seeded(x, place, part):
+    def _drop_seeded(self, x: Tensor, key: RngKey | None, part: int) -> Tensor:
+        with self.seeded(x, key, part):
             return F.dropout(x, self.rate)

@@ -1,31 +1,32 @@
-"""The grid, every collective, and random numbers."""
+"""The grid, its collectives, FSDP over its rows, and random numbers that do not depend on it."""
 
-from .allocation import initialise
-from .collectives import Arriving, Axis
+from ..layer_settings import MOST_OVERLAP
+from .collectives import Arriving, Axis, Swap
 from .cpu import DirectTransport
-from .fsdp import FsdpGroup
+from .fsdp import PRECISIONS, FsdpGroup, ShardOptions
 from .grid import Grid
 from .layout import Declaration, Init, Layout, Use, pack_nibbles, unpack_nibbles
 from .mesh import NeedsWholeBatch, check_token_split, divisors, grid_name, grids_for, replica_count, squarest
-from .options import MOST_OVERLAP, PRECISIONS
 from .parameters import (
     adopt_first_ranks_buffers,
     fsdp_groups,
+    global_norm,
     grid_of,
-    is_named,
+    initialise,
     matching,
     named_by,
+    own_squares,
     saved_buffers,
     slots,
     spared_from_decay,
+    sum_over_ranks,
     weights_held,
 )
 from .partitioned import PartitionedLayer, compute_dtype, outputs_in_order, run_in_order
 from .randomness import IN_GRAPH, RngKey, generator_for, host_generators_restored, reseed_host, torch_seeded
-from .sequence_parallel import SequenceShards, Swap, overlap
+from .sequence_parallel import SequenceShards
 from .slot import Slot
 from .torch_internals import local
-from .totals import global_norm, own_squares, sum_over_ranks
 from .transport import Transport
 from .world import World, lost_contact, process_count
 
@@ -45,6 +46,7 @@ __all__ = [
     "PartitionedLayer",
     "RngKey",
     "SequenceShards",
+    "ShardOptions",
     "Slot",
     "Swap",
     "Transport",
@@ -62,13 +64,11 @@ __all__ = [
     "grids_for",
     "host_generators_restored",
     "initialise",
-    "is_named",
     "local",
     "lost_contact",
     "matching",
     "named_by",
     "outputs_in_order",
-    "overlap",
     "own_squares",
     "pack_nibbles",
     "process_count",

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import torch
 
-_NO_DEVICE, _STUB_LIBRARY = 100, 34  # CUresult values
+_NO_DEVICE = 100  # a CUresult
+_STUB_LIBRARY = 34  # a CUresult
 _DEVICE_FILES = Path("/dev")
 _GPU_FILES = "nvidia[0-9]*"
 _OLDEST_BUILD = "cu126"  # of the supported torch releases. It runs on any CUDA 12 driver.

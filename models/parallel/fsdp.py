@@ -1,71 +1,119 @@
-"""Modules whose weights are fetched together, as plain tensors, for as long as one of them runs."""
+"""FSDP2 over the rows and replicas: groups of modules whose weights are all-gathered together.
+
+A group is *open* while one of its modules runs. With one row and one replica it needs no FSDP2, unless it offloads.
+"""
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
+from ..errors import InputError
+from ..layer_settings import MOST_OVERLAP
 from .collectives import Arriving
 from .layout import Use
 from .loop_checks import refuse_unsharded_siblings
 from .mesh import Mesh
-from .options import ShardOptions
 from .randomness import torch_seeded
 from .slot import Slot
 from .torch_internals import FsdpState, differentiable_shards, in_backward_pass, is_view, local, registered_parameters
 
 T = TypeVar("T")
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+# By memory mode: how many groups' reduce-scatters may be unfinished, and how many groups' weights are prefetched.
+_PENDING_REDUCTIONS = {"fast": 6, "saving": 1}
+_PREFETCHED_GROUPS = {"fast": 8, "saving": 1}
 # More than one, since a body is often called alone before a head is built for it.
 _PASSES_CHECKED = 5
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class ShardOptions:
+    """The options of `Grid.shard`."""
+
+    seed: int = 0
+    dtype: torch.dtype = torch.float32
+    precision: str = "fp32"
+    memory: str = "fast"
+    offload: bool = False
+    bf16_weights: tuple[str, ...] = ()
+    overlap: int | str = "auto"
+
+    def __post_init__(self) -> None:
+        if self.precision not in PRECISIONS:
+            raise InputError(f"precision must be fp32, bf16 or fp16, not '{self.precision}'")
+        if self.memory not in ("fast", "saving"):
+            raise InputError(f"memory must be fast or saving, not '{self.memory}'")
+        if self.overlap != "auto" and not (type(self.overlap) is int and 1 <= self.overlap <= MOST_OVERLAP):
+            raise InputError(f"overlap must be auto or a whole number from 1 to {MOST_OVERLAP}, not {self.overlap!r}")
+
+    @property
+    def autocast_dtype(self) -> torch.dtype | None:
+        return PRECISIONS[self.precision]
+
+    @property
+    def saves_memory(self) -> bool:
+        return self.memory == "saving"
 
 
 class FsdpGroup:
-    """While it is open, its modules have this column's slices, whole along the rows, in place of their parameters.
+    """Modules whose weights are all-gathered over the rows together.
 
-    At all other times `parameters()` gives the shards that an optimizer needs. FSDP2 alone would leave its gathered
-    copies there until the backward pass, and an optimizer built in between would train those, to no effect.
+    While the group is open, each parameter is replaced by this column's slice as a plain tensor. At all other times
+    `parameters()` gives the shards that an optimizer needs. FSDP2 alone would leave its gathered copies there until
+    the backward pass, and an optimizer built in between would train those, to no effect.
     """
 
     def __init__(self, grid: Mesh, options: ShardOptions, modules: Sequence[nn.Module]) -> None:
-        self.grid, self.options, self.modules = grid, options, modules
-        self.root = self  # the unit of the outermost module that was sharded
-        self.fsdp: FsdpState | None = None
+        self.grid = grid
+        self.options = options
+        self.modules = modules
         self.slots: list[Slot] = []
+        self.fsdp: FsdpState | None = None
+        self.root = self  # the group of the outermost module that was sharded
+        self.prefetched: list[FsdpState] = []  # inner groups whose all-gathers may start before their turn
         self.seeds_ordinary_layers = False
-        self.fetched_ahead: list[FsdpState] = []  # units within this one whose weights may travel before their turn
-        self.holding = False  # whether gathered weights stay from one pass to the next
+        self.keeps_weights = False  # whether gathered weights stay from one micro-batch to the next
+
+        # The state of the current forward pass.
         self.is_open = False
-        self.dtype = options.dtype  # that weights are used in
-        self.casts: dict[tuple[nn.Module, str], Tensor] = {}  # weights that this pass has brought to that dtype
-        self.arriving: list[tuple[list[int], Arriving]] = []  # vectors to be used whole, with their positions
-        self.column_slices: list[Tensor] = []  # of the last pass, one for each slot
-        self._first_dtypes: list[torch.dtype] = []
-        self._tables: list[tuple[dict[str, Any], str]] = []  # where each slot is registered, for speed
-        self._shards: list[Tensor] = []
-        self._gathered: dict[int, Tensor] = {}  # FSDP2's copies, by position in `slots`
-        self._by_hand: list[int] = []  # positions that FSDP2 does not take
-        self._whole: dict[tuple[int, ...], list[int]] = {}  # positions of those that are used whole, by stored shape
+        self.dtype = options.dtype  # in which the weights are used
+        self.casts: dict[tuple[nn.Module, str], Tensor] = {}  # weights that have been cast to that dtype
+        self.arriving: list[tuple[list[int], Arriving]] = []  # all-gathers over the columns, with their slots' indices
+        self.column_slices: list[Tensor] = []  # one per slot
+        self._shards: list[Tensor] = []  # one per slot
         self._contexts = ExitStack()
-        self._passes = 0
+
+        # Looked up once, to save the host's time in every step. The integers are indices into `slots`.
+        self._registrations: list[tuple[dict[str, Any], str]] = []
+        self._initial_dtypes: list[torch.dtype] = []
+        self._fsdp_copies: dict[int, Tensor] = {}
+        self._bypassing_fsdp: list[int] = []
+        self._used_whole_by_shape: dict[tuple[int, ...], list[int]] = {}
+
+        self._seeded_passes = 0
         self._sibling_checks_left = _PASSES_CHECKED
         self._loss_checks_left = _PASSES_CHECKED
 
     def add(self, slots: Sequence[Slot]) -> None:
-        for position, slot in enumerate(slots, start=len(self.slots)):
+        for index, slot in enumerate(slots, start=len(self.slots)):
             if slot.bypasses_fsdp:
-                self._by_hand.append(position)
+                self._bypassing_fsdp.append(index)
             if slot.declaration and slot.declaration.use is Use.WHOLE:
-                self._whole.setdefault(slot.layout.stored_shape, []).append(position)
+                self._used_whole_by_shape.setdefault(slot.layout.stored_shape, []).append(index)
+            self._registrations.append((registered_parameters(slot.owner), slot.attribute))
+            self._initial_dtypes.append(slot.parameter.dtype)
         self.slots += slots
-        self._tables += [(registered_parameters(slot.owner), slot.attribute) for slot in slots]
-        self._first_dtypes += [slot.parameter.dtype for slot in slots]
 
     def run(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-        """Calls `function` with the unit open."""
+        """Calls `function` with the group open."""
         if self.is_open:
             return function(*args, **kwargs)
         try:
@@ -74,31 +122,34 @@ class FsdpGroup:
         finally:
             self._close()
 
-    def resumed(self) -> "_Resumed":
-        """For a recomputation inside the unit, by which time FSDP2 has filled the same tensors again."""
-        return _Resumed(self)
+    def reopened(self) -> "_Reopened":
+        """Returns the context for activation checkpointing's second forward pass within the group."""
+        return _Reopened(self)
 
-    def surround(self, module: nn.Module) -> None:
-        """Opens the unit around each call of an ordinary module, which does not know to call `run`."""
-        module.register_forward_pre_hook(self._before_ordinary, prepend=True, with_kwargs=True)
-        module.register_forward_hook(self._after_ordinary)
-        module.register_forward_hook(self._after_ordinary_or_error, always_call=True)
+    def open_around_calls(self, module: nn.Module) -> None:
+        """Opens the group around each call of an ordinary module, which does not know to call `run`."""
+        module.register_forward_pre_hook(self._pre_forward_hook, prepend=True, with_kwargs=True)
+        module.register_forward_hook(self._forward_hook)
+        module.register_forward_hook(self._closing_hook, always_call=True)
 
     @torch.compiler.disable
     def receive_whole_vectors(self) -> None:
-        """They travel from the opening until a layer asks, so that they share a round trip with its input."""
+        """Waits for the weights that are all-gathered over the columns, such as the norms'.
+
+        Those all-gathers start when the group opens, so that they overlap with that of the first layer's input.
+        """
         while self.arriving:
-            positions, arriving = self.arriving.pop()
-            for position, vector in zip(positions, arriving.wait().unbind(), strict=True):
-                self._give(self.slots[position], vector)
+            indices, all_gather = self.arriving.pop()
+            for index, vector in zip(indices, all_gather.wait().unbind(), strict=True):
+                _give_to_layers(self.slots[index], vector)
 
     def release(self) -> None:
         """Frees the gathered weights, so that the next forward pass reads the shards again."""
-        if self.fsdp is not None and not self.holding and not in_backward_pass():
+        if self.fsdp is not None and not self.keeps_weights and not in_backward_pass():
             cast(Any, self.modules[0]).reshard()
 
     def set_last_micro_batch(self, last: bool) -> None:
-        """Until the last micro-batch of a step, a unit that does not save memory adds up its gradients locally."""
+        """Delays the reduce-scatter of the gradients until a step's last micro-batch, unless memory is saved."""
         if self.fsdp is not None and not self.options.saves_memory:
             cast(Any, self.modules[0]).set_requires_gradient_sync(last, recurse=False)
             cast(Any, self.modules[0]).set_reshard_after_backward(last, recurse=False)
@@ -109,16 +160,17 @@ class FsdpGroup:
         self._enter_contexts()
         if self is self.root and self.grid.averages_gradients:
             self._watch_for_unsharded_parameters()
-        if self.fsdp is not None:
+        if self.fsdp is None:
+            self._shards = self._registered()
+        else:
             assert self.root.fsdp is not None
             self.root.fsdp.become_root()
             self.release()
-        # During a recomputation FSDP2 has its copies registered, and the shards are those of the pass before.
-        if self.fsdp is None or not in_backward_pass():
-            self._shards = self._registered()
-        if self.fsdp is not None:
-            args, kwargs = self.fsdp.before(args, kwargs)
-        self._hand_out(self._column_slices())
+            # During a recomputation FSDP2's copies are registered, and the shards are those of the forward pass.
+            if not in_backward_pass():
+                self._shards = self._registered()
+            args, kwargs = self.fsdp.pre_forward(args, kwargs)
+        self._install(self._gather_column_slices())
         return args, kwargs
 
     @torch.compiler.disable
@@ -126,26 +178,14 @@ class FsdpGroup:
         self.receive_whole_vectors()
         if self.fsdp is None:
             return output
-        for inner in self.fetched_ahead:
+        for inner in self.prefetched:
             inner.drop_unused_gather()
-        output = self.fsdp.after(_without_views(output))
+        output = self.fsdp.post_forward(_without_views(output))
         if not torch.is_grad_enabled():
             self.release()
-        elif self is self.root and self._loss_checks_left and self.grid.mean_loss_check.unequal_shares:
+        elif self is self.root:
             self._watch_for_mean_loss(output)
         return output
-
-    def _watch_for_unsharded_parameters(self) -> None:
-        if self._sibling_checks_left and torch.is_grad_enabled():
-            self._sibling_checks_left -= 1
-            refuse_unsharded_siblings(self.modules[0], str(self.grid))
-        if self.grid.optimizer_check is not None and self.grid.place is None:
-            self.grid.optimizer_check.count_forward_pass()
-
-    def _watch_for_mean_loss(self, output: Any) -> None:
-        if self.grid.place is None and any(parameter.requires_grad for parameter in self.modules[0].parameters()):
-            self._loss_checks_left -= 1
-            self.grid.mean_loss_check.watch(output)
 
     @torch.compiler.disable
     def _close(self) -> None:
@@ -158,106 +198,180 @@ class FsdpGroup:
         self.casts.clear()
         self._contexts.close()
 
-    def _registered(self) -> list[Tensor]:
-        return [table[attribute] for table, attribute in self._tables]
-
     def _enter_contexts(self) -> None:
         if torch.is_inference_mode_enabled():
             # FSDP2 keeps the buffers of its first pass, and could not train with ones made in inference mode.
             self._contexts.enter_context(torch.inference_mode(False))
             self._contexts.enter_context(torch.no_grad())
-        if self.options.half is not None and self.slots:
-            self._contexts.enter_context(torch.autocast(self.grid.device.type, self.options.half))
-        if self.seeds_ordinary_layers and self.grid.place is None:
+        if self.options.autocast_dtype is not None and self.slots:
+            self._contexts.enter_context(torch.autocast(self.grid.device.type, self.options.autocast_dtype))
+        if self.seeds_ordinary_layers and self.grid.rng_key is None:
             # Columns repeat the work of ordinary layers, so they must draw the same dropout masks for them.
-            self._passes += 1
-            purpose = (self.options.seed, "ordinary layers", self._passes, self.grid.batch_axis.index)
+            self._seeded_passes += 1
+            purpose = (self.options.seed, "ordinary layers", self._seeded_passes, self.grid.batch_axis.index)
             self._contexts.enter_context(torch_seeded(self.grid.device, *purpose))
 
-    def _column_slices(self) -> list[Tensor]:
+    def _registered(self) -> list[Tensor]:
+        """Returns the tensor that is registered for each slot at present."""
+        return [table[attribute] for table, attribute in self._registrations]
+
+    def _gather_column_slices(self) -> list[Tensor]:
+        """Returns this column's slice of each parameter as a plain tensor, whole along the rows."""
         tensors = self._registered()
         if self.fsdp is not None:
-            # FSDP2 registers a copy only when it gathers, and not again while the weights are held.
-            for position, shard in enumerate(self._shards):
-                if tensors[position] is not shard:
-                    self._gathered[position] = tensors[position]
-                tensors[position] = self._gathered.get(position, shard)
-        spread = [position for position, tensor in enumerate(tensors) if isinstance(tensor, DTensor)]
-        training = [position for position in spread if tensors[position].requires_grad]
-        for position, shard in zip(training, differentiable_shards([tensors[p] for p in training]), strict=True):
-            tensors[position] = shard
-        for position in spread:
-            tensors[position] = local(tensors[position])
+            # FSDP2 registers its copy only when it all-gathers, and not again while the weights are kept.
+            for index, shard in enumerate(self._shards):
+                if tensors[index] is not shard:
+                    self._fsdp_copies[index] = tensors[index]
+                tensors[index] = self._fsdp_copies.get(index, shard)
 
-        for position in self._by_hand:
-            shape, shard = self.slots[position].column_shape, tensors[position].to(self.grid.device)
-            tensors[position] = (
-                shard.reshape(shape) if 0 in shape else self.grid.row_axis.all_gather(shard, shape[0], 0)
-            )
+        dtensors = [index for index, tensor in enumerate(tensors) if isinstance(tensor, DTensor)]
+        trainable = [index for index in dtensors if tensors[index].requires_grad]
+        for index, shard in zip(trainable, differentiable_shards([tensors[index] for index in trainable]), strict=True):
+            tensors[index] = shard
+        for index in dtensors:
+            tensors[index] = local(tensors[index])
+
+        for index in self._bypassing_fsdp:
+            shape = self.slots[index].column_shape
+            shard = tensors[index].to(self.grid.device)
+            if 0 in shape:
+                tensors[index] = shard.reshape(shape)
+            else:
+                tensors[index] = self.grid.row_axis.all_gather(shard, shape[0], dim=0)
         return tensors
 
-    def _hand_out(self, tensors: list[Tensor]) -> None:
-        # A dtype other than the first one comes from a call such as model.double().
-        recast = (s.dtype for s, first in zip(self._shards, self._first_dtypes, strict=True) if s.dtype != first)
-        own_dtype, device = next(recast, self.options.dtype), self.grid.device.type
-        self.dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else own_dtype
-        self.column_slices = tensors
-        for slot, tensor, registered in zip(self.slots, tensors, self._registered(), strict=True):
+    def _install(self, column_slices: list[Tensor]) -> None:
+        """Puts the slices in place of the parameters, and starts to all-gather those that are used whole."""
+        stored_dtype = self._stored_dtype()
+        device = self.grid.device.type
+        self.dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else stored_dtype
+        self.column_slices = column_slices
+        for slot, tensor, registered in zip(self.slots, column_slices, self._registered(), strict=True):
             if slot.declaration is None:
-                slot.register(tensor.to(own_dtype) if tensor.is_floating_point() else tensor)
+                slot.register(tensor.to(stored_dtype) if tensor.is_floating_point() else tensor)
                 continue
             if tensor is not registered:
                 slot.register(tensor)
-            self._give(slot, tensor)
-        if self.grid.cols > 1:
-            for (vectors, length), positions in self._whole.items():
-                join = torch.cat if vectors == 1 else torch.stack
-                slices = join([tensors[position] for position in positions])  # [positions, ..., this column's length]
-                self.arriving.append((positions, self.grid.column_axis.start_all_gather(slices.to(self.dtype), length)))
+            _give_to_layers(slot, tensor)
+        if self.grid.cols == 1:
+            return
+        for (vectors, length), indices in self._used_whole_by_shape.items():
+            join = torch.cat if vectors == 1 else torch.stack
+            joined = join([column_slices[index] for index in indices])  # [slots, ..., this column's length]
+            self.arriving.append((indices, self.grid.column_axis.start_all_gather(joined.to(self.dtype), length)))
 
-    def _give(self, slot: Slot, tensor: Tensor) -> None:
-        for _, owner, attribute in slot.holders:
-            vars(owner)["weights"][attribute] = tensor
+    def _stored_dtype(self) -> torch.dtype:
+        """Returns the weights' dtype: that of the options, unless a call such as `model.double()` has changed it."""
+        for shard, initial_dtype in zip(self._shards, self._initial_dtypes, strict=True):
+            if shard.dtype != initial_dtype:
+                return shard.dtype
+        return self.options.dtype
 
-    def _before_ordinary(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
+    def _watch_for_unsharded_parameters(self) -> None:
+        if self._sibling_checks_left and torch.is_grad_enabled():
+            self._sibling_checks_left -= 1
+            refuse_unsharded_siblings(self.modules[0], str(self.grid))
+        if self.grid.optimizer_check is not None and self.grid.rng_key is None:
+            self.grid.optimizer_check.count_forward_pass()
+
+    def _watch_for_mean_loss(self, output: Any) -> None:
+        check = self.grid.mean_loss_check
+        if check is None or not self._loss_checks_left or self.grid.rng_key is not None:
+            return
+        if check.unequal_shares and any(parameter.requires_grad for parameter in self.modules[0].parameters()):
+            check.watch(output)
+            self._loss_checks_left -= 1
+
+    def _pre_forward_hook(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         self._close()  # torch runs no hook after a KeyboardInterrupt
         return self._open(args, kwargs)
 
-    def _after_ordinary(self, module: nn.Module, args: Any, output: Any) -> Any:
+    def _forward_hook(self, module: nn.Module, args: Any, output: Any) -> Any:
         return self._finish(output)
 
-    def _after_ordinary_or_error(self, *_: Any) -> None:
+    def _closing_hook(self, *_: Any) -> None:
         self._close()
 
 
-class _Resumed:
-    """A context that can be entered once for each backward pass through the same graph."""
+class _Reopened:
+    """Registers the forward pass's column slices again, which FSDP2 has refilled by the time of the backward pass.
 
-    def __init__(self, unit: FsdpGroup) -> None:
-        self._unit = unit
+    It is a class because it is entered once for each backward pass through the same graph.
+    """
+
+    def __init__(self, group: FsdpGroup) -> None:
+        self._group = group
 
     def __enter__(self) -> None:
-        unit = self._unit
-        self._was_open, unit.is_open = unit.is_open, True
-        self._registered = [slot.parameter for slot in unit.slots]
-        for slot, tensor in zip(unit.slots, unit.column_slices, strict=True):
+        group = self._group
+        self._was_open = group.is_open
+        self._registered = [slot.parameter for slot in group.slots]
+        group.is_open = True
+        for slot, tensor in zip(group.slots, group.column_slices, strict=True):
             slot.register(tensor)
 
     def __exit__(self, *_: object) -> None:
-        unit = self._unit
-        unit.is_open = self._was_open
-        for slot, tensor in zip(unit.slots, self._registered, strict=True):
+        group = self._group
+        group.is_open = self._was_open
+        for slot, tensor in zip(group.slots, self._registered, strict=True):
             slot.register(tensor)
-        unit.casts.clear()
-
-
-def _without_views(output: Any) -> Any:
-    if type(output) in (list, tuple):
-        return type(output)(_without_views(one) for one in output)
-    if type(output) is dict:
-        return {name: _without_views(one) for name, one in output.items()}
-    return output.clone() if isinstance(output, Tensor) and output.requires_grad and is_view(output) else output
+        group.casts.clear()
 
 
 def fsdp_group_of(module: nn.Module) -> FsdpGroup | None:
     return vars(module).get("fsdp_group")
+
+
+def needs_fsdp(grid: Mesh, options: ShardOptions) -> bool:
+    return grid.device.type != "meta" and (grid.averages_gradients or options.offload)
+
+
+def apply_fsdp(grid: Mesh, options: ShardOptions, modules: Sequence[nn.Module], slots: Sequence[Slot]) -> FsdpState:
+    """Calls `fully_shard` on one group's `modules`, whose parameters are `slots`."""
+    # An ordinary module may need its weights in fp32 under autocast, as BatchNorm does.
+    param_dtype = options.autocast_dtype if all(slot.declaration for slot in slots) else None
+    reduce_dtype = options.dtype if param_dtype else None
+    bypassing = [slot for slot in slots if slot.bypasses_fsdp]
+    fully_shard(
+        modules[0] if len(modules) == 1 else list(modules),  # type: ignore[arg-type]
+        mesh=grid.mesh[("replicas", "rows") if grid.replicas > 1 else "rows"],
+        reshard_after_forward=options.saves_memory,
+        mp_policy=MixedPrecisionPolicy(param_dtype, reduce_dtype, cast_forward_inputs=False),
+        offload_policy=CPUOffloadPolicy(pin_memory=grid.device.type == "cuda") if options.offload else OffloadPolicy(),
+        ignored_params={slot.parameter for slot in bypassing},
+    )
+    if options.offload:
+        for slot in bypassing:
+            slot.register(nn.Parameter(slot.parameter.detach().cpu(), slot.parameter.requires_grad))
+    max_pending = 0 if options.offload else _PENDING_REDUCTIONS[options.memory]  # offloading reads a gradient at once
+    shards = [slot.parameter for slot in slots if not slot.bypasses_fsdp]
+    grid.transport.set_fsdp_collectives(modules[0], shards, grid.rows, grid.replicas, max_pending)
+    state = FsdpState(modules[0])
+    state.gather_as_plain_tensors()
+    return state
+
+
+def set_prefetching(root: FsdpGroup, inner: Sequence[FsdpGroup], options: ShardOptions) -> None:
+    """Lets the all-gathers of the `inner` groups, which run in this order, start before their turn."""
+    transport = root.grid.transport
+    transport.set_fsdp_prefetching([group.modules[0] for group in inner], _PREFETCHED_GROUPS[options.memory])
+    if not transport.runs_ahead:
+        root.prefetched += [group.fsdp for group in inner if group.fsdp is not None]
+
+
+def _give_to_layers(slot: Slot, tensor: Tensor) -> None:
+    """Makes `tensor` the weight that `PartitionedLayer.local` returns for `slot`."""
+    for _, owner, attribute in slot.holders:
+        vars(owner)["weights"][attribute] = tensor
+
+
+def _without_views(output: Any) -> Any:
+    """Clones the views in `output`. An in-place change to one would drop the hook that starts FSDP2's backward pass."""
+    if type(output) in (list, tuple):
+        return type(output)(_without_views(item) for item in output)
+    if type(output) is dict:
+        return {name: _without_views(item) for name, item in output.items()}
+    if isinstance(output, Tensor) and output.requires_grad and is_view(output):
+        return output.clone()
+    return output

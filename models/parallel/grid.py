@@ -1,4 +1,4 @@
-"""The grid, as users see it."""
+"""`Grid`: the public way to shard a model, split a batch, and gather or reduce over it."""
 
 from collections.abc import Callable, Sequence
 from typing import TypeVar
@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import InputError
+from .fsdp import ShardOptions
 from .mesh import Mesh
-from .options import ShardOptions
 from .sharding import shard
 from .world import DEFAULT_TIMEOUT
 
@@ -38,8 +38,8 @@ class Grid(Mesh):
         super().__init__(rows, cols, device, timeout, transport, token_split)
 
     def split(self, batch: Tensor) -> Tensor:
-        """This row's samples of a global batch, on this rank's device."""
-        if torch.is_grad_enabled():
+        """Returns this row's samples of a global batch, on this rank's device."""
+        if self.mean_loss_check is not None and torch.is_grad_enabled():
             is_unequal = len(batch) % self.batch_axis.size > 0
             self.mean_loss_check.unequal_shares = self.shares_of(len(batch)) if is_unequal else None
         return self.batch_axis.part(batch, dim=0).to(self.device, non_blocking=self.device.type == "cuda")
@@ -97,10 +97,10 @@ class Grid(Mesh):
         bf16_weights: Sequence[str] = (),
         overlap: int | str = "auto",
     ) -> M:
-        """Spreads `module` over the grid, in place, and gives its partitioned layers their initial weights.
+        """Shards `module` over the grid, in place, and gives its partitioned layers their initial weights.
 
-        Parts that are already spread are left as they are. Ordinary torch modules keep rank 0's weights and buffers;
-        their weights are split by rows and repeated in every column. The options are those of `create_model`.
+        Submodules that are already sharded stay as they are. Ordinary torch modules keep rank 0's weights and buffers;
+        their weights are sharded over rows and repeated in every column. The options are those of `create_model`.
         """
         shard(self, module, ShardOptions(seed, dtype, precision, memory, offload, tuple(bf16_weights), overlap))
         return module

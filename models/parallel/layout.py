@@ -1,4 +1,4 @@
-"""How a parameter is stored on the grid, and how it starts."""
+"""How a parameter is stored on the grid, initialised and used."""
 
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -29,17 +29,20 @@ class Layout:
 
     @classmethod
     def along_width(cls, *shape: int) -> "Layout":
-        """For a tensor whose last dimension is the hidden width."""
+        """Returns the layout of a tensor whose last dimension is the hidden width, which the columns shard."""
         return cls(shape, (int(np.prod(shape[:-1])), shape[-1]), (0, 1))
 
     @classmethod
     def repeated_in_columns(cls, *shape: int) -> "Layout":
+        """Returns the layout of a tensor that is stored as it is, with a copy in every column."""
         return cls(shape, shape, tuple(range(len(shape))), by_columns=False)
 
     @property
     def stored_shape(self) -> tuple[int, ...]:
         first, *rest = (self.view[dim] for dim in self.order)
-        return (-(-first // 2) if self.packed else first, *rest)
+        if self.packed:
+            first = (first + 1) // 2
+        return (first, *rest)
 
     def to_stored(self, tensor: Tensor) -> Tensor:
         stored = tensor.reshape(self.view).permute(self.order)
@@ -79,7 +82,8 @@ class Init:
             return
         for start in range(rows.start - rows.start % _ROWS_PER_STREAM, rows.stop, _ROWS_PER_STREAM):
             stop = min(start + _ROWS_PER_STREAM, rows.stop)
-            generator, size = generator_for(*purpose, start), (stop - start, *shape[1:])
+            generator = generator_for(*purpose, start)
+            size = (stop - start, *shape[1:])
             if self.kind == "normal":
                 band = generator.standard_normal(size, dtype=np.float32)
             else:
@@ -90,10 +94,13 @@ class Init:
 
 
 class Use(Enum):
-    """What a column computes with. Its storage is the layout's matter."""
+    """How much of a parameter a column computes with."""
 
-    STORED = auto()  # what it stores: its slice, or a copy that all columns use alike
-    WHOLE = auto()  # all columns' slices of [vectors, length], all-gathered; the gradient is reduce-scattered
+    # What the column stores: its slice, or a copy that all columns use alike.
+    STORED = auto()
+    # All of [vectors, length]. It is sharded over the columns and all-gathered before use, and its gradient is
+    # reduce-scattered. For the norms' weights and one factor of LoRA.
+    WHOLE = auto()
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""The replicas x rows x cols arrangement of ranks."""
+"""The arrangement of ranks as replicas x rows x cols.
+
+Columns are tensor-parallel ranks, rows are FSDP's, and replicas are data-parallel copies of the whole grid.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -13,11 +16,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from ..errors import InputError
 from .collectives import Axis
 from .cpu import DirectTransport, NativeOnGloo, network_identity
-from .groups import subgroup
 from .loop_checks import MeanLossCheck, OptimizerCheck
 from .randomness import RngKey, torch_seeded
 from .transport import Transport
-from .world import World, process_count
+from .world import World, process_count, subgroup
 
 
 class NeedsWholeBatch(BaseException):
@@ -25,31 +27,38 @@ class NeedsWholeBatch(BaseException):
 
 
 class Mesh:
-    """A rank's place among the others and its ways to reach them: a `Grid`, less what it does with modules."""
+    """A rank's axes and process groups, and the micro-batch that is running. `Grid` adds the methods for users."""
 
     def __init__(self, rows: int, cols: int, device: str, timeout: float, transport: str, token_split: int) -> None:
         check_token_split(rows, cols, token_split)
-        self.rows, self.cols, self.token_split = rows, cols, token_split
+        self.rows = rows
+        self.cols = cols
+        self.token_split = token_split
         self.replicas = replica_count(rows, cols, 1 if device == "meta" else process_count())
         self.world = World(device, timeout)
         self.device: torch.device = self.world.device
         self.rank: int = self.world.rank
         self.transport = self._choose_transport(transport)
+
         self.column_axis = self._axis("cols", cols, self.rank % cols)
         self.row_axis = self._axis("rows", rows, self.rank // cols % rows)
         self.token_axis = self._token_axis()
-        # Its ranks have different samples. Gradients are averaged over all rows and replicas, whatever they share.
+        # The ranks of this axis have different samples. It has no process group: see `Grid.gather`.
         self.batch_axis = Axis(self.replicas * rows // token_split, self.rank // self.ranks_per_batch_shard)
         self.replica_axis = Axis()
         if self.replicas > 1:
             self.replica_axis = self._axis("replicas", self.replicas, self.rank // (rows * cols))
-        self.place: RngKey | None = None
+
+        # The running micro-batch, which `at` sets.
+        self.rng_key: RngKey | None = None
         self.shares: Sequence[int] | None = None
         self.micro_batches_begun = 0
         self.is_batch_incomplete = False
-        self.mean_loss_check = MeanLossCheck(self.batch_axis.index)
+
+        self.mean_loss_check: MeanLossCheck | None = None
         self.optimizer_check: OptimizerCheck | None = None
         if self.batch_axis.size > 1 and self.world.has_peers:
+            self.mean_loss_check = MeanLossCheck(self.batch_axis.index)
             peer = (self.rank + self.ranks_per_batch_shard) % self.world.size
             self.optimizer_check = OptimizerCheck(self.rank, peer, str(self))
 
@@ -60,7 +69,7 @@ class Mesh:
 
     @property
     def is_shard_leader(self) -> bool:
-        """True on one of them, and on a rank whose peers are simulated."""
+        """Whether this is the first rank of those with the same samples, or a rank whose peers are simulated."""
         return self.rank % self.ranks_per_batch_shard == 0 or self.world.is_simulated
 
     @property
@@ -72,25 +81,25 @@ class Mesh:
         return [len(self.batch_axis.span(total, index)) for index in range(self.batch_axis.size)]
 
     @contextmanager
-    def at(self, place: RngKey, seed: int, shares: Sequence[int] | None = None) -> Iterator[None]:
-        """Tells all layers which micro-batch runs within, and seeds the draws of ordinary torch code.
+    def at(self, rng_key: RngKey, seed: int, shares: Sequence[int] | None = None) -> Iterator[None]:
+        """Tells all layers which micro-batch runs within, and seeds torch's generator for ordinary code.
 
         Columns repeat that code's work, so they must draw alike. `shares` has the number of samples that each rank of
         `batch_axis` has in this micro-batch.
         """
-        self.place = place
+        self.rng_key = rng_key
         self.shares = shares
         self.micro_batches_begun += 1
         try:
-            with torch_seeded(self.device, seed, "ordinary code", place.step, place.first_sample):
+            with torch_seeded(self.device, seed, "ordinary code", rng_key.step, rng_key.first_sample):
                 yield
         finally:
-            self.place = None
+            self.rng_key = None
             self.shares = None
 
     @contextmanager
     def batch_incomplete(self) -> Iterator[None]:
-        """Within, a collective over the batch raises `NeedsWholeBatch`, since it would see one micro-batch only."""
+        """Makes collectives over the batch raise `NeedsWholeBatch` within, as they would see one micro-batch only."""
         self.is_batch_incomplete = True
         try:
             yield
@@ -127,9 +136,10 @@ class Mesh:
         return Axis(size, index, self.transport.group_name(self.mesh.get_group(name)))
 
     def _token_axis(self) -> Axis:
-        """With a group of its own even if it has all rows, so that activations never queue behind weights."""
+        """Returns the axis of sequence parallelism."""
         if self.token_split == 1:
             return Axis()
+        # It has a process group of its own even if it spans all rows, so that activations never queue behind weights.
         ranks = torch.arange(self.world.size).view(-1, self.token_split, self.cols).mT.flatten(0, 1)
         group = subgroup("tokens", ranks.tolist(), self.world.timeout)
         return Axis(self.token_split, self.rank // self.cols % self.token_split, self.transport.group_name(group))
@@ -152,8 +162,12 @@ def transport_name(name: str, device_type: str) -> str:
 
 
 def grid_name(replicas: int, rows: int, cols: int, token_split: int = 1) -> str:
-    name = f"{rows}x{cols}" if replicas == 1 else f"{replicas} replicas of {rows}x{cols}"
-    return name if token_split == 1 else f"{name}, tokens split {token_split}"
+    name = f"{rows}x{cols}"
+    if replicas > 1:
+        name = f"{replicas} replicas of {name}"
+    if token_split > 1:
+        name = f"{name}, tokens split {token_split}"
+    return name
 
 
 def divisors(number: int) -> list[int]:
@@ -182,14 +196,14 @@ def replica_count(rows: int, cols: int, processes: int) -> int:
 
 
 def grids_for(processes: int) -> list[tuple[int, int]]:
-    """Every rows x cols that fits, the rest of the processes being replicas."""
+    """Returns every (rows, cols) that fits `processes`. The remaining factor is the number of replicas."""
     return [(rows, cols) for cols in divisors(processes) for rows in divisors(processes // cols)]
 
 
 def squarest(
     processes: int, heads: int | None = None, per_node: int | None = None, token_split: int = 1
 ) -> tuple[int, int]:
-    """The grid of all processes that is nearest to a square, with no more columns than rows.
+    """Returns the grid of all processes that is nearest to a square, with no more columns than rows.
 
     Its columns neither outnumber the `heads` nor straddle nodes, and `token_split` divides its rows if it can.
     """

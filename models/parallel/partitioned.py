@@ -1,4 +1,4 @@
-"""The base of all layers that are spread over a grid."""
+"""The base class of the layers that are sharded over a grid's columns, and how a stack of them is run."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -22,14 +22,14 @@ T = TypeVar("T")
 
 
 class PartitionedLayer(nn.Module):
-    """Declares its parameters on the meta device; `Grid.shard` gives them memory and values.
+    """A tensor-parallel layer. It declares its parameters on the meta device, and `Grid.shard` gives them values.
 
-    Forward code asks for a weight with `local`.
+    Its `forward` asks for a weight with `local`.
     """
 
     # timm keeps some parameters, such as the class token, on the model itself.
     parameters_belong_to_parent = False
-    # Whether its children's weights are gathered with its own. If not, each child is a unit.
+    # Whether its children are in its own FSDP group. If not, each child is a group.
     gathered_as_one = True
 
     def __init__(self, grid: Mesh) -> None:
@@ -39,17 +39,17 @@ class PartitionedLayer(nn.Module):
         self.declarations: dict[str, Declaration] = {}
         self.identity: tuple[int, str] = (0, "")  # the seed and this layer's name, which key its random numbers
         self.fsdp_group: FsdpGroup | None = None
-        self.weights: dict[str, Tensor] = {}  # filled by the unit; they stay for a recomputation
+        self.weights: dict[str, Tensor] = {}  # set by the FSDP group; they stay for a recomputation
         self.saves_memory = False
         self.is_recomputed = False
-        self.overlap: int | None = None  # None goes by size
+        self.overlap: int | None = None  # None lets the transport choose by size
         self._training_calls = 0
         self._call_histories: defaultdict[int, CallHistory] = defaultdict(CallHistory)  # by the input's part
 
     def declare(self, name: str, declaration: Declaration) -> None:
         self.declarations[name] = declaration
-        outline = torch.empty(declaration.layout.stored_shape, dtype=declaration.dtype, device="meta")
-        self.register_parameter(name, nn.Parameter(outline, requires_grad=declaration.dtype is None))
+        on_meta = torch.empty(declaration.layout.stored_shape, dtype=declaration.dtype, device="meta")
+        self.register_parameter(name, nn.Parameter(on_meta, requires_grad=declaration.dtype is None))
 
     def own_fsdp_group(self) -> FsdpGroup:
         if self.fsdp_group is None:
@@ -57,21 +57,22 @@ class PartitionedLayer(nn.Module):
         return self.fsdp_group
 
     def local(self, name: str) -> Tensor:
-        """A weight as a plain tensor, in the dtype to compute in: this column's slice, whole along the rows."""
-        unit = self.own_fsdp_group()
-        if unit.arriving:
-            unit.receive_whole_vectors()
+        """Returns this column's slice of a weight, whole along the rows, as a plain tensor in the compute dtype."""
+        group = self.own_fsdp_group()
+        if group.arriving:
+            group.receive_whole_vectors()
         weight = self.weights[name]
-        if weight.dtype == unit.dtype or not weight.is_floating_point():
+        if weight.dtype == group.dtype or not weight.is_floating_point():
             return weight
-        if torch.compiler.is_compiling() or not unit.is_open:
-            return weight.to(unit.dtype)
+        if torch.compiler.is_compiling() or not group.is_open:
+            return weight.to(group.dtype)
         # The parts of a branch share one copy, which the backward pass keeps.
-        if (self, name) not in unit.casts:
-            unit.casts[self, name] = weight.to(unit.dtype)
-        return unit.casts[self, name]
+        if (self, name) not in group.casts:
+            group.casts[self, name] = weight.to(group.dtype)
+        return group.casts[self, name]
 
     def optional(self, name: str) -> Tensor | None:
+        """Returns what `local` does, or None if the layer has no such weight."""
         return self.local(name) if name in self.declarations else None
 
     @property
@@ -79,17 +80,17 @@ class PartitionedLayer(nn.Module):
         return any(parameter.requires_grad for parameter in self.parameters())
 
     def layers_in_order(self) -> Sequence[nn.Module]:
-        """Children that `forward` passes to `run_in_order`, so that neighbours may share a unit."""
+        """Returns the children that `forward` passes to `run_in_order`. Neighbours may share an FSDP group."""
         return []
 
     def halves(self) -> Sequence[list[nn.Module]]:
-        """Groups of children that `forward` runs under `together`, so that each group may be a unit."""
+        """Returns lists of children that `forward` runs under `together`. Each list may be an FSDP group."""
         return []
 
     def together(self, function: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
-        """`function`, run with this layer's unit open."""
-        unit = self.own_fsdp_group()
-        return function if unit.is_open else partial(unit.run, function)
+        """Returns `function`, wrapped to run with this layer's FSDP group open."""
+        group = self.own_fsdp_group()
+        return function if group.is_open else partial(group.run, function)
 
     @property
     def draws_masks(self) -> bool:
@@ -121,7 +122,7 @@ class PartitionedLayer(nn.Module):
 
     def _key_in_micro_batch(self, batch: Tensor, part: int) -> RngKey | None:
         """Returns a new key for each training call within `grid.at`, and the same key when the call is recomputed."""
-        key = self.grid.place
+        key = self.grid.rng_key
         if not self.training:
             return key
         history = self._call_histories[part]
@@ -165,9 +166,9 @@ class PartitionedLayer(nn.Module):
         return [module for module in self.modules() if isinstance(module, PartitionedLayer)]
 
     def recomputed(self, function: Callable[..., T], *args: Any, early_stop: bool = True) -> T:
-        """Keeps only `args` for the backward pass, which calls `function` again.
+        """Calls `function` under activation checkpointing: only `args` are kept, and the backward pass calls it again.
 
-        With `early_stop` that call ends at the last tensor that is needed, so it must leave no collective under way.
+        With `early_stop` that call ends at the last tensor that is needed, so it must leave no collective unfinished.
         """
         if torch.compiler.is_compiling():
             return checkpoint(function, *args, use_reentrant=False)
@@ -176,56 +177,56 @@ class PartitionedLayer(nn.Module):
             *args,
             use_reentrant=False,
             preserve_rng_state=False,  # every draw is seeded by its purpose
-            context_fn=lambda: (nullcontext(), self.own_fsdp_group().resumed()),
+            context_fn=lambda: (nullcontext(), self.own_fsdp_group().reopened()),
             early_stop=early_stop,
         )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        unit = self.fsdp_group
-        if unit is None or unit.is_open:
+        group = self.fsdp_group
+        if group is None or group.is_open:
             return super().__call__(*args, **kwargs)
-        return unit.run(super().__call__, *args, **kwargs)
+        return group.run(super().__call__, *args, **kwargs)
 
 
 def run_in_order(layers: Iterable[nn.Module], call: Callable[[nn.Module, Tensor], Tensor], x: Tensor) -> Tensor:
-    """Passes `x` through `call` with each layer, opening a unit once for all its layers."""
-
-    def run(neighbours: list[nn.Module], x: Tensor) -> Tensor:
-        for layer in neighbours:
-            x = call(layer, x)
+    """Passes `x` through `call` with each layer in turn, and returns the last output."""
+    layers = list(layers)
+    if not layers:
         return x
-
-    for unit, members in groupby(layers, key=fsdp_group_of):
-        neighbours = list(members)
-        x = unit.run(partial(run, neighbours), x) if unit and len(unit.modules) > 1 else run(neighbours, x)
-    return x
+    return outputs_in_order(layers, call, x, [len(layers) - 1])[0]
 
 
 def outputs_in_order(
     layers: Iterable[nn.Module], call: Callable[[nn.Module, Tensor], Tensor], x: Tensor, wanted: Sequence[int]
 ) -> list[Tensor]:
-    """`run_in_order` as far as it is needed, giving the outputs of the layers at the `wanted` positions."""
-    needed = list(enumerate(layers))[: max(wanted) + 1]
+    """Passes `x` through `call` with each layer in turn, and returns the outputs at the `wanted` indices.
+
+    Layers after the last of those do not run. An FSDP group of several layers is opened once for all of them.
+    """
+    needed = list(layers)[: max(wanted) + 1]
+
+    def run(indices: list[int], x: Tensor) -> dict[int, Tensor]:
+        # FSDP2 starts a group's backward pass from the tensors that it returned, so it must return all that are used.
+        used = {}
+        for index in indices:
+            x = call(needed[index], x)
+            if index in wanted or index == indices[-1]:
+                used[index] = x
+        return used
+
     outputs: dict[int, Tensor] = {}
-
-    # FSDP2 starts a unit's backward pass from the tensors that it returned, so it must return all that are used.
-    def run(neighbours: list[tuple[int, nn.Module]], x: Tensor) -> dict[int, Tensor]:
-        kept = {}
-        for position, layer in neighbours:
-            x = call(layer, x)
-            if position in wanted or position == neighbours[-1][0]:
-                kept[position] = x
-        return kept
-
-    for unit, members in groupby(needed, key=lambda member: fsdp_group_of(member[1])):
-        neighbours = list(members)
-        kept = unit.run(partial(run, neighbours), x) if unit and len(unit.modules) > 1 else run(neighbours, x)
-        x = kept[neighbours[-1][0]]
-        outputs |= {position: output for position, output in kept.items() if position in wanted}
-    return [outputs[position] for position in wanted]
+    for group, members in groupby(range(len(needed)), key=lambda index: fsdp_group_of(needed[index])):
+        indices = list(members)
+        if group is not None and len(group.modules) > 1:
+            outputs |= group.run(partial(run, indices), x)
+        else:
+            outputs |= run(indices, x)
+        last = indices[-1]
+        x = outputs[last] if last in wanted else outputs.pop(last)
+    return [outputs[index] for index in wanted]
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:
-    """The dtype in which to multiply and send `x`."""
+    """Returns the dtype in which to multiply and send `x`: autocast's, or else its own."""
     device = x.device.type
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype

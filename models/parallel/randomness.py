@@ -18,7 +18,7 @@ class RngKey(NamedTuple):
     first_sample: int
 
 
-# What a compiled block's layers get for a place. The block has drawn and seeded for them, outside its graph.
+# The key that a compiled block's layers get. The block has drawn their masks and set the seed outside its graph.
 IN_GRAPH = RngKey(-1, -1)
 
 
@@ -58,6 +58,7 @@ class CallHistory:
 
 
 def seed_for(*purpose: int | str) -> int:
+    """Returns a 63-bit seed that depends on `purpose` alone."""
     text = "\0".join(map(str, purpose))
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little") >> 1
 
@@ -88,7 +89,10 @@ def reseed_host(*purpose: int | str) -> None:
 
 @contextmanager
 def host_generators_restored() -> Iterator[None]:
-    python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    """Restores Python's, NumPy's and torch's global CPU generators on leaving."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    torch_state = torch.get_rng_state()
     try:
         yield
     finally:

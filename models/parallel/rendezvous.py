@@ -1,4 +1,4 @@
-"""Ranks find each other in a store that may have outlived earlier attempts, with the dead ranks' addresses in it."""
+"""The ranks' rendezvous, in a store that may still hold the addresses of an earlier attempt's dead ranks."""
 
 import time
 from datetime import timedelta
@@ -9,51 +9,60 @@ from ..errors import InputError, some_of
 from .devices import conflict_among
 
 _ATTEMPTS = "vit2d/attempts"
+_VERDICT = "verdict"  # why the job cannot start, or an empty string if it can
 _POLL_SECONDS = 0.05
 
 
-def meet(store: dist.Store, rank: int, size: int, device: str, patience: timedelta) -> dist.Store:
-    """A part of the store that no earlier attempt has used, once all ranks are there and their devices agree.
+def meet(store: dist.Store, rank: int, size: int, device: str, timeout: timedelta) -> dist.Store:
+    """Waits for all ranks, checks their devices, and returns a part of `store` that no earlier attempt has used.
 
     Nodes do not agree on how often they have restarted, so rank 0 numbers the attempts.
     """
-    deadline = time.monotonic() + patience.total_seconds()
+    deadline = time.monotonic() + timeout.total_seconds()
     if rank == 0:
-        room = _room(store, store.add(_ATTEMPTS, 1), size)
-        room.set("device/0", device)
-        _admit(room, size, deadline)
+        attempt_store = _attempt_store(store, store.add(_ATTEMPTS, 1), size)
+        attempt_store.set("device/0", device)
+        attempt_store.set(_VERDICT, _wait_for_ranks(attempt_store, size, deadline))
     else:
-        room = _enter(store, rank, size, device, deadline)
-    if complaint := room.get("complaint").decode():
-        raise InputError(complaint)
-    return room
+        attempt_store = _join_attempt(store, rank, size, device, deadline)
+    problem = attempt_store.get(_VERDICT).decode()
+    if problem:
+        raise InputError(problem)
+    return attempt_store
 
 
-def _room(store: dist.Store, attempt: int, size: int) -> dist.Store:
+def _attempt_store(store: dist.Store, attempt: int, size: int) -> dist.Store:
     return dist.PrefixStore(f"attempt {attempt} of {size} ranks", store)
 
 
-def _admit(room: dist.Store, size: int, deadline: float) -> None:
+def _wait_for_ranks(attempt_store: dist.Store, size: int, deadline: float) -> str:
+    """Waits until every rank has posted its device, and returns the verdict."""
     keys = [f"device/{rank}" for rank in range(size)]
-    while not room.check(keys):
+    while not attempt_store.check(keys):
         if time.monotonic() > deadline:
-            absent = [str(rank) for rank, key in enumerate(keys) if not room.check([key])]
-            room.set("complaint", f"the job did not start: of its {size} ranks, {some_of(absent)} never came")
-            return
+            absent = [str(rank) for rank, key in enumerate(keys) if not attempt_store.check([key])]
+            return f"the job did not start: of its {size} ranks, {some_of(absent)} never came"
         time.sleep(_POLL_SECONDS)
-    room.set("complaint", conflict_among([value.decode() for value in room.multi_get(keys)]))
+    return conflict_among([value.decode() for value in attempt_store.multi_get(keys)])
 
 
-def _enter(store: dist.Store, rank: int, size: int, device: str, deadline: float) -> dist.Store:
-    """An attempt is over if it had its verdict before this process came, or if rank 0 begins another."""
-    seen, room, is_open = 0, store, False
+def _join_attempt(store: dist.Store, rank: int, size: int, device: str, deadline: float) -> dist.Store:
+    """Posts this rank's device to the current attempt, and returns that attempt's store once it has a verdict.
+
+    An attempt is over if it had its verdict before this process came, or if rank 0 begins another.
+    """
+    latest_attempt = 0
+    joined = None
     while time.monotonic() < deadline:
-        if (attempt := store.add(_ATTEMPTS, 0)) != seen:
-            seen, room = attempt, _room(store, attempt, size)
-            is_open = not room.check(["complaint"])
-            if is_open:
-                room.set(f"device/{rank}", device)
-        if is_open and room.check(["complaint"]):
-            return room
+        attempt = store.add(_ATTEMPTS, 0)
+        if attempt != latest_attempt:
+            latest_attempt = attempt
+            joined = _attempt_store(store, attempt, size)
+            if joined.check([_VERDICT]):
+                joined = None
+            else:
+                joined.set(f"device/{rank}", device)
+        if joined is not None and joined.check([_VERDICT]):
+            return joined
         time.sleep(_POLL_SECONDS)
     raise InputError(f"the job did not start: not all of its {size} ranks came")

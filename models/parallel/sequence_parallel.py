@@ -1,19 +1,16 @@
-"""A sample's tokens, spread over the neighbouring rows that share it.
+"""Sequence parallelism: a sample's tokens are sharded over the neighbouring rows that share the sample.
 
-Every collective here has its true adjoint, and all those rows compute the same loss. Each row's gradients for its own
-tokens are then too large by the number of rows, which FSDP2's mean over the rows takes back.
+All those rows compute the same loss, and every backward pass over them sums their gradients. Each row's gradients are
+therefore too large by the number of rows, which FSDP2's mean over the rows takes back.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
 
-import torch
 from torch import Tensor
 
-from . import torch_internals
-from .collectives import Axis
+from .collectives import Axis, Swap
 
 
 @dataclass(frozen=True)
@@ -29,77 +26,38 @@ class SequenceShards:
 
     @property
     def spans(self) -> list[range]:
+        """The positions of each row's tokens."""
         return [range(stop - count, stop) for count, stop in zip(self.counts, accumulate(self.counts), strict=True)]
 
     @property
     def own(self) -> range:
+        """The positions of this row's tokens."""
         return self.spans[self.axis.index]
 
     def within(self, start: int, stop: int | None = None) -> "SequenceShards":
-        """Of the tokens from `start` to `stop` alone."""
-        wanted = range(start, sum(self.counts) if stop is None else stop)
-        return SequenceShards(self.axis, tuple(len(overlap(span, wanted)) for span in self.spans))
+        """Returns the shards of the tokens from `start` to `stop`."""
+        if stop is None:
+            stop = sum(self.counts)
+        return SequenceShards(self.axis, tuple(len(_intersection(span, range(start, stop))) for span in self.spans))
 
     def fetch(self, tokens: Tensor, wanted: Sequence[range]) -> Tensor:
-        """From this row's [samples, tokens, width] to those that it wants. Rows may want some of the same."""
-        own, (samples, _, width) = self.own, tokens.shape
+        """Returns the tokens at the positions that this row wants, from whichever rows hold them, by an all-to-all.
+
+        `tokens` is [samples, this row's tokens, width]. `wanted` has a range for each row, and they may overlap.
+        """
         if self.axis.size == 1:
             return tokens[:, wanted[0].start : wanted[0].stop]
-        given = [overlap(own, span) for span in wanted]
-        pieces = [tokens[:, span.start - own.start : span.stop - own.start].transpose(0, 1) for span in given]
-        counts = [len(overlap(span, wanted[self.axis.index])) for span in self.spans]
-        arrived = Swap.of(self.axis, pieces, [count * samples * width for count in counts]).wait()
-        return arrived.view(sum(counts), samples, width).transpose(0, 1)
+        samples, _, width = tokens.shape
+        own = self.own
+        sent = [_intersection(own, span) for span in wanted]
+        # With the tokens first, what arrives is already joined along them.
+        pieces = [tokens[:, span.start - own.start : span.stop - own.start].transpose(0, 1) for span in sent]
+        counts = [len(_intersection(span, wanted[self.axis.index])) for span in self.spans]
+        received = Swap.of(self.axis, pieces, [count * samples * width for count in counts]).wait()
+        return received.view(sum(counts), samples, width).transpose(0, 1)
 
 
-def overlap(span: range, other: range) -> range:
-    """If it is empty, it still lies within `span`."""
+def _intersection(span: range, other: range) -> range:
+    """Returns the positions in both ranges. An empty result still lies within `span`."""
     start = min(max(span.start, other.start), span.stop)
     return range(start, max(start, min(span.stop, other.stop)))
-
-
-class Swap:
-    """An all-to-all under way, of flat pieces with any lengths. As with `Arriving`, its backward pass overlaps too."""
-
-    def __init__(self, axis: Axis, flat: Tensor, sent: list[int], received: list[int]) -> None:
-        self.axis, self.sent, self.received = axis, sent, received
-        self.buffer = torch_internals.start_all_to_all(flat.detach(), sent, received, axis.group_name)
-        self.link: Tensor | None = _Link.apply(flat)
-
-    @classmethod
-    def of(cls, axis: Axis, pieces: Sequence[Tensor], received: list[int]) -> "Swap":
-        """`pieces` has one for each rank."""
-        return cls(
-            axis, torch.cat([piece.flatten() for piece in pieces]), [piece.numel() for piece in pieces], received
-        )
-
-    def reversed(self, flat: Tensor) -> "Swap":
-        """Sends each rank as much as it sent here."""
-        return Swap(self.axis, flat, self.received, self.sent)
-
-    def wait(self) -> Tensor:
-        link, self.link = self.link, None  # for the reason in `Arriving.wait`
-        return _Wait.apply(link, self.buffer, self.axis, self.sent, self.received)
-
-
-class _Link(torch.autograd.Function):
-    """Gives a tensor without memory, as whose gradient autograd carries the returning buffer here."""
-
-    @staticmethod
-    def forward(ctx: Any, flat: Tensor) -> Tensor:
-        return flat.new_empty_strided(flat.shape, [0])
-
-    @staticmethod
-    def backward(ctx: Any, buffer: Tensor) -> Tensor:
-        return torch_internals.wait_for(buffer)
-
-
-class _Wait(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, link: Tensor, buffer: Tensor, axis: Axis, sent: list[int], received: list[int]) -> Tensor:
-        ctx.route = (received, sent, axis.group_name)
-        return torch_internals.wait_for(buffer)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        return torch_internals.start_all_to_all(gradient.contiguous(), *ctx.route), None, None, None, None

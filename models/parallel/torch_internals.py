@@ -42,31 +42,31 @@ tree_unflatten = _pytree.tree_unflatten
 # wait. Their Python wrappers return a tensor subclass that costs host time, so these call the operators themselves.
 
 
-def start_all_gather(piece: Tensor, ranks: int, group_name: str) -> Tensor:
-    return _call(torch.ops._c10d_functional.all_gather_into_tensor.default, piece, ranks, group_name)
+def start_all_gather(shard: Tensor, ranks: int, group_name: str) -> Tensor:
+    return _call(torch.ops._c10d_functional.all_gather_into_tensor.default, shard, ranks, group_name)
 
 
-def start_reduce_scatter(pieces: Tensor, ranks: int, group_name: str) -> Tensor:
-    return _call(torch.ops._c10d_functional.reduce_scatter_tensor.default, pieces, "sum", ranks, group_name)
+def start_reduce_scatter(partial_sum: Tensor, ranks: int, group_name: str) -> Tensor:
+    return _call(torch.ops._c10d_functional.reduce_scatter_tensor.default, partial_sum, "sum", ranks, group_name)
 
 
-def start_all_reduce(term: Tensor, group_name: str) -> Tensor:
-    return _call(torch.ops._c10d_functional.all_reduce.default, term, "sum", group_name)
+def start_all_reduce(partial_sum: Tensor, group_name: str) -> Tensor:
+    return _call(torch.ops._c10d_functional.all_reduce.default, partial_sum, "sum", group_name)
 
 
 def start_all_to_all(flat: Tensor, sent: list[int], received: list[int], group_name: str) -> Tensor:
     return _call(torch.ops._c10d_functional.all_to_all_single.default, flat, received, sent, group_name)
 
 
-def wait_for(arriving: Tensor) -> Tensor:
-    arrived = _call(torch.ops._c10d_functional.wait_tensor.default, arriving)
-    # That is `arriving` itself. On torch 2.11, a traced autograd function that returns one of its earlier tensors
+def wait_for(buffer: Tensor) -> Tensor:
+    arrived = _call(torch.ops._c10d_functional.wait_tensor.default, buffer)
+    # That is `buffer` itself. On torch 2.11, a traced autograd function that returns one of its earlier tensors
     # under another name gets a gradient of zeros.
     return arrived.view_as(arrived) if torch.compiler.is_compiling() else arrived
 
 
 def _call(operator: Callable[..., Tensor], *arguments: Any) -> Tensor:
-    """The operators' own gradient rules are not wanted, and even passing them by runs Python code."""
+    """Calls an operator below autograd. Its own gradient rule is not wanted, and even skipping it runs Python code."""
     if torch.compiler.is_compiling():
         return operator(*arguments)
     with torch._C._AutoDispatchBelowAutograd():
@@ -74,9 +74,9 @@ def _call(operator: Callable[..., Tensor], *arguments: Any) -> Tensor:
 
 
 def registered_group(name: str, make: Callable[[], dist.ProcessGroup]) -> dist.ProcessGroup:
-    """Functional collectives find their group by name, and only torch's own groups get one by themselves.
+    """Returns the group that functional collectives find under `name`, and makes it if there is none.
 
-    The table does not keep a group alive, so the caller must.
+    Only torch's own groups are registered by themselves. The table does not keep a group alive, so the caller must.
     """
     table: Any = torch._C._distributed_c10d
     try:
@@ -94,12 +94,12 @@ def process_groups() -> list[dist.ProcessGroup]:
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's shard, outside autograd. `to_local` takes thirty times as long, for every parameter and step."""
+    """Returns this rank's shard, outside autograd. `to_local` takes thirty times as long."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
 def placed_like(parameter: Tensor, shard: Tensor) -> Tensor:
-    """`shard` as a piece of a tensor that is split like `parameter`. `from_local` would copy an offloaded one."""
+    """Wraps `shard` as a tensor that is sharded like `parameter`. `from_local` would copy an offloaded one."""
     return DTensor(shard, parameter._spec, requires_grad=False) if isinstance(parameter, DTensor) else shard
 
 
@@ -121,7 +121,7 @@ class _Shards(torch.autograd.Function):
 
 
 def differentiable_shards(parameters: Sequence[Tensor]) -> Sequence[Tensor]:
-    """`to_local` for many parameters in one node, with gradients that are laid out exactly like them.
+    """Does `to_local` for many parameters in one autograd node, with gradients that are laid out exactly like them.
 
     In torch 2.11 `to_local`'s gradient can get other strides on an uneven shard. Autograd then copies it, by a
     collective that the other ranks never join.
@@ -130,39 +130,39 @@ def differentiable_shards(parameters: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def registered_parameters(module: nn.Module) -> dict[str, Any]:
-    """The module's own table. `setattr` is slow and takes only leaves, so FSDP2 writes here too."""
+    """Returns the module's own table. `setattr` is slow and takes only leaves, so FSDP2 writes here too."""
     return module._parameters
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """The compiler does not notice a hook that one block has and another lacks, and torch offers no way to ask."""
+    """Returns whether `module` has any hook. The compiler does not notice one that only some blocks have."""
     return bool(
         module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
     )
 
 
 def children_of(module: nn.Module) -> Any:
-    """`children()` without its bookkeeping, which would be paid for every layer and step."""
+    """Returns `children()` without its bookkeeping, which would be paid for every layer and step."""
     return module._modules.values()
 
 
 def is_persistent(module: nn.Module, buffer_name: str) -> bool:
-    """Only `state_dict` tells, and it would run FSDP2's hooks and the user's."""
+    """Returns whether a buffer is saved. Only `state_dict` tells, and it would run FSDP2's hooks and the user's."""
     return buffer_name not in module._non_persistent_buffers_set
 
 
 def has_gradient_hooks(parameter: Tensor) -> bool:
-    """FSDP2 runs these hooks as soon as it has started a reduction."""
+    """Returns whether `parameter` has hooks that FSDP2 would run as soon as it has started a reduce-scatter."""
     return bool(parameter._post_accumulate_grad_hooks)
 
 
 def is_view(tensor: Tensor) -> bool:
-    """A caller's in-place change to a view would drop the hook by which FSDP2 starts the backward pass."""
+    """Returns whether `tensor` is a view of another. torch has no public way to ask."""
     return tensor._is_view()
 
 
 def in_backward_pass() -> bool:
-    """True while a forward pass is being recomputed. torch's checkpointing does not tell its function."""
+    """Returns True while a forward pass is being recomputed. torch's checkpointing does not tell its function."""
     return torch._C._current_graph_task_id() != -1
 
 
@@ -175,13 +175,16 @@ def is_mean_over(node: Node, samples: int) -> bool:
 
 
 def after_backward_pass(callback: Callable[[], None]) -> None:
-    """The only way to learn that a backward pass has ended. DDP and FSDP2 use it too."""
+    """Calls `callback` when the running backward pass ends. There is no other way, and DDP and FSDP2 use it too."""
     Variable._execution_engine.queue_callback(callback)
 
 
 @contextmanager
 def recompile_limit(graphs: int) -> Iterator[None]:
-    """All blocks share one function, whose graphs the compiler counts together. torch 2.11 takes no such argument."""
+    """Raises the compiler's limit of graphs per function, since all blocks share one function.
+
+    `torch.compile` takes no such argument in torch 2.11.
+    """
     before = torch._dynamo.config.recompile_limit
     torch._dynamo.config.recompile_limit = max(graphs, before)
     try:
@@ -205,12 +208,12 @@ def inductor_cache_folder() -> Path:
 
 
 def configure_allocator(settings: str) -> None:
-    """Takes what PYTORCH_ALLOC_CONF does. The variable itself may have been read already, and children inherit it."""
+    """Applies settings as in PYTORCH_ALLOC_CONF. That variable may have been read already, and children inherit it."""
     torch._C._accelerator_setAllocatorSettings(settings)
 
 
 def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """The only entry to oneDNN's fp32 matrix product that takes ordinary tensors."""
+    """Calls oneDNN's fp32 matrix product, by its only entry that takes ordinary tensors."""
     return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
 
@@ -219,7 +222,7 @@ def has_onednn_linear() -> bool:
 
 
 def default_store() -> dist.Store:
-    """It still works when collectives are out of step."""
+    """Returns the job's key-value store, which still works when the ranks' collectives are out of step."""
     return dist.distributed_c10d._get_default_store()
 
 
@@ -234,8 +237,9 @@ def nccl_flight_record() -> bytes:
 
 @contextmanager
 def loader_timeout(iterator: Any, seconds: float) -> Iterator[None]:
-    """A DataLoader's own timeout also covers the start of an epoch, which cannot be tried twice. `next` can."""
-    before, iterator._timeout = iterator._timeout, seconds
+    """Sets a timeout for `next` alone. A DataLoader's own also covers an epoch's start, which cannot be retried."""
+    before = iterator._timeout
+    iterator._timeout = seconds
     try:
         yield
     finally:
@@ -254,30 +258,31 @@ class FsdpState:
     """
 
     def __init__(self, module: nn.Module) -> None:
-        self._module, self._state = module, cast(Any, module)._get_fsdp_state()
+        self._module = module
+        self._state = cast(Any, module)._get_fsdp_state()
         self._state._pre_forward_hook_handle.remove()
         self._state._post_forward_hook_handle.remove()
         self._group = self._state._fsdp_param_group
         self._parameters = [] if self._group is None else self._group.fsdp_params
 
     def gather_as_plain_tensors(self) -> None:
-        """FSDP2 wraps each gathered weight and its gradient in a DTensor, which costs the host more than all else."""
+        """Stops FSDP2 from wrapping gathered weights and gradients in DTensors, which costs the host the most."""
         for parameter in self._parameters:
             parameter.is_dtensor = False
             parameter._unsharded_dtensor_spec = None
 
     def drop_unused_gather(self) -> None:
-        """FSDP2 keeps what was fetched ahead for a module that did not run, and would use it after an update."""
+        """Frees weights that were prefetched for a module that did not run. FSDP2 would use them after an update."""
         if self._group is not None and self._group._all_gather_result is not None:
             self._group.wait_for_unshard()
             self._group.reshard()
 
     def become_root(self) -> None:
-        """FSDP2 would take whichever module runs first for the root."""
+        """Makes this FSDP2's root, which would otherwise be whichever module runs first."""
         self._state._lazy_init()
 
-    def before(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def pre_forward(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         return self._state._pre_forward(self._module, args, kwargs)
 
-    def after(self, output: Any) -> Any:
+    def post_forward(self, output: Any) -> Any:
         return self._state._post_forward(self._module, (), output)

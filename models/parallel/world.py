@@ -1,4 +1,4 @@
-"""The processes of a job: joining them, choosing their device, and agreeing on small things."""
+"""The processes of a job: starting torch.distributed, making process groups, and collectives between the hosts."""
 
 import math
 import os
@@ -13,10 +13,9 @@ import torch.distributed as dist
 
 from ..errors import InputError
 from .cpu import key_kernel_cache_by_processor, tune_for_cpu
-from .cuda_allocator import use_expandable_segments
-from .devices import choose_device, device_identity
-from .groups import host_group
+from .devices import choose_device, device_identity, use_expandable_segments
 from .rendezvous import meet
+from .torch_internals import process_groups
 
 S = TypeVar("S")
 T = TypeVar("T")
@@ -67,14 +66,26 @@ class World:
             patience = max(self.timeout, timedelta(seconds=DEFAULT_TIMEOUT))
             store, rank, _ = next(dist.rendezvous("env://", timeout=patience))
             store = meet(store, rank, self.size, device_identity(self.device), patience)
-        backend, bound_to = (_GPU_BACKENDS, self.device) if self.device.type == "cuda" else ("gloo", None)
+        on_gpu = self.device.type == "cuda"
         dist.init_process_group(
-            backend, store=store, rank=rank, world_size=self.size, timeout=self.timeout, device_id=bound_to
+            _GPU_BACKENDS if on_gpu else "gloo",
+            store=store,
+            rank=rank,
+            world_size=self.size,
+            timeout=self.timeout,
+            device_id=self.device if on_gpu else None,
         )
 
     def host_group(self, purpose: str) -> dist.ProcessGroup | None:
-        """Returns a group of all ranks whose collectives never wait for the device, or None without peers."""
-        return host_group(purpose, self.timeout) if self.has_peers else None
+        """Returns a gloo group of all ranks, which never waits for a GPU, or None without peers. All ranks call it."""
+        if not self.has_peers:
+            return None
+        description = _group_description(purpose, self.timeout)
+        group: object = _existing_group(description)
+        if group is None:
+            group = dist.new_group(backend="gloo", timeout=self.timeout, group_desc=description)
+        assert isinstance(group, dist.ProcessGroup)
+        return group
 
     def whole_group(self) -> dist.ProcessGroup:
         """Returns the default group, with this world's timeout."""
@@ -85,62 +96,76 @@ class World:
         return group
 
     def on_first_rank(self, work: Callable[[], T]) -> T:
-        """Runs `work` on rank 0 and gives every rank its result, or its complaint."""
+        """Runs `work` on rank 0 and broadcasts its result. An InputError or OSError is raised on every rank."""
         if not self.has_peers:
             return work()
         outcome: list[Any] = [None, None]
         if self.rank == 0:
             try:
-                outcome[0] = work()
+                outcome = [work(), None]
             except (InputError, OSError) as error:
-                outcome[1] = str(error)
+                outcome = [None, str(error)]
         dist.broadcast_object_list(outcome, src=0, group=self._hosts)
-        if outcome[1] is not None:
-            raise InputError(outcome[1])
-        return outcome[0]
+        result, message = outcome
+        if message is not None:
+            raise InputError(message)
+        return result
 
     def on_first_rank_without_limit(self, work: Callable[[], T]) -> T:
-        """For work that may outlast the timeout, such as a download."""
+        """Does what `on_first_rank` does, for work that may outlast the timeout, such as a download."""
         if not self.has_peers:
             return work()
         outcome = ThreadPoolExecutor(max_workers=1).submit(work if self.rank == 0 else cast(Any, lambda: None))
-        while self.any(bool(wait([outcome], self.timeout.total_seconds() / 10).not_done)):
-            pass
+        is_running = True
+        while is_running:
+            unfinished = wait([outcome], self.timeout.total_seconds() / 10).not_done
+            is_running = self.any(bool(unfinished))
         return self.on_first_rank(outcome.result)
 
     def share_out(self, work: Callable[[S], T], items: Sequence[S]) -> list[T]:
-        """Each rank works on some of the items. All get every result in order, or the earliest item's complaint."""
+        """Divides `items` among the ranks, and returns every result in order on each of them.
+
+        The InputError of the earliest item that has one is raised on every rank.
+        """
         if not self.has_peers:
             return [work(item) for item in items]
-        own: list[T] = []
-        complaint = None
-        try:
-            for item in items[self.rank :: self.size]:
-                own.append(work(item))
-        except InputError as error:
-            complaint = (self.rank + len(own) * self.size, str(error))
-        shares = self.collect((own, complaint))
-        if complaints := [found for _, found in shares if found is not None]:
-            raise InputError(min(complaints)[1])
-        return [shares[index % self.size][0][index // self.size] for index in range(len(items))]
+        own_results: list[T] = []
+        own_failure = None
+        for index in range(self.rank, len(items), self.size):
+            try:
+                own_results.append(work(items[index]))
+            except InputError as error:
+                own_failure = (index, str(error))
+                break
+        reports = self.collect((own_results, own_failure))
+        failures = [failure for _, failure in reports if failure is not None]
+        if failures:
+            _, message = min(failures)
+            raise InputError(message)
+        results_by_rank = [results for results, _ in reports]
+        return [results_by_rank[index % self.size][index // self.size] for index in range(len(items))]
 
     def raise_together(self, own: Exception | None) -> NoReturn:
-        """Every rank calls this once any has an error. Those without one raise the first one's text."""
-        text = None
-        if own is not None:
-            text = str(own) if isinstance(own, InputError) else f"rank {self.rank} met {type(own).__name__}: {own}"
-        first = next(found for found in self.collect(text) if found is not None)
-        raise InputError(first) if own is None or isinstance(own, InputError) else own
+        """Raises an error on every rank. All call this once any has one, and pass their own error or None."""
+        message = None
+        if isinstance(own, InputError):
+            message = str(own)
+        elif own is not None:
+            message = f"rank {self.rank} met {type(own).__name__}: {own}"
+        first_message = next(found for found in self.collect(message) if found is not None)
+        if own is None or isinstance(own, InputError):
+            raise InputError(first_message)
+        raise own
 
     def collect(self, value: T) -> list[T]:
-        """Every rank's value, in rank order."""
+        """All-gathers a Python object: returns every rank's value, in rank order."""
         values = [value] * self.size
         if self.has_peers:
             dist.all_gather_object(values, value, group=self._hosts)
         return values
 
     def collect_on_first(self, value: T) -> list[T]:
-        """On rank 0, every rank's value in rank order. Elsewhere, nothing."""
+        """Gathers a Python object: returns every rank's value in rank order on rank 0, and an empty list elsewhere."""
         if not self.has_peers:
             return [value]
         values = [value] * self.size if self.rank == 0 else []
@@ -148,20 +173,21 @@ class World:
         return values
 
     def any(self, flag: bool) -> bool:
+        """Returns whether any rank's flag is set."""
         return self.start_vote(flag)()
 
     def start_vote(self, flag: bool) -> Callable[[], bool]:
-        """Returns at once, with a function that waits for the votes and tells whether any rank's flag was set."""
+        """Starts `any` without waiting. Returns a function that waits for its result."""
         if not self.has_peers:
             return lambda: flag
         votes = torch.tensor([int(flag)])
-        counting = dist.all_reduce(votes, group=self._hosts, async_op=True)
+        work = dist.all_reduce(votes, group=self._hosts, async_op=True)
 
-        def outcome() -> bool:
-            counting.wait()
+        def wait_for_votes() -> bool:
+            work.wait()
             return bool(votes.numpy()[0])
 
-        return outcome
+        return wait_for_votes
 
     def start_collect(self, number: int) -> Callable[[], list[int]]:
         """Posts a number without waiting. Returns a function that waits for every rank's, in rank order."""
@@ -178,7 +204,7 @@ class World:
         return wait_for_numbers
 
     def ranks_per_node(self) -> int:
-        """As torchrun tells. Of unequal nodes, a number that divides them all."""
+        """Returns torchrun's number of ranks per node. For unequal nodes, it is their greatest common divisor."""
         return math.gcd(*self.collect(int(os.environ.get("LOCAL_WORLD_SIZE", self.size))))
 
     def barrier(self) -> None:
@@ -190,6 +216,30 @@ def process_count() -> int:
 
 
 def lost_contact(error: BaseException) -> str | None:
-    """If this is gloo's or NCCL's way to say that a peer is dead or silent: the words that say so."""
-    found = _LOST_PEER.search(str(error)) if isinstance(error, RuntimeError) else None
+    """Returns the words of a gloo or NCCL error that say that a peer is dead or silent, or None for other errors."""
+    if not isinstance(error, RuntimeError):
+        return None
+    found = _LOST_PEER.search(str(error))
     return found[0].lower() if found else None
+
+
+def subgroup(purpose: str, ranks: list[list[int]], timeout: timedelta) -> dist.ProcessGroup:
+    """Returns this rank's group among `ranks`, which lists all ranks of the job. Every rank calls this."""
+    description = _group_description(f"{purpose} of {len(ranks[0])} from {ranks[0][:2]}", timeout)
+    group: object = _existing_group(description)
+    if group is None and getattr(dist.group.WORLD, "bound_device_id", None) is not None:
+        # NCCL then makes all the groups in one call.
+        group = dist.split_group(split_ranks=ranks, timeout=timeout, group_desc=description)
+    elif group is None:
+        group, _ = dist.new_subgroups_by_enumeration(ranks, timeout=timeout, group_desc=description)
+    assert isinstance(group, dist.ProcessGroup)
+    return group
+
+
+def _group_description(purpose: str, timeout: timedelta) -> str:
+    return f"vit2d {purpose}, {timeout.total_seconds():g} s"
+
+
+def _existing_group(description: str) -> dist.ProcessGroup | None:
+    """Returns the group if the job has made it before. Each holds threads and sockets, or NCCL's buffers, for good."""
+    return next((group for group in process_groups() if group.group_desc == description), None)

@@ -12,11 +12,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-_GATHER_TAG, _SUM_TAG, _SWAP_TAG = 1, 2, 3
+_ALL_GATHER_TAG = 1
+_REDUCE_SCATTER_TAG = 2
+_ALL_TO_ALL_TAG = 3
 
 
 class Transfer(dist.Work):
-    """Messages under way. FSDP2 waits only for instances of `Work`."""
+    """Unfinished messages, and what to do once they have arrived. FSDP2 waits only for instances of `Work`."""
 
     def __init__(self, messages: list[dist.Work], finish: Callable[[], object] | None = None) -> None:
         super().__init__()
@@ -27,7 +29,8 @@ class Transfer(dist.Work):
         while self._messages:
             self._messages.pop().wait()
         if self._finish is not None:
-            finish, self._finish = self._finish, None
+            finish = self._finish
+            self._finish = None
             finish()
         return True
 
@@ -40,16 +43,17 @@ class DirectGroup(dist.ProcessGroup):
         self._group = group
 
     def all_gather_single_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], *_: Any) -> Transfer:
-        return start_gather(outputs[0], inputs[0], self._group)
+        return start_all_gather(outputs[0], inputs[0], self._group)
 
     def reduce_scatter_single_coalesced(self, outputs: list[Tensor], inputs: list[Tensor], *_: Any) -> Transfer:
-        return start_sum(outputs[0], inputs[0], self._group)
+        return start_reduce_scatter(outputs[0], inputs[0], self._group)
 
     def all_to_all_single(  # type: ignore[override]
         self, output: Tensor, flat: Tensor, received: list[int], sent: list[int], *_: Any
     ) -> Transfer:
-        outgoing, incoming = flat.split(sent), output.split(received)
-        messages = _post(outgoing, incoming, self._group, _SWAP_TAG)
+        outgoing = flat.split(sent)
+        incoming = output.split(received)
+        messages = _post(outgoing, incoming, self._group, _ALL_TO_ALL_TAG)
         incoming[self.rank()].copy_(outgoing[self.rank()])
         return Transfer(messages)
 
@@ -62,35 +66,39 @@ class DirectGroup(dist.ProcessGroup):
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced  # type: ignore[assignment]
 
 
-def start_gather(whole: Tensor, own: Tensor, group: dist.ProcessGroup) -> Transfer:
-    """Fills `whole` with every rank's `own`, in rank order. Both are contiguous."""
-    pieces, own = whole.view(group.size(), -1).unbind(), own.view(-1)
-    messages = _post([own] * group.size(), pieces, group, _GATHER_TAG)
-    if pieces[group.rank()].data_ptr() != own.data_ptr():
-        pieces[group.rank()].copy_(own)
+def start_all_gather(output: Tensor, shard: Tensor, group: dist.ProcessGroup) -> Transfer:
+    """Starts to fill `output` with every rank's `shard`, in rank order. Both are contiguous."""
+    shard = shard.view(-1)
+    incoming = output.view(group.size(), -1).unbind()
+    messages = _post([shard] * group.size(), incoming, group, _ALL_GATHER_TAG)
+    if incoming[group.rank()].data_ptr() != shard.data_ptr():
+        incoming[group.rank()].copy_(shard)
     return Transfer(messages)
 
 
-def start_sum(total: Tensor, terms: Tensor, group: dist.ProcessGroup, divisor: int = 1) -> Transfer:
-    """Sends each rank its piece of `terms`, and leaves in `total` the sum of this rank's. Both are contiguous."""
-    rank, pieces, total = group.rank(), terms.view(group.size(), -1).unbind(), total.view(-1)
-    own = pieces[rank]
+def start_reduce_scatter(output: Tensor, partial_sum: Tensor, group: dist.ProcessGroup, divisor: int = 1) -> Transfer:
+    """Starts to fill `output` with this rank's shard of the ranks' sum, over `divisor`. Both tensors are contiguous."""
+    rank = group.rank()
+    output = output.view(-1)
+    outgoing = partial_sum.view(group.size(), -1).unbind()
+    # The first peer's message arrives in `output` itself. This rank's entry receives nothing.
     first_peer = (rank + 1) % group.size()
-    incoming = [total if peer in (rank, first_peer) else torch.empty_like(total) for peer in range(group.size())]
+    incoming = [output if peer in (rank, first_peer) else torch.empty_like(output) for peer in range(group.size())]
 
     def add_up() -> None:
-        for peer, piece in enumerate(incoming):
+        for peer, received in enumerate(incoming):
             if peer != first_peer:
-                total.add_(own if peer == rank else piece)
+                output.add_(outgoing[rank] if peer == rank else received)
         if divisor != 1:
-            total.div_(divisor)
+            output.div_(divisor)
 
-    return Transfer(_post(pieces, incoming, group, _SUM_TAG), add_up)
+    return Transfer(_post(outgoing, incoming, group, _REDUCE_SCATTER_TAG), add_up)
 
 
 def _post(
     outgoing: Sequence[Tensor], incoming: Sequence[Tensor], group: dist.ProcessGroup, tag: int
 ) -> list[dist.Work]:
+    """Starts to send `outgoing[peer]` to each peer, and to receive `incoming[peer]` from it."""
     # Each rank starts with another peer, so that no link takes all the first messages.
     peers = [(group.rank() + offset) % group.size() for offset in range(1, group.size())]
     with torch.profiler.record_function("vit2d::exchange"):

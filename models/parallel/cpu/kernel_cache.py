@@ -23,6 +23,6 @@ def key_kernel_cache_by_processor() -> None:
 
 
 def _instruction_sets() -> str:
-    described = Path("/proc/cpuinfo")
-    flags = re.search(r"^(flags|Features)\s*:.*", described.read_text(), re.M) if described.exists() else None
+    cpuinfo = Path("/proc/cpuinfo")
+    flags = re.search(r"^(flags|Features)\s*:.*", cpuinfo.read_text(), re.M) if cpuinfo.exists() else None
     return f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()} {flags[0] if flags else ''}"

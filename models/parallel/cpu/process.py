@@ -5,23 +5,26 @@ import os
 import platform
 from contextlib import suppress
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's option numbers
-_LARGE_MODEL_BYTES = 500e6  # a rank
+# The numbers of glibc's options for `mallopt`.
+_TRIM_THRESHOLD = -1
+_MMAP_THRESHOLD = -3
+_LARGE_MODEL_BYTES = 500e6  # per rank
 
 
 def network_identity() -> tuple[str, int]:
-    """The same for ranks that reach each other over loopback. Containers on one machine differ."""
+    """Returns a value that is equal on ranks that share a loopback interface. Containers on one machine differ."""
     namespace = "/proc/self/ns/net"
     return platform.node(), os.stat(namespace).st_ino if os.path.exists(namespace) else 0
 
 
 def spare_memory_for(weight_bytes: float) -> None:
-    """A large model's freed tensors are returned after all: glibc seldom reuses their holes, and its heap grows."""
+    """Makes glibc return a large model's freed tensors to the kernel. It seldom reuses their holes, and would grow."""
     if weight_bytes > _LARGE_MODEL_BYTES and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 1 << 20)
 
 
 def tune_for_cpu() -> None:
+    """Sets malloc's thresholds and the scheduling policy, for the whole process."""
     if platform.libc_ver()[0] != "glibc":
         return
     # glibc would return each large freed tensor to the kernel, which must then clear its pages again.

@@ -29,7 +29,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 @cache
 def onednn_is_faster() -> bool:
-    """torch sends fp32 products to MKL, which on AMD processors with AVX-512 runs at under half of oneDNN's rate."""
+    """Returns True on AMD processors with AVX-512. There MKL, torch's choice for fp32, has under half oneDNN's rate."""
     processor = Path("/proc/cpuinfo")
     return (
         torch.backends.cpu.get_cpu_capability() == "AVX512"
@@ -46,7 +46,7 @@ def _times_transposed(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> 
 
 
 class _LinearGradients(torch.autograd.Function):
-    """Saves the inputs and gives a placeholder, which `_Filled` replaces by the product.
+    """Saves the inputs and returns a placeholder, which `_Filled` replaces by the product.
 
     Recomputation stops at the last saved tensor. As one function, this would save only after multiplying again.
     """
@@ -60,18 +60,19 @@ class _LinearGradients(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        for_x, for_weight, for_bias = ctx.needs_input_grad
-        rows, weight_gradient = gradient.flatten(0, -2), None
-        if for_weight:
+        flat_gradient = gradient.flatten(0, -2)
+        x_gradient = weight_gradient = bias_gradient = None
+        if ctx.needs_input_grad[1]:
             # In the weight's own memory order, which spares autograd a copy.
-            left, right = (rows, x.flatten(0, -2)) if weight.is_contiguous() else (x.flatten(0, -2), rows)
-            weight_gradient = _times_transposed(left.T, right.T)
-            weight_gradient = weight_gradient if weight.is_contiguous() else weight_gradient.T
-        return (
-            _times_transposed(gradient, weight.T) if for_x else None,
-            weight_gradient,
-            rows.sum(0) if for_bias else None,
-        )
+            if weight.is_contiguous():
+                weight_gradient = _times_transposed(flat_gradient.T, x.flatten(0, -2).T)
+            else:
+                weight_gradient = _times_transposed(x.flatten(0, -2).T, flat_gradient.T).T
+        if ctx.needs_input_grad[0]:
+            x_gradient = _times_transposed(gradient, weight.T)
+        if ctx.needs_input_grad[2]:
+            bias_gradient = flat_gradient.sum(0)
+        return x_gradient, weight_gradient, bias_gradient
 
 
 class _Filled(torch.autograd.Function):

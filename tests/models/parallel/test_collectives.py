@@ -64,3 +64,28 @@ def test_collective_calls_a_block(grid):
 
     modes = [{}, {"memory": "saving"}, {"recompute": True}, {"memory": "saving", "recompute": True}]
     assert [calls(3, **options) - calls(2, **options) for options in modes] == [12, 15, 15, 16]
+
+
+@pytest.mark.parametrize("width", [7, 2])
+@on_grids("1x4", "1x4 native")
+def test_each_collective_has_the_backward_pass_that_it_names(grid, width):
+    axis = grid.column_axis
+    whole = torch.arange(5.0 * width).view(5, width)
+    own = whole * (axis.index + 1)
+    summed = whole * 10
+    from_each_rank = whole * (1 + torch.arange(width) // axis.longest(width))
+    # A collective, its input, the gradient of its output, and the gradient of its input.
+    cases = [
+        (lambda x: axis.all_gather(x, width), axis.part(whole), own, axis.part(summed)),
+        (lambda x: axis.start_all_gather(x, width).wait(), axis.part(whole), own, axis.part(summed)),
+        (lambda x: axis.all_gather_output(x, width), axis.part(whole), own, axis.part(own)),
+        (axis.reduce_scatter, whole, axis.part(own), from_each_rank),
+        (lambda x: axis.start_reduce_scatter(x).wait(), whole, axis.part(own), from_each_rank),
+        (axis.all_reduce, whole, own, summed),
+        (axis.all_reduce_output, whole, own, own),
+        (axis.all_reduce_gradient, whole, own, summed),
+    ]
+    for collective, x, output_gradient, expected in cases:
+        leaf = x.clone().requires_grad_()
+        collective(leaf).backward(output_gradient)
+        assert torch.equal(leaf.grad, expected)

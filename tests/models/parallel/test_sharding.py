@@ -1,4 +1,4 @@
-"""Models of the user's own on the grid, and the units in which weights are gathered."""
+"""Models of the user's own on the grid, and their FSDP groups."""
 
 import os
 import warnings
@@ -154,15 +154,15 @@ def test_an_unsharded_module_that_does_not_train_is_no_error(grid):
 
 @pytest.mark.parametrize("options", [{}, {"recompute": True}, {"offload": True}], ids=str)
 @on_grids("2x2 native", slow=["1x2 on 4 native"])
-def test_blocks_share_units_under_the_native_transport(grid, options):
+def test_blocks_share_fsdp_groups_under_the_native_transport(grid, options):
     reference, model = pair(grid, options, depth=7)
-    assert [len(unit.modules) for unit in fsdp_groups(model)] == [1, 2, 2, 2, 1]
+    assert [len(group.modules) for group in fsdp_groups(model)] == [1, 2, 2, 2, 1]
     for size in (7, 4):
         assert_matches(grid, reference, model, size)
 
 
 @on_grids("2x2 native")
-def test_blocks_that_share_a_unit_can_be_cut_off_or_called_alone(grid):
+def test_blocks_that_share_an_fsdp_group_can_be_cut_off_or_called_alone(grid):
     reference, model = pair(grid, depth=7)
     images, _ = batch(4)
     alone = model.blocks[1](model.token_fuser(model.patch_embed(grid.split(images))))
@@ -183,7 +183,7 @@ def across_hosts(options):
 
 
 @pytest.mark.parametrize(("options", "halved"), [({"overlap": 2}, True), ({"recompute": True}, False)], ids=str)
-def test_across_hosts_a_blocks_branches_are_units(ranks, options, halved):
+def test_across_hosts_a_blocks_branches_are_fsdp_groups(ranks, options, halved):
     assert ranks(4, across_hosts, options) == [halved] * 4
 
 

@@ -15,7 +15,7 @@ from tests.support.runs import ROOT
 from vit2d import models
 from vit2d.models.parallel import local
 from vit2d.models.parallel import torch_internals as internals
-from vit2d.models.parallel.cpu.row_traffic import GradientsUnderWay
+from vit2d.models.parallel.cpu.fsdp_collectives import PendingReductions
 
 pytestmark = pytest.mark.core
 
@@ -109,8 +109,8 @@ def test_gradients_of_uneven_shards_are_laid_out_like_them(grid):
 @on_grids("2x2")
 def test_reductions_finish_late_and_gathered_weights_are_plain_tensors(grid):
     reference, model = pair(grid)
-    with patch.object(GradientsUnderWay, "add", autospec=True, side_effect=GradientsUnderWay.add) as left_under_way:
+    with patch.object(PendingReductions, "add", autospec=True, side_effect=PendingReductions.add) as left_pending:
         assert_matches(grid, reference, model)
     gathered = model.blocks[0]._get_fsdp_state()._fsdp_param_group.fsdp_params[0].unsharded_param
-    assert left_under_way.called
+    assert left_pending.called
     assert not isinstance(gathered, DTensor)
