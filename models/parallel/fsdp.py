@@ -279,8 +279,7 @@ class FsdpGroup:
         check = self.grid.mean_loss_check
         if check is None or not self._loss_checks_left or self.grid.rng_key is not None:
             return
-        if check.unequal_shares and any(parameter.requires_grad for parameter in self.modules[0].parameters()):
-            check.watch(output)
+        if check.watch(self.modules[0], output):
             self._loss_checks_left -= 1
 
     def _pre_forward_hook(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:

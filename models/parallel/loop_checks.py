@@ -1,14 +1,18 @@
-"""Errors for mistakes in a user's own training loop that would otherwise train to a wrong result in silence."""
+"""Errors for mistakes in a user's own training loop that would otherwise train to a wrong result in silence.
+
+Each check runs in a model's first few passes only. None uses a collective, which would hang a loop in which only some
+ranks reach the check.
+"""
 
 import inspect
 import json
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from datetime import timedelta
 from functools import partial
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -22,12 +26,13 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..errors import InputError
 from .randomness import seed_for
-from .torch_internals import default_store, is_mean_over
+from .torch_internals import default_store, is_mean_over, tree_flatten
 
 _PEER_WAIT_SECONDS = 10.0
 _POLL_SECONDS = 0.01
 _SAME_GRADIENT_TOLERANCE = 1e-3  # a GPU's kernels do not repeat exactly
-# Autograd nodes between a loss and its terms that cannot be a user's correction for the size of a share.
+# Autograd nodes between a loss and its terms that are not taken for a correction for the size of a share. A division
+# is one of them, since it is usually by the number of accumulated micro-batches.
 _UNWEIGHTED_NODES = ("AddBackward", "SubBackward", "NegBackward", "DivBackward", "ToCopyBackward")
 _MODEL_OUTPUT = "vit2d model output"
 
@@ -71,6 +76,31 @@ def _refuse_gradient(name: str, model_name: str, grid_name: str, gradient: Tenso
     )
 
 
+class PeerExchange:
+    """Swaps small values with another rank through the job's store, and gives up if that rank sends none."""
+
+    def __init__(self, rank: int, timeout: timedelta) -> None:
+        """`timeout` is the grid's. The other ranks may wait in a collective meanwhile, so this gives up sooner."""
+        self.rank = rank
+        self._timeout = timeout
+
+    def swap(self, peer: int, topic: str, values: list[float]) -> list[float] | None:
+        """Posts `values`, and returns what `peer` posts on the same topic, or None."""
+        store = default_store()
+        turns_key = f"vit2d/{topic}/{self.rank}"
+        turn = store.add(turns_key, 1)
+        store.set(f"{turns_key}/{turn}", json.dumps(values))
+        peer_key = f"vit2d/{topic}/{peer}/{turn}"
+        deadline = time.monotonic() + min(_PEER_WAIT_SECONDS, self._timeout.total_seconds() / 2)
+        while not store.check([peer_key]):
+            if time.monotonic() > deadline:
+                store.add(turns_key, -1)  # so that the ranks' turns stay in step
+                store.delete_key(f"{turns_key}/{turn}")
+                return None
+            time.sleep(_POLL_SECONDS)
+        return json.loads(store.get(peer_key))
+
+
 class OptimizerCheck:
     """Refuses an optimizer's unsharded parameters if their gradients differ between rows, as in `head(body(x))`.
 
@@ -79,14 +109,14 @@ class OptimizerCheck:
     that a forward pass separates from its previous one.
     """
 
-    def __init__(self, rank: int, peer: int, grid_name: str) -> None:
+    def __init__(self, exchange: PeerExchange, peer: int, grid_name: str) -> None:
         """`peer` is a rank that has other samples."""
-        self._rank = rank
+        self._exchange = exchange
         self._peer = peer
         self._grid_name = grid_name
         self._passes = 0
-        self._passes_at_latest_step = 0
-        self._passes_at_own_step: WeakKeyDictionary[Optimizer, int | None] = WeakKeyDictionary()  # None once checked
+        self._passes_at_last_step: WeakKeyDictionary[Optimizer, int] = WeakKeyDictionary()
+        self._checked: WeakSet[Optimizer] = WeakSet()
 
     def count_forward_pass(self) -> None:
         if not self._passes:
@@ -95,51 +125,40 @@ class OptimizerCheck:
 
     @torch.compiler.disable
     def _before_step(self, optimizer: Optimizer, *_: Any) -> None:
-        follows_a_pass = self._passes > self._passes_at_latest_step
-        self._passes_at_latest_step = self._passes
-        if optimizer in self._passes_at_own_step:
-            previous = self._passes_at_own_step[optimizer]
-            if previous is None:
-                return
-            is_due = self._passes > previous
+        if optimizer in self._checked:
+            return
+        if optimizer in self._passes_at_last_step:
+            is_due = self._passes > self._passes_at_last_step[optimizer]
         else:
-            is_due = follows_a_pass and any(isinstance(parameter, DTensor) for parameter in _parameters_of(optimizer))
-        self._passes_at_own_step[optimizer] = None if is_due else self._passes
+            is_due = any(isinstance(parameter, DTensor) for parameter in _parameters_of(optimizer))
+        self._passes_at_last_step[optimizer] = self._passes
         if is_due:
+            self._checked.add(optimizer)
             self._compare_gradients(optimizer)
 
     def _compare_gradients(self, optimizer: Optimizer) -> None:
-        gradients = [parameter.grad for parameter in _parameters_of(optimizer) if parameter.grad is not None]
-        gradients = [gradient for gradient in gradients if not isinstance(gradient, DTensor)]
+        # A tensor that is no nn.Parameter, such as an input that is being optimised, may well be a row's own.
+        gradients = [
+            parameter.grad
+            for parameter in _parameters_of(optimizer)
+            if isinstance(parameter, nn.Parameter) and not isinstance(parameter, DTensor) and parameter.grad is not None
+        ]
         if not gradients:
             return
         shapes = [tuple(gradient.shape) for gradient in gradients]
-        norms = [gradient.double().norm().item() for gradient in gradients]
-        peer_norms = self._swap_with_peer(f"vit2d/gradient norms/{seed_for(str(shapes))}", norms)
+        norms = [gradient.float().norm().item() for gradient in gradients]
+        peer_norms = self._exchange.swap(self._peer, f"gradient norms/{seed_for(str(shapes))}", norms)
         if peer_norms is None:
             return
+        # Relative to the largest norm, since a gradient that should be zero is all rounding error.
+        tolerance = _SAME_GRADIENT_TOLERANCE * max(*norms, *peer_norms)
         for shape, norm, peer_norm in zip(shapes, norms, peer_norms, strict=True):
-            if abs(norm - peer_norm) > _SAME_GRADIENT_TOLERANCE * max(norm, peer_norm):
+            if abs(norm - peer_norm) > tolerance:
                 raise InputError(
                     f"{type(optimizer).__name__} has a parameter of shape {shape} that is not on the grid, so on "
                     f"{self._grid_name} each row would train a copy of its own. Pass its module to grid.shard before "
                     "you build the optimizer."
                 )
-
-    def _swap_with_peer(self, topic: str, norms: list[float]) -> list[float] | None:
-        """Returns the peer's norms, or None if it sends none. A collective would hang if only one rank steps."""
-        store = default_store()
-        turn = store.add(f"{topic}/{self._rank}", 1)
-        store.set(f"{topic}/{self._rank}/{turn}", json.dumps(norms))
-        peer_key = f"{topic}/{self._peer}/{turn}"
-        deadline = time.monotonic() + _PEER_WAIT_SECONDS
-        while not store.check([peer_key]):
-            if time.monotonic() > deadline:
-                store.add(f"{topic}/{self._rank}", -1)  # so that the ranks' turns stay in step
-                store.delete_key(f"{topic}/{self._rank}/{turn}")
-                return None
-            time.sleep(_POLL_SECONDS)
-        return json.loads(store.get(peer_key))
 
 
 def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -152,33 +171,53 @@ class MeanLossCheck:
     Gradients are averaged over the rows, so the samples of a short share would count for more than the others.
     """
 
-    def __init__(self, index: int) -> None:
-        """`index` is this rank's on the batch axis."""
-        self._index = index
-        self.unequal_shares: list[int] | None = None  # of the latest batch that was split for training
+    def __init__(self, exchange: PeerExchange, ranks_per_batch_shard: int) -> None:
+        self._exchange = exchange
+        self._ranks_per_batch_shard = ranks_per_batch_shard
+        self._index = exchange.rank // ranks_per_batch_shard  # on the batch axis
+        self.unequal_shares: list[int] | None = None  # of the latest batch that was split with gradients enabled
 
-    def watch(self, output: Any) -> None:
-        """Checks the loss when the backward pass reaches a sharded model's `output`."""
+    def watch(self, model: nn.Module, output: Any) -> bool:
+        """Checks the loss when the backward pass reaches `output`, if that may be of an unequal share.
+
+        Returns whether it will.
+        """
         shares = self.unequal_shares
         if shares is None:
-            return
-        for tensor in _tensors_in(output):
-            if tensor.grad_fn is not None and tensor.shape[:1] == (shares[self._index],):
-                tensor.grad_fn.metadata[_MODEL_OUTPUT] = True  # type: ignore[index]
-                tensor.register_hook(partial(self._check_loss, shares, threading.get_ident()))
+            return False
+        watched = [
+            tensor
+            for tensor in tree_flatten(output)[0]
+            if isinstance(tensor, Tensor) and tensor.grad_fn is not None and tensor.shape[:1] == (shares[self._index],)
+        ]
+        if not watched or not any(parameter.requires_grad for parameter in model.parameters()):
+            return False
+        for tensor in watched:
+            tensor.grad_fn.metadata[_MODEL_OUTPUT] = True  # type: ignore[index, union-attr]
+            tensor.register_hook(partial(self._check_loss, shares, threading.get_ident()))
+        return True
 
     def _check_loss(self, shares: list[int], thread: int, gradient: Tensor) -> None:
         self.unequal_shares = None
         loss = _running_loss(thread)
         if loss is None:
             return
-        for term in _unweighted_terms(loss):
-            if is_mean_over(term, shares[self._index]) and _reaches_model_output(term):
-                raise InputError(
-                    f"the loss is a mean over this row's samples, and the rows have {shares} of them, so the gradient "
-                    "would not be the whole batch's. Compute the losses with reduction='none', and call "
-                    "grid.mean(losses).backward()."
-                )
+        samples = shares[self._index]
+        has_mean = any(is_mean_over(term, samples) and _reaches_model_output(term) for term in _unweighted_terms(loss))
+        if has_mean and self._other_row_agrees(shares):
+            raise InputError(
+                f"the loss is a mean over this row's samples, and the rows have {shares} of them, so the gradient "
+                "would not be the whole batch's. Compute the losses with reduction='none', and call "
+                "grid.mean(losses).backward()."
+            )
+
+    def _other_row_agrees(self, shares: list[int]) -> bool:
+        """Returns whether a row with another number of samples has found the same mistake.
+
+        If not, the model ran on another batch than the latest that was split, and this row's length fits by chance.
+        """
+        other = next(index for index, samples in enumerate(shares) if samples != shares[self._index])
+        return self._exchange.swap(other * self._ranks_per_batch_shard, f"mean loss/{shares}", []) is not None
 
 
 def _running_loss(thread: int) -> Node | None:
@@ -192,16 +231,6 @@ def _running_loss(thread: int) -> Node | None:
     if frame is None or frame.f_locals["gradient"] is not None or frame.f_locals["inputs"] is not None:
         return None
     return frame.f_locals["self"].grad_fn
-
-
-def _tensors_in(output: Any) -> Iterator[Tensor]:
-    if isinstance(output, Tensor):
-        yield output
-    elif isinstance(output, dict):
-        yield from _tensors_in(list(output.values()))
-    elif isinstance(output, list | tuple):
-        for item in output:
-            yield from _tensors_in(item)
 
 
 def _inputs_of(node: Node) -> list[Node]:

@@ -16,7 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from ..errors import InputError
 from .collectives import Axis
 from .cpu import DirectTransport, NativeOnGloo, network_identity
-from .loop_checks import MeanLossCheck, OptimizerCheck
+from .loop_checks import MeanLossCheck, OptimizerCheck, PeerExchange
 from .randomness import RngKey, torch_seeded
 from .transport import Transport
 from .world import World, process_count, subgroup
@@ -58,9 +58,10 @@ class Mesh:
         self.mean_loss_check: MeanLossCheck | None = None
         self.optimizer_check: OptimizerCheck | None = None
         if self.batch_axis.size > 1 and self.world.has_peers:
-            self.mean_loss_check = MeanLossCheck(self.batch_axis.index)
+            exchange = PeerExchange(self.rank, self.world.timeout)
+            self.mean_loss_check = MeanLossCheck(exchange, self.ranks_per_batch_shard)
             peer = (self.rank + self.ranks_per_batch_shard) % self.world.size
-            self.optimizer_check = OptimizerCheck(self.rank, peer, str(self))
+            self.optimizer_check = OptimizerCheck(exchange, peer, str(self))
 
     @property
     def ranks_per_batch_shard(self) -> int:

@@ -116,3 +116,51 @@ def test_the_gradient_of_the_input_may_come_from_a_mean_loss(grid):
     share = grid.split(images).clone().requires_grad_()
     loss = F.cross_entropy(pair(grid)[1](share), grid.split(labels))
     assert torch.autograd.grad(loss, share)[0].any()
+
+
+@on_grids("2x2")
+def test_a_mean_loss_over_equal_shares_passes_though_another_batch_was_split_unequally(grid):
+    reference, model = pair(grid)
+    images, labels = batch(8)
+    own_images = grid.split(images)
+    own_labels = grid.split(labels)
+    grid.split(batch(7)[0])  # the first row has four samples of either batch
+    with patch.object(loop_checks, "_PEER_WAIT_SECONDS", 0.05):
+        F.cross_entropy(model(own_images), own_labels).backward()
+    F.cross_entropy(reference(images), labels).backward()
+    assert_equal(gradients(model), {name: parameter.grad for name, parameter in reference.named_parameters()})
+
+
+@on_grids("2x2")
+def test_each_row_may_optimise_its_own_inputs(grid):
+    model = pair(grid)[1].requires_grad_(False)
+    images, labels = batch(4)
+    share = grid.split(images).clone().requires_grad_()
+    train_two_steps([torch.optim.SGD([share], lr=0.1)], lambda *_: F.cross_entropy(model(share), grid.split(labels)))
+    assert not torch.equal(share, grid.split(images))
+
+
+@on_grids("2x2")
+def test_rounding_errors_in_a_gradient_of_zero_are_no_difference_between_rows(grid):
+    body = pair(grid, num_classes=0)[1]
+    head = new_head()
+    head.bias.register_hook(lambda gradient: torch.full_like(gradient, 1e-9 * (1 + grid.rank)))
+    optimizer = torch.optim.SGD([*body.parameters(), *head.parameters()], lr=0.1)
+    train_two_steps([optimizer], lambda x, y: F.cross_entropy(head(grid.gather(body(grid.split(x)))), y))
+
+
+@on_grids("2x2")
+def test_the_checks_end_after_the_first_steps(grid):
+    body = pair(grid, num_classes=0)[1]
+    head = new_head()
+    optimizer = torch.optim.SGD([*body.parameters(), *head.parameters()], lr=0.1)
+    images, labels = batch(5)
+
+    def step():
+        F.cross_entropy(head(grid.gather(body(grid.split(images)))), labels).backward()
+        optimizer.step()
+
+    for _ in range(5):
+        step()
+    with patch.multiple(loop_checks, default_store=None, _running_loss=None, _outermost_caller=None):
+        step()
