@@ -86,7 +86,7 @@ class FsdpGroup:
         self.is_open = False
         self.dtype = options.dtype  # in which the weights are used
         self.casts: dict[tuple[nn.Module, str], Tensor] = {}  # weights that have been cast to that dtype
-        self.arriving: list[tuple[list[int], Arriving]] = []  # all-gathers over the columns, with their slots' indices
+        self.arriving: list[tuple[list[int], Arriving]] = []  # slots' indices, and their all-gather
         self.column_slices: list[Tensor] = []  # one per slot
         self._shards: list[Tensor] = []  # one per slot
         self._contexts = ExitStack()
