@@ -35,10 +35,11 @@ class PendingReductions:
     def add(self, transfer: Transfer, limit: int) -> None:
         """Leaves at most `limit` unfinished, since each holds an FSDP group's unreduced gradients in memory."""
         self._transfers.append(transfer)
-        self._finish(leaving=limit)
-        after_backward_pass(self._finish)
+        self.finish(leaving=limit)
+        after_backward_pass(self.finish)
 
-    def _finish(self, leaving: int = 0) -> None:
+    def finish(self, leaving: int = 0) -> None:
+        """Waits for the oldest ones, until no more than `leaving` are left."""
         while len(self._transfers) > leaving:
             self._transfers.popleft().wait()
 
@@ -61,6 +62,8 @@ class GradientReduceScatter(_Buffers):
         if self._max_pending and self._only_viewed(output_tensor):
             self._pending.add(transfer, self._max_pending)
         else:
+            # FSDP2 adds this to the gradients. If the group ran twice in this pass, those may still be arriving.
+            self._pending.finish()
             transfer.wait()
 
     def _only_viewed(self, output: Tensor) -> bool:

@@ -249,7 +249,7 @@ def test_every_shipped_config_takes_a_step(small_world, tmp_path, monkeypatch):
     stand_ins = {"cifar10": f"data.root={write_cifar(tmp_path)}", "fashion_mnist": f"data.root={tmp_path}/idx"}
     stand_ins["fashion_mosaics"] = stand_ins["fashion_mnist"]
     write_idx(tmp_path / "idx", compress=False)
-    for name in shipped_configs():
+    for name in sorted(set(shipped_configs()) - {"image_text.py"}):  # which tasks/test_examples.py runs
         settings = f"{small_world} {stand_ins.get(load_config(name).data.source, '')}"
         result = run_config(load_config(name, [*settings.split(), "train.log_every=1"]))
         (record,) = metrics(result.folder)

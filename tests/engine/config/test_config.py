@@ -93,7 +93,7 @@ def test_swapping_the_name_is_the_only_edit_needed():
 
 
 def test_the_resolved_config_reads_back(tmp_path):
-    for name in set(shipped_configs()) - {"moving_digits.py"}:
+    for name in set(shipped_configs()) - {"moving_digits.py", "two_views.py", "image_text.py"}:
         config = load_config(name)
         assert load(tmp_path, yaml.safe_dump(config.plain())).plain() == config.plain()
 

@@ -149,7 +149,7 @@ def test_image_text_equals_transformers_on_2x2_with_three_micro_batches(ranks, c
 
 @pytest.mark.slow
 def test_image_text_trains_and_is_scored_and_embeds(clip, tmp_path, capsys):
-    given = clip[1] | {"optimizer.lr": 0.01, "train.log_every": 1}
+    given = clip[1] | {"optimizer.lr": 0.003, "train.log_every": 1, "train.epochs": 30, "train.accumulation": 1}
     result = run_config(load_config("image_text.py", given=given))
     assert losses(result.folder)[-1] < losses(result.folder)[0] - 0.1
     data = [f"--set=data.{key}={value}" for key, value in given["data"].items()]

@@ -120,6 +120,23 @@ def test_a_loss_on_the_batchs_mean_is_the_same_on_any_grid_and_under_accumulatio
     assert parts["val_batch"] == pytest.approx((8 * 8 + 8 * 8 + 5 * 5) / 21)
 
 
+class RunsTwice(Plain):
+    def forward(self, model, batch):
+        return model(batch.inputs) + model(batch.inputs.flip(3))
+
+
+def train_running_twice(output, settings=""):
+    train(output, f"train.max_steps=4 {settings}", task=RunsTwice())
+
+
+def test_a_model_may_run_twice_in_each_micro_batch(ranks, tmp_path):
+    """FSDP2 then reduce-scatters twice in the last backward pass, and adds the second result to the first."""
+    train_running_twice(tmp_path / "whole")
+    ranks(4, train_running_twice, tmp_path / "parts", "parallel.grid=4x1 train.accumulation=2")
+    whole, parts = ([record["grad_norm"] for record in metrics(tmp_path / name)] for name in ("whole", "parts"))
+    assert parts == pytest.approx(whole, rel=1e-4)
+
+
 class Copies(Plain):
     def build(self, setup):
         student = setup.backbone()
