@@ -19,12 +19,12 @@ from ..models.registry import outline
 from ..models.weights import (
     Weights,
     WeightsSource,
-    arguments_for,
     find,
     open_weights,
     recorded_with,
     require_preprocessing,
     require_settled,
+    resolve_arguments,
 )
 from .config import Config
 from .data import Fields, Fit, source_for
@@ -58,7 +58,8 @@ class ModelBuilder:
                 f"model.num_classes is {arguments['num_classes']}, and the data has {classes}. Leave it out."
             )
         if weights is not None and model.name is None:
-            arguments = arguments_for(weights, {"quantization": None, "lora": None} | arguments, model.strict)
+            arguments = {"quantization": None, "lora": None} | arguments
+            weights, arguments = resolve_arguments(weights, arguments, model.strict)
         elif weights is not None and model.name is not None:
             if model.strict and outline(model.name, **model.arguments).architecture.rope_type == "none":
                 require_settled(weights, arguments)
@@ -90,12 +91,11 @@ class ModelBuilder:
         asked = config.model.overrides.get("lora")
         if trained and asked and Lora.of(asked) != trained:
             log.info(f"model.lora is not used: {weights.origin} keeps the adapters that it was trained with.")
-        heads = (
-            {} if "num_heads" in weights.facts or not config.model.name else {"num_heads": _configured_heads(config)}
-        )
-        builder = cls(
-            config, None, arguments_for(weights, heads | config.model.overrides, config.model.strict), weights
-        )
+        overrides = config.model.overrides
+        if config.model.name and "num_heads" not in weights.facts:
+            overrides = {"num_heads": _configured_heads(config)} | overrides
+        weights, arguments = resolve_arguments(weights, overrides, config.model.strict)
+        builder = cls(config, None, arguments, weights)
         is_zero_shot = weights.has_text_tower and not weights.facts["num_classes"]
         return builder.with_text_head(bool(config.model.templates) or _is_clip(weights) or is_zero_shot)
 

@@ -14,6 +14,7 @@ from ..models.weights import (
     load_opened,
     standardised,
     with_rows_for,
+    without_head,
 )
 from .build import TaskModel
 from .monitoring import log
@@ -62,8 +63,7 @@ def _load_backbone(task_model: TaskModel, backbone: VisionTransformer2D, weights
     settings = task_model.config.model
     field = task_model.fields.main
     if not whole and not _can_keep_head(task_model, backbone, weights):
-        tensors = {name: tensor for name, tensor in weights.tensors.items() if not name.startswith("head.")}
-        weights = replace(weights, tensors=tensors, facts=weights.facts | {"num_classes": 0})
+        weights = without_head(weights)
     if _is_same_task(task_model, weights):
         weights = standardised(weights, task_model.task.state())
     notes: list[str] = []

@@ -7,8 +7,7 @@ import time
 from argparse import Namespace
 from collections.abc import Sequence
 
-from ..launch import join_tasks, stop_with_the_launcher
-from ..launch.torch_import import importing_torch, quiet_interrupts
+from ..launch import importing_torch, join_tasks, quiet_interrupts, stop_with_the_launcher
 from ..printable import printable_lines
 from .options import _parser
 

@@ -13,7 +13,7 @@ from .preview import TransformedSamples, unreadable_samples, write_sheet
 from .probes import are_other_samples, take_probes
 from .sources import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Walk, files_under, source_for, suffixes_for
 from .splits import Files, Relabelled, Sample, Samples, Splits, at_most, known_labels
-from .survey import gives_finished_inputs, survey
+from .survey import gives_finished_inputs, survey_pixels
 from .transforms import Fit, ImageTransform, fits_in_bytes
 from .windows import Windows
 
@@ -56,7 +56,7 @@ __all__ = [
     "refuse_unread_root",
     "source_for",
     "suffixes_for",
-    "survey",
+    "survey_pixels",
     "take_probes",
     "unreadable_samples",
     "unused_data_keys",

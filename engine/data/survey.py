@@ -67,7 +67,7 @@ class _ImageValues:
     extremes: list[float]
 
 
-def survey(samples: Samples, architecture: Architecture, data: DataConfig, world: World) -> Survey | None:
+def survey_pixels(samples: Samples, architecture: Architecture, data: DataConfig, world: World) -> Survey | None:
     """Returns the survey, or None if all sampled images have 8 bits. All ranks call this, and share the reading."""
     source = source_for(data.source)
     if not source.may_have_deep_pixels:

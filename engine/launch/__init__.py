@@ -2,5 +2,14 @@
 
 from .signals import STOP_SIGNALS, signal_on_parent_death, stop_with_the_launcher
 from .slurm import ask_for_requeue, join_tasks
+from .torch_import import importing_torch, quiet_interrupts
 
-__all__ = ["STOP_SIGNALS", "ask_for_requeue", "join_tasks", "signal_on_parent_death", "stop_with_the_launcher"]
+__all__ = [
+    "STOP_SIGNALS",
+    "ask_for_requeue",
+    "importing_torch",
+    "join_tasks",
+    "quiet_interrupts",
+    "signal_on_parent_death",
+    "stop_with_the_launcher",
+]

@@ -20,7 +20,16 @@ from torch.distributed.tensor import DTensor
 
 from ...models import InputError
 from ...models.atomic import replacing
-from ...models.checkpoint import MANIFEST, METADATA, Checkpoint, Manifest, checksums, folder_name, whole_checkpoints
+from ...models.checkpoint import (
+    MANIFEST,
+    METADATA,
+    Checkpoint,
+    Manifest,
+    file_checksums,
+    folder_name,
+    manifest_checksum,
+    whole_checkpoints,
+)
 from ...models.parallel import grid_of, saved_buffers, slots
 from ...models.weights import is_adapter
 from .optimization import Optimization
@@ -164,7 +173,7 @@ class Checkpoints:
             files = list(partial.glob(f"__{self._world.rank}_*"))
             if is_first:
                 files.append(partial / METADATA)
-            own = {path.name: checksums.of_file(path) for path in files}
+            own = {path.name: file_checksums(path) for path in files}
         except OSError as error:
             own = error
         gathered = [own] * (self._world.size if is_first else 1)
@@ -180,7 +189,7 @@ class Checkpoints:
     def _commit(self, partial: Path, final: Path, manifest: dict[str, Any]) -> None:
         """Adds the manifest, and gives the folder its final name."""
         manifest["files"] = {name: (partial / name).stat().st_size for name in sorted(manifest["file_checksums"])}
-        manifest["checksum"] = checksums.of_manifest(manifest)
+        manifest["checksum"] = manifest_checksum(manifest)
         with replacing(partial / MANIFEST) as path:
             path.write_text(json.dumps(manifest))
         _fsync_folder(partial)

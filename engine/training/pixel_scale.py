@@ -5,7 +5,7 @@ from typing import Any
 
 from ...models import InputError
 from ...models.parallel import World
-from ..data import Splits, source_for, survey
+from ..data import Splits, source_for, survey_pixels
 from ..model_builder import ModelBuilder
 
 _MIN_OVERLAP = 0.5  # of two ranges, as a share of their union
@@ -18,7 +18,7 @@ def with_measured_scale(builder: ModelBuilder, splits: Splits, world: World) -> 
     for key, values in (("mean", data.mean), ("std", data.std)):
         if len(values) not in (0, 1, 3, spec.in_chans):
             raise InputError(f"data.{key} has {len(values)} values, and the model takes {spec.in_chans} channels")
-    found = survey(splits.train, spec, data, world) if source_for(data.source).may_have_deep_pixels else None
+    found = survey_pixels(splits.train, spec, data, world) if source_for(data.source).may_have_deep_pixels else None
     if found is None:
         if not data.value_range and any(mean > 1 for mean in data.mean):
             raise InputError(

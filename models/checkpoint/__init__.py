@@ -1,6 +1,6 @@
 """What a run stores: the checkpoint's manifest, the model's description, and their older formats."""
 
-from . import checksums
+from .checksums import file_checksums, manifest_checksum
 from .description import PINNED_BASE, Base, Description
 from .folders import MANIFEST, METADATA, checkpoint_folders, folder_name
 from .manifest import LossScaleState, Manifest, Progress, Recipe, SplitRecord
@@ -21,8 +21,9 @@ __all__ = [
     "SplitRecord",
     "best_checkpoint",
     "checkpoint_folders",
-    "checksums",
+    "file_checksums",
     "folder_name",
+    "manifest_checksum",
     "result_checkpoint",
     "whole_checkpoints",
 ]

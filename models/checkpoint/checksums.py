@@ -11,13 +11,13 @@ from typing import Any
 BLOCK_BYTES = 4 * 2**20
 
 
-def of_file(path: Path) -> list[int]:
+def file_checksums(path: Path) -> list[int]:
     """Returns a checksum per block."""
     with path.open("rb") as file:
         return [zlib.crc32(block) for block in iter(partial(file.read, BLOCK_BYTES), b"")]
 
 
-def of_manifest(manifest: Mapping[str, Any]) -> int:
+def manifest_checksum(manifest: Mapping[str, Any]) -> int:
     """Returns the checksum of a manifest, without its own `checksum` key."""
     rest = {name: value for name, value in manifest.items() if name != "checksum"}
     return zlib.crc32(json.dumps(rest).encode())

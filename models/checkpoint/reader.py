@@ -55,7 +55,7 @@ class Checkpoint:
         if not isinstance(manifest, dict) or "files" not in manifest or not isinstance(manifest.get("version"), int):
             raise damaged
         has_checksums = "checksum" in manifest or "file_checksums" in manifest
-        if has_checksums and manifest.get("checksum") != checksums.of_manifest(manifest):
+        if has_checksums and manifest.get("checksum") != checksums.manifest_checksum(manifest):
             raise damaged
         for name, size in manifest["files"].items():
             if _with_retries(folder, (folder / name).stat).st_size != size:

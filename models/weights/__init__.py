@@ -6,12 +6,12 @@ A source passes through `sources/` (finds and opens the files), `formats/` (rena
 
 from ..checkpoint import Description, best_checkpoint
 from .adapt import is_adapter
-from .arguments import arguments_for, require_preprocessing, require_settled
+from .arguments import require_preprocessing, require_settled, resolve_arguments
 from .bases import fingerprint, require_same_base, supplied_by
 from .contents import Weights
-from .export import default_format, export, require_finished, save_weights
+from .exporter import default_format, export, require_finished, save_weights
 from .formats import timm_model, timm_names
-from .head import as_two_classes, gives_numbers, match_classes, rows_named, standardised, with_rows_for
+from .head import as_two_classes, gives_numbers, match_classes, rows_named, standardised, with_rows_for, without_head
 from .inspection import describe
 from .load import LoadReport, full_state_dict, load_beside, load_opened, load_weights
 from .open import open_weights, recorded_with
@@ -26,7 +26,6 @@ __all__ = [
     "LoadReport",
     "Weights",
     "WeightsSource",
-    "arguments_for",
     "as_two_classes",
     "best_checkpoint",
     "default_format",
@@ -51,6 +50,7 @@ __all__ = [
     "require_preprocessing",
     "require_same_base",
     "require_settled",
+    "resolve_arguments",
     "rows_named",
     "save_weights",
     "standardised",
@@ -58,4 +58,5 @@ __all__ = [
     "timm_model",
     "timm_names",
     "with_rows_for",
+    "without_head",
 ]

@@ -57,13 +57,6 @@ def resolve_arguments(
     return weights, arguments
 
 
-def arguments_for(weights: Weights, overrides: Mapping[str, Any], strict: bool = True) -> dict[str, Any]:
-    """Runs `resolve_arguments`, and updates `weights` in place."""
-    resolved, arguments = resolve_arguments(weights, overrides, strict)
-    vars(weights).update(vars(resolved))
-    return arguments
-
-
 def require_vit(weights: Weights) -> None:
     """Refuses the weights of a model that has no backbone."""
     if weights.backbone_prefix is None:
