@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .architecture import BlockStyle
     from .errors import InputError
     from .layers import (
         DropPath,
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
     from .weights import LoadReport, dequantize, full_state_dict, load_model, load_text_head, load_weights, quantize
 
 __all__ = [
+    "BlockStyle",
     "DropPath",
     "Grid",
     "InputError",
@@ -99,8 +101,8 @@ def __getattr__(name: str) -> Any:
     """Imports the models at their first use, since checking a config should not wait for torch."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    for home in (".errors", ".parallel", ".layers", ".vit", ".registry", ".weights"):
-        module = import_module(home, __name__)
+    for submodule in (".errors", ".architecture", ".parallel", ".layers", ".vit", ".registry", ".weights"):
+        module = import_module(submodule, __name__)
         if hasattr(module, name):
             return globals().setdefault(name, getattr(module, name))
 

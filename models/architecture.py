@@ -1,4 +1,7 @@
-"""The numbers that define a Vision Transformer."""
+"""The sizes and options that define a Vision Transformer.
+
+Each is declared once, as a field. Config keys, stored descriptions and the exporters' lists derive from the fields.
+"""
 
 import copy
 import math
@@ -8,18 +11,17 @@ from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 from .errors import InputError
-from .layer_settings import BlockStyle, Lora, hidden_width
+from .layer_settings import Lora
 
 if TYPE_CHECKING:
     from .tokens import TokenLayout
-
-ROTARY_SETTINGS = ("rope_temperature", "rope_grid_offset", "rope_grid_indexing", "rope_rotate_half", "ref_feat_shape")
-
 
 MOST_BLOCKS = 1024
 
 
 class Role(Enum):
+    """What kind of option a field is."""
+
     SIZE = auto()  # a model's name fixes it
     VARIANT = auto()  # it follows the weights, unless the user sets it
     INPUT = auto()  # weights can be adapted to another value
@@ -28,12 +30,20 @@ class Role(Enum):
 
 
 class Clash(Enum):
-    """What happens when weights were made for another value."""
+    """What happens when weights were made for another value of a field."""
 
     NONE = auto()  # they are adapted, the model adopts their value, or it does not matter
     TENSORS = auto()  # tensors are missing or left over, which `strict=False` allows
     HEAD = auto()  # likewise, but it matters only to a head that is kept
     REFUSED = auto()
+
+
+def _always(spec: "Architecture") -> bool:
+    return True
+
+
+def _never(spec: "Architecture") -> bool:
+    return False
 
 
 @dataclass(frozen=True)
@@ -45,11 +55,13 @@ class Option:
     clash: Clash = Clash.NONE
     check: Callable[[str, Any], None] | None = None
     is_basic: bool = True  # whether the first ViT has it. timm is told the others only where they differ
+    # Whether, beside the other fields, it changes the function that the model can compute at its own image size.
+    matters: Callable[["Architecture"], bool] = _always
 
 
-def _require(condition: bool, complaint: str) -> None:
+def _require(condition: bool, message: str) -> None:
     if not condition:
-        raise InputError(complaint)
+        raise InputError(message)
 
 
 def _positive(name: str, value: float) -> None:
@@ -73,18 +85,82 @@ def _count(name: str, value: object) -> None:
     _require(type(value) is int and value >= 0, f"{name} must be a whole number from 0, not {value!r}")
 
 
+def _has_rope(spec: "Architecture") -> bool:
+    return spec.rope_type != "none"
+
+
+def _has_attention_pool(spec: "Architecture") -> bool:
+    return spec.global_pool == "map"
+
+
+def _can_pool_prefix(spec: "Architecture") -> bool:
+    return spec.global_pool != "token" and spec.tokens.prefix > 0
+
+
+def _head_reads_pooled_tokens(spec: "Architecture") -> bool:
+    return spec.num_classes > 0 and not spec.projection_dim
+
+
 def _option(default: Any, *args: Any, **kwargs: Any) -> Any:
+    """Declares a field, with the arguments of `Option`."""
     return field(default=default, metadata={"option": Option(*args, **kwargs)})
 
 
-def _variant(default: Any, timm: str | None, clash: Clash, check: Any = None) -> Any:
-    """A way in which later ViTs differ from the first."""
-    return _option(default, Role.VARIANT, timm, clash, _flag if isinstance(default, bool) else check, is_basic=False)
+def _variant(
+    default: Any,
+    timm: str | None,
+    clash: Clash,
+    check: Callable[[str, Any], None] | None = None,
+    matters: Callable[["Architecture"], bool] = _always,
+) -> Any:
+    """Declares a way in which later ViTs differ from the first. The default must be the first ViT's behaviour."""
+    if isinstance(default, bool):
+        check = _flag
+    return _option(default, Role.VARIANT, timm, clash, check, is_basic=False, matters=matters)
 
 
-@dataclass(frozen=True)
-class Architecture:
-    """docs/config.md and docs/models.md explain each field. Files leave out defaults, so a default can never change."""
+@dataclass(frozen=True, kw_only=True)
+class BlockStyle:
+    """The options that a block, its attention and its MLP read from their `style`. `Architecture` inherits them."""
+
+    norm_layer: Literal["layernorm", "rmsnorm"] = _variant("layernorm", "norm_layer", Clash.REFUSED)
+    mlp_layer: Literal["mlp", "swiglu_packed", "swiglu"] = _variant("mlp", "mlp_layer", Clash.REFUSED)
+    qk_norm: bool = _variant(False, "qk_norm", Clash.TENSORS)
+    scale_attn_norm: bool = _variant(False, "scale_attn_norm", Clash.TENSORS)
+    scale_mlp_norm: bool = _variant(False, "scale_mlp_norm", Clash.TENSORS)
+    proj_bias: bool = _variant(True, "proj_bias", Clash.TENSORS)
+    key_bias: bool = _variant(True, None, Clash.TENSORS, matters=lambda spec: spec.qkv_bias)
+    qkv_fused: bool = _variant(True, None, Clash.NONE, matters=_never)
+    attn_only_layer_scale: bool = _variant(False, None, Clash.TENSORS, matters=lambda spec: bool(spec.init_values))
+    rope_rotate_half: bool = _variant(False, None, Clash.REFUSED, matters=_has_rope)
+
+    def __post_init__(self) -> None:
+        """Checks each field by itself, a subclass's too."""
+        for entry in fields(self):
+            value = getattr(self, entry.name)
+            if isinstance(value, list):
+                value = tuple(value)
+                object.__setattr__(self, entry.name, value)
+            if get_origin(entry.type) is Literal and value not in get_args(entry.type):
+                raise InputError(f"{entry.name} must be one of {', '.join(get_args(entry.type))}, not {value!r}")
+            check = entry.metadata["option"].check
+            if check is not None and value is not None:
+                check(entry.name, value)
+
+    def hidden_width(self, dim: int, mlp_ratio: float) -> int:
+        """Returns the number of the MLP's hidden units. As in timm's ViT, a packed MLP's ratio counts its gates too."""
+        return int(dim * mlp_ratio) // (2 if self.mlp_layer == "swiglu_packed" else 1)
+
+
+PLAIN = BlockStyle()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture(BlockStyle):
+    """All that defines a ViT, but its weights. docs/config.md and docs/models.md explain each field.
+
+    Files leave out defaults, so a default can never change.
+    """
 
     img_size: int | tuple[int, int] = _option(224, Role.INPUT, "img_size")
     patch_size: int = _option(16, Role.INPUT, "patch_size", check=_positive)
@@ -106,7 +182,7 @@ class Architecture:
     qkv_bias: bool = _option(True, Role.VARIANT, "qkv_bias", Clash.TENSORS)
     norm_eps: float = _option(1e-6, Role.VARIANT, check=_positive)
     num_frames: int | None = _option(None, Role.INPUT, check=_positive)
-    tubelet_size: int = _option(1, Role.INPUT, check=_positive)
+    tubelet_size: int = _option(1, Role.INPUT, check=_positive, matters=lambda spec: bool(spec.num_frames))
     projection_dim: int | None = _option(None, Role.VARIANT, None, Clash.TENSORS, _positive)
     quantization: str | None = _option(None, Role.STORAGE)
     pos_drop_rate: float | None = _option(None, Role.TRAINING, check=_rate)
@@ -115,33 +191,24 @@ class Architecture:
     class_token: bool = _variant(True, "class_token", Clash.TENSORS)
     reg_tokens: int = _variant(0, "reg_tokens", Clash.TENSORS, _count)
     pos_embed: Literal["learn", "none"] = _variant("learn", "pos_embed", Clash.TENSORS)
-    no_embed_class: bool = _variant(False, "no_embed_class", Clash.NONE)
+    # Positions can move into the prefix tokens, and out again.
+    no_embed_class: bool = _variant(False, "no_embed_class", Clash.NONE, matters=_never)
     embed_norm_layer: Literal["none", "layernorm", "rmsnorm"] = _variant("none", "embed_norm_layer", Clash.TENSORS)
-    norm_layer: Literal["layernorm", "rmsnorm"] = _variant("layernorm", "norm_layer", Clash.REFUSED)
-    mlp_layer: Literal["mlp", "swiglu_packed", "swiglu"] = _variant("mlp", "mlp_layer", Clash.REFUSED)
-    qk_norm: bool = _variant(False, "qk_norm", Clash.TENSORS)
-    scale_attn_norm: bool = _variant(False, "scale_attn_norm", Clash.TENSORS)
-    scale_mlp_norm: bool = _variant(False, "scale_mlp_norm", Clash.TENSORS)
-    proj_bias: bool = _variant(True, "proj_bias", Clash.TENSORS)
-    key_bias: bool = _variant(True, None, Clash.TENSORS)
-    qkv_fused: bool = _variant(True, None, Clash.NONE)
-    attn_only_layer_scale: bool = _variant(False, None, Clash.TENSORS)
     rope_type: Literal["none", "cat", "dinov3"] = _variant("none", None, Clash.REFUSED)
-    rope_temperature: float = _variant(10000.0, None, Clash.REFUSED, _positive)
-    rope_grid_offset: float = _variant(0.0, None, Clash.REFUSED)
-    rope_grid_indexing: Literal["ij", "xy"] = _variant("ij", None, Clash.REFUSED)
-    rope_rotate_half: bool = _variant(False, None, Clash.REFUSED)
-    ref_feat_shape: int | tuple[int, int] | None = _variant(None, None, Clash.REFUSED)
+    rope_temperature: float = _variant(10000.0, None, Clash.REFUSED, _positive, matters=_has_rope)
+    rope_grid_offset: float = _variant(0.0, None, Clash.REFUSED, matters=_has_rope)
+    rope_grid_indexing: Literal["ij", "xy"] = _variant("ij", None, Clash.REFUSED, matters=_has_rope)
+    ref_feat_shape: int | tuple[int, int] | None = _variant(None, None, Clash.REFUSED, matters=_has_rope)
     final_norm: bool = _variant(True, "final_norm", Clash.TENSORS)
-    fc_norm: bool | None = _variant(None, "fc_norm", Clash.NONE, _flag)
-    pool_include_prefix: bool = _variant(False, "pool_include_prefix", Clash.HEAD)
-    attn_pool_num_heads: int | None = _variant(None, None, Clash.REFUSED, _positive)
-    attn_pool_mlp_ratio: float | None = _variant(None, None, Clash.NONE, _positive)
-    dynamic_img_size: bool = _variant(False, "dynamic_img_size", Clash.NONE)
-    cosine_head: bool = _variant(False, None, Clash.HEAD)
-    mask_token: bool = _variant(False, None, Clash.NONE)
-    interpolate_antialias: bool = _variant(True, None, Clash.NONE)
-    interpolate_offset: float = _variant(0.0, None, Clash.NONE, _rate)
+    fc_norm: bool | None = _variant(None, "fc_norm", Clash.NONE, _flag, matters=lambda spec: spec.final_norm)
+    pool_include_prefix: bool = _variant(False, "pool_include_prefix", Clash.HEAD, matters=_can_pool_prefix)
+    attn_pool_num_heads: int | None = _variant(None, None, Clash.REFUSED, _positive, matters=_has_attention_pool)
+    attn_pool_mlp_ratio: float | None = _variant(None, None, Clash.NONE, _positive, matters=_has_attention_pool)
+    dynamic_img_size: bool = _variant(False, "dynamic_img_size", Clash.NONE, matters=_never)
+    cosine_head: bool = _variant(False, None, Clash.HEAD, matters=_head_reads_pooled_tokens)
+    mask_token: bool = _variant(False, None, Clash.NONE, matters=_never)
+    interpolate_antialias: bool = _variant(True, None, Clash.NONE, matters=_never)
+    interpolate_offset: float = _variant(0.0, None, Clash.NONE, _rate, matters=_never)
     lora: Lora | None = _option(None, Role.STORAGE, is_basic=False)  # noqa: RUF009
 
     def __post_init__(self) -> None:
@@ -149,15 +216,11 @@ class Architecture:
             object.__setattr__(self, "ref_feat_shape", (self.ref_feat_shape,) * 2)
         if self.lora is not None:
             object.__setattr__(self, "lora", Lora.of(self.lora))
-        for entry in fields(self):
-            value = getattr(self, entry.name)
-            if isinstance(value, list):
-                object.__setattr__(self, entry.name, tuple(value))
-            if get_origin(entry.type) is Literal and value not in get_args(entry.type):
-                raise InputError(f"{entry.name} must be one of {', '.join(get_args(entry.type))}, not {value!r}")
-        for name, option in options().items():
-            if option.check is not None and getattr(self, name) is not None:
-                option.check(name, getattr(self, name))
+        super().__post_init__()
+        self._check_sizes()
+        self._check_variants()
+
+    def _check_sizes(self) -> None:
         _require(self.num_classes >= 0, f"num_classes cannot be {self.num_classes}")
         _require(self.hidden_dim > 0, f"mlp_ratio {self.mlp_ratio} leaves the MLP no width")
         _require(
@@ -172,10 +235,10 @@ class Architecture:
             (self.num_frames or self.tubelet_size) % self.tubelet_size == 0,
             f"num_frames {self.num_frames} is not a multiple of tubelet_size {self.tubelet_size}",
         )
-        self._check_variants()
 
     def _check_variants(self) -> None:
-        pool, head_dim = self.global_pool, self.embed_dim // self.num_heads
+        pool = self.global_pool
+        head_dim = self.embed_dim // self.num_heads
         _require(
             self.class_token or pool not in ("token", "token_avg"),
             f"global_pool {pool} needs a class token: set it to avg or map",
@@ -218,20 +281,17 @@ class Architecture:
 
     @property
     def patch_volume(self) -> int:
+        """The number of input values in one patch."""
         return self.in_chans * self.patch_size**2 * (self.tubelet_size if self.num_frames else 1)
 
     @property
     def hidden_dim(self) -> int:
-        return hidden_width(self.embed_dim, self.mlp_ratio, self.mlp_layer)
+        return self.hidden_width(self.embed_dim, self.mlp_ratio)
 
     @property
     def mlp_matrices(self) -> int:
         """How many matrices of `embed_dim` x `hidden_dim` an MLP has."""
         return 2 if self.mlp_layer == "mlp" else 3
-
-    @property
-    def block_style(self) -> BlockStyle:
-        return BlockStyle(**{entry.name: getattr(self, entry.name) for entry in fields(BlockStyle)})
 
     @property
     def normalises_after_pooling(self) -> bool:
@@ -251,25 +311,25 @@ class Architecture:
 
     @property
     def training_flops(self) -> int:
-        """Matrix-product operations for one sample, forward and backward, in a model that skips nothing."""
+        """The operations of matrix products for one sample, forward and backward, in a model that skips nothing."""
         blocks = self.depth * block_flops(self.tokens.count, self.embed_dim, self.hidden_dim, self.mlp_matrices)
         embedding = 4 * self.tokens.patches * self.patch_volume * self.embed_dim  # its input needs no gradient
         return blocks + embedding + 6 * self.embed_dim * self.num_classes
 
     def drop_path_rates(self) -> list[float]:
-        """One for each block."""
+        """Returns each block's rate."""
         if self.drop_path_uniform:
             return [self.drop_path_rate] * self.depth
         return [self.drop_path_rate * index / max(self.depth - 1, 1) for index in range(self.depth)]
 
     def differences(self) -> dict[str, Any]:
-        """The fields that are not at their default."""
+        """Returns the fields that are not at their default."""
         return {f.name: getattr(self, f.name) for f in fields(self) if getattr(self, f.name) != f.default}
 
     def effects(self) -> dict[str, Any]:
-        """What the fields mean for the function. One that has no effect beside the others is left out."""
-        effects = {name: getattr(self, name) for name in options(Role.SIZE, Role.VARIANT, Role.INPUT)}
-        effects |= {
+        """Returns a value for each field that matters. Two models that agree in these compute alike."""
+        # Fields for which several values mean the same.
+        normalised = {
             "img_size": self.image_shape,
             "mlp_ratio": self.hidden_dim,
             "mlp_layer": self.mlp_matrices,
@@ -278,59 +338,45 @@ class Architecture:
             "attn_pool_num_heads": self.pool_heads,
             "attn_pool_mlp_ratio": int(self.embed_dim * self.pool_mlp_ratio),
         }
-        idle = self._idle_fields()
-        return {name: effect for name, effect in effects.items() if name not in idle}
-
-    def _idle_fields(self) -> set[str]:
-        is_idle = {
-            "no_embed_class": True,  # positions can move into the prefix tokens, and out again
-            "qkv_fused": True,
-            "mask_token": True,
-            **dict.fromkeys(("dynamic_img_size", "interpolate_antialias", "interpolate_offset"), True),
-            "tubelet_size": not self.num_frames,
-            "key_bias": not self.qkv_bias,
-            "attn_only_layer_scale": not self.init_values,
-            "fc_norm": not self.final_norm,
-            "pool_include_prefix": self.global_pool == "token" or not self.tokens.prefix,
-            "cosine_head": not self.num_classes or bool(self.projection_dim),
-            **dict.fromkeys(("attn_pool_num_heads", "attn_pool_mlp_ratio"), self.global_pool != "map"),
-            **dict.fromkeys(ROTARY_SETTINGS, self.rope_type == "none"),
+        return {
+            name: normalised.get(name, getattr(self, name))
+            for name, option in options(Role.SIZE, Role.VARIANT, Role.INPUT).items()
+            if option.matters(self)
         }
-        return {name for name, idle in is_idle.items() if idle}
 
     def differs_from(self, other: "Architecture") -> list[str]:
-        """The fields by which the two compute differently."""
+        """Returns the fields by which the two compute differently."""
         theirs = other.effects()
         return [name for name, effect in self.effects().items() if theirs.get(name, effect) != effect]
 
     def supposing(self, values: Mapping[str, Any]) -> "Architecture":
-        """A copy to compare with. It is not checked, and need not be one that can be built."""
+        """Returns a copy with other values, to compare with. It is not checked, and may be impossible to build."""
         supposed = copy.copy(self)
         vars(supposed).update(values)
         return supposed
 
     def timm_arguments(self) -> dict[str, Any]:
-        """The fields that timm's `VisionTransformer` has too, with layers still by their names."""
-        chosen = self.differences()
+        """Returns the fields that timm's `VisionTransformer` has too, with layers still by their names."""
+        changed = self.differences()
         return {
             option.timm: getattr(self, name)
             for name, option in options().items()
-            if option.timm and (option.is_basic or name in chosen)
+            if option.timm and (option.is_basic or name in changed)
         }
 
 
 def block_flops(tokens: int, width: int, hidden: int, mlp_matrices: int = 2) -> int:
-    """Matrix-product operations of one block for one sample, forward and backward."""
+    """Returns the operations of one block's matrix products for one sample, forward and backward."""
     return 6 * tokens * width * (4 * width + mlp_matrices * hidden + 2 * tokens)
 
 
 def ratio_for(hidden: int, width: int) -> float:
-    """An `mlp_ratio` that gives this many units, although the product is rounded down."""
+    """Returns an `mlp_ratio` that gives this many units, although the product is rounded down."""
     ratio = hidden / width
     return ratio if int(width * ratio) == hidden else math.nextafter(ratio, math.inf)
 
 
 def options(*roles: Role) -> dict[str, Option]:
-    """The fields of `Architecture` by name: all, or those with one of `roles`."""
+    """Returns the fields of `Architecture` by name: all, or those with one of `roles`."""
     found = {entry.name: entry.metadata["option"] for entry in fields(Architecture)}
     return {name: option for name, option in found.items() if not roles or option.role in roles}

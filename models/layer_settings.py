@@ -1,4 +1,4 @@
-"""The layers' settings. A config is checked against them before torch is imported, so they do not need it."""
+"""LoRA's settings and the limit of overlap. They need no torch, so that a config is checked before it is imported."""
 
 import math
 from dataclasses import dataclass
@@ -9,31 +9,12 @@ from .errors import InputError, did_you_mean
 MOST_OVERLAP = 64
 Target = Literal["qkv", "proj", "fc1", "fc2"]
 TARGETS = get_args(Target)
-_HIGHEST_RANK = 4096
-
-
-@dataclass(frozen=True)
-class BlockStyle:
-    """How a block differs from the first ViT's. These are fields of `Architecture` too."""
-
-    norm_layer: str = "layernorm"
-    mlp_layer: str = "mlp"
-    qk_norm: bool = False
-    scale_attn_norm: bool = False
-    scale_mlp_norm: bool = False
-    proj_bias: bool = True
-    key_bias: bool = True
-    qkv_fused: bool = True
-    attn_only_layer_scale: bool = False
-    rope_rotate_half: bool = False
-
-
-PLAIN = BlockStyle()
+_MAX_RANK = 4096
 
 
 @dataclass(frozen=True)
 class Lora:
-    """Each block's `targets` get weight + alpha / rank x B @ A."""
+    """LoRA's settings. Each block's `targets` compute with weight + alpha / rank x B @ A."""
 
     rank: int = 8
     alpha: float | None = None  # the rank, unless it is given
@@ -41,17 +22,19 @@ class Lora:
 
     @classmethod
     def of(cls, settings: object) -> "Lora":
+        """Returns the settings that a dict or another `Lora` holds."""
         if isinstance(settings, cls):
             return settings
         if not isinstance(settings, dict):
             raise InputError(f"lora should be a dict such as {{'rank': 8}}, not {settings!r}")
-        if unknown := settings.keys() - {"rank", "alpha", "targets"}:
+        unknown = settings.keys() - {"rank", "alpha", "targets"}
+        if unknown:
             raise InputError(f"lora has no key '{unknown.pop()}'. Its keys are rank, alpha and targets.")
         return cls(**settings)
 
     def __post_init__(self) -> None:
-        if type(self.rank) is not int or not 1 <= self.rank <= _HIGHEST_RANK:
-            raise InputError(f"lora's rank must be a whole number from 1 to {_HIGHEST_RANK}, not {self.rank!r}")
+        if type(self.rank) is not int or not 1 <= self.rank <= _MAX_RANK:
+            raise InputError(f"lora's rank must be a whole number from 1 to {_MAX_RANK}, not {self.rank!r}")
         alpha = self.rank if self.alpha is None else self.alpha
         if not isinstance(alpha, int | float) or not 0 < alpha < math.inf:
             raise InputError(f"lora's alpha must be above 0, not {alpha!r}")
@@ -68,8 +51,3 @@ class Lora:
 
     def __str__(self) -> str:
         return f"rank {self.rank} and alpha {self.alpha:g} on {', '.join(self.targets)}"
-
-
-def hidden_width(dim: int, mlp_ratio: float, mlp_layer: str) -> int:
-    """As in timm's ViT, the ratio of a packed MLP counts its gates too."""
-    return int(dim * mlp_ratio) // (2 if mlp_layer == "swiglu_packed" else 1)

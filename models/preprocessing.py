@@ -1,4 +1,4 @@
-"""How an image becomes a model's input at evaluation. It travels with the weights."""
+"""How an image becomes a model's input at evaluation. It is stored with the weights."""
 
 import math
 from dataclasses import dataclass, replace
@@ -15,6 +15,7 @@ from torchvision.transforms import InterpolationMode
 from .errors import InputError, some_of
 
 _LARGEST_ENLARGEMENT = 64  # of a thin strip, in areas of the model's input
+_EIGHT_BITS = (np.uint8, np.bool_)
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -59,15 +60,21 @@ class Preprocessing:
         return self.value_range is not None or self.assumed_range is not None
 
     def for_channels(self, count: int) -> "Preprocessing":
-        mean, std = (values if len(values) == count else (fmean(values),) * count for values in (self.mean, self.std))
-        return replace(self, mean=mean, std=std)
+        """Returns a copy with `count` channels. If that is another number, each gets the average mean and std."""
+
+        def resized(values: tuple[float, ...]) -> tuple[float, ...]:
+            return values if len(values) == count else (fmean(values),) * count
+
+        return replace(self, mean=resized(self.mean), std=resized(self.std))
 
     def resized_shape(self, shape: tuple[int, int]) -> tuple[int, int]:
+        """Returns the size before the centre crop, for a model whose input has this `shape`."""
         return int(shape[0] / self.crop_pct + 1e-6), int(shape[1] / self.crop_pct + 1e-6)
 
     def apply(self, image: Image.Image | np.ndarray | Tensor, shape: tuple[int, int]) -> Tensor:
-        """An array is [height, width] or [height, width, channels], with a file's own values.
+        """Returns the model's input, of this height and width.
 
+        An array is [height, width] or [height, width, channels], with a file's own values.
         A tensor is [..., channels, height, width], as bytes or as floats from 0 to 1.
         """
         if isinstance(image, Image.Image):
@@ -78,59 +85,69 @@ class Preprocessing:
         return self.normalise(self.fit(image, shape))
 
     def scaled(self, values: np.ndarray) -> Tensor:
-        """From [..., height, width, channels] to floats [..., channels, height, width] on the scale of 0 to 1.
+        """Turns [..., height, width, channels] into floats [..., channels, height, width] on the scale of 0 to 1.
 
         Bytes always span 0 to 255. What is not finite becomes its channel's mean.
         """
-        has_8_bits = values.dtype in (np.uint8, np.bool_)
-        if not has_8_bits and not self.takes_deep_pixels:
+        if values.dtype not in _EIGHT_BITS and not self.takes_deep_pixels:
             raise InputError(
                 f"an image has {values.dtype.name} pixels, and the model records no range for their values. Give it "
                 "as uint8, or name the values of black and white in data.value_range, such as [0, 4095] for 12 bits: "
                 "with --set, or in a Predictor's overrides."
             )
-        has_range = self.value_range is not None and not has_8_bits
-        low, high = 0.0, float(np.iinfo(values.dtype).max if values.dtype.kind == "u" else 1)
-        if has_range and self.value_range is not None:
-            low, high = self.value_range
-        elif self.assumed_range == "picture" and not has_8_bits:
-            has_range = True
-            high = 65535.0 if values.dtype.kind != "f" else 1.0 if values.max() <= 1 else 255.0
-        precise = torch.from_numpy(values.astype(np.result_type(values.dtype, np.float32).newbyteorder("=")))
-        is_finite = precise.isfinite() if values.dtype.kind == "f" else None
-        pixels = precise.sub_(low).div_(high - low)
-        pixels = (pixels.clamp_(0, 1) if has_range else pixels).float()
+        low, high, clips = self._range_of(values)
+        floats = torch.from_numpy(values.astype(np.result_type(values.dtype, np.float32).newbyteorder("=")))
+        is_finite = floats.isfinite() if values.dtype.kind == "f" else None
+        pixels = floats.sub_(low).div_(high - low)
+        pixels = (pixels.clamp_(0, 1) if clips else pixels).float()
         if is_finite is not None:
             pixels = torch.where(is_finite, pixels, torch.tensor(self.for_channels(values.shape[-1]).mean))
         return pixels.movedim(-1, -3)
 
+    def _range_of(self, values: np.ndarray) -> tuple[float, float, bool]:
+        """Returns the values that become 0 and 1, and whether those beyond them are clipped."""
+        if values.dtype not in _EIGHT_BITS:
+            if self.value_range is not None:
+                return *self.value_range, True
+            if self.assumed_range == "picture":
+                if values.dtype.kind != "f":
+                    return 0.0, 65535.0, True
+                return 0.0, 1.0 if values.max() <= 1 else 255.0, True
+        return 0.0, float(np.iinfo(values.dtype).max if values.dtype.kind == "u" else 1), False
+
     def fit(self, image: Image.Image | Tensor, shape: tuple[int, int]) -> Image.Image | Tensor:
+        """Resizes the image, and crops or pads it to `shape`."""
         if self.style != "timm" and isinstance(image, Image.Image):
             image = vision.pil_to_tensor(image)
         if self.style == "transformers_float":
             image = vision.to_dtype(image, torch.float32, scale=True)
-        size = self._size_for(vision.get_size(image), shape)
-        if math.prod(size) > max(_LARGEST_ENLARGEMENT * math.prod(shape), math.prod(old := vision.get_size(image))):
-            # Nearly all of it would be cropped away, after gigabytes were filled.
-            kept = [min(side, math.ceil(side * 4 * at / new)) for side, at, new in zip(old, shape, size, strict=True)]
-            size = [max(1, round(new * part / side)) for new, part, side in zip(size, kept, old, strict=True)]
+        old = vision.get_size(image)
+        size = self._size_for(old, shape)
+        if math.prod(size) > max(_LARGEST_ENLARGEMENT * math.prod(shape), math.prod(old)):
+            # A thin strip would fill gigabytes, nearly all to be cropped away. So crop it to four inputs' length first.
+            kept = [min(old[axis], math.ceil(old[axis] * 4 * shape[axis] / size[axis])) for axis in (0, 1)]
+            size = [max(1, round(size[axis] * kept[axis] / old[axis])) for axis in (0, 1)]
             image = vision.center_crop(image, kept)
         image = vision.resize(image, size, self.resampling(image), antialias=True)
         if size[0] < shape[0] or size[1] < shape[1]:
             image = self._padded(image, max(0, shape[0] - size[0]), max(0, shape[1] - size[1]))
-        (height, width), halve = vision.get_size(image), round if self.style == "timm" else int
-        return vision.crop(image, halve((height - shape[0]) / 2), halve((width - shape[1]) / 2), *shape)
+        height, width = vision.get_size(image)
+        to_pixel = round if self.style == "timm" else int
+        return vision.crop(image, to_pixel((height - shape[0]) / 2), to_pixel((width - shape[1]) / 2), *shape)
 
     def resampling(self, image: Image.Image | Tensor) -> InterpolationMode:
+        """Returns the filter to resize with. On a tensor, bicubic stands in for those that only Pillow has."""
         is_pillows_own = self.interpolation in ("lanczos", "box", "hamming") and self.style == "timm"
         return InterpolationMode("bicubic" if is_pillows_own and isinstance(image, Tensor) else self.interpolation)
 
     def _size_for(self, old: list[int], shape: tuple[int, int]) -> list[int]:
+        """Returns the size to which an image of size `old` is resized, before it is cropped or padded."""
         height, width = self.resized_shape(shape)
         if self.squash:
             return [height, width]
         if self.border or (self.style == "timm" and height != width):
-            ratio = (max if self.border else min)(old[0] / height, old[1] / width)
+            ratios = (old[0] / height, old[1] / width)
+            ratio = max(ratios) if self.border else min(ratios)
             return [max(1, round(side / ratio)) for side in old]
         if height * old[1] >= width * old[0]:
             return [height, max(width, int(height * old[1] / old[0]))]
@@ -143,26 +160,38 @@ class Preprocessing:
         return vision.pad(image, [columns // 2, rows // 2, columns - columns // 2, rows - rows // 2], fill)
 
     def normalise(self, image: Image.Image | Tensor) -> Tensor:
+        """Returns (pixels - mean) / std in float32, where bytes are first divided by 255."""
         pixels = vision.pil_to_tensor(image) if isinstance(image, Image.Image) else image
         pixels = pixels.float() if pixels.is_floating_point() else pixels / 255
         return (pixels - pixels.new_tensor(self.mean)[:, None, None]) / pixels.new_tensor(self.std)[:, None, None]
 
     def as_picture(self, inputs: Tensor) -> np.ndarray:
-        """One sample's input as bytes [height, width, 3]: of a clip its middle frame, and of odd channels the first."""
+        """Returns one sample's input as RGB bytes [height, width, 3].
+
+        A clip shows its middle frame. Unless there are three channels, the first is shown in grey.
+        """
         frame = inputs[:, inputs.shape[1] // 2] if inputs.ndim == 4 else inputs
         pixels = frame.permute(1, 2, 0) * torch.tensor(self.std) + torch.tensor(self.mean)
         pixels = pixels if pixels.shape[2] == 3 else pixels[..., :1].expand(-1, -1, 3)
         return (255 * pixels.nan_to_num().clamp(0, 1)).round().to(torch.uint8).contiguous().numpy()
 
     def __str__(self) -> str:
-        mean, std = (some_of([f"{value:.3g}" for value in values], 4) for values in (self.mean, self.std))
-        manner = "; padded to a border" if self.border else "; squashed" if self.squash else ""
+        mean = some_of([f"{value:.3g}" for value in self.mean], 4)
+        std = some_of([f"{value:.3g}" for value in self.std], 4)
+        manner = ""
+        if self.border:
+            manner = "; padded to a border"
+        elif self.squash:
+            manner = "; squashed"
         values = "values from {:g} to {:g}; ".format(*self.value_range) if self.value_range else ""
         return f"{values}mean {mean}; deviation {std}; {self.interpolation}; crop {self.crop_pct:.3g}{manner}"
 
 
 def upright(image: Image.Image) -> Image.Image:
-    """As a viewer shows it. Pillow's `exif_transpose` also writes the other tags again, and fails on a mistyped one."""
+    """Returns the image turned by its EXIF orientation, as a viewer shows it.
+
+    Pillow's `exif_transpose` also writes the other tags again, and fails on a mistyped one.
+    """
     image.load()
     orientation = image.getexif().get(ExifTags.Base.Orientation)
     if orientation not in _UPRIGHT:
@@ -173,6 +202,7 @@ def upright(image: Image.Image) -> Image.Image:
 
 
 def is_deep(image: Image.Image) -> bool:
+    """Returns whether its pixels have more than 8 bits."""
     return image.mode.startswith("I") or image.mode == "F"
 
 

@@ -18,6 +18,7 @@ def register_model(factory: Factory) -> Factory:
 
 
 def list_models() -> list[str]:
+    """Returns the names that `create_model` takes."""
     return list(_FACTORIES)
 
 
@@ -29,43 +30,48 @@ def create_model(name: str, *, grid: Grid | None = None, **overrides: Any) -> Vi
 
 
 def outline(name: str, **overrides: Any) -> VisionTransformer2D:
-    """The model with shapes and no values. It needs no device and no other process."""
+    """Returns the model on the meta device, with shapes and no values. It needs no device and no other process."""
     return create_model(name, grid=Grid(device="meta"), **overrides)
 
 
-def _shipped(name: str, size: tuple[int, int, int], patch_size: int, img_size: int, **more: Any) -> Factory:
+def _register(name: str, size: tuple[int, int, int], patch_size: int, img_size: int, **more: Any) -> Factory:
+    """Registers and returns a factory. `size` is the width, the depth and the number of heads."""
     defaults = dict(zip(("embed_dim", "depth", "num_heads"), size, strict=True))
     defaults |= {"patch_size": patch_size, "img_size": img_size, **more}
 
     def factory(**overrides: Any) -> VisionTransformer2D:
         return VisionTransformer2D(**{**defaults, **overrides})
 
-    factory.__name__ = factory.__qualname__ = name
+    factory.__name__ = name
+    factory.__qualname__ = name
     factory.__doc__ = f"A `VisionTransformer2D` with {defaults}."
     return register_model(factory)
 
 
-_TINY, _SMALL, _BASE, _LARGE = (192, 12, 3), (384, 12, 6), (768, 12, 12), (1024, 24, 16)
+_TINY = (192, 12, 3)
+_SMALL = (384, 12, 6)
+_BASE = (768, 12, 12)
+_LARGE = (1024, 24, 16)
 
-vit_tiny_2d_patch4_32 = _shipped("vit_tiny_2d_patch4_32", (512, 6, 8), 4, 32)
-vit_tiny_2d_patch16_224 = _shipped("vit_tiny_2d_patch16_224", _TINY, 16, 224)
-vit_tiny_2d_patch16_384 = _shipped("vit_tiny_2d_patch16_384", _TINY, 16, 384)
-vit_small_2d_patch16_224 = _shipped("vit_small_2d_patch16_224", _SMALL, 16, 224)
-vit_small_2d_patch16_384 = _shipped("vit_small_2d_patch16_384", _SMALL, 16, 384)
-vit_small_2d_patch32_224 = _shipped("vit_small_2d_patch32_224", _SMALL, 32, 224)
-vit_small_2d_patch32_384 = _shipped("vit_small_2d_patch32_384", _SMALL, 32, 384)
-vit_base_2d_patch16_224 = _shipped("vit_base_2d_patch16_224", _BASE, 16, 224)
-vit_base_2d_patch16_384 = _shipped("vit_base_2d_patch16_384", _BASE, 16, 384)
-vit_base_2d_patch32_224 = _shipped("vit_base_2d_patch32_224", _BASE, 32, 224)
-vit_base_2d_patch32_384 = _shipped("vit_base_2d_patch32_384", _BASE, 32, 384)
-vit_large_2d_patch16_224 = _shipped("vit_large_2d_patch16_224", _LARGE, 16, 224)
-vit_large_2d_patch16_384 = _shipped("vit_large_2d_patch16_384", _LARGE, 16, 384)
-vit_large_2d_patch32_224 = _shipped("vit_large_2d_patch32_224", _LARGE, 32, 224)
-vit_large_2d_patch32_384 = _shipped("vit_large_2d_patch32_384", _LARGE, 32, 384)
-vit_huge_2d_patch14_224 = _shipped("vit_huge_2d_patch14_224", (1280, 32, 16), 14, 224)
-vit_giant_2d_patch14_224 = _shipped("vit_giant_2d_patch14_224", (1408, 40, 16), 14, 224, mlp_ratio=48 / 11)
+vit_tiny_2d_patch4_32 = _register("vit_tiny_2d_patch4_32", (512, 6, 8), 4, 32)
+vit_tiny_2d_patch16_224 = _register("vit_tiny_2d_patch16_224", _TINY, 16, 224)
+vit_tiny_2d_patch16_384 = _register("vit_tiny_2d_patch16_384", _TINY, 16, 384)
+vit_small_2d_patch16_224 = _register("vit_small_2d_patch16_224", _SMALL, 16, 224)
+vit_small_2d_patch16_384 = _register("vit_small_2d_patch16_384", _SMALL, 16, 384)
+vit_small_2d_patch32_224 = _register("vit_small_2d_patch32_224", _SMALL, 32, 224)
+vit_small_2d_patch32_384 = _register("vit_small_2d_patch32_384", _SMALL, 32, 384)
+vit_base_2d_patch16_224 = _register("vit_base_2d_patch16_224", _BASE, 16, 224)
+vit_base_2d_patch16_384 = _register("vit_base_2d_patch16_384", _BASE, 16, 384)
+vit_base_2d_patch32_224 = _register("vit_base_2d_patch32_224", _BASE, 32, 224)
+vit_base_2d_patch32_384 = _register("vit_base_2d_patch32_384", _BASE, 32, 384)
+vit_large_2d_patch16_224 = _register("vit_large_2d_patch16_224", _LARGE, 16, 224)
+vit_large_2d_patch16_384 = _register("vit_large_2d_patch16_384", _LARGE, 16, 384)
+vit_large_2d_patch32_224 = _register("vit_large_2d_patch32_224", _LARGE, 32, 224)
+vit_large_2d_patch32_384 = _register("vit_large_2d_patch32_384", _LARGE, 32, 384)
+vit_huge_2d_patch14_224 = _register("vit_huge_2d_patch14_224", (1280, 32, 16), 14, 224)
+vit_giant_2d_patch14_224 = _register("vit_giant_2d_patch14_224", (1408, 40, 16), 14, 224, mlp_ratio=48 / 11)
 # DINOv3's largest model, as timm's vit_7b_patch16_dinov3 has it, but pooled by its class token as in the original.
-vit_7b_2d_patch16_224 = _shipped(
+vit_7b_2d_patch16_224 = _register(
     "vit_7b_2d_patch16_224",
     (4096, 40, 32),
     16,
@@ -84,13 +90,15 @@ vit_7b_2d_patch16_224 = _shipped(
 )
 
 # Small enough to train on a CPU.
-vit_micro_2d_patch4_8 = _shipped("vit_micro_2d_patch4_8", (64, 3, 4), 4, 8)
-vit_mini_2d_patch4_28 = _shipped("vit_mini_2d_patch4_28", (96, 4, 4), 4, 28)
+vit_micro_2d_patch4_8 = _register("vit_micro_2d_patch4_8", (64, 3, 4), 4, 8)
+vit_mini_2d_patch4_28 = _register("vit_mini_2d_patch4_28", (96, 4, 4), 4, 28)
 
-vit_small_2d_video_patch16_224 = _shipped(
+vit_small_2d_video_patch16_224 = _register(
     "vit_small_2d_video_patch16_224", _SMALL, 16, 224, num_frames=16, tubelet_size=2
 )
-vit_base_2d_video_patch16_224 = _shipped("vit_base_2d_video_patch16_224", _BASE, 16, 224, num_frames=16, tubelet_size=2)
-vit_large_2d_video_patch16_224 = _shipped(
+vit_base_2d_video_patch16_224 = _register(
+    "vit_base_2d_video_patch16_224", _BASE, 16, 224, num_frames=16, tubelet_size=2
+)
+vit_large_2d_video_patch16_224 = _register(
     "vit_large_2d_video_patch16_224", _LARGE, 16, 224, num_frames=16, tubelet_size=2
 )

@@ -21,28 +21,27 @@ from .layers import (
     ViTHead2D,
     ViTPatchEmbedding2D,
     ViTTokenFuser2D,
-    norm_named,
-    own_width,
+    create_norm,
     pool,
-    whole_width,
+    scatter_width,
 )
 from .parallel import Grid, PartitionedLayer, RngKey, SequenceShards, outputs_in_order, run_in_order, spared_from_decay
 from .tokens import Selection, TokenLayout
 
 
 class VisionTransformer2D(PartitionedLayer):
-    """timm's ViT, spread over `grid` and ready to train. `architecture` takes the fields of `Architecture`.
+    """timm's ViT, sharded over `grid` and ready to train. `architecture` takes the fields of `Architecture`.
 
     Args:
         seed: decides the initial weights and the drop-path masks, alike on every grid.
         dtype: of the weights.
         precision: "bf16" or "fp16" computes and communicates in that type, under autocast.
-        recompute: keep only each block's input, and compute the block again in the backward pass.
+        recompute: activation checkpointing: keep only each block's input, and run it again in the backward pass.
         memory: "fast" keeps gathered weights and activations for the backward pass; "saving" gathers them again.
         offload: keep weights, gradients and optimizer state in host memory.
         bf16_weights: patterns of parameters to freeze and store in bf16.
         compile: run each block as one graph of `torch.compile`; "auto" does so on a GPU.
-        overlap: into how many parts a branch cuts its input, so that one travels while another is computed.
+        overlap: into how many parts a branch cuts its input, so that one is sent while another is computed.
         freeze_backbone: train the head alone. `lora` does so too, and adds adapters to the blocks.
     """
 
@@ -67,7 +66,8 @@ class VisionTransformer2D(PartitionedLayer):
     ) -> None:
         grid = grid or Grid()
         super().__init__(grid)
-        if unknown := sorted(architecture.keys() - options()):
+        unknown = sorted(architecture.keys() - options())
+        if unknown:
             raise InputError(f"the model has no argument '{unknown[0]}'. {did_you_mean(unknown[0], options())}")
         if architecture.get("mlp_layer", "mlp") != "mlp":
             architecture.setdefault("act_layer", "silu")  # SwiGLU's gate; GELU would make it GEGLU
@@ -75,20 +75,29 @@ class VisionTransformer2D(PartitionedLayer):
         self.num_classes = self.architecture.num_classes
         self.embed_dim = self.architecture.embed_dim
         self.recompute = recompute
-        chosen = Options(
-            seed, dtype, precision, recompute, memory, offload, bf16_weights, compile, overlap, freeze_backbone
+        build_options = Options(
+            seed=seed,
+            dtype=dtype,
+            precision=precision,
+            recompute=recompute,
+            memory=memory,
+            offload=offload,
+            bf16_weights=tuple(bf16_weights),
+            compile=compile,
+            overlap=overlap,
+            freeze_backbone=freeze_backbone,
         )
-        self.options = dict(vars(chosen))
+        self.options = dict(vars(build_options))
         self._inputs_compared = False
-        self._outline(self.architecture, grid)
-        build(self, grid, chosen, self.architecture.quantization, self.architecture.lora)
+        self._create_layers(self.architecture, grid)
+        build(self, grid, build_options, self.architecture.quantization, self.architecture.lora)
 
-    def _outline(self, spec: Architecture, grid: Grid) -> None:
+    def _create_layers(self, spec: Architecture, grid: Grid) -> None:
         def norm_if(wanted: bool) -> nn.Module:
             return norm(spec.norm_layer) if wanted else nn.Identity()
 
         def norm(name: str) -> LayerNorm2D:
-            return norm_named(name, spec.embed_dim, spec.norm_eps, grid)
+            return create_norm(name, spec.embed_dim, spec.norm_eps, grid)
 
         self.patch_embed = ViTPatchEmbedding2D(
             spec.img_size,
@@ -116,7 +125,7 @@ class VisionTransformer2D(PartitionedLayer):
             interpolate_antialias=spec.interpolate_antialias,
             interpolate_offset=spec.interpolate_offset,
         )
-        self.rope = _rotary(spec)
+        self.rope = _create_rope(spec)
         self.norm_pre = norm_if(spec.pre_norm)
         self.blocks = nn.ModuleList(
             ViTBlock2D(
@@ -132,7 +141,7 @@ class VisionTransformer2D(PartitionedLayer):
                 init_values=spec.init_values,
                 act_layer=spec.act_layer,
                 norm_eps=spec.norm_eps,
-                style=spec.block_style,
+                style=spec,
             )
             for rate in spec.drop_path_rates()
         )
@@ -150,19 +159,20 @@ class VisionTransformer2D(PartitionedLayer):
         self.head = ViTHead2D(spec.head_inputs // vectors, spec.num_classes, grid=grid, vectors=vectors)
 
     def forward(self, x: Tensor, step: int | None = None, first_sample: int | None = None) -> Tensor:
-        """Logits [samples, classes] for this row's samples. `step` and `first_sample` tell drop-path where it is."""
-        spec, place = self.architecture, self.locate(x, step, first_sample)
-        spread = self.spread(self._layout_of(x).count)
+        """Returns logits [samples, classes] for this row's samples. `step` and `first_sample` key the random masks."""
+        spec = self.architecture
+        place = self.locate(x, step, first_sample)
+        shards = self.spread(self._layout_of(x).count)
         x = self._encode(x, place, class_token_only=spec.global_pool == "token")
-        x = self.fc_norm(self._pooled(x, place, spread))
+        x = self.fc_norm(self._pool(x, place, shards))
         if self.projection is not None:
-            x = own_width(self, F.normalize(self.projection(x), dim=-1))
+            x = scatter_width(self.columns, F.normalize(self.projection(x), dim=-1))
         elif spec.cosine_head and spec.num_classes:
-            x = own_width(self, F.normalize(whole_width(self, x, self.embed_dim), dim=-1))
+            x = scatter_width(self.columns, F.normalize(self.columns.all_gather_output(x, self.embed_dim), dim=-1))
         return self.head(x)
 
     def forward_features(self, x: Tensor, step: int | None = None, first_sample: int | None = None) -> Tensor:
-        """Every token after the last norm, [samples, tokens, whole width]."""
+        """Returns every token after the last norm, [samples, tokens, whole width]."""
         return self.own_fsdp_group().run(self._features, x, self.locate(x, step, first_sample))
 
     def forward_intermediates(
@@ -178,23 +188,24 @@ class VisionTransformer2D(PartitionedLayer):
         step: int | None = None,
         first_sample: int | None = None,
     ) -> Any:
-        """As in timm: all tokens after the last norm, and a list of the patches after the blocks in `indices`.
+        """Returns all tokens after the last norm, and a list of the patches after the blocks in `indices`, as in timm.
 
         A number takes that many last blocks. Each output is [samples, whole width, rows, columns], or
         [samples, patches, whole width] with `output_fmt="NLC"`. A video model's has its time steps before the rows.
         """
         if output_fmt not in ("NCHW", "NLC"):
             raise InputError(f"output_fmt must be NCHW or NLC, not '{output_fmt}'")
-        taken = _positions(indices, len(self.blocks))
+        taken = _block_indices(indices, len(self.blocks))
         last = taken[-1] if stop_early else len(self.blocks) - 1
-        place, layout = self.locate(x, step, first_sample), self._layout_of(x)
+        place = self.locate(x, step, first_sample)
+        layout = self._layout_of(x)
 
         def whole_outputs(x: Tensor) -> list[Tensor]:
             *slices, final = self._block_slices(x, place, [*taken, last])
-            slices = [self.norm(one) for one in slices] if norm else slices
+            slices = [self.norm(output) for output in slices] if norm else slices
             if not intermediates_only:
                 slices.append(self.norm(final))
-            return [self._whole(one, layout) for one in slices]
+            return [self._all_gather(output, layout) for output in slices]
 
         outputs = self.own_fsdp_group().run(whole_outputs, x)
         intermediates: list[Any] = []
@@ -207,98 +218,112 @@ class VisionTransformer2D(PartitionedLayer):
         return intermediates if intermediates_only else (outputs[-1], intermediates)
 
     def block_slices(self, x: Tensor, blocks: Sequence[int]) -> list[Tensor]:
-        """For vit2d's decoders: these blocks' outputs, each [samples, this row's tokens, this column's width]."""
+        """Returns these blocks' outputs for a decoder, each [samples, this row's tokens, this column's width]."""
         return self.own_fsdp_group().run(lambda x: self._block_slices(x, self.locate(x), blocks), x)
 
     def encode_patches(self, x: Tensor, chosen: Tensor) -> Tensor:
-        """For vit2d's decoders: this row's share of the prefix and the `chosen` patches, after the last norm."""
+        """Encodes only the prefix and the `chosen` patches. Returns this rank's shard of them, after the last norm."""
         place = self.locate(x)
 
         def encode(x: Tensor) -> Tensor:
-            x, where = self._embed(x, place, chosen)
-            return self.norm(run_in_order(self.blocks, lambda block, x: block(x, place, False, where), x))
+            x, context = self._embed(x, place, chosen)
+            return self.norm(run_in_order(self.blocks, lambda block, x: block(x, place, False, context), x))
 
         return self.own_fsdp_group().run(encode, x)
 
     def spread(self, tokens: int) -> SequenceShards:
-        """How the rows that share a sample split a sequence of this length."""
+        """Returns how sequence parallelism splits a sequence of this length."""
         return SequenceShards.evenly(self.grid.token_axis, tokens)
 
     def no_weight_decay(self) -> set[str]:
-        """Norms, biases and embeddings. timm's optimizers ask for these, and cannot tell them by their stored shape."""
+        """Names the norms, biases and embeddings, which timm's optimizers cannot tell by their stored shape."""
         return spared_from_decay(self)
 
     def group_matcher(self, coarse: bool = False) -> dict[str, Any]:
-        """The layers for timm's layer-wise rate decay, grouped as in its own ViT."""
+        """Returns the layers for timm's layer-wise rate decay, grouped as in its own ViT."""
         return {"stem": r"^patch_embed|^token_fuser", "blocks": [(r"^blocks\.(\d+)", None), (r"^norm", (99999,))]}
 
     def layers_in_order(self) -> Sequence[nn.Module]:
         return list(self.blocks)
 
-    def _layout_of(self, x: Tensor) -> TokenLayout:
-        spec, shape = self.architecture, tuple(x.shape[1:])
+    def _layout_of(self, images: Tensor) -> TokenLayout:
+        """Returns the layout of these images' tokens, or refuses their shape."""
+        spec = self.architecture
+        shape = tuple(images.shape[1:])
         if shape == spec.sample_shape:
             return spec.tokens
-        if shape[:-2] != spec.sample_shape[:-2] or not spec.dynamic_img_size:
-            hint = ". For other sizes, pass dynamic_img_size=True." if shape[:-2] == spec.sample_shape[:-2] else ""
+        only_size_differs = shape[:-2] == spec.sample_shape[:-2]
+        if not (only_size_differs and spec.dynamic_img_size):
+            hint = ". For other sizes, pass dynamic_img_size=True." if only_size_differs else ""
             raise InputError(f"this model takes samples of shape {spec.sample_shape}, not {shape}{hint}")
         if any(side % spec.patch_size or not side for side in shape[-2:]):
             raise InputError(f"a size of {shape[-2]}x{shape[-1]} is not whole patches of {spec.patch_size}")
         plane = (shape[-2] // spec.patch_size, shape[-1] // spec.patch_size)
         return TokenLayout(spec.tokens.prefix, (spec.tokens.patch_grid[0], *plane))
 
-    def _features(self, x: Tensor, place: RngKey) -> Tensor:
-        return self._whole(self.norm(self._encode(x, place, class_token_only=False)), self._layout_of(x))
+    def _features(self, images: Tensor, place: RngKey) -> Tensor:
+        x = self.norm(self._encode(images, place, class_token_only=False))
+        return self._all_gather(x, self._layout_of(images))
 
-    def _whole(self, x: Tensor, layout: TokenLayout) -> Tensor:
-        return whole_width(self, self.grid.token_axis.all_gather(x, layout.count, dim=1), self.embed_dim)
+    def _all_gather(self, x: Tensor, layout: TokenLayout) -> Tensor:
+        """Returns all tokens at the whole width, from this rank's shard."""
+        x = self.grid.token_axis.all_gather(x, layout.count, dim=1)
+        return self.columns.all_gather_output(x, self.embed_dim)
 
-    def _embed(self, x: Tensor, place: RngKey, chosen: Tensor | None = None) -> tuple[Tensor, AttentionContext | None]:
-        """This row's tokens, of all or of the prefix and the `chosen` patches."""
-        layout, rows = self._layout_of(x), self.grid.token_axis
-        if rows.size == 1 and chosen is None and tuple(x.shape[1:]) == self.patch_embed.input_shape:
-            x = self.norm_pre(self.token_fuser(self.patch_embed(x), place))
-            return x, None if self.rope is None else AttentionContext(self.rope.table(layout, x))
-        spread = self.spread(layout.count if chosen is None else layout.prefix + chosen.shape[1])
-        selection = Selection.within(layout, spread.own, chosen)
+    def _embed(self, images: Tensor, place: RngKey, chosen: Tensor | None = None) -> tuple[Tensor, AttentionContext]:
+        """Returns this row's tokens, and attention's context. With `chosen`, the other patches are left out."""
+        layout = self._layout_of(images)
+        rows = self.grid.token_axis
+        if rows.size == 1 and chosen is None and tuple(images.shape[1:]) == self.patch_embed.input_shape:
+            x = self.norm_pre(self.token_fuser(self.patch_embed(images), place))
+            return x, AttentionContext(rope=None if self.rope is None else self.rope.table(layout, x))
+
+        shards = self.spread(layout.count if chosen is None else layout.prefix + chosen.shape[1])
+        selection = Selection.within(layout, shards.own, chosen)
         if rows.size > 1 and not self._inputs_compared:
-            self._compare_inputs(x)
-        if x.requires_grad and rows.size > 1:  # no mean over the rows follows for the gradient of an input
-            x = x.detach() + (rows.all_reduce_gradient(x) - x.detach()) / rows.size
-        x = self.norm_pre(self.token_fuser(self.patch_embed(x, selection), place, selection))
+            self._require_same_inputs(images)
+        if rows.size > 1 and images.requires_grad:
+            # Averages the input's gradient over the rows, as FSDP2 does for the weights' gradients.
+            images = images.detach() + (rows.all_reduce_gradient(images) - images.detach()) / rows.size
+        x = self.norm_pre(self.token_fuser(self.patch_embed(images, selection), place, selection))
         rope = None if self.rope is None else selection.of(self.rope.table(layout, x))
-        where = AttentionContext(rope, spread if rows.size > 1 else None)
-        return x, None if rope is None and rows.size == 1 else where
+        return x, AttentionContext(rope, shards if rows.size > 1 else None)
 
-    def _compare_inputs(self, x: Tensor) -> None:
-        """Only in the first pass, since it waits for the device."""
+    def _require_same_inputs(self, images: Tensor) -> None:
+        """Checks that rows which split their tokens got the same samples. It waits for the device, so it runs once."""
         self._inputs_compared = True
-        sums = self.grid.world.collect(x.detach().nan_to_num().abs().sum(dtype=torch.float32).item())
+        sums = self.grid.world.collect(images.detach().nan_to_num().abs().sum(dtype=torch.float32).item())
         copies = self.grid.ranks_per_batch_shard
-        if not all(math.isclose(one, sums[rank - rank % copies], rel_tol=1e-4) for rank, one in enumerate(sums)):
+        if not all(math.isclose(total, sums[rank - rank % copies], rel_tol=1e-4) for rank, total in enumerate(sums)):
             raise InputError("rows that split their tokens must get the same samples, as `grid.split` gives them")
 
-    def _block_slices(self, x: Tensor, place: RngKey, blocks: Sequence[int]) -> list[Tensor]:
-        x, where = self._embed(x, place)
-        return outputs_in_order(self.blocks, lambda block, x: block(x, place, False, where), x, blocks)
+    def _block_slices(self, images: Tensor, place: RngKey, blocks: Sequence[int]) -> list[Tensor]:
+        x, context = self._embed(images, place)
+        return outputs_in_order(self.blocks, lambda block, x: block(x, place, False, context), x, blocks)
 
-    def _encode(self, x: Tensor, place: RngKey, class_token_only: bool) -> Tensor:
-        x, where = self._embed(x, place)
-        passed = count(1)
-        last = len(self.blocks) if class_token_only else None
-        return run_in_order(self.blocks, lambda block, x: block(x, place, next(passed) == last, where), x)
+    def _encode(self, images: Tensor, place: RngKey, class_token_only: bool) -> Tensor:
+        """Embeds the images and runs all blocks. With `class_token_only`, the last block returns that token alone."""
+        x, context = self._embed(images, place)
+        numbers = count(1)
 
-    def _pooled(self, x: Tensor, place: RngKey, spread: SequenceShards) -> Tensor:
+        def run_block(block: nn.Module, x: Tensor) -> Tensor:
+            is_last = next(numbers) == len(self.blocks)
+            return block(x, place, class_token_only and is_last, context)
+
+        return run_in_order(self.blocks, run_block, x)
+
+    def _pool(self, x: Tensor, place: RngKey, shards: SequenceShards) -> Tensor:
+        """Applies the last norm, if it comes before pooling, and pools."""
         spec = self.architecture
-        left_out = 0 if spec.pool_include_prefix else spec.tokens.prefix
+        skipped = 0 if spec.pool_include_prefix else spec.tokens.prefix
         if spec.global_pool == "token":
-            return self.norm(pool(x, "token", spread, left_out))
+            return self.norm(pool(x, "token", shards, skipped))
         if self.attn_pool is not None:
-            return self.attn_pool(self.norm(x), place, spread, left_out)
-        return pool(self.norm(x), spec.global_pool, spread, left_out)
+            return self.attn_pool(self.norm(x), place, shards, skipped)
+        return pool(self.norm(x), spec.global_pool, shards, skipped)
 
 
-def _rotary(spec: Architecture) -> Rotary | None:
+def _create_rope(spec: Architecture) -> Rotary | None:
     if spec.rope_type == "none":
         return None
     return Rotary(
@@ -312,7 +337,8 @@ def _rotary(spec: Architecture) -> Rotary | None:
     )
 
 
-def _positions(indices: int | Sequence[int] | None, depth: int) -> list[int]:
+def _block_indices(indices: int | Sequence[int] | None, depth: int) -> list[int]:
+    """Returns the positions of the blocks that timm's `indices` means, in order."""
     if indices is None:
         return list(range(depth))
     named = range(-indices, 0) if isinstance(indices, int) else indices

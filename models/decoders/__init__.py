@@ -1,4 +1,4 @@
-"""Models that decode a ViT's tokens into something other than one vector a sample."""
+"""Models that decode a ViT's tokens into something other than one vector per sample."""
 
 from .autoencoder import DecoderSize, MaskedAutoencoder
 from .segmenter import Segmenter

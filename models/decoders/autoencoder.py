@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..architecture import MOST_BLOCKS, Architecture, block_flops
 from ..errors import InputError
-from ..layers import AttentionContext, LayerNorm2D, RowParallelLinear, ViTBlock2D, ViTHead2D
+from ..layers import AttentionContext, LayerNorm2D, RowParallelLinear, ViTBlock2D, ViTHead2D, at_least_fp32
 from ..parallel import (
     Declaration,
     Grid,
@@ -35,7 +35,7 @@ class DecoderSize:
 
 
 class MaskedAutoencoder(PartitionedLayer):
-    """The encoder sees `visible` patches of each image, and the decoder gives the pixels of the others."""
+    """The encoder sees `visible` patches of each image, and the decoder predicts the pixels of the others."""
 
     gathered_as_one = False
 
@@ -44,11 +44,12 @@ class MaskedAutoencoder(PartitionedLayer):
         if size.depth > MOST_BLOCKS:
             raise InputError(f"decoder_depth {size.depth:,} is past the limit of {MOST_BLOCKS:,} blocks")
         spec = backbone.architecture
-        self.backbone, self.visible = backbone, visible
+        self.backbone = backbone
+        self.visible = visible
         self.hidden = backbone.spread(spec.tokens.patches - visible)
-        for unread in (backbone.attn_pool, backbone.fc_norm, backbone.projection):
-            if unread is not None:
-                unread.requires_grad_(False)
+        for unused in (backbone.attn_pool, backbone.fc_norm, backbone.projection):
+            if unused is not None:
+                unused.requires_grad_(False)
         self.decoder = _Decoder(backbone.grid, spec, size)
         self.training_flops = (
             spec.depth * block_flops(spec.tokens.prefix + visible, spec.embed_dim, spec.hidden_dim, spec.mlp_matrices)
@@ -57,28 +58,34 @@ class MaskedAutoencoder(PartitionedLayer):
         )
 
     def fix_positions(self) -> None:
-        """Gives both halves frozen sines and cosines for positions. The model must be on its grid."""
+        """Gives the encoder and the decoder frozen sine-cosine positions. The model must be on its grid."""
         layout = self.backbone.architecture.tokens
         for slot in slots(self):
             if slot.attribute == "pos_embed":
                 _, positions, width = slot.layout.shape
                 waves = build_sincos2d_pos_embed(list(layout.patch_grid[1:]), width // 4 * 4, interleave_sin_cos=True)
-                waves = waves.roll(width // 4 * 2, 1)  # the published weights have the width's waves first
+                waves = waves.roll(width // 4 * 2, 1)  # the published weights have the horizontal waves first
                 slot.write(F.pad(waves, (0, width % 4, positions - layout.patches, 0))[None])
                 slot.parameter.requires_grad_(False)
 
     def forward(self, images: Tensor, order: Tensor) -> Tensor:
         """`order` [samples, patches] lists each image's patches, the visible ones first.
 
-        Gives [samples, this row's hidden patches, height x width x channels of a patch], in that order.
+        Returns [samples, this row's hidden patches, height x width x channels of a patch], in that order.
         """
         layout = self.backbone.architecture.tokens
-        encoded, shown = self.backbone.spread(layout.prefix + self.visible), order[:, : self.visible]
-        own = order[:, self.visible :][:, self.hidden.own.start : self.hidden.own.stop]
-        # The blocks do not mind the tokens' order, so each row adds its hidden patches to the tokens that it has.
-        spread = SequenceShards(encoded.axis, tuple(map(sum, zip(encoded.counts, self.hidden.counts, strict=True))))
-        seen, unseen = Selection.within(layout, encoded.own, shown), Selection(layout, range(0), own)
-        return self.decoder(self.backbone.encode_patches(images, shown), seen, unseen, spread)
+        visible = order[:, : self.visible]
+        hidden = order[:, self.visible :][:, self.hidden.own.start : self.hidden.own.stop]
+        encoder_shards = self.backbone.spread(layout.prefix + self.visible)
+        # The tokens' order does not matter to the blocks, so each row appends its hidden patches to its encoded tokens.
+        counts = zip(encoder_shards.counts, self.hidden.counts, strict=True)
+        decoder_shards = SequenceShards(encoder_shards.axis, tuple(map(sum, counts)))
+        return self.decoder(
+            self.backbone.encode_patches(images, visible),
+            Selection.within(layout, encoder_shards.own, visible),
+            Selection(layout, range(0), hidden),
+            decoder_shards,
+        )
 
 
 class _Decoder(PartitionedLayer):
@@ -107,13 +114,15 @@ class _Decoder(PartitionedLayer):
     def layers_in_order(self) -> Sequence[nn.Module]:
         return list(self.blocks)
 
-    def forward(self, encoded: Tensor, seen: Selection, unseen: Selection, spread: SequenceShards) -> Tensor:
+    def forward(self, encoded: Tensor, visible: Selection, hidden: Selection, shards: SequenceShards) -> Tensor:
+        """Returns the pixels of this row's `hidden` patches, from its `encoded` tokens."""
         x = self.columns.reduce_scatter(self.embed(encoded.to(compute_dtype(encoded))))
-        count, positions = x.shape[1], self.local("pos_embed")[None]
-        hidden = self.local("mask_token").expand(len(x), len(spread.own) - count, -1)
-        x = torch.cat([x, hidden], dim=1)
-        x = x.to(torch.promote_types(x.dtype, torch.float32))  # the residual stream, under autocast
-        x = x + torch.cat([seen.of(positions), unseen.of(positions)], dim=1)
-        place, where = self.locate(x), AttentionContext(spread=spread) if spread.axis.size > 1 else None
-        x = run_in_order(self.blocks, lambda block, x: block(x, place, False, where), x)
-        return self.pred(self.norm(x[:, count:]))
+        visible_count = x.shape[1]
+        positions = self.local("pos_embed")[None]
+        mask_tokens = self.local("mask_token").expand(len(x), len(shards.own) - visible_count, -1)
+        x = at_least_fp32(torch.cat([x, mask_tokens], dim=1))  # the residual stream stays in fp32 under autocast
+        x = x + torch.cat([visible.of(positions), hidden.of(positions)], dim=1)
+        place = self.locate(x)
+        context = AttentionContext(shards=shards if shards.axis.size > 1 else None)
+        x = run_in_order(self.blocks, lambda block, x: block(x, place, False, context), x)
+        return self.pred(self.norm(x[:, visible_count:]))

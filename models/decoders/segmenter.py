@@ -2,20 +2,18 @@
 
 from collections.abc import Sequence
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..layers import LayerNorm2D, RowParallelLinear
+from ..layers import LayerNorm2D, RowParallelLinear, at_least_fp32, skip_tokens
 from ..parallel import Grid, PartitionedLayer, compute_dtype
 from ..vit import VisionTransformer2D
 
 
 class Segmenter(PartitionedLayer):
-    """Takes images and gives logits [samples, classes, `band` of the height, width].
+    """Takes images and returns logits [samples, classes, `band` of the height, width].
 
-    The ranks that share a sample each have a band, of whole patches.
-
+    The ranks that share a sample each have a horizontal band of the image, in whole patches.
     A token predicts `detail` x `detail` cells of its patch, and the cells are enlarged bilinearly.
     """
 
@@ -24,63 +22,72 @@ class Segmenter(PartitionedLayer):
     def __init__(self, backbone: VisionTransformer2D, classes: int, layers: Sequence[int], detail: int) -> None:
         super().__init__(backbone.grid)
         spec = backbone.architecture
-        self.backbone, self.layers, self.detail = backbone, list(layers), detail
-        for unread in (backbone.norm, backbone.attn_pool, backbone.fc_norm, *backbone.blocks[max(layers) + 1 :]):
-            if unread is not None:
-                unread.requires_grad_(False)
+        self.backbone = backbone
+        self.classes = classes
+        self.layers = list(layers)
+        self.detail = detail
+        for unused in (backbone.norm, backbone.attn_pool, backbone.fc_norm, *backbone.blocks[max(layers) + 1 :]):
+            if unused is not None:
+                unused.requires_grad_(False)
         self.decoder = _Head(backbone.grid, spec.embed_dim, classes * detail**2, len(layers), spec.norm_eps)
-        self.classes, height = classes, spec.tokens.patch_grid[1]
-        of_row = self.grid.token_axis.span(height)
+        of_row = self.grid.token_axis.span(spec.tokens.patch_grid[1])
         of_column = self.columns.span(len(of_row))
         self.own_patches = range(of_row.start + of_column.start, of_row.start + of_column.stop)  # along the height
         self.band = slice(self.own_patches.start * spec.patch_size, self.own_patches.stop * spec.patch_size)
 
     def forward(self, images: Tensor) -> Tensor:
-        spec, rows = self.backbone.architecture, self.grid.token_axis
-        (_, height, width), patches = (
-            spec.tokens.patch_grid,
-            self.backbone.spread(spec.tokens.count).within(spec.tokens.prefix),
-        )
+        spec = self.backbone.architecture
+        rows = self.grid.token_axis
+        _, height, width = spec.tokens.patch_grid
+        prefix = spec.tokens.prefix
+        shards = self.backbone.spread(spec.tokens.count)
         outputs = self.backbone.block_slices(images, self.layers)
-        cells = self.decoder([output[:, output.shape[1] - len(patches.own) :] for output in outputs])
-        needed = [_with_margin(rows.span(height, row), height) for row in range(rows.size)]
-        cells = patches.fetch(cells, [range(span.start * width, span.stop * width) for span in needed])
-        cells = cells.mT.unflatten(2, (len(needed[rows.index]), width))  # [samples, classes x detail², rows, columns]
-        own, first = _with_margin(self.own_patches, height), needed[rows.index].start
-        logits = self._enlarged(cells[:, :, own.start - first : own.stop - first])
-        return logits[
-            :, :, self.band.start - own.start * spec.patch_size : self.band.stop - own.start * spec.patch_size
-        ]
+        cells = self.decoder([skip_tokens(output, shards, prefix)[0] for output in outputs])
+
+        # A row's tokens need not be those of its band, so the rows exchange cells.
+        row_bands = [_with_margin(rows.span(height, row), height) for row in range(rows.size)]
+        cells = shards.within(prefix).fetch(cells, [range(band.start * width, band.stop * width) for band in row_bands])
+        row_band = row_bands[rows.index]
+        cells = cells.mT.unflatten(2, (len(row_band), width))  # [samples, classes x detail², band's height, width]
+
+        # Each column upsamples its own share of the row's band, and cuts off the margin.
+        own = _with_margin(self.own_patches, height)
+        logits = self._upsample(cells[:, :, own.start - row_band.start : own.stop - row_band.start])
+        top = own.start * spec.patch_size
+        return logits[:, :, self.band.start - top : self.band.stop - top]
 
     def total(self, of_band: Tensor) -> Tensor:
-        """The sum over all bands."""
+        """Returns the sum over all bands, on every rank that shares the sample."""
         return self.grid.token_axis.all_reduce(self.columns.all_reduce_output(of_band))
 
     def joined(self, of_band: Tensor) -> Tensor:
-        """From [samples, band, width] to [samples, height, width]."""
-        spec, rows = self.backbone.architecture, self.grid.token_axis
+        """Returns [samples, height, width] from each rank's [samples, band, width]."""
+        spec = self.backbone.architecture
+        rows = self.grid.token_axis
         height = spec.tokens.patch_grid[1]
-        whole = of_band.unflatten(1, (len(self.own_patches), spec.patch_size))
-        return rows.all_gather(self.columns.all_gather(whole, len(rows.span(height)), dim=1), height, dim=1).flatten(
-            1, 2
-        )
+        by_patch = of_band.unflatten(1, (len(self.own_patches), spec.patch_size))
+        of_row = self.columns.all_gather(by_patch, len(rows.span(height)), dim=1)
+        return rows.all_gather(of_row, height, dim=1).flatten(1, 2)
 
-    def _enlarged(self, cells: Tensor) -> Tensor:
-        samples, _, rows, columns = cells.shape
-        # pixel_shuffle, which has no gradient for a row without samples
-        cells = cells.reshape(samples, self.classes, self.detail, self.detail, rows, columns)
-        cells = cells.permute(0, 1, 4, 2, 5, 3).flatten(4, 5).flatten(2, 3)
-        cells, patch = cells.to(torch.promote_types(cells.dtype, torch.float32)), self.backbone.architecture.patch_size
-        return cells if self.detail == patch else F.interpolate(cells, (rows * patch, columns * patch), mode="bilinear")
+    def _upsample(self, cells: Tensor) -> Tensor:
+        """Returns logits for each pixel, from [samples, classes x detail², height, width] in patches."""
+        samples, _, height, width = cells.shape
+        patch_size = self.backbone.architecture.patch_size
+        # This is pixel_shuffle, which itself has no gradient for a row without samples.
+        cells = cells.reshape(samples, self.classes, self.detail, self.detail, height, width)
+        cells = at_least_fp32(cells.permute(0, 1, 4, 2, 5, 3).flatten(4, 5).flatten(2, 3))
+        if self.detail == patch_size:
+            return cells
+        return F.interpolate(cells, (height * patch_size, width * patch_size), mode="bilinear")
 
 
 def _with_margin(span: range, height: int) -> range:
-    """Enlarging reads the next patch on either side. It is never empty."""
+    """Returns `span` with one more patch on either side, which upsampling reads. The result is never empty."""
     return range(max(span.start - 1, 0), min(span.stop + 1, height))
 
 
 class _Head(PartitionedLayer):
-    """One linear map of the blocks' normalised outputs, side by side."""
+    """One linear map of the blocks' normalised outputs, as if they were concatenated."""
 
     def __init__(self, grid: Grid, width: int, outputs: int, layers: int, eps: float) -> None:
         super().__init__(grid)

@@ -16,7 +16,7 @@ _VARIANCE_EPS = 1e-6
 
 
 class StandaloneSegmenter(Segmenter):
-    """Gives logits [samples, classes, height, width] for this row's samples."""
+    """Returns logits [samples, classes, height, width] for this row's samples."""
 
     def forward(self, images: Tensor) -> Tensor:
         _require_own_size(self.backbone, images)
@@ -30,7 +30,7 @@ class StandaloneSegmenter(Segmenter):
 
 
 class StandaloneAutoencoder(MaskedAutoencoder):
-    """Gives the encoder's features [samples, width], with no patch hidden. `reconstruct` runs the decoder too."""
+    """Returns the encoder's features [samples, width], with no patch hidden. `reconstruct` runs the decoder too."""
 
     def __init__(self, backbone: VisionTransformer2D, size: DecoderSize, visible: int, normalize_patches: bool) -> None:
         super().__init__(backbone, size, visible)

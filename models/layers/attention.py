@@ -1,4 +1,4 @@
-"""Self-attention with whole heads in each column."""
+"""Multi-head self-attention, with whole heads in each column."""
 
 from functools import partial
 from typing import NamedTuple
@@ -8,38 +8,32 @@ import torch.nn.functional as F
 from timm.layers import apply_rot_embed_cat
 from torch import Tensor, nn
 
+from ..architecture import PLAIN, BlockStyle
 from ..errors import InputError
-from ..layer_settings import PLAIN, BlockStyle
 from ..parallel import IN_GRAPH, MOST_OVERLAP, Declaration, Grid, Layout, PartitionedLayer, RngKey, SequenceShards
 from ..parallel.torch_internals import has_hooks
-from .branch import Branch, parts_for
+from .branch import Branch, count_parts
 from .dropout import Dropout2D
+from .folded_attention import attend_folded, is_foldable
 from .linear import ColumnParallelLinear, RowParallelLinear
-from .norm import InnerNorm, norm_named
-from .sequence_parallel import attend_across, swap_parts
+from .norm import InnerNorm, create_norm
+from .sequence_parallel import count_head_parts, first_token_slice, sequence_parallel_attention
 
 
 class AttentionContext(NamedTuple):
-    """What attention must know of the tokens that it gets, if they are more than a plain whole sequence."""
+    """What attention must know of its tokens, beside their values. None means that a field does not apply."""
 
-    rope: Tensor | None = None  # their rows of a table of `Rotary`: one for all samples, or one for each
-    spread: SequenceShards | None = None
-
-
-def first_tokens(spread: SequenceShards | None) -> int:
-    """1 where the sequence's first token is held, and otherwise 0."""
-    return 1 if spread is None or spread.axis.index == 0 else 0
+    rope: Tensor | None = None  # rotary angles, [1 or samples, tokens, 2 x head width]
+    shards: SequenceShards | None = None  # how sequence parallelism splits the tokens
 
 
-def without_attention(query: Tensor, key: Tensor) -> Tensor:
-    """For queries without elements, which the fused kernels reject. Every weight must still get a gradient."""
-    return query + key.sum(2, keepdim=True)
+WHOLE_SEQUENCE = AttentionContext()
 
 
 class ViTSelfAttention2D(PartitionedLayer):
-    """Takes and gives [samples, tokens, this column's width].
+    """Takes and returns [samples, tokens, this column's width].
 
-    Heads need not divide among the columns, and a column may get none.
+    The columns need not divide the heads, and a column may get none.
     """
 
     def __init__(
@@ -57,23 +51,29 @@ class ViTSelfAttention2D(PartitionedLayer):
         super().__init__(grid)
         if dim % num_heads:
             raise InputError(f"a width of {dim} cannot be cut into {num_heads} heads")
-        self.dim, self.head_dim = dim, dim // num_heads
+        self.dim = dim
+        self.head_dim = dim // num_heads
         self.local_heads = len(self.columns.span(num_heads))
-        self.rotates_half, self.has_biases_apart = style.rope_rotate_half, qkv_bias and not style.key_bias
+        self.rotates_half = style.rope_rotate_half
+        self._has_qv_bias = qkv_bias and not style.key_bias
+        self._is_foldable = is_foldable(style, qkv_bias)
+
         self.qkv = ColumnParallelLinear(
             (dim,), 3 * dim, grid=grid, heads=num_heads, fused=style.qkv_fused, bias=qkv_bias and style.key_bias
         )
-        if self.has_biases_apart:
-            for name in ("q_bias", "v_bias"):
-                self.declare(name, Declaration(Layout((dim,), (1, num_heads, self.head_dim), (0, 1, 2))))
-        self.q_norm = self.k_norm = self.norm = None
+        if self._has_qv_bias:
+            by_head = Layout((dim,), (1, num_heads, self.head_dim), (0, 1, 2))
+            self.declare("q_bias", Declaration(by_head))
+            self.declare("v_bias", Declaration(by_head))
+        self.q_norm = None
+        self.k_norm = None
         if style.qk_norm:
-            self.q_norm, self.k_norm = (
-                norm_named(style.norm_layer, self.head_dim, norm_eps, grid).for_whole_width() for _ in range(2)
-            )
+            self.q_norm = create_norm(style.norm_layer, self.head_dim, norm_eps, grid).for_whole_width()
+            self.k_norm = create_norm(style.norm_layer, self.head_dim, norm_eps, grid).for_whole_width()
         self.attn_drop = Dropout2D(attn_drop_rate, grid=grid)
+        self.norm = None
         if style.scale_attn_norm:
-            self.norm = InnerNorm(dim, norm_eps, grid, style.norm_layer == "layernorm", num_heads)
+            self.norm = InnerNorm(dim, norm_eps, grid, centred=style.norm_layer == "layernorm", groups=num_heads)
         self.proj = RowParallelLinear(dim, dim, grid=grid, heads=num_heads, bias=style.proj_bias)
         self.proj_drop = Dropout2D(drop_rate, grid=grid)
 
@@ -83,85 +83,98 @@ class ViTSelfAttention2D(PartitionedLayer):
         place: RngKey | None = None,
         norm: nn.Module | None = None,
         class_token_only: bool = False,
-        where: AttentionContext | None = None,
+        context: AttentionContext = WHOLE_SEQUENCE,
     ) -> Tensor:
-        """`norm` is called first. With `class_token_only`, only the first token asks, and is given back."""
-        parts = 1 if class_token_only else parts_for(self, x, self.dim, spread=where.spread if where else None)
-        if class_token_only and where is None and self.can_fold():
-            folded = partial(self._attend_folded, place)
-            branch = Branch(self, self.dim, norm, folded, lambda mixed, _: mixed, self.proj, mixes_tokens=True)
-        else:
-            widen = self._widen_without_key_bias if self.has_biases_apart else self.qkv
-            core = partial(self._attend, place, class_token_only, where or AttentionContext(), parts)
-            branch = Branch(self, self.dim, norm, widen, core, self.proj, mixes_tokens=True)
+        """Computes `proj(attend(qkv(norm(x))))`, between an all-gather and a reduce-scatter of the width.
+
+        With `class_token_only`, the first token is the only query, and the only output.
+        """
+        if class_token_only and self.can_fold(context):
+            return self._forward_folded(x, place, norm)
+        parts = 1 if class_token_only else count_parts(self, x, self.dim, shards=context.shards)
+        attend = partial(self._attend, place, class_token_only, context, parts)
+        branch = Branch(self, self.dim, norm, self._project_qkv, attend, self.proj, mixes_tokens=True)
         return self.proj_drop(branch.run(x, parts), place)
 
-    def _widen_without_key_bias(self, x: Tensor) -> Tensor:
-        query, value = self.local("q_bias"), self.local("v_bias")  # each [1, heads, head width]
-        return self.qkv(x, torch.stack([query, torch.zeros_like(query), value], dim=2))
+    def _project_qkv(self, x: Tensor) -> Tensor:
+        if not self._has_qv_bias:
+            return self.qkv(x)
+        q_bias = self.local("q_bias")  # [1, heads, head width]
+        v_bias = self.local("v_bias")
+        return self.qkv(x, torch.stack([q_bias, torch.zeros_like(q_bias), v_bias], dim=2))
 
     def _attend(
-        self, place: RngKey | None, class_token_only: bool, where: AttentionContext, parts: int, qkv: Tensor, part: int
+        self,
+        place: RngKey | None,
+        class_token_only: bool,
+        context: AttentionContext,
+        parts: int,
+        qkv: Tensor,
+        part: int,
     ) -> Tensor:
-        heads = qkv.unflatten(-1, (self.local_heads, 3, self.head_dim)).unbind(3)
-        query, key, value = (head.transpose(1, 2) for head in heads)  # each [samples, heads, tokens, head width]
-        rope, spread = where
+        """Takes one part's queries, keys and values, and returns [samples, queries, local heads x head width]."""
+        rope, shards = context
+        query, key, value = qkv.unflatten(-1, (self.local_heads, 3, self.head_dim)).unbind(3)
+        query = query.transpose(1, 2)  # [samples, heads, tokens, head width]
+        key = key.transpose(1, 2)
+        value = value.transpose(1, 2)
         if class_token_only:
-            query = query[:, :, : first_tokens(spread)]
+            query = query[:, :, first_token_slice(shards)]
+
         if self.q_norm is not None and self.k_norm is not None:
-            query, key = self.q_norm(query), self.k_norm(key)
+            query = self.q_norm(query)
+            key = self.k_norm(key)
         if rope is not None and qkv.numel():
-            angles = (rope if len(rope) == 1 or len(rope) == len(qkv) else rope.tensor_split(parts)[part])[:, None]
+            if len(rope) != 1 and len(rope) != len(qkv):  # each sample has its own angles, and this part has only some
+                rope = rope.tensor_split(parts)[part]
+            angles = rope[:, None]
             query = apply_rot_embed_cat(query, angles[:, :, : query.shape[2]], self.rotates_half)
             key = apply_rot_embed_cat(key, angles, self.rotates_half)
-        if spread is None or not len(qkv) or not self.local_heads:  # the last two hold for all rows of a spread
-            mixed = self._core(place, part, query, key, value).transpose(1, 2).flatten(2)
-        else:
-            asking = spread.within(0, 1) if class_token_only else spread
-            core = partial(self._core, place, part)
-            mixed = attend_across(query, key, value, asking, spread, core, swap_parts(self, key, spread))
-        return mixed if self.norm is None else self.norm(mixed)
 
-    def _core(
-        self, place: RngKey | None, part: int, query: Tensor, key: Tensor, value: Tensor, heads_part: int = 0
+        # If this row has no samples or no heads, neither have the rows that share its sequence.
+        if shards is None or not len(qkv) or not self.local_heads:
+            output = self._kernel(place, part, query, key, value).transpose(1, 2).flatten(2)
+        else:
+            q_shards = shards.within(0, 1) if class_token_only else shards
+            kernel = partial(self._kernel, place, part)
+            head_parts = count_head_parts(self, key, shards)
+            output = sequence_parallel_attention(query, key, value, q_shards, shards, kernel, head_parts)
+        return output if self.norm is None else self.norm(output)
+
+    def _kernel(
+        self, place: RngKey | None, part: int, query: Tensor, key: Tensor, value: Tensor, head_part: int = 0
     ) -> Tensor:
-        if not query.numel():
-            return without_attention(query, key)
-        if not self.attn_drop.active:
-            return F.scaled_dot_product_attention(query, key, value)
-        if place is IN_GRAPH:
-            return F.scaled_dot_product_attention(query, key, value, dropout_p=self.attn_drop.rate)
-        return self._attend_seeded(query, key, value, place, part + MOST_OVERLAP * heads_part)
+        """Calls scaled dot-product attention. Under dropout, each part of the samples and heads has its own masks."""
+        if not self.attn_drop.active or not query.numel():
+            return scaled_dot_product(query, key, value)
+        if place is IN_GRAPH:  # seeded before the graph
+            return scaled_dot_product(query, key, value, self.attn_drop.rate)
+        return self._seeded_kernel(place, part + MOST_OVERLAP * head_part, query, key, value)
 
     @torch.compiler.disable
-    def _attend_seeded(self, query: Tensor, key: Tensor, value: Tensor, place: RngKey | None, part: int) -> Tensor:
+    def _seeded_kernel(self, place: RngKey | None, part: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         with self.attn_drop.seeded(query, place, part):
-            return F.scaled_dot_product_attention(query, key, value, dropout_p=self.attn_drop.rate)
+            return scaled_dot_product(query, key, value, self.attn_drop.rate)
 
-    def can_fold(self) -> bool:
-        """The folded form reads qkv's weights without calling it, so nothing may depend on that call."""
-        if self.has_biases_apart or self.k_norm is not None or self.norm is not None:
+    def can_fold(self, context: AttentionContext = WHOLE_SEQUENCE) -> bool:
+        """Returns whether `attend_folded` computes this layer's output for the class token."""
+        if not self._is_foldable or any(entry is not None for entry in context):
             return False
-        plain = (
-            type(self.qkv) is ColumnParallelLinear and self.qkv.fsdp_group is self.fsdp_group and self.qkv.lora is None
-        )
-        return plain and (torch.compiler.is_compiling() or not has_hooks(self.qkv))
+        # It reads qkv's weights without calling qkv, so no layer may have been added, replaced, adapted or hooked.
+        if self.k_norm is not None or self.norm is not None or type(self.qkv) is not ColumnParallelLinear:
+            return False
+        if self.qkv.lora is not None or self.qkv.fsdp_group is not self.fsdp_group:
+            return False
+        return torch.compiler.is_compiling() or not has_hooks(self.qkv)
 
-    def _attend_folded(self, place: RngKey | None, x: Tensor) -> Tensor:
-        """Attention for the first token alone, which needs no key or value of any token.
+    def _forward_folded(self, x: Tensor, place: RngKey | None, norm: nn.Module | None) -> Tensor:
+        attend = partial(attend_folded, self.qkv, self.local_heads, self.head_dim, self.attn_drop, place)
+        branch = Branch(self, self.dim, norm, attend, lambda output, _: output, self.proj, mixes_tokens=True)
+        return self.proj_drop(branch.run(x, parts=1), place)
 
-        q·(Kx) = (Kᵀq)·x and Σ p(Vx) = V Σ px, so the matrices meet one vector a head. The key's bias adds the same
-        to every score and cancels.
-        """
-        heads = (self.local_heads, 3, self.head_dim)
-        to_query, to_key, to_value = self.qkv.matrix().unflatten(0, heads).unbind(1)  # each [heads, head width, width]
-        biases = self.qkv.optional("bias")
-        query = torch.einsum("bw,hdw->bhd", x[:, 0], to_query)
-        if biases is not None:
-            query = query + biases.view(heads)[:, 0]
-        probe = torch.einsum("bhd,hdw->bhw", query * self.head_dim**-0.5, to_key)
-        attention = self.attn_drop((probe @ x.mT).softmax(-1), place)  # [samples, heads, tokens]
-        mixed = torch.einsum("bhw,hdw->bhd", attention @ x, to_value)
-        if biases is not None:
-            mixed = mixed + attention.sum(-1, keepdim=True) * biases.view(heads)[:, 2]
-        return mixed.flatten(1)[:, None]
+
+def scaled_dot_product(query: Tensor, key: Tensor, value: Tensor, dropout_p: float = 0.0) -> Tensor:
+    """Calls torch's attention, except on empty queries, which its fused kernels reject."""
+    if not query.numel():
+        return query + key.sum(2, keepdim=True)  # every weight must still get a gradient
+    return F.scaled_dot_product_attention(query, key, value, dropout_p=dropout_p)

@@ -1,25 +1,26 @@
 """A pre-norm transformer block."""
 
+import math
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 
-from ..layer_settings import PLAIN, BlockStyle
+from ..architecture import PLAIN, BlockStyle
 from ..parallel import Grid, PartitionedLayer, RngKey
-from .attention import AttentionContext, ViTSelfAttention2D, first_tokens
-from .branch import parts_for
+from .attention import AttentionContext, ViTSelfAttention2D
+from .branch import count_parts
 from .dropout import DropPath
-from .execution import run_compiled
+from .execution import compiled_and_checkpointed
 from .mlp import ViTMLP2D
-from .norm import LayerScale2D, norm_named
+from .norm import LayerScale2D, create_norm
+from .sequence_parallel import first_token_slice
 
 # cuDNN plans attention anew for each shape, so skipping dropped samples leaves it only this many batch sizes.
 ATTENTION_BATCH_SIZES = 4
 
 
 class ViTBlock2D(PartitionedLayer):
-    """Takes and gives [samples, tokens, this column's width]."""
+    """Attention and an MLP, each with a norm before it. Takes and returns [samples, tokens, this column's width]."""
 
     def __init__(
         self,
@@ -40,7 +41,13 @@ class ViTBlock2D(PartitionedLayer):
         style: BlockStyle = PLAIN,
     ) -> None:
         super().__init__(grid)
-        self.norm1 = norm_named(style.norm_layer, dim, norm_eps, grid).for_whole_width()
+        self.dim = dim
+        self.compiled = compile
+        if mlp_drop_rate is None:
+            mlp_drop_rate = drop_rate
+        mlp_init_values = None if style.attn_only_layer_scale else init_values
+
+        self.norm1 = create_norm(style.norm_layer, dim, norm_eps, grid).for_whole_width()
         self.attn = ViTSelfAttention2D(
             dim,
             num_heads,
@@ -53,64 +60,51 @@ class ViTBlock2D(PartitionedLayer):
         )
         self.ls1 = LayerScale2D(dim, init_values, grid=grid) if init_values else nn.Identity()
         self.drop_path1 = DropPath(drop_path_rate, grid=grid)
-        self.norm2 = norm_named(style.norm_layer, dim, norm_eps, grid).for_whole_width()
-        mlp_drop = drop_rate if mlp_drop_rate is None else mlp_drop_rate
+
+        self.norm2 = create_norm(style.norm_layer, dim, norm_eps, grid).for_whole_width()
         self.mlp = ViTMLP2D(
-            dim, mlp_ratio, grid=grid, act_layer=act_layer, drop_rate=mlp_drop, norm_eps=norm_eps, style=style
+            dim, mlp_ratio, grid=grid, act_layer=act_layer, drop_rate=mlp_drop_rate, norm_eps=norm_eps, style=style
         )
-        mlp_scale = None if style.attn_only_layer_scale else init_values
-        self.ls2 = LayerScale2D(dim, mlp_scale, grid=grid) if mlp_scale else nn.Identity()
+        self.ls2 = LayerScale2D(dim, mlp_init_values, grid=grid) if mlp_init_values else nn.Identity()
         self.drop_path2 = DropPath(drop_path_rate, grid=grid)
-        self.compiled = compile
+
+    @compiled_and_checkpointed
+    def forward(self, x: Tensor, place: RngKey, class_token_only: bool, context: AttentionContext) -> Tensor:
+        """Computes `x + drop_path1(ls1(attn(norm1(x))))`, and then the same with the MLP.
+
+        Only `x` is required. `place` keys the random masks. With `class_token_only`, the block returns the first token
+        alone, and skips all work that it does not depend on.
+        """
+
+        # Each branch gets its norm as an argument, to run it after the all-gather. Drop-path gets the branch as a
+        # function, to skip the samples that it drops. `together` keeps a branch's weights gathered while it runs.
+        @self.attn.together
+        def attention(x: Tensor) -> Tensor:
+            return self.ls1(self.attn(x, place, self.norm1, class_token_only, context))
+
+        @self.mlp.together
+        def mlp(x: Tensor) -> Tensor:
+            return self.ls2(self.mlp(x, place, self.norm2))
+
+        residual = x[:, first_token_slice(context.shards)] if class_token_only else x
+        x = self.drop_path1.add_branch(residual, attention, x, place, self._attention_batch_multiple(x, context))
+        return self.drop_path2.add_branch(x, mlp, x, place)
 
     def recompute(self) -> None:
-        """From now on the block keeps only its input, and is computed again in the backward pass."""
+        """Turns on activation checkpointing: the block keeps only its input, and runs again in the backward pass."""
         for layer in self.modules():
             if isinstance(layer, PartitionedLayer):
                 layer.is_recomputed = True
 
     def halves(self) -> Sequence[list[nn.Module]]:
+        """Returns the layers of the two branches, if each branch may be an FSDP group."""
         if self.compiled or self.is_recomputed:
             return []
         return [[self.norm1, self.attn, self.ls1], [self.norm2, self.mlp, self.ls2]]
 
-    def forward(
-        self,
-        x: Tensor,
-        place: RngKey | None = None,
-        class_token_only: bool = False,
-        where: AttentionContext | None = None,
-    ) -> Tensor:
-        """With `class_token_only`, gives the first token alone and skips all work that it does not depend on."""
-        place, spread = place or self.locate(x), where.spread if where else None
-        # The compiler may drop a collective of which one row has no use, and the others would wait for it.
-        all_rows_ask = spread is None or (min(spread.counts) > 0 and not class_token_only)
-        if self.compiled and all_rows_ask and not torch.compiler.is_compiling():
-            in_parts = spread is not None or (not class_token_only and parts_for(self, x, self.attn.dim, True) > 1)
-            return run_compiled(self, ViTBlock2D._pass, x, place, class_token_only, where, in_parts=in_parts)
-        return self._pass(x, place, class_token_only, where)
-
-    def _pass(self, x: Tensor, place: RngKey, class_token_only: bool, where: AttentionContext | None) -> Tensor:
-        if not self.is_recomputed or not torch.is_grad_enabled():
-            return self._residuals(x, place, class_token_only, where)
-        in_one_part = parts_for(self, x, self.attn.dim) == 1
-        return self.recomputed(lambda x: self._residuals(x, place, class_token_only, where), x, early_stop=in_one_part)
-
-    def _residuals(self, x: Tensor, place: RngKey, class_token_only: bool, where: AttentionContext | None) -> Tensor:
-        def attend(x: Tensor) -> Tensor:
-            return self.ls1(self.attn(x, place, self.norm1, class_token_only, where))
-
-        def transform(x: Tensor) -> Tensor:
-            return self.ls2(self.mlp(x, place, self.norm2))
-
-        asking = x[:, : first_tokens(where.spread if where else None)] if class_token_only else x
-        x = self.drop_path1.add_branch(asking, self.attn.together(attend), x, place, self._attention_multiple(x, where))
-        return self.drop_path2.add_branch(x, self.mlp.together(transform), x, place)
-
-    def _attention_multiple(self, x: Tensor, where: AttentionContext | None) -> int:
-        """Equal parts also keep the shapes few."""
-        rope, spread = where or AttentionContext()
-        if rope is not None and len(rope) > 1:  # each sample's angles would not follow a choice among the samples
-            return len(x)
-        parts = parts_for(self, x, self.attn.dim, spread=spread)
-        return parts * max(1, -(-x.shape[0] // (ATTENTION_BATCH_SIZES * parts)))
+    def _attention_batch_multiple(self, x: Tensor, context: AttentionContext) -> int:
+        """Returns the multiple to which drop-path rounds up attention's batch, so that it sees few shapes."""
+        if context.rope is not None and len(context.rope) > 1:
+            return len(x)  # each sample has its own angles, which would not follow a choice among the samples
+        parts = count_parts(self, x, self.dim, shards=context.shards)
+        return parts * max(1, math.ceil(len(x) / (ATTENTION_BATCH_SIZES * parts)))

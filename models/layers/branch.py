@@ -1,4 +1,4 @@
-"""The dataflow of attention and the MLP: gather the width, widen, mix, narrow, and sum back into slices."""
+"""The tensor parallelism that attention and the MLP share, with its overlap of communication and computation."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -7,96 +7,107 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ..parallel import Arriving, PartitionedLayer, SequenceShards, compute_dtype
+from ..parallel import Arriving, Axis, PartitionedLayer, SequenceShards, compute_dtype
 from .norm import LayerNorm2D
-from .width import own_width, whole_width
 
 
 @dataclass(eq=False)
 class Branch:
-    """Runs in parts, so that one part travels while another is computed. `mix` and `narrow` get the part's number.
+    """Computes `reduce_scatter(last(middle(first(norm(all_gather(x))))))`, with both collectives along the width.
 
-    A layer that saves memory keeps only its slice of the input, and gathers again in the backward pass.
+    The input can be cut into parts, so that one part is sent while another is computed. In the saving memory mode, only
+    this column's slice of the input is kept for the backward pass, which all-gathers it again.
     """
 
     layer: PartitionedLayer
     dim: int
     norm: nn.Module | None
-    widen: Callable[[Tensor], Tensor]  # from the whole width to this column's heads or hidden units
-    mix: Callable[[Tensor, int], Tensor]
-    narrow: Callable[[Tensor], Tensor]  # to this column's term of the sum, at the whole width
-    mixes_tokens: bool
+    first: Callable[[Tensor], Tensor]  # column-parallel: from the whole width to this column's heads or hidden units
+    middle: Callable[[Tensor, int], Tensor]  # attention or the activation. It also gets the part's number
+    last: Callable[[Tensor], Tensor]  # row-parallel: to this column's partial sum, at the whole width
+    mixes_tokens: bool  # whether `middle` needs all of a sample's tokens at once
 
     def run(self, x: Tensor, parts: int) -> Tensor:
-        """`x` and the result are [samples, tokens, this column's width]."""
-        columns = self.layer.columns
-        x = self._normalise_slice(x).to(compute_dtype(x))
-        if parts == 1:
-            wide = self.layer.recomputed(self._gather_and_widen, x) if self._saves else self._gather_and_widen(x)
-            return columns.reduce_scatter(self.narrow(self.mix(wide, 0)))
+        """Takes and returns [samples, tokens, this column's width]."""
+        x = self._norm_before_gather(x).to(compute_dtype(x))
+        if parts > 1:
+            return self._run_overlapped(x, parts)
+        hidden = self.layer.recomputed(self._gather_and_first, x) if self._gathers_again else self._gather_and_first(x)
+        return self.layer.columns.reduce_scatter(self.last(self.middle(hidden, 0)))
 
-        cut = 0 if len(x) >= parts or x.ndim < 3 else 1  # the samples, or else the tokens
-        parts = max(1, min(parts, x.shape[cut]))
-        wides = self._widen_parts(x.tensor_split(parts, cut))
-        mixed: Iterable[Tensor]
-        if self.mixes_tokens and cut == 1:
-            mixed = self.mix(torch.cat(list(wides), cut), 0).tensor_split(parts, cut)
+    def _run_overlapped(self, x: Tensor, parts: int) -> Tensor:
+        """Runs the parts through generators, so that each part's reduce-scatter starts before the next is computed."""
+        split_dim = 0 if len(x) >= parts or x.ndim < 3 else 1  # the samples, or else the tokens
+        parts = max(1, min(parts, x.shape[split_dim]))
+        hidden = self._first_of_parts(x.tensor_split(parts, split_dim))
+        outputs: Iterable[Tensor]
+        if self.mixes_tokens and split_dim == 1:
+            outputs = self.middle(torch.cat(list(hidden), split_dim), 0).tensor_split(parts, split_dim)
         else:
-            mixed = (self.mix(wide, number) for number, wide in enumerate(wides))
-        sums = [columns.start_reduce_scatter(self.narrow(part)) for part in mixed]
-        return torch.cat([arriving.wait() for arriving in sums], cut)
+            outputs = (self.middle(part, number) for number, part in enumerate(hidden))
+        reductions = [self.layer.columns.start_reduce_scatter(self.last(part)) for part in outputs]
+        return torch.cat([reduction.wait() for reduction in reductions], split_dim)
 
     @property
-    def _saves(self) -> bool:
-        # A recomputed block keeps nothing, so it need not gather a third time.
+    def _gathers_again(self) -> bool:
+        # A checkpointed block keeps nothing, so it need not all-gather a third time.
         return self.layer.saves_memory and not self.layer.is_recomputed and torch.is_grad_enabled()
 
     @property
-    def _norm_takes_whole_width(self) -> bool:
+    def _norm_follows_gather(self) -> bool:
         return isinstance(self.norm, LayerNorm2D) and self.norm.takes_whole_width
 
-    def _normalise_slice(self, x: Tensor) -> Tensor:
-        """For a norm that cannot run on the gathered input. It costs collectives of its own."""
-        if self.norm is None or self._norm_takes_whole_width:
+    def _norm_before_gather(self, x: Tensor) -> Tensor:
+        """Applies a norm that a user put in, which cannot run on the gathered input. It has collectives of its own."""
+        if self.norm is None or self._norm_follows_gather:
             return x
         if isinstance(self.norm, PartitionedLayer):
             return self.norm(x)
-        return own_width(self.layer, self.norm(whole_width(self.layer, x, self.dim)))
+        columns = self.layer.columns
+        return scatter_width(columns, self.norm(columns.all_gather_output(x, self.dim)))
 
-    def _widen_whole(self, whole: Tensor) -> Tensor:
-        return self.widen(self.norm(whole) if self.norm is not None and self._norm_takes_whole_width else whole)
+    def _norm_and_first(self, gathered: Tensor) -> Tensor:
+        if self.norm is not None and self._norm_follows_gather:
+            gathered = self.norm(gathered)
+        return self.first(gathered)
 
-    def _gather_and_widen(self, x: Tensor) -> Tensor:
-        return self._widen_whole(self.layer.columns.all_gather(x, self.dim))
+    def _gather_and_first(self, x: Tensor) -> Tensor:
+        return self._norm_and_first(self.layer.columns.all_gather(x, self.dim))
 
-    def _widen_parts(self, parts: Sequence[Tensor]) -> Iterable[Tensor]:
-        if self._saves and torch.compiler.is_compiling():
+    def _first_of_parts(self, parts: Sequence[Tensor]) -> Iterable[Tensor]:
+        if self._gathers_again and torch.compiler.is_compiling():
             # The compiler drops the products that the backward pass does not need, so one region can hold all parts.
-            return self.layer.recomputed(lambda *parts: list(self._as_they_arrive(parts, recomputed=False)), *parts)
-        return self._as_they_arrive(parts, recomputed=self._saves)
+            return self.layer.recomputed(lambda *parts: list(self._first_on_arrival(parts, checkpointed=False)), *parts)
+        return self._first_on_arrival(parts, checkpointed=self._gathers_again)
 
-    def _as_they_arrive(self, parts: Sequence[Tensor], recomputed: bool) -> Iterator[Tensor]:
+    def _first_on_arrival(self, parts: Sequence[Tensor], checkpointed: bool) -> Iterator[Tensor]:
+        """Starts every part's all-gather, and yields the output of `first` for each as it arrives."""
         gathers = [self.layer.columns.start_all_gather(part, self.dim) for part in parts]
         for part in parts:
-            if recomputed:
-                yield self.layer.recomputed(self._widening_once([gathers.pop(0)]), part)
+            if checkpointed:
+                yield self.layer.recomputed(self._first_after([gathers.pop(0)]), part)
             else:
-                yield self._widen_whole(gathers.pop(0).wait())
+                yield self._norm_and_first(gathers.pop(0).wait())
 
-    def _widening_once(self, unused: list[Arriving]) -> Callable[[Tensor], Tensor]:
-        """The forward pass takes the gather that is under way. Its recomputation finds none, and makes its own."""
-        return lambda part: self._widen_whole(unused.pop().wait()) if unused else self._gather_and_widen(part)
+    def _first_after(self, pending: list[Arriving]) -> Callable[[Tensor], Tensor]:
+        """Returns a function that uses up the `pending` all-gather, and makes its own when it is recomputed."""
+        return lambda part: self._norm_and_first(pending.pop().wait()) if pending else self._gather_and_first(part)
 
 
-def parts_for(
-    layer: PartitionedLayer, x: Tensor, dim: int, compiled: bool = False, spread: SequenceShards | None = None
+def count_parts(
+    layer: PartitionedLayer, x: Tensor, dim: int, compiled: bool = False, shards: SequenceShards | None = None
 ) -> int:
-    """Into how many parts to cut `x`. All columns get the same answer, whatever their share of the width.
+    """Returns into how many parts a branch cuts `x`.
 
-    With a `spread`, so do all its rows.
+    All columns get the same answer, whatever their slice of the width. So do all rows that hold the `shards`.
     """
-    tokens = math.prod(x.shape[:-1]) if spread is None else len(x) * max(spread.counts)
+    tokens = math.prod(x.shape[:-1]) if shards is None else len(x) * max(shards.counts)
     if layer.columns.size == 1 or tokens < 2:
         return 1
     gathered_bytes = tokens * dim * compute_dtype(x).itemsize
     return layer.overlap or layer.grid.transport.parts(gathered_bytes, compiled or torch.compiler.is_compiling())
+
+
+def scatter_width(columns: Axis, whole: Tensor) -> Tensor:
+    """Returns this column's slice of a tensor that all columns hold. Forward: slice. Backward: all-reduce."""
+    return columns.part(columns.all_reduce_gradient(whole))

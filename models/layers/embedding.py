@@ -36,7 +36,8 @@ class ViTPatchEmbedding2D(PartitionedLayer):
         extent = (img_size, img_size) if isinstance(img_size, int) else tuple(img_size)
         self.kernel: tuple[int, ...] = (patch_size, patch_size)
         if num_frames is not None:
-            extent, self.kernel = (num_frames, *extent), (tubelet_size, *self.kernel)
+            extent = (num_frames, *extent)
+            self.kernel = (tubelet_size, *self.kernel)
         self.input_shape = (in_chans, *extent)
         self.num_patches = math.prod(size // step for size, step in zip(extent, self.kernel, strict=True))
         init = Init("uniform", (in_chans * math.prod(self.kernel)) ** -0.5)  # a convolution's default
@@ -44,31 +45,36 @@ class ViTPatchEmbedding2D(PartitionedLayer):
         self.norm = norm
 
     def forward(self, images: Tensor, selection: Selection | None = None) -> Tensor:
-        """With a `selection`, only its patches are read, from images of its layout's size."""
+        """Returns [samples, patches, this column's width].
+
+        With a `selection`, only its patches are read, from images of its layout's size.
+        """
         if selection is None and tuple(images.shape[1:]) != self.input_shape:
             raise InputError(f"this model takes samples of shape {self.input_shape}, not {tuple(images.shape[1:])}")
-        patches, rank, dtype = self.columns.all_reduce_gradient(images), len(self.kernel), self.own_fsdp_group().dtype
+        ndim = len(self.kernel)
+        dtype = self.own_fsdp_group().dtype
+        patches = self.columns.all_reduce_gradient(images)
         if selection is None:
             patches = patches.to(dtype)
         for dim, step in enumerate(self.kernel, start=2):
             patches = patches.unfold(dim, step, step)
-        patches = patches.movedim(1, 1 + rank)  # [samples, *positions, channels, *kernel]
+        patches = patches.movedim(1, 1 + ndim)  # [samples, *positions, channels, *kernel]
         if selection is None:
-            tokens = self.proj(patches.flatten(1 + rank).flatten(1, rank))
+            tokens = self.proj(patches.flatten(1 + ndim).flatten(1, ndim))
         else:
-            tokens = self.proj(_picked(patches, selection.patches, rank).flatten(2).to(dtype))
+            tokens = self.proj(_select_patches(patches, selection.patches, ndim).flatten(2).to(dtype))
         return tokens if self.norm is None else self.norm(tokens)
 
 
-def _picked(patches: Tensor, numbers: range | Tensor, rank: int) -> Tensor:
-    """[samples, these patches, channels, *kernel], without a copy of the others."""
+def _select_patches(patches: Tensor, numbers: range | Tensor, ndim: int) -> Tensor:
+    """Returns [samples, these patches, channels, *kernel], without copying the others."""
     if isinstance(numbers, range):
         numbers = torch.arange(numbers.start, numbers.stop, device=patches.device)[None]
-    places = []
-    for length in reversed(patches.shape[1 : 1 + rank]):
-        places.append(numbers % length)
+    coordinates = []
+    for length in reversed(patches.shape[1 : 1 + ndim]):
+        coordinates.append(numbers % length)
         numbers = numbers // length
-    return patches[torch.arange(len(patches), device=patches.device)[:, None], *reversed(places)]
+    return patches[torch.arange(len(patches), device=patches.device)[:, None], *reversed(coordinates)]
 
 
 class ViTTokenFuser2D(PartitionedLayer):
@@ -94,23 +100,25 @@ class ViTTokenFuser2D(PartitionedLayer):
     ) -> None:
         super().__init__(grid)
         counts = {"cls_token": int(class_token), "reg_token": reg_tokens}
-        self.prefix, self.no_embed_class = [name for name, count in counts.items() if count], no_embed_class
+        self.prefix = [name for name, count in counts.items() if count]
+        self.no_embed_class = no_embed_class
         for name in self.prefix:
             self.declare(name, Declaration(Layout.along_width(1, counts[name], embed_dim), Init("normal", 1e-6)))
         if pos_embed == "learn":
             positions = num_patches if no_embed_class else num_patches + sum(counts.values())
             self.declare("pos_embed", Declaration(Layout.along_width(1, positions, embed_dim), Init("normal", 0.02)))
-        if mask_token:  # no pass reads it; it is carried along for masked pretraining elsewhere
+        if mask_token:  # no output depends on it; it is carried along for masked pretraining elsewhere
             self.declare("mask_token", Declaration(Layout.along_width(1, embed_dim)))
             self.get_parameter("mask_token").requires_grad_(False)
-        self.patch_grid = patch_grid  # that the positions are for
+        self.patch_grid = patch_grid  # the one that the positions were learnt for
         self.interpolate_antialias = interpolate_antialias
         self.interpolate_offset = interpolate_offset
         self.pos_drop = Dropout2D(drop_rate, grid=grid)
 
     def forward(self, patches: Tensor, place: RngKey | None = None, selection: Selection | None = None) -> Tensor:
-        """With a `selection`, it takes only that one's patches, and gives only its tokens."""
-        tokens, positions = patches, self._positions(selection)
+        """Returns [samples, tokens, this column's width]. A `selection` limits both the patches and the tokens."""
+        tokens = patches
+        positions = self._positions(selection)
         if torch.is_autocast_enabled(tokens.device.type):
             tokens = tokens.float()  # the residual stream stays in fp32, as it does in timm
         if positions is not None and self.no_embed_class:
@@ -125,6 +133,7 @@ class ViTTokenFuser2D(PartitionedLayer):
         return self.pos_drop(tokens, place)
 
     def _positions(self, selection: Selection | None) -> Tensor | None:
+        """Returns the learnt positions of the selected tokens, resized if the image has another size."""
         positions = self.optional("pos_embed")
         if positions is None or selection is None:
             return positions

@@ -1,67 +1,131 @@
-"""Running a block as one compiled graph, with its collectives."""
+"""Running a block's `forward` under activation checkpointing, and as one compiled graph with its collectives."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..parallel import IN_GRAPH, PartitionedLayer, RngKey, torch_seeded
 from ..parallel.torch_internals import children_of, has_hooks, recompile_limit, silence_compiler_notices
+from .attention import WHOLE_SEQUENCE, AttentionContext
+from .branch import count_parts
 from .dropout import Dropout2D, DropPath
+
+# From a block, its input, `place`, `class_token_only` and `context`.
+Forward = Callable[[Any, Tensor, RngKey, bool, AttentionContext], Tensor]
 
 # Shapes are static, since that gives the best kernels. A run has up to six, each for the last block and for the others,
 # and again for blocks that are frozen. Shapes beyond the limit run uncompiled.
-_MOST_GRAPHS = 32
+_MAX_GRAPHS = 32
 # Less for the host to check at each call: shapes that the guards have settled, and whether code was replaced.
 _OPTIONS: dict[str, Any] = {
     "size_asserts": False,
     "alignment_asserts": False,
     "guard_filter_fn": torch.compiler.skip_guard_on_globals_unsafe,
 }
-# These keep the order that hides traffic. The compiler would move each wait up to its collective, and merge the parts'
-# kernels because they read the same small weights.
-_OPTIONS_FOR_PARTS: dict[str, Any] = {
+# These keep the order that overlaps communication with computation. The compiler would move each wait up to its
+# collective, and merge the parts' kernels because they read the same small weights.
+_OPTIONS_FOR_OVERLAP: dict[str, Any] = {
     "reorder_for_locality": False,
     "reorder_for_peak_memory": False,
     "score_fusion_memory_threshold": 2**20,
 }
 
 
-def run_compiled(
-    block: PartitionedLayer, function: Callable[..., Tensor], x: Tensor, place: RngKey, *args: Any, in_parts: bool
-) -> Tensor:
-    """`function(block, x, place, *args)`. All that depends on the step is drawn or seeded before the graph.
+def compiled_and_checkpointed(plain_forward: Forward) -> Callable[..., Tensor]:
+    """Wraps a block's `forward`, so that it follows the block's `compiled` and `is_recomputed`.
 
-    A block runs uncompiled if it has no samples, or a layer with hooks or with weights outside the block's unit.
+    The wrapper also fills in the arguments that the caller left out. It is not a wrapper module, which would change the
+    attribute paths that key the random streams. Nor is it in `__call__`, so a hook on the block stays outside the graph
+    and fires once.
     """
-    if not len(x):
-        return function(block, x, place, *args)
-    drop_paths, drops, unit = [], False, block.own_fsdp_group()
+
+    def checkpointed(block: Any, x: Tensor, place: RngKey, class_token_only: bool, context: AttentionContext) -> Tensor:
+        if not block.is_recomputed or not torch.is_grad_enabled():
+            return plain_forward(block, x, place, class_token_only, context)
+        # With several parts, stopping early would leave collectives under way.
+        early_stop = count_parts(block, x, block.dim) == 1
+        return block.recomputed(
+            lambda x: plain_forward(block, x, place, class_token_only, context), x, early_stop=early_stop
+        )
+
+    def forward(
+        self: Any,
+        x: Tensor,
+        place: RngKey | None = None,
+        class_token_only: bool = False,
+        context: AttentionContext = WHOLE_SEQUENCE,
+    ) -> Tensor:
+        place = place or self.locate(x)
+        if self.compiled and not torch.compiler.is_compiling():
+            return _run_compiled(checkpointed, self, x, place, class_token_only, context)
+        return checkpointed(self, x, place, class_token_only, context)
+
+    forward.__doc__ = plain_forward.__doc__
+    return forward
+
+
+def _run_compiled(
+    forward: Forward, block: Any, x: Tensor, place: RngKey, class_token_only: bool, context: AttentionContext
+) -> Tensor:
+    """Calls `forward` as one graph, if it can be one. All that depends on the step is drawn or seeded before it."""
+    shards = context.shards
+    # The compiler may drop a collective whose result one row does not use, and the other rows would wait for it.
+    some_row_has_no_query = shards is not None and (class_token_only or min(shards.counts) == 0)
+    if some_row_has_no_query or not len(x):
+        return forward(block, x, place, class_token_only, context)
+    random_layers = _random_layers_if_compilable(block)
+    if random_layers is None:
+        return forward(block, x, place, class_token_only, context)
+
+    group = block.own_fsdp_group()
+    if group.arriving:
+        group.receive_whole_vectors()
+    overlaps = shards is not None or (not class_token_only and count_parts(block, x, block.dim, compiled=True) > 1)
+    with _prepare_masks(block, random_layers, x, place), recompile_limit(_MAX_GRAPHS):
+        return _compile(forward, overlaps)(block, x, IN_GRAPH, class_token_only, context)
+
+
+def _random_layers_if_compilable(block: PartitionedLayer) -> list[nn.Module] | None:
+    """Returns the block's drop-paths and active dropouts, or None if a layer has hooks or is in another FSDP group.
+
+    It is one walk for both questions, since it runs at every call.
+    """
+    group = block.own_fsdp_group()
+    random_layers: list[nn.Module] = []
     layers = list(children_of(block))
     for layer in layers:
         if layer is None:
             continue
-        if has_hooks(layer) or vars(layer).get("fsdp_group", unit) is not unit:
-            return function(block, x, place, *args)
+        if has_hooks(layer) or vars(layer).get("fsdp_group", group) is not group:
+            return None
         layers += children_of(layer)
+        if isinstance(layer, DropPath) or (isinstance(layer, Dropout2D) and layer.active):
+            random_layers.append(layer)
+    return random_layers
+
+
+def _prepare_masks(
+    block: PartitionedLayer, random_layers: list[nn.Module], x: Tensor, place: RngKey
+) -> AbstractContextManager[None]:
+    """Draws drop-path's masks, and returns a context that seeds dropout within the graph."""
+    has_dropout = False
+    for layer in random_layers:
         if isinstance(layer, DropPath):
-            drop_paths.append(layer)
-        elif isinstance(layer, Dropout2D) and layer.active:
-            drops = True
-    if unit.arriving:
-        unit.receive_whole_vectors()
-    for drop_path in drop_paths:
-        drop_path.draw(x, place)
-    within_share = block.grid.rank % block.grid.ranks_per_batch_shard
-    seeded = torch_seeded(x.device, *block.identity, "dropout", *place, within_share) if drops else nullcontext()
-    with seeded, recompile_limit(_MOST_GRAPHS):
-        return _compiled(function, in_parts)(block, x, IN_GRAPH, *args)
+            layer.draw(x, place)
+        else:
+            has_dropout = True
+    if not has_dropout:
+        return nullcontext()
+    rank_in_batch_shard = block.grid.rank % block.grid.ranks_per_batch_shard
+    return torch_seeded(x.device, *block.identity, "dropout", *place, rank_in_batch_shard)
 
 
 @cache
-def _compiled(function: Callable[..., Tensor], in_parts: bool) -> Callable[..., Tensor]:
+def _compile(forward: Forward, overlaps: bool) -> Forward:
     silence_compiler_notices()
-    return torch.compile(function, dynamic=False, options=_OPTIONS | (_OPTIONS_FOR_PARTS if in_parts else {}))
+    options = _OPTIONS | _OPTIONS_FOR_OVERLAP if overlaps else _OPTIONS
+    return torch.compile(forward, dynamic=False, options=dict(options))

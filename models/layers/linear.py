@@ -1,4 +1,7 @@
-"""A weight matrix that columns split either by its outputs or by its inputs."""
+"""Linear layers whose matrix the grid's columns split, either by its outputs or by its inputs.
+
+"Column-parallel" and "row-parallel" are Megatron's terms for those two. They do not refer to the grid's axes.
+"""
 
 import math
 from collections.abc import Callable
@@ -7,20 +10,22 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..parallel import Declaration, Grid, Init, Layout, PartitionedLayer, Transport, unpack_nibbles
+from ..parallel import Axis, Declaration, Grid, Init, Layout, PartitionedLayer, Transport, unpack_nibbles
 from .quantized import Scheme
-from .width import own_term
 
 _TIMM_DEFAULT = Init("normal", 0.02)
 
 
 class SplitLinear(PartitionedLayer):
+    """What both kinds of linear layer share: the matrix product, with quantization and LoRA."""
+
     def __init__(self, grid: Grid, weight: Layout, bias: Layout | None, init: Init) -> None:
         super().__init__(grid)
         self.scheme: Scheme | None = None
-        self.lora: nn.Module | None = None  # takes the input and the product, and gives the adapted product
+        self.lora: nn.Module | None = None  # takes the input and the product, and returns the adapted product
         self.declare("weight", Declaration(weight, init, decays=True))
         if bias is None:
             self.register_parameter("bias", None)
@@ -29,42 +34,46 @@ class SplitLinear(PartitionedLayer):
 
     def quantize(self, scheme: Scheme) -> None:
         """Declares frozen codes and their scales in the weight's place. The layer must not be sharded yet."""
-        self.scheme, weight = scheme, self.declarations["weight"].layout
+        self.scheme = scheme
+        weight = self.declarations["weight"].layout
         grouped = scheme.group_size is not None
-        scales = Declaration(
-            self._scale_layout(weight, scheme.groups(math.prod(weight.shape[1:]))), dtype=torch.float32
-        )
+        groups = scheme.groups(math.prod(weight.shape[1:]))
+        scales = Declaration(self._scale_layout(weight, groups), dtype=torch.float32)
         self.declare("weight", Declaration(replace(weight, packed=grouped), decays=True, dtype=scheme.code_dtype))
         self.declare("scale", scales)
         if grouped:
             self.declare("zero_point", scales)
 
     def matrix(self) -> Tensor:
-        """[local outputs, local inputs]"""
-        return self._outputs_first(self.local("weight")) if self.scheme is None else self._decode(*self._coded())
+        """Returns this column's matrix as [outputs, inputs], in the dtype to compute in."""
+        if self.scheme is None:
+            return self._outputs_first(self.local("weight"))
+        return self._decode(*self._quantized_tensors())
 
     def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        remake = self._remaker()
-        if remake is None:
+        """Returns `F.linear(x, self.matrix(), bias)`, plus the adapter's term if there is one."""
+        decode = self._decoder()
+        if decode is None:
             product = self.grid.transport.linear(x, self.matrix(), bias)
         else:
-            product = _FrozenProduct.apply(x, remake, self.grid.transport)
+            product = _FrozenProduct.apply(x, decode, self.grid.transport)
             product = product if bias is None else product + bias
         return product if self.lora is None else self.lora(x, product)
 
-    def _remaker(self) -> Callable[[], Tensor] | None:
-        """For a frozen matrix that is stored in fewer bytes than it is used in."""
+    def _decoder(self) -> Callable[[], Tensor] | None:
+        """Returns a function that makes the matrix, if that is frozen and stored in fewer bytes than it is used in."""
         if self.scheme is not None:
-            return partial(self._decode, *self._coded())
-        stored, dtype = self.weights.get("weight"), self.own_fsdp_group().dtype
+            return partial(self._decode, *self._quantized_tensors())
+        stored = self.weights.get("weight")
+        dtype = self.own_fsdp_group().dtype
         if stored is None or stored.requires_grad or stored.dtype.itemsize >= dtype.itemsize:
             return None
-        return partial(self._widened, stored, dtype)
+        return partial(self._upcast, stored, dtype)
 
-    def _widened(self, stored: Tensor, dtype: torch.dtype) -> Tensor:
+    def _upcast(self, stored: Tensor, dtype: torch.dtype) -> Tensor:
         return self._outputs_first(stored.to(dtype))
 
-    def _coded(self) -> tuple[Tensor, Tensor, Tensor | None]:
+    def _quantized_tensors(self) -> tuple[Tensor, Tensor, Tensor | None]:
         return self.local("weight"), self.local("scale"), self.optional("zero_point")
 
     def _decode(self, codes: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
@@ -76,13 +85,24 @@ class SplitLinear(PartitionedLayer):
         return self.scheme.decode(self._outputs_first(codes), self._outputs_first(scale), offsets, self._first_input())
 
     def _scale_layout(self, weight: Layout, groups: int) -> Layout:
+        """Returns the layout of the scales, of which each output has `groups`."""
         raise NotImplementedError
 
     def _outputs_first(self, stored: Tensor) -> Tensor:
+        """Returns a stored tensor as [outputs, inputs]."""
         raise NotImplementedError
 
     def _first_input(self) -> int:
+        """Returns the position of this column's first input among all inputs."""
         return 0
+
+
+def padded_bias(columns: Axis, bias: Tensor | None, outputs: int) -> Tensor | None:
+    """Pads a column's slice [1, its outputs] of a bias with zeros, so that the sum over columns has the bias once."""
+    if bias is None:
+        return None
+    span = columns.span(outputs)
+    return bias.squeeze(0) if len(span) == outputs else F.pad(bias.squeeze(0), (span.start, outputs - span.stop))
 
 
 def quantize_outline(model: nn.Module, quantization: str | None) -> None:
@@ -95,11 +115,15 @@ def quantize_outline(model: nn.Module, quantization: str | None) -> None:
 
 
 class _FrozenProduct(torch.autograd.Function):
-    """Decodes the matrix again in the backward pass. Autograd would keep every layer's decoded copy."""
+    """Multiplies by a frozen matrix, which it decodes again in the backward pass.
+
+    Autograd would keep every layer's decoded copy.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, matrix: Callable[[], Tensor], transport: Transport) -> Tensor:
-        ctx.matrix, ctx.transport = matrix, transport
+        ctx.matrix = matrix
+        ctx.transport = transport
         return transport.linear(x, matrix())
 
     @staticmethod
@@ -108,10 +132,11 @@ class _FrozenProduct(torch.autograd.Function):
 
 
 class ColumnParallelLinear(SplitLinear):
-    """Takes the whole width and gives this column's outputs. Stored as [inputs, outputs].
+    """Takes the whole width and returns this column's outputs. Stored as [inputs, outputs].
 
-    With `heads`, timm's outputs run [pack][head][head width], where the packs are such as q, k and v. They are stored
-    [head][pack][head width], so that a column gets whole heads. Unless `fused`, timm has a matrix for each pack.
+    With `heads`, timm's outputs run [pack][head][head width], where the packs are q, k and v, or gates and values.
+    They are stored [head][pack][head width], so that a column gets whole heads.
+    Unless `fused`, timm has a matrix for each pack.
     """
 
     def __init__(
@@ -133,7 +158,7 @@ class ColumnParallelLinear(SplitLinear):
         self.matrices = 1 if fused else packs
 
     def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        """`bias` is for a layer that has none of its own."""
+        """Multiplies, and adds the layer's own bias, or `bias` if it has none."""
         bias = self.optional("bias") if bias is None else bias
         return self.multiply(x, None if bias is None else bias.flatten())
 
@@ -145,7 +170,7 @@ class ColumnParallelLinear(SplitLinear):
 
 
 class RowParallelLinear(SplitLinear):
-    """Takes this column's inputs and gives its term of all outputs, to be summed. Stored as [outputs, inputs]."""
+    """Takes this column's inputs and returns its partial sum of all outputs. Stored as [outputs, inputs]."""
 
     def __init__(self, inputs: int, outputs: int, *, grid: Grid, heads: int | None = None, bias: bool = True) -> None:
         view = (outputs, inputs) if heads is None else (outputs, heads, inputs // heads)
@@ -154,7 +179,7 @@ class RowParallelLinear(SplitLinear):
         self.outputs = outputs
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.multiply(x, own_term(self, self.optional("bias"), self.outputs))
+        return self.multiply(x, padded_bias(self.columns, self.optional("bias"), self.outputs))
 
     def _scale_layout(self, weight: Layout, groups: int) -> Layout:
         # Every column holds all scales, so that a group may straddle two columns.

@@ -10,59 +10,67 @@ from .linear import ColumnParallelLinear, RowParallelLinear, SplitLinear
 
 
 def add_adapters(block: nn.Module, lora: Lora) -> None:
-    """The block must not be sharded yet."""
+    """Gives an adapter to each of the block's target layers. The block must not be sharded yet."""
     for path, layer in list(block.named_modules()):
         if path.rpartition(".")[2] not in lora.targets:
             continue
         if isinstance(layer, ColumnParallelLinear):
-            layer.lora = _WideningAdapter(layer, lora)
+            layer.lora = _ColumnParallelAdapter(layer, lora)
         elif isinstance(layer, RowParallelLinear):
-            layer.lora = _NarrowingAdapter(layer, lora)
+            layer.lora = _RowParallelAdapter(layer, lora)
 
 
 class Adapter(PartitionedLayer):
-    """`A` is [rank, inputs] and `B` is [outputs, rank], started as PEFT starts them.
+    """`A` is [rank, inputs] and `B` is [outputs, rank], initialised as in PEFT.
 
-    The factor on the layer's split side is split like its weight. The other one is gathered with the unit's norms, so
-    that an adapter adds no collective on activations.
+    The factor on the layer's split side is split like its weight. The other one is all-gathered with the FSDP group's
+    norms, so that an adapter adds no collective on activations.
     """
 
     def __init__(self, layer: SplitLinear, lora: Lora, a: Layout, b: Layout, whole: str) -> None:
         super().__init__(layer.grid)
+        self.rank = lora.rank
         self.scale = lora.scale
-        for name, layout, init in (("A", a, Init("uniform", a.shape[1] ** -0.5)), ("B", b, Init())):
-            self.declare(name, Declaration(layout, init, Use.WHOLE if name == whole else Use.STORED, decays=True))
+        use = {"A": Use.STORED, "B": Use.STORED} | {whole: Use.WHOLE}
+        self.declare("A", Declaration(a, Init("uniform", a.shape[1] ** -0.5), use["A"], decays=True))
+        self.declare("B", Declaration(b, Init(), use["B"], decays=True))
 
 
-class _WideningAdapter(Adapter):
-    """Where timm has a matrix for each of q, k and v or for gate and value, each has an `A`, one above the other."""
+class _ColumnParallelAdapter(Adapter):
+    """Adapts qkv or fc1. Where timm has separate matrices for them, each has its own `A`, stacked in one tensor."""
 
     def __init__(self, layer: ColumnParallelLinear, lora: Lora) -> None:
-        weight, self.rank, self.matrices = layer.declarations["weight"].layout, lora.rank, layer.matrices
+        weight = layer.declarations["weight"].layout
         outputs, inputs = weight.shape
+        a = Layout.along_width(layer.matrices * lora.rank, inputs)
         b = Layout((outputs, lora.rank), (*weight.view[:-1], lora.rank), weight.order)
-        super().__init__(layer, lora, Layout.along_width(self.matrices * lora.rank, inputs), b, whole="A")
+        super().__init__(layer, lora, a, b, whole="A")
+        self.matrices = layer.matrices
 
     def forward(self, x: Tensor, product: Tensor) -> Tensor:
-        thin = F.linear(x, self.local("A").view(self.matrices * self.rank, -1))
+        low_rank = F.linear(x, self.local("A").view(self.matrices * self.rank, -1))
         b = self.local("B")
-        if self.matrices > 1:  # [rank, heads, matrices, head width], spread out so that each matrix meets its own A
+        if self.matrices > 1:
+            # b is [rank, heads, matrices, head width]. Made block-diagonal, each matrix meets only its own A.
             b = (torch.eye(self.matrices, dtype=b.dtype, device=b.device)[:, None, None, :, None] * b).flatten(0, 1)
-        return _plus_product(product, thin, b.flatten(1), self.scale)
+        return _add_product(product, low_rank, b.flatten(1), self.scale)
 
 
-class _NarrowingAdapter(Adapter):
+class _RowParallelAdapter(Adapter):
+    """Adapts proj or fc2."""
+
     def __init__(self, layer: RowParallelLinear, lora: Lora) -> None:
-        weight, self.rank = layer.declarations["weight"].layout, lora.rank
+        weight = layer.declarations["weight"].layout
         outputs, inputs = weight.shape
         a = Layout((lora.rank, inputs), (lora.rank, *weight.view[1:]), weight.order)
-        super().__init__(layer, lora, a, Layout((outputs, lora.rank), (outputs, lora.rank), (1, 0)), whole="B")
+        b = Layout((outputs, lora.rank), (outputs, lora.rank), (1, 0))
+        super().__init__(layer, lora, a, b, whole="B")
 
     def forward(self, x: Tensor, product: Tensor) -> Tensor:
-        thin = F.linear(x, self.local("A").flatten(1))
-        return _plus_product(product, thin, self.local("B").view(self.rank, -1), self.scale)
+        low_rank = F.linear(x, self.local("A").flatten(1))
+        return _add_product(product, low_rank, self.local("B").view(self.rank, -1), self.scale)
 
 
-def _plus_product(product: Tensor, thin: Tensor, b: Tensor, scale: float) -> Tensor:
-    """In one kernel, since the sum is as large as the layer's output."""
-    return torch.addmm(product.flatten(0, -2), thin.flatten(0, -2), b, alpha=scale).view(product.shape)
+def _add_product(product: Tensor, low_rank: Tensor, b: Tensor, scale: float) -> Tensor:
+    """Returns `product + scale * low_rank @ b`, in one kernel since the sum is as large as the layer's output."""
+    return torch.addmm(product.flatten(0, -2), low_rank.flatten(0, -2), b, alpha=scale).view(product.shape)

@@ -1,62 +1,75 @@
-"""From tokens to one vector a sample."""
+"""From tokens to one vector per sample."""
 
 import math
 from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..parallel import Declaration, Grid, Init, Layout, PartitionedLayer, RngKey, SequenceShards, Use
-from .attention import first_tokens, without_attention
+from .attention import scaled_dot_product
 from .branch import Branch
 from .linear import ColumnParallelLinear, RowParallelLinear
 from .mlp import ViTMLP2D
 from .norm import LayerNorm2D
-from .sequence_parallel import attend_across
+from .sequence_parallel import first_token_slice, sequence_parallel_attention
 
 
-def pool(tokens: Tensor, kind: str, spread: SequenceShards, left_out: int) -> Tensor:
-    """[samples, width], or for `token_avg` [samples, 2, width]. Each channel stands alone, so a slice will do.
+def pool(tokens: Tensor, kind: str, shards: SequenceShards, skipped: int) -> Tensor:
+    """Returns [samples, width], or for `token_avg` [samples, 2, width]. The width may be a column's slice.
 
-    `tokens` are this row's of the `spread`, whose first few are `left_out` of a mean or maximum.
+    `tokens` are this row's shard of the sequence. A mean or maximum leaves out the sequence's first `skipped` tokens.
     """
     if kind == "token":
-        return first_token(tokens, spread)
-    pooled, rest = _after(tokens, spread, left_out)
+        return _first_token(tokens, shards)
+    pooled, pooled_shards = skip_tokens(tokens, shards, skipped)
     if kind == "max":
-        return _maximum(pooled, rest)
-    mean = pooled.mean(1) if spread.axis.size == 1 else spread.axis.all_reduce(pooled.sum(1) / sum(rest.counts))
+        return _maximum(pooled, pooled_shards)
+    mean = _mean(pooled, pooled_shards)
     if kind == "token_avg":
-        return torch.stack([first_token(tokens, spread), mean], dim=1)
-    return (_maximum(pooled, rest) + mean) / 2 if kind == "avgmax" else mean
+        return torch.stack([_first_token(tokens, shards), mean], dim=1)
+    if kind == "avgmax":
+        return (_maximum(pooled, pooled_shards) + mean) / 2
+    return mean
 
 
-def first_token(tokens: Tensor, spread: SequenceShards) -> Tensor:
-    """On every row of the spread."""
-    return tokens[:, 0] if spread.axis.size == 1 else spread.axis.all_reduce(tokens[:, : first_tokens(spread)].sum(1))
-
-
-def _maximum(tokens: Tensor, spread: SequenceShards) -> Tensor:
-    own = tokens.amax(1) if tokens.shape[1] else tokens.sum(1) - math.inf
-    return spread.axis.all_gather(own[:, None], spread.axis.size, dim=1).amax(1)
-
-
-def _after(tokens: Tensor, spread: SequenceShards, left_out: int) -> tuple[Tensor, SequenceShards]:
-    rest = spread.within(left_out)
+def skip_tokens(tokens: Tensor, shards: SequenceShards, count: int) -> tuple[Tensor, SequenceShards]:
+    """Returns this row's tokens without the sequence's first `count`, and the shards of the rest."""
+    rest = shards.within(count)
     return tokens[:, tokens.shape[1] - len(rest.own) :], rest
 
 
-class AttentionPool(PartitionedLayer):
-    """timm's `AttentionPoolLatent`: one learnt query asks all tokens, and an MLP follows.
+def _first_token(tokens: Tensor, shards: SequenceShards) -> Tensor:
+    """Returns the sequence's first token, on every row."""
+    if shards.axis.size == 1:
+        return tokens[:, 0]
+    return shards.axis.all_reduce(tokens[:, first_token_slice(shards)].sum(1))
 
-    Takes [samples, tokens, this column's width] and gives [samples, this column's width].
+
+def _mean(tokens: Tensor, shards: SequenceShards) -> Tensor:
+    if shards.axis.size == 1:
+        return tokens.mean(1)
+    return shards.axis.all_reduce(tokens.sum(1) / sum(shards.counts))
+
+
+def _maximum(tokens: Tensor, shards: SequenceShards) -> Tensor:
+    # A row without tokens sums them, so that its result stays in the autograd graph.
+    local = tokens.amax(1) if tokens.shape[1] else tokens.sum(1) - math.inf
+    return shards.axis.all_gather(local[:, None], shards.axis.size, dim=1).amax(1)
+
+
+class AttentionPool(PartitionedLayer):
+    """timm's `AttentionPoolLatent`: one learnt query attends to all tokens, and an MLP follows.
+
+    Takes [samples, tokens, this column's width] and returns [samples, this column's width].
     """
 
     def __init__(self, heads: int, mlp_ratio: float, act_layer: str, norm: LayerNorm2D, *, grid: Grid) -> None:
         super().__init__(grid)
-        self.dim = dim = norm.dim
-        self.local_heads, self.head_dim = len(self.columns.span(heads)), dim // heads
+        dim = norm.dim
+        self.dim = dim
+        self.local_heads = len(self.columns.span(heads))
+        self.head_dim = dim // heads
         self.declare("latent", Declaration(Layout.along_width(1, 1, dim), Init("normal", dim**-0.5), Use.WHOLE))
         self.q = ColumnParallelLinear((dim,), dim, grid=grid, heads=heads, packs=1)
         self.kv = ColumnParallelLinear((dim,), 2 * dim, grid=grid, heads=heads, packs=2)
@@ -64,21 +77,21 @@ class AttentionPool(PartitionedLayer):
         self.norm = norm.for_whole_width()
         self.mlp = ViTMLP2D(dim, mlp_ratio, grid=grid, act_layer=act_layer)
 
-    def forward(self, x: Tensor, place: RngKey, spread: SequenceShards, left_out: int) -> Tensor:
-        """The query stands where the sequence's first token does."""
-        x, asked = _after(x, spread, left_out)
-        attend = partial(self._attend, spread.within(0, 1), asked)
+    def forward(self, x: Tensor, place: RngKey, shards: SequenceShards, skipped: int) -> Tensor:
+        """Pools all but the first `skipped` tokens. The query belongs to the row that has the first token."""
+        x, kv_shards = skip_tokens(x, shards, skipped)
+        attend = partial(self._attend, shards.within(0, 1), kv_shards)
         pooled = Branch(self, self.dim, None, self.kv, attend, self.proj, mixes_tokens=True).run(x, parts=1)
-        return first_token(pooled + self.mlp(pooled, place, self.norm), spread)
+        return _first_token(pooled + self.mlp(pooled, place, self.norm), shards)
 
-    def _attend(self, asking: SequenceShards, asked: SequenceShards, kv: Tensor, part: int) -> Tensor:
+    def _attend(self, q_shards: SequenceShards, kv_shards: SequenceShards, kv: Tensor, part: int) -> Tensor:
         query = self.q(self.local("latent").view(1, self.dim)).view(1, self.local_heads, 1, self.head_dim)
-        query = query.expand(kv.shape[0], -1, -1, -1)[:, :, : len(asking.own)]
+        query = query.expand(kv.shape[0], -1, -1, -1)[:, :, : len(q_shards.own)]
         key, value = kv.unflatten(-1, (self.local_heads, 2, self.head_dim)).transpose(1, 2).unbind(3)
-        if asked.axis.size == 1 or not len(kv) or not self.local_heads:
-            return _core(query, key, value).transpose(1, 2).flatten(2)
-        return attend_across(query, key, value, asking, asked, _core, parts=1)
+        if kv_shards.axis.size == 1 or not len(kv) or not self.local_heads:
+            return scaled_dot_product(query, key, value).transpose(1, 2).flatten(2)
+        return sequence_parallel_attention(query, key, value, q_shards, kv_shards, _kernel, parts=1)
 
 
-def _core(query: Tensor, key: Tensor, value: Tensor, part: int = 0) -> Tensor:
-    return F.scaled_dot_product_attention(query, key, value) if query.numel() else without_attention(query, key)
+def _kernel(query: Tensor, key: Tensor, value: Tensor, head_part: int) -> Tensor:
+    return scaled_dot_product(query, key, value)

@@ -1,5 +1,6 @@
 """Weight-only quantization: matrix = codes x scale (+ zero point), with a scale for each output or group of inputs."""
 
+import math
 import re
 from dataclasses import dataclass
 
@@ -12,7 +13,7 @@ from ..errors import InputError
 
 @dataclass(frozen=True)
 class Scheme:
-    """`int8` and `fp8` have one scale an output. `int4` has a scale and a zero point for each `group_size` inputs."""
+    """`int8` and `fp8` have one scale per output. `int4` has a scale and a zero point for each `group_size` inputs."""
 
     kind: str
     group_size: int | None = None
@@ -21,7 +22,8 @@ class Scheme:
     def parse(cls, name: str) -> "Scheme":
         if name in ("int8", "fp8"):
             return cls(name)
-        if grouped := re.fullmatch(r"u?int4(?:-g([1-9]\d*))?", name):
+        grouped = re.fullmatch(r"u?int4(?:-g([1-9]\d*))?", name)
+        if grouped:
             return cls("int4", int(grouped[1] or 32))
         raise InputError(f"unknown quantization scheme '{name}'. Choose int8, fp8, int4, or int4-gN for groups of N.")
 
@@ -34,10 +36,11 @@ class Scheme:
         return torch.int8 if self.kind == "int8" else torch.uint8
 
     def groups(self, inputs: int) -> int:
-        return 1 if self.group_size is None else -(-inputs // self.group_size)
+        """Returns how many scales each output has."""
+        return 1 if self.group_size is None else math.ceil(inputs / self.group_size)
 
     def encode(self, weight: Tensor) -> dict[str, Tensor]:
-        """The parts of a weight [outputs, ...] by attribute name; scales are [outputs, groups]."""
+        """Returns the quantized tensors of a weight [outputs, ...] by name. Scales are [outputs, groups]."""
         matrix = weight.flatten(1).float()
         if self.group_size is None:
             scale = matrix.abs().amax(1, keepdim=True) / (127 if self.kind == "int8" else 448)
@@ -56,7 +59,7 @@ class Scheme:
         return {"weight": codes.reshape(weight.shape), "scale": scale[..., 0], "zero_point": low[..., 0]}
 
     def decode(self, codes: Tensor, scale: Tensor, zero_point: Tensor | None = None, first_input: int = 0) -> Tensor:
-        """The matrix [outputs, inputs] for codes that start at `first_input`, in the scale's dtype."""
+        """Returns the matrix [outputs, inputs] for codes that start at `first_input`, in the scale's dtype."""
         values = (codes.view(torch.float8_e4m3fn) if self.kind == "fp8" else codes).to(scale.dtype)
         if self.group_size is None or zero_point is None:
             return values.mul_(scale)

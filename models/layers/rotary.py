@@ -1,4 +1,4 @@
-"""Rotary positions: the angles by which attention turns each token's queries and keys."""
+"""Rotary positions: the angles by which attention rotates each token's queries and keys."""
 
 import torch
 from timm.layers import create_rope_embed
@@ -6,24 +6,27 @@ from torch import Tensor
 
 from ..tokens import TokenLayout
 
-_MOST_TABLES = 8  # for inputs of different sizes
+_MAX_TABLES = 8  # for inputs of different sizes
 
 
 class Rotary:
-    """`settings` are those of timm's `create_rope_embed`."""
+    """Makes and caches tables of angles. `settings` are those of timm's `create_rope_embed`."""
 
     def __init__(self, rope_type: str, head_dim: int, **settings: object) -> None:
-        self._type, self._head_dim, self._settings = rope_type, head_dim, settings
+        self._type = rope_type
+        self._head_dim = head_dim
+        self._settings = settings
         self._tables: dict[tuple[TokenLayout, torch.dtype, torch.device], Tensor] = {}
 
     def table(self, layout: TokenLayout, like: Tensor) -> Tensor:
-        """[1, tokens, sines and then cosines, each of a head's width]. It is made once, and stays on the device."""
-        key = (layout, torch.promote_types(like.dtype, torch.float32), like.device)
+        """Returns [1, tokens, 2 x head width], sines and then cosines, on the device of `like`."""
+        dtype = torch.promote_types(like.dtype, torch.float32)
+        key = (layout, dtype, like.device)
         if key not in self._tables:
-            if len(self._tables) == _MOST_TABLES:
+            if len(self._tables) == _MAX_TABLES:
                 del self._tables[next(iter(self._tables))]
             with torch.autocast("cpu", enabled=False), torch.device("cpu"):
-                self._tables[key] = self._make(layout, key[1]).to(like.device)
+                self._tables[key] = self._make(layout, dtype).to(like.device)
         return self._tables[key]
 
     def _make(self, layout: TokenLayout, dtype: torch.dtype) -> Tensor:
@@ -33,6 +36,6 @@ class Rotary:
         if self._type == "dinov3":  # in timm's float64 models, only this kind has more than fp32's digits
             rope.to(dtype)
         patches = rope.get_embed(plane).to(dtype).repeat(steps, 1)
-        # Prefix tokens turn by no angle. That spares attention cutting them off and joining them again.
-        unturned = torch.tensor([0, 1], dtype=dtype).repeat_interleave(self._head_dim).expand(layout.prefix, -1)
-        return torch.cat([unturned, patches])[None]
+        # Prefix tokens rotate by an angle of 0. That spares attention cutting them off and joining them again.
+        prefix = torch.tensor([0, 1], dtype=dtype).repeat_interleave(self._head_dim).expand(layout.prefix, -1)
+        return torch.cat([prefix, patches])[None]

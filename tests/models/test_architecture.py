@@ -1,21 +1,55 @@
-"""Lists of options derive from the fields."""
+"""Lists of options derive from the fields, and the few that cannot are checked against them."""
 
 import inspect
 import json
+from dataclasses import fields
 
 import pytest
 import timm
 import torch
 from timm.models import VisionTransformer
 
+from tests.support.variants import OF_BLOCKS, VARIANTS, other_values
 from vit2d.engine.config import load_config
 from vit2d.models import InputError
-from vit2d.models.architecture import Architecture
+from vit2d.models.architecture import Architecture, BlockStyle, Role, options
+from vit2d.models.checkpoint import Description
 from vit2d.models.parallel import slots
 from vit2d.models.preprocessing import Preprocessing
 from vit2d.models.registry import outline
-from vit2d.models.weights import Description
 from vit2d.models.weights.formats import WRITERS
+
+# Options and values that no entry of VARIANTS has, with the test file that covers each.
+TESTED_ELSEWHERE = {
+    "norm_eps": "weights/test_loading.py",
+    "projection_dim": "weights/test_loading.py",
+    "global_pool=token_avg": "weights/test_transformers.py",
+    "cosine_head": "weights/test_transformers.py",
+    "mask_token": "weights/test_settled.py",
+    "dynamic_img_size": "test_token_split.py",
+    "interpolate_antialias": "weights/test_settled.py",
+    "interpolate_offset": "weights/test_settled.py",
+}
+
+
+def untried_values(field, variants):
+    """Returns the values of a field that none of these variants has. Of a number, any but the default will do."""
+    tried = [getattr(Architecture(**VARIANTS[name][1]), field.name) for name in variants]
+    if all(value == field.default for value in tried):
+        return {field.name}
+    return {f"{field.name}={value}" for value in other_values(field) if value not in tried}
+
+
+def test_every_option_is_compared_with_a_reference():
+    """Otherwise a field could be stored and exported, and yet be read by no layer."""
+    variant_fields = [field for field in fields(Architecture) if field.name in options(Role.VARIANT)]
+    untried = set().union(*(untried_values(field, VARIANTS) for field in variant_fields))
+    assert untried == TESTED_ELSEWHERE.keys(), "give a new option an entry in VARIANTS, in tests/support/variants.py"
+
+
+@pytest.mark.parametrize("field", fields(BlockStyle), ids=lambda field: field.name)
+def test_every_option_of_a_block_is_compiled_and_overlapped(field):
+    assert not untried_values(field, OF_BLOCKS), "add its variant to OF_BLOCKS, in tests/support/variants.py"
 
 
 def test_timms_names_are_timms():

@@ -8,14 +8,11 @@ from tests.support.counting import graphs
 from tests.support.pool import on_grids
 from tests.support.reference import assert_equal, assert_matches, batch, with_our_masks
 from tests.support.runs import cli, losses, train
-from tests.support.variants import ROTARY, VARIANTS, variant_pair
+from tests.support.variants import OF_BLOCKS, ROTARY, VARIANTS, variant_pair
 from vit2d.models import Grid, InputError, VisionTransformer2D, full_state_dict, load_model
 from vit2d.models.parallel import RngKey
 from vit2d.models.preprocessing import Preprocessing
 from vit2d.models.weights import Description, export, open_weights, save_weights
-
-# Between them, these have every option that lies within a block.
-OF_BLOCKS = ["one head", "packed gates", "aimv2", "eva02", "dinov3", "sapiens2"]
 
 
 def assert_variant_matches(grid, name, size=7, **options):

@@ -1,6 +1,7 @@
 """Later ViTs, each as timm's own arguments beside vit2d's."""
 
 from functools import partial
+from typing import Literal, get_args, get_origin
 
 import torch
 from timm.layers import RmsNorm, SwiGLU, SwiGLUPacked
@@ -81,6 +82,16 @@ VARIANTS = {name: (partial(VisionTransformer, **AWKWARD | same), AWKWARD | same)
         ROTARY | _SAPIENS | {"norm_layer": "rmsnorm"},
     ),
 }
+
+# Between them, these have every option of BlockStyle.
+OF_BLOCKS = ["one head", "packed gates", "aimv2", "eva02", "dinov3", "sapiens2"]
+
+
+def other_values(field):
+    """Returns every value but the default, for a field that is a flag or a Literal."""
+    if get_origin(field.type) is Literal:
+        return [value for value in get_args(field.type) if value != field.default]
+    return [not field.default] if field.type is bool else []
 
 
 def variant_pair(grid, name, **options):

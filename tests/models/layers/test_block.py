@@ -1,4 +1,6 @@
-"""A block calls its children, so that hooks fire and replacements count."""
+"""A block calls its children, so that hooks fire and replacements count, and its shortcut changes nothing."""
+
+from dataclasses import dataclass, fields
 
 import pytest
 import torch
@@ -7,7 +9,11 @@ from torch import nn
 
 from tests.support.pool import on_grids
 from tests.support.reference import assert_equal, assert_matches, pair, randomised
+from tests.support.variants import other_values
 from vit2d import models
+from vit2d.models import BlockStyle, Grid, InputError
+from vit2d.models.architecture import Clash, _variant
+from vit2d.models.layers import folded_attention
 
 CHILDREN = ["norm1", "attn", "attn.qkv", "attn.proj", "drop_path1", "norm2", "mlp", "mlp.fc1", "mlp.act", "mlp.fc2"]
 
@@ -86,3 +92,45 @@ def test_a_norm_keeps_its_digits_far_from_zero(grid, shape):
     far_from_zero = 1e4 + torch.randn(shape, generator=torch.Generator().manual_seed(0))
     expected = F.layer_norm(far_from_zero.double(), (15,), eps=1e-6).float()
     assert_equal(norm(grid.column_axis.part(far_from_zero)), grid.column_axis.part(expected), 5e-3)
+
+
+def block_with(style, **arguments):
+    grid = Grid()
+    block = models.ViTBlock2D(16, 2, grid=grid, init_values=0.5, style=style, **arguments)
+    return randomised(grid.shard(block, dtype=torch.float64))
+
+
+@pytest.mark.parametrize("qkv_bias", [True, False])
+@pytest.mark.parametrize("field", fields(BlockStyle), ids=lambda field: field.name)
+def test_the_class_token_alone_is_the_same_under_every_option(field, qkv_bias):
+    x = torch.randn(3, 5, 16, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+    for value in other_values(field) or [2]:
+        block = block_with(BlockStyle(**{field.name: value}), qkv_bias=qkv_bias)
+        assert_equal(block(x, class_token_only=True), block(x)[:, :1])
+
+
+def test_an_option_that_the_shortcut_does_not_know_turns_it_off(monkeypatch):
+    @dataclass(frozen=True, kw_only=True)
+    class Later(BlockStyle):
+        causal: bool = _variant(False, None, Clash.REFUSED)
+
+    monkeypatch.setattr(folded_attention, "BlockStyle", Later)
+    assert block_with(Later()).attn.can_fold()
+    assert not block_with(Later(causal=True)).attn.can_fold()
+
+
+def test_a_style_is_checked():
+    with pytest.raises(InputError, match="norm_layer must be one of layernorm, rmsnorm"):
+        BlockStyle(norm_layer="batchnorm")
+
+
+@pytest.mark.parametrize("options", [{"recompute": True}, {"compile": True}], ids=str)
+def test_a_hook_on_the_block_itself_fires_once(options):
+    grid = Grid()
+    reference, model = pair(grid, options, depth=1)
+    calls = []
+    model.blocks[0].register_forward_pre_hook(lambda *_: calls.append(torch.compiler.is_compiling()))
+    with torch.compiler.set_stance(force_backend="eager"):
+        assert_matches(grid, reference, model)
+    torch.compiler.reset()
+    assert calls == [False]
