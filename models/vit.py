@@ -305,9 +305,10 @@ class VisionTransformer2D(PartitionedLayer):
         """Embeds the images and runs all blocks. With `class_token_only`, the last block returns that token alone."""
         x, context = self._embed(images, place)
         numbers = count(1)
+        depth = len(self.blocks)
 
         def run_block(block: nn.Module, x: Tensor) -> Tensor:
-            is_last = next(numbers) == len(self.blocks)
+            is_last = next(numbers) == depth
             return block(x, place, class_token_only and is_last, context)
 
         return run_in_order(self.blocks, run_block, x)

@@ -107,4 +107,4 @@ class ViTBlock2D(PartitionedLayer):
         if context.rope is not None and len(context.rope) > 1:
             return len(x)  # each sample has its own angles, which would not follow a choice among the samples
         parts = count_parts(self, x, self.dim, shards=context.shards)
-        return parts * max(1, math.ceil(len(x) / (ATTENTION_BATCH_SIZES * parts)))
+        return parts * max(1, math.ceil(x.shape[0] / (ATTENTION_BATCH_SIZES * parts)))

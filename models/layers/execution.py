@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..parallel import IN_GRAPH, PartitionedLayer, RngKey, torch_seeded
 from ..parallel.torch_internals import children_of, has_hooks, recompile_limit, silence_compiler_notices
@@ -71,55 +71,44 @@ def compiled_and_checkpointed(plain_forward: Forward) -> Callable[..., Tensor]:
 def _run_compiled(
     forward: Forward, block: Any, x: Tensor, place: RngKey, class_token_only: bool, context: AttentionContext
 ) -> Tensor:
-    """Calls `forward` as one graph, if it can be one. All that depends on the step is drawn or seeded before it."""
+    """Calls `forward` as one graph. All that depends on the step is drawn or seeded before it.
+
+    The block runs uncompiled if it has no samples, or has a layer with hooks or in another FSDP group.
+    """
     shards = context.shards
     # The compiler may drop a collective whose result one row does not use, and the other rows would wait for it.
     some_row_has_no_query = shards is not None and (class_token_only or min(shards.counts) == 0)
-    if some_row_has_no_query or not len(x):
-        return forward(block, x, place, class_token_only, context)
-    random_layers = _random_layers_if_compilable(block)
-    if random_layers is None:
+    if some_row_has_no_query or x.shape[0] == 0:
         return forward(block, x, place, class_token_only, context)
 
+    # This runs at every call, so one walk finds both the random layers and any that rules out a graph.
     group = block.own_fsdp_group()
-    if group.arriving:
-        group.receive_whole_vectors()
-    overlaps = shards is not None or (not class_token_only and count_parts(block, x, block.dim, compiled=True) > 1)
-    with _prepare_masks(block, random_layers, x, place), recompile_limit(_MAX_GRAPHS):
-        return _compile(forward, overlaps)(block, x, IN_GRAPH, class_token_only, context)
-
-
-def _random_layers_if_compilable(block: PartitionedLayer) -> list[nn.Module] | None:
-    """Returns the block's drop-paths and active dropouts, or None if a layer has hooks or is in another FSDP group.
-
-    It is one walk for both questions, since it runs at every call.
-    """
-    group = block.own_fsdp_group()
-    random_layers: list[nn.Module] = []
+    drop_paths = []
+    has_dropout = False
     layers = list(children_of(block))
     for layer in layers:
         if layer is None:
             continue
         if has_hooks(layer) or vars(layer).get("fsdp_group", group) is not group:
-            return None
+            return forward(block, x, place, class_token_only, context)
         layers += children_of(layer)
-        if isinstance(layer, DropPath) or (isinstance(layer, Dropout2D) and layer.active):
-            random_layers.append(layer)
-    return random_layers
-
-
-def _prepare_masks(
-    block: PartitionedLayer, random_layers: list[nn.Module], x: Tensor, place: RngKey
-) -> AbstractContextManager[None]:
-    """Draws drop-path's masks, and returns a context that seeds dropout within the graph."""
-    has_dropout = False
-    for layer in random_layers:
         if isinstance(layer, DropPath):
-            layer.draw(x, place)
-        else:
+            drop_paths.append(layer)
+        elif isinstance(layer, Dropout2D) and layer.active:
             has_dropout = True
-    if not has_dropout:
-        return nullcontext()
+
+    if group.arriving:
+        group.receive_whole_vectors()
+    for drop_path in drop_paths:
+        drop_path.draw(x, place)
+    seeded = _dropout_seed(block, x, place) if has_dropout else nullcontext()
+    overlaps = shards is not None or (not class_token_only and count_parts(block, x, block.dim, compiled=True) > 1)
+    with seeded, recompile_limit(_MAX_GRAPHS):
+        return _compile(forward, overlaps)(block, x, IN_GRAPH, class_token_only, context)
+
+
+def _dropout_seed(block: PartitionedLayer, x: Tensor, place: RngKey) -> AbstractContextManager[None]:
+    """Returns a context that seeds all dropout within the block's graph."""
     rank_in_batch_shard = block.grid.rank % block.grid.ranks_per_batch_shard
     return torch_seeded(x.device, *block.identity, "dropout", *place, rank_in_batch_shard)
 
