@@ -95,7 +95,7 @@ class Measured:
 def measure(workload: Workload) -> list[Measured]:
     """The layouts take single steps in turn, so that the machine's drift favours none."""
     world, rate, cores = World(), workload.megabits * 1e6 / 8, os.cpu_count() or 1
-    hardware = Hardware(80e9, _SUSTAINED_FLOPS, rate, rate, per_node=1, ranks_a_core=max(1, _RANKS / cores))
+    hardware = Hardware(80e9, _SUSTAINED_FLOPS, rate, rate, per_node=1, ranks_per_core=max(1, _RANKS / cores))
     layouts = [(rows, cols, split) for rows, cols in grids_for(_RANKS) for split in divisors(rows)]
     steppers = [
         Stepper(workload.settings, f"parallel.grid={rows}x{cols} parallel.token_split={split}")

@@ -5,23 +5,24 @@ every image with every caption of the global batch, on any grid and with any tra
 """
 
 import os
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import nn
+from torch import Tensor, nn
 
-from vit2d.engine import Task
+from vit2d.engine import Batch, Setup, Task
 
 
 class Towers(nn.Module):
-    def __init__(self, vit, clip):
+    def __init__(self, vit: nn.Module, clip: Any) -> None:
         super().__init__()
         self.vit = vit
         self.text_model = clip.text_model.train()
         self.text_projection = clip.text_projection
         self.logit_scale = nn.Parameter(clip.logit_scale.detach().reshape(1))
 
-    def forward(self, images, tokens):
+    def forward(self, images: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         # A rank may get no samples, which transformers cannot take, so it always gets one more.
         texts = self.text_model(F.pad(tokens, (0, 0, 0, 1))).pooler_output[:-1]
         scale = self.logit_scale.exp()
@@ -33,7 +34,7 @@ class Towers(nn.Module):
 class ImageText(Task):
     labels = "text"
 
-    def build(self, setup):
+    def build(self, setup: Setup) -> nn.Module:
         import transformers
 
         self.grid = setup.grid
@@ -44,17 +45,17 @@ class ImageText(Task):
         self.context_length = clip.config.text_config.max_position_embeddings
         return Towers(setup.backbone(num_classes=0), clip)
 
-    def state(self):
+    def state(self) -> dict[str, Any]:
         return {"clip_name": self.clip_name}
 
-    def targets(self, text):
+    def targets(self, text: str) -> dict[str, Tensor]:
         encoded = self.tokenizer(text, padding="max_length", truncation=True, max_length=self.context_length)
         return {"tokens": torch.tensor(encoded["input_ids"])}
 
-    def forward(self, model, batch):
+    def forward(self, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         return model(batch.inputs, batch.targets["tokens"])
 
-    def loss(self, outputs, batch):
+    def loss(self, outputs: tuple[Tensor, Tensor, Tensor], batch: Batch) -> dict[str, Tensor]:
         images, texts, scale = outputs
         partners = batch.first_sample + torch.arange(len(images), device=images.device)
         to_text = F.cross_entropy(scale * images @ self.grid.gather(texts).T, partners, reduction="none")

@@ -12,9 +12,10 @@ from torch import nn
 from ..models import Grid, InputError, VisionTransformer2D
 from ..models.architecture import Architecture
 from ..models.building import Options, build
+from ..models.checkpoint import Description
 from ..models.parallel import World, fsdp_groups, slots, torch_seeded
 from ..models.preprocessing import Preprocessing
-from ..models.weights import Description, Weights
+from ..models.weights import Weights
 from .backbones import BackboneFactory
 from .config import Config
 from .data import Fields, Fit, ImageTransform, MaskCoding, fits_in_bytes

@@ -21,7 +21,7 @@ from ..models.weights import (
     WeightsSource,
     find,
     open_weights,
-    recorded_with,
+    open_without_base,
     require_preprocessing,
     require_settled,
     resolve_arguments,
@@ -87,16 +87,16 @@ class ModelBuilder:
         weights = open_config_weights(config, world)
         if weights is None:
             raise InputError("name the weights: a file, a folder, a run, a Hugging Face id or a timm name")
-        trained = weights.facts.get("lora")
+        trained = weights.known_fields.get("lora")
         asked = config.model.overrides.get("lora")
         if trained and asked and Lora.of(asked) != trained:
             log.info(f"model.lora is not used: {weights.origin} keeps the adapters that it was trained with.")
         overrides = config.model.overrides
-        if config.model.name and "num_heads" not in weights.facts:
+        if config.model.name and "num_heads" not in weights.known_fields:
             overrides = {"num_heads": _configured_heads(config)} | overrides
         weights, arguments = resolve_arguments(weights, overrides, config.model.strict)
         builder = cls(config, None, arguments, weights)
-        is_zero_shot = weights.has_text_tower and not weights.facts["num_classes"]
+        is_zero_shot = weights.has_text_tower and not weights.known_fields["num_classes"]
         return builder.with_text_head(bool(config.model.templates) or _is_clip(weights) or is_zero_shot)
 
     def with_text_head(self, wanted: bool) -> "ModelBuilder":
@@ -157,7 +157,7 @@ class ModelBuilder:
             recompute=train.recompute,
             memory=parallel.memory or "fast",
             offload=parallel.offload,
-            bf16_weights=self.config.model.bf16_weights,
+            bf16_weights=tuple(self.config.model.bf16_weights),
             compile=train.compile,
             overlap=parallel.overlap,
             freeze_backbone=train.freeze_backbone,
@@ -180,7 +180,7 @@ class ModelBuilder:
         if self.record is not None:
             saved = self.record.preprocessing
         elif self.weights is not None:
-            saved = self.weights.preprocessing or self.weights.usual_resizing
+            saved = self.weights.preprocessing or self.weights.family_preprocessing
             if "mean" not in self.measured and not (data.mean and data.std):
                 require_preprocessing(self.weights)
         default = replace(saved or data_default or Preprocessing(), **self.measured)
@@ -247,14 +247,14 @@ def _open_base(config: Config, manifest: Manifest, world: World | None) -> Weigh
     assert weights is not None
     # The fingerprint covers the tensors. Settings files beside them may have been edited since.
     settled = {name: getattr(architecture, name) for name in ("act_layer", "norm_eps", "num_heads")}
-    return replace(weights, facts=weights.facts | settled)
+    return replace(weights, known_fields=weights.known_fields | settled)
 
 
 def recorded_in_config_weights(config: Config) -> Weights:
     """Joins the ranks, and opens the weights without their base."""
     assert config.model.weights is not None
     world = World(config.parallel.device, config.parallel.timeout)
-    return recorded_with(_find_on_first_rank(config.model.weights, world), config.model.prefix)
+    return open_without_base(_find_on_first_rank(config.model.weights, world), config.model.prefix)
 
 
 def _find_on_first_rank(weights: str, world: World | None) -> WeightsSource:
@@ -264,7 +264,7 @@ def _find_on_first_rank(weights: str, world: World | None) -> WeightsSource:
 
 def _variant_of(weights: Weights, strict: bool) -> dict[str, Any]:
     """Returns the fields in which a named model follows its weights. Unless `strict`, keys may simply be missing."""
-    known = weights.assumed | weights.facts
+    known = weights.assumed | weights.known_fields
     variant = {name: known[name] for name in options(Role.VARIANT) if name in known}
     if not strict and "global_pool" in weights.assumed:
         for name in ("class_token", "pos_embed", "final_norm", "proj_bias", "fc_norm"):
@@ -276,7 +276,7 @@ def _variant_of(weights: Weights, strict: bool) -> dict[str, Any]:
 def _is_clip(weights: Weights | None) -> bool:
     if weights is None or not weights.has_text_tower:
         return False
-    return bool(weights.facts.get("projection_dim")) and not weights.facts["num_classes"]
+    return bool(weights.known_fields.get("projection_dim")) and not weights.known_fields["num_classes"]
 
 
 def _configured_heads(config: Config) -> int | None:

@@ -13,7 +13,7 @@ from ..models.preprocessing import Preprocessing
 from .config import Config
 from .data import ImageTransform, MaskCoding
 from .model_builder import ModelBuilder
-from .planning import Hardware, Layout, plan, recommend
+from .planning import Hardware, ParallelPlan, plan, recommend
 from .tasks import Setup, Task, task_name
 
 _USUAL_CLASSES = 20  # for planning a dense head without the data
@@ -67,7 +67,7 @@ def planned_model(builder: ModelBuilder, task: Task, names: list[str]) -> nn.Mod
 
 def _best_layout(
     builder: ModelBuilder, task: Task, names: list[str], trains: bool, devices: int, hardware: Hardware
-) -> Layout:
+) -> ParallelPlan:
     model = planned_model(builder, task, names)
     if not trains:
         model.requires_grad_(False)

@@ -9,11 +9,11 @@ from ..models.parallel import local, slots
 from ..models.weights import (
     DEFAULT_TEMPLATES,
     Weights,
-    gives_numbers,
-    load_beside,
+    has_regression_head,
+    in_standardised_units,
+    load_extra_tensors,
     load_opened,
-    standardised,
-    with_rows_for,
+    with_head_for,
     without_head,
 )
 from .build import TaskModel
@@ -36,16 +36,16 @@ def load_pretrained(task_model: TaskModel, whole: bool = False) -> None:
 
     # Only weights from this same task have tensors for the rest of its model.
     is_same_task = _is_same_task(task_model, weights)
-    extra_tensors = weights.beside if is_same_task else {}
+    extra_tensors = weights.extra_tensors if is_same_task else {}
     lines = [f"Loaded {weights.origin}"]
     if task_model.backbone is not None:
-        for_backbones = replace(weights, beside={}) if is_same_task else weights
+        for_backbones = replace(weights, extra_tensors={}) if is_same_task else weights
         reports = [_load_backbone(task_model, vit, for_backbones, whole) for vit in task_model.backbones.from_config]
         lines = reports[0]
     elif not is_same_task:
         raise InputError("model.weights is for the ViT of `setup.backbone`, which this Task's model does not hold")
 
-    missing = load_beside(task_model.model, task_model.backbone_prefix, extra_tensors)
+    missing = load_extra_tensors(task_model.model, task_model.backbone_prefix, extra_tensors)
     loaded = [name for name in extra_tensors if name not in missing]
     missing = _outside(missing, task_model, task_model.backbones.from_config + task_model.backbones.from_own_weights)
     if missing and whole:
@@ -65,11 +65,11 @@ def _load_backbone(task_model: TaskModel, backbone: VisionTransformer2D, weights
     if not whole and not _can_keep_head(task_model, backbone, weights):
         weights = without_head(weights)
     if _is_same_task(task_model, weights):
-        weights = standardised(weights, task_model.task.state())
+        weights = in_standardised_units(weights, task_model.task.state())
     notes: list[str] = []
     has_rows_by_name = field.has_head_rows and not field.has_units and backbone.num_classes
     if not whole and has_rows_by_name and "head.bias" in weights.tensors:
-        weights, notes = with_rows_for(weights, task_model.names, backbone.num_classes, settings.class_order)
+        weights, notes = with_head_for(weights, task_model.names, backbone.num_classes, settings.class_order)
 
     report = load_opened(backbone, weights, strict=settings.strict, quiet=True)
     if "head.weight" not in report.loaded:
@@ -88,7 +88,7 @@ def _can_keep_head(task_model: TaskModel, backbone: VisionTransformer2D, weights
     head = weights.tensors.get("head.weight")
     if head and head.shape[-1] != backbone.architecture.head_inputs:
         return False
-    if task_model.fields.main.has_units or gives_numbers(weights):
+    if task_model.fields.main.has_units or has_regression_head(weights):
         return _is_same_task(task_model, weights) and weights.class_names == task_model.names
     return True
 

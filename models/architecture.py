@@ -16,7 +16,7 @@ from .layer_settings import Lora
 if TYPE_CHECKING:
     from .tokens import TokenLayout
 
-MOST_BLOCKS = 1024
+MAX_BLOCKS = 1024
 
 
 class Role(Enum):
@@ -70,7 +70,7 @@ def _positive(name: str, value: float) -> None:
 
 def _depth(name: str, value: int) -> None:
     _positive(name, value)
-    _require(value <= MOST_BLOCKS, f"{name} {value:,} is past the limit of {MOST_BLOCKS:,} blocks")
+    _require(value <= MAX_BLOCKS, f"{name} {value:,} is past the limit of {MAX_BLOCKS:,} blocks")
 
 
 def _rate(name: str, value: float) -> None:

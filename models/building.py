@@ -6,8 +6,7 @@ from torch import nn
 
 from .errors import InputError
 from .layers import Lora, ViTBlock2D, add_adapters, quantize_outline
-from .parallel import Grid, matching, slots
-from .parallel.options import ShardOptions
+from .parallel import Grid, ShardOptions, matching, slots
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Literal, get_args
 
 from .errors import InputError, did_you_mean
 
-MOST_OVERLAP = 64
+MAX_OVERLAP = 64
 Target = Literal["qkv", "proj", "fc1", "fc2"]
 TARGETS = get_args(Target)
 _MAX_RANK = 4096

@@ -165,7 +165,7 @@ class Preprocessing:
         pixels = pixels.float() if pixels.is_floating_point() else pixels / 255
         return (pixels - pixels.new_tensor(self.mean)[:, None, None]) / pixels.new_tensor(self.std)[:, None, None]
 
-    def as_picture(self, inputs: Tensor) -> np.ndarray:
+    def to_rgb_bytes(self, inputs: Tensor) -> np.ndarray:
         """Returns one sample's input as RGB bytes [height, width, 3].
 
         A clip shows its middle frame. Unless there are three channels, the first is shown in grey.

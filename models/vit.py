@@ -162,7 +162,7 @@ class VisionTransformer2D(PartitionedLayer):
         """Returns logits [samples, classes] for this row's samples. `step` and `first_sample` key the random masks."""
         spec = self.architecture
         place = self.locate(x, step, first_sample)
-        shards = self.spread(self._layout_of(x).count)
+        shards = self.sequence_shards(self._layout_of(x).count)
         x = self._encode(x, place, class_token_only=spec.global_pool == "token")
         x = self.fc_norm(self._pool(x, place, shards))
         if self.projection is not None:
@@ -231,7 +231,7 @@ class VisionTransformer2D(PartitionedLayer):
 
         return self.own_fsdp_group().run(encode, x)
 
-    def spread(self, tokens: int) -> SequenceShards:
+    def sequence_shards(self, tokens: int) -> SequenceShards:
         """Returns how sequence parallelism splits a sequence of this length."""
         return SequenceShards.evenly(self.grid.token_axis, tokens)
 
@@ -278,7 +278,7 @@ class VisionTransformer2D(PartitionedLayer):
             x = self.norm_pre(self.token_fuser(self.patch_embed(images), place))
             return x, AttentionContext(rope=None if self.rope is None else self.rope.table(layout, x))
 
-        shards = self.spread(layout.count if chosen is None else layout.prefix + chosen.shape[1])
+        shards = self.sequence_shards(layout.count if chosen is None else layout.prefix + chosen.shape[1])
         selection = Selection.within(layout, shards.own, chosen)
         if rows.size > 1 and not self._inputs_compared:
             self._require_same_inputs(images)

@@ -23,7 +23,7 @@ def request_from(options: Namespace) -> Request:
 
 def inputs_from(options: Namespace, request: Request, config: Config, world: World) -> Inputs:
     """Returns the files to run the model on: videos for a video model, and otherwise images."""
-    frames = (request.recorded.facts | config.model.overrides).get("num_frames")
+    frames = (request.recorded.known_fields | config.model.overrides).get("num_frames")
     return Inputs.of(options.inputs, world, is_video=bool(frames))
 
 
@@ -36,7 +36,7 @@ def weights_from(options: Namespace) -> tuple[Weights, dict[str, Any]]:
     if bool(config.data.mean) != bool(config.data.std):
         raise InputError("set data.mean and data.std together")
     if config.data.mean:
-        channels = (weights.facts | config.model.overrides).get("in_chans", 3)
+        channels = (weights.known_fields | config.model.overrides).get("in_chans", 3)
         weights.preprocessing = ModelBuilder(config, None, {}, weights).preprocessing(None, channels)
     return weights, config.model.overrides
 
@@ -77,7 +77,7 @@ def plan_config(options: Namespace) -> Config:
 def eval_config(options: Namespace) -> Config:
     """Returns the config to score with. Its data is that of `--data`, or else the config's, or else the run's."""
     request = request_from(options)
-    is_video = bool(request.recorded.facts.get("num_frames"))
+    is_video = bool(request.recorded.known_fields.get("num_frames"))
     task_name = None if options.knn else request.task_name
     run_config = Path(options.weights, "config.yaml")
     data: dict[str, Any] = {}

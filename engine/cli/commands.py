@@ -124,7 +124,7 @@ def export(options: Namespace) -> None:
     target = options.format or default_format(weights, output, options.quantize)
     for note in export_weights(weights, output, target, options.dtype, options.quantize, overrides):
         print(f"note: {note}")
-    has_head = bool((weights.facts | overrides)["num_classes"])
+    has_head = bool((weights.known_fields | overrides)["num_classes"])
     call = reports.loading_call(target, options.output, has_head)
     print(f"Exported {weights.origin} to {options.output}. Load it with {call}")
 

@@ -9,13 +9,13 @@ from collections.abc import Sequence
 
 from ..launch import importing_torch, join_tasks, quiet_interrupts, stop_with_the_launcher
 from ..printable import printable_lines
-from .options import _parser
+from .options import build_parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Runs a command line, by default that of this process, and returns its exit status."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
-    options = _parser().parse_args(arguments)
+    options = build_parser().parse_args(arguments)
     stop_with_the_launcher()
     with quiet_interrupts():
         if _report_config_error(options):

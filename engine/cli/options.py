@@ -13,7 +13,7 @@ def _positive_int(text: str) -> int:
     return int(text)
 
 
-def _parser() -> argparse.ArgumentParser:
+def build_parser() -> argparse.ArgumentParser:
     """Returns the parser of all commands."""
     parser = argparse.ArgumentParser(prog="vit2d", description="Vision Transformers with 2D tensor parallelism.")
     parser.add_argument("--version", action="version", version=f"vit2d {version('vit2d')}")

@@ -19,7 +19,7 @@ from pydantic import (
 )
 
 from ...models.architecture import Architecture
-from ...models.layer_settings import MOST_OVERLAP, Lora, Target
+from ...models.layer_settings import MAX_OVERLAP, Lora, Target
 from ..registry import SOURCES
 from .provenance import Provenance
 from .task_schema import TaskConfig
@@ -85,7 +85,7 @@ class ParallelConfig(Section):
     transport: Annotated[Literal["auto", "native", "direct"], AnyCase] = "auto"
     overlap: Annotated[
         Literal["auto"] | int,
-        auto_or(Annotated[PositiveInt, Field(le=MOST_OVERLAP)], f"a whole number from 1 to {MOST_OVERLAP}"),
+        auto_or(Annotated[PositiveInt, Field(le=MAX_OVERLAP)], f"a whole number from 1 to {MAX_OVERLAP}"),
     ] = "auto"
     token_split: Annotated[Literal["auto"] | int, auto_or(PositiveInt, "a whole number from 1")] = "auto"
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"

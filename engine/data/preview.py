@@ -84,7 +84,7 @@ def write_sheet(samples: TransformedSamples, seed: int, file: Path) -> None:
     for number, sample in enumerate(islice(_readable(samples, seed), _SHEET_ROWS * _SHEET_COLUMNS), start=1):
         axes = figure.add_subplot(_SHEET_ROWS, _SHEET_COLUMNS, number)
         axes.set_axis_off()
-        axes.imshow(samples.transform.preprocessing.as_picture(sample["image"]), interpolation="nearest")
+        axes.imshow(samples.transform.preprocessing.to_rgb_bytes(sample["image"]), interpolation="nearest")
         for field in samples.fields:
             if field.is_dense:
                 colours = np.ma.masked_equal(sample[field.key].numpy(), IGNORED) % 20

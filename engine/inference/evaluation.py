@@ -121,7 +121,7 @@ def _examples(task_model: TaskModel, outputs: Any, batch: Batch, shown: set[int]
     predictions = task_model.task.predict(outputs, batch) if rows else []
     return {
         batch.first_index + row: Example(
-            task_model.preprocessing.as_picture(batch.inputs[row].cpu()),
+            task_model.preprocessing.to_rgb_bytes(batch.inputs[row].cpu()),
             {name: _as_array(target[row]) for name, target in batch.targets.items()},
             predictions[row],
         )

@@ -62,7 +62,7 @@ def _with_own_head(builder: ModelBuilder, world: World, task: Task) -> tuple[Tas
     notes = [*splits.notes, _what_is_scored(splits, data.source)]
     names = splits.classes
     rows = None
-    if fields.main.is_one_of_names and weights.facts["num_classes"] == 1 and not weights.beside:
+    if fields.main.is_one_of_names and weights.known_fields["num_classes"] == 1 and not weights.extra_tensors:
         if len(names) != 2:
             raise InputError(f"the model has one logit, which tells two classes apart, and the data has {len(names)}")
         weights, note = as_two_classes(weights, names, config.model.class_order)

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from ...models import InputError
-from ...models.weights import Weights, best_checkpoint
+from ...models.checkpoint import best_checkpoint
+from ...models.weights import Weights
 from ..config import Config, config_for_opening, load_config
 from ..model_builder import recorded_in_config_weights
 from ..tasks import TASKS

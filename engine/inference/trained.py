@@ -37,7 +37,7 @@ def _names(builder: ModelBuilder, task: Task, given: list[str], replace: bool) -
     field = Fields.of(task.labels).main
     if not field.has_names:
         return weights.class_names or []
-    count = len(weights.class_names or []) or weights.facts["num_classes"]
+    count = len(weights.class_names or []) or weights.known_fields["num_classes"]
     if builder.makes_head_from_text and field.is_one_of_names and weights.task is None:
         if not given:
             raise CannotPredict(

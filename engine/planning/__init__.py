@@ -3,6 +3,6 @@
 from .choice import Estimate, estimate_for, plan, recommend
 from .hardware import Hardware
 from .table import advice, size_text, table
-from .work import Layout
+from .work import ParallelPlan
 
-__all__ = ["Estimate", "Hardware", "Layout", "advice", "estimate_for", "plan", "recommend", "size_text", "table"]
+__all__ = ["Estimate", "Hardware", "ParallelPlan", "advice", "estimate_for", "plan", "recommend", "size_text", "table"]

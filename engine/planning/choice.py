@@ -13,9 +13,9 @@ from .hardware import Hardware
 from .memory import device_bytes, host_bytes
 from .timing import step_seconds
 from .traffic import Traffic
-from .work import CostModel, Layout, Work
+from .work import CostModel, ParallelPlan, Work
 
-MOST_PROCESSES = 65_536
+MAX_PROCESSES = 65_536
 _AS_FAST = 1.02  # a step that takes at most this factor longer counts as a tie
 
 
@@ -23,7 +23,7 @@ _AS_FAST = 1.02  # a step that takes at most this factor longer counts as a tie
 class Estimate:
     """What one step in a layout costs the busiest rank."""
 
-    layout: Layout
+    layout: ParallelPlan
     memory: float
     host_memory: float
     bytes_sent: float
@@ -56,8 +56,8 @@ def plan(model: nn.Module, config: Config, processes: int, hardware: Hardware) -
 
     It tries more accumulation and activation checkpointing only if no layout fits with the config's.
     """
-    if not 1 <= processes <= MOST_PROCESSES:
-        raise InputError(f"the planner takes from 1 to {MOST_PROCESSES:,} processes")
+    if not 1 <= processes <= MAX_PROCESSES:
+        raise InputError(f"the planner takes from 1 to {MAX_PROCESSES:,} processes")
     cost_model = CostModel(model, config, hardware)
     layouts = list(_layouts(config, processes, cost_model.spec.tokens.count))
     estimates = [Estimate.of(cost_model.work(layout)) for layout in layouts]
@@ -106,7 +106,7 @@ def _ways_to_shrink(config: Config | None) -> list[str]:
 def estimate_for(model: nn.Module, config: Config, hardware: Hardware) -> Estimate:
     """Returns the estimate for a model on the grid that it already has."""
     grid = grid_of(model)
-    layout = Layout(
+    layout = ParallelPlan(
         replicas=grid.replicas,
         rows=grid.rows,
         cols=grid.cols,
@@ -118,7 +118,7 @@ def estimate_for(model: nn.Module, config: Config, hardware: Hardware) -> Estima
     return Estimate.of(CostModel(model, config, hardware).work(layout))
 
 
-def _layouts(config: Config, processes: int, tokens: int) -> Iterator[Layout]:
+def _layouts(config: Config, processes: int, tokens: int) -> Iterator[ParallelPlan]:
     """Yields every grid, with each token split and memory mode that the config allows."""
     wanted_split = config.parallel.token_split
     if wanted_split != "auto":
@@ -129,10 +129,12 @@ def _layouts(config: Config, processes: int, tokens: int) -> Iterator[Layout]:
         for split in divisors(rows):
             if split == wanted_split or (wanted_split == "auto" and split <= tokens):
                 for mode in modes:
-                    yield Layout(replicas, rows, cols, split, mode, config.train.accumulation, config.train.recompute)
+                    yield ParallelPlan(
+                        replicas, rows, cols, split, mode, config.train.accumulation, config.train.recompute
+                    )
 
 
-def _with_enough_accumulation(cost_model: CostModel, layout: Layout) -> Estimate:
+def _with_enough_accumulation(cost_model: CostModel, layout: ParallelPlan) -> Estimate:
     """Doubles the accumulation until the layout fits, or a micro-batch has one sample."""
     while True:
         work = cost_model.work(layout)

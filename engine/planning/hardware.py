@@ -35,7 +35,7 @@ class Hardware:
     bandwidth: float  # bytes per second that a device can send to another node
     node_bandwidth: float  # and within its own
     per_node: int  # devices
-    ranks_a_core: float = 1  # above 1 where CPU ranks outnumber the cores
+    ranks_per_core: float = 1  # above 1 where CPU ranks outnumber the cores
 
     @classmethod
     def of(
@@ -45,13 +45,13 @@ class Hardware:
         per_node = parallel.gpus_per_node or per_node or _GPUS_PER_NODE
         defaults = _GPU
         gigabytes = _GPU.gigabytes
-        ranks_a_core = 1.0
+        ranks_per_core = 1.0
         if device is not None and device.type == "cuda":
             gigabytes = torch.cuda.get_device_properties(device).total_memory / 1e9
         elif device is not None:
             defaults = _CPU_RANK
             gigabytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 1e9 / per_node
-            ranks_a_core = max(1.0, per_node / (os.cpu_count() or 1))
+            ranks_per_core = max(1.0, per_node / (os.cpu_count() or 1))
         # One bandwidth, with no word of nodes, is that of all links.
         all_links = parallel.bandwidth_gbit if parallel.gpus_per_node is None else None
         gigabits_within_node = parallel.node_bandwidth_gbit or all_links or defaults.gigabits_within_node
@@ -61,7 +61,7 @@ class Hardware:
             bandwidth=_BYTES_PER_GIGABIT * (parallel.bandwidth_gbit or defaults.gigabits_between_nodes),
             node_bandwidth=_BYTES_PER_GIGABIT * gigabits_within_node,
             per_node=per_node,
-            ranks_a_core=ranks_a_core,
+            ranks_per_core=ranks_per_core,
         )
 
     @property

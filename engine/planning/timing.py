@@ -45,7 +45,7 @@ def step_seconds(work: Work, traffic: Traffic) -> tuple[float, float]:
     on_host = _host_seconds(work)
     if work.hardware.is_gpu:
         return max(on_device, on_host), on_device
-    seconds = on_device + on_host * _CPU_RANK_HOST_FACTOR * work.hardware.ranks_a_core
+    seconds = on_device + on_host * _CPU_RANK_HOST_FACTOR * work.hardware.ranks_per_core
     return seconds, seconds
 
 
@@ -86,7 +86,7 @@ def _compute_seconds(work: Work, device: _Device) -> float:
     per_sample = cost.forward + cost.backward + unfused * cost.memory_traffic * device.operations_per_byte
     # Where ranks share cores, those without samples leave theirs to the others.
     busy_share = work.config.train.batch_size / (work.samples * work.layout.batch_shards)
-    operations = work.samples * per_sample * max(busy_share, 1 / work.hardware.ranks_a_core)
+    operations = work.samples * per_sample * max(busy_share, 1 / work.hardware.ranks_per_core)
     optimizer_bytes = 2 * (work.state_bytes - work.shards.stored_bytes) + 3 * work.gradient_bytes
     shard_bytes = work.weight_gathers * work.shards.gathered_bytes + work.gradient_reductions * work.gradient_bytes
     copied_bytes = 2 * work.layout.rows * shard_bytes if work.has_fsdp else 0

@@ -19,7 +19,7 @@ from .hardware import Hardware
 
 
 @dataclass(frozen=True)
-class Layout:
+class ParallelPlan:
     """One way to run a job: its grid, and its settings that save memory."""
 
     replicas: int
@@ -81,7 +81,7 @@ class Shards:
 class Work:
     """One step of the busiest rank."""
 
-    layout: Layout
+    layout: ParallelPlan
     config: Config
     hardware: Hardware
     spec: Architecture
@@ -168,7 +168,7 @@ class CostModel:
         self._cost = cache(partial(model_cost, model))
         self._shards = cache(self._count_shards)
 
-    def work(self, layout: Layout) -> Work:
+    def work(self, layout: ParallelPlan) -> Work:
         partition = self._partition(layout)
         return Work(
             layout=layout,
@@ -182,7 +182,7 @@ class CostModel:
             target_bytes=self._target_bytes,
         )
 
-    def _partition(self, layout: Layout) -> Partition:
+    def _partition(self, layout: ParallelPlan) -> Partition:
         train = self._config.train
         compiled = compiles(train.compile, "cuda" if self._hardware.is_gpu else "cpu")
         partition = Partition(
@@ -192,7 +192,7 @@ class CostModel:
             return replace(partition, micro_batch_size=layout.micro_batch_size(train.batch_size))
         return partition
 
-    def _transport(self, layout: Layout) -> Transport:
+    def _transport(self, layout: ParallelPlan) -> Transport:
         if self._hardware.is_gpu or self._config.parallel.transport == "native":
             return Transport()
         hosts = [rank // self._hardware.per_node for rank in range(layout.processes)]

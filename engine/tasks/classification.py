@@ -10,12 +10,13 @@ from pydantic import ValidationInfo, model_validator
 from timm.loss import BinaryCrossEntropy
 from torch import Tensor, nn
 
+from ...models.layers import at_least_fp32
 from ..config import Config, Section
 from ..data import Batch
 from . import figures
 from .class_weights import ClassWeights, class_weight_tensor, inverse_frequencies
 from .recipe import TaskRecipe
-from .task import Example, Rows, Setup, Task, precise
+from .task import Example, Rows, Setup, Task
 
 # AUC needs every sample's probability of every class on rank 0, and sorts them class by class.
 _MAX_CLASSES_FOR_AUC = 256
@@ -74,7 +75,7 @@ class Classification(Task):
             self.best = "val_balanced_accuracy"
 
     def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
-        logits = precise(outputs)
+        logits = at_least_fp32(outputs)
         if not batch.training:
             return F.cross_entropy(logits, batch.targets["label"], reduction="none")
         targets = self._soft_targets(batch, logits)
@@ -96,7 +97,7 @@ class Classification(Task):
         return weights
 
     def measure(self, outputs: Tensor, batch: Batch) -> dict[str, Tensor]:
-        logits = precise(outputs)
+        logits = at_least_fp32(outputs)
         labels = batch.targets["label"]
         top5 = logits.topk(min(5, logits.shape[1])).indices
         rows = {"label": labels, "predicted": logits.argmax(1), "in_top5": (top5 == labels[:, None]).any(1)}
@@ -141,7 +142,7 @@ class Classification(Task):
         ]
 
     def predict(self, outputs: Tensor, batch: Batch) -> list[dict[str, Any]]:
-        logits = precise(outputs)
+        logits = at_least_fp32(outputs)
         distribution = logits.sigmoid() if logits.shape[1] == 1 else logits.softmax(1)
         best = distribution.topk(min(self.top, len(self.names)))
         predictions = []

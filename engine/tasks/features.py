@@ -7,8 +7,9 @@ from timm.layers import apply_rot_embed_cat
 from torch import Tensor, nn
 
 from ...models import VisionTransformer2D, ViTBlock2D
+from ...models.layers import at_least_fp32
 from ..data import Batch
-from .task import Setup, Task, precise
+from .task import Setup, Task
 
 
 class Features(Task):
@@ -29,7 +30,7 @@ class Features(Task):
         return _pre_logits(vit, batch.inputs) if vit.num_classes else vit(batch.inputs)
 
     def predict(self, outputs: Tensor, batch: Batch) -> list[dict[str, Any]]:
-        return [{"features": features} for features in precise(outputs).cpu().numpy()]
+        return [{"features": features} for features in at_least_fp32(outputs).cpu().numpy()]
 
 
 class Attention(Task):
@@ -64,7 +65,7 @@ def _queries_and_keys(vit: VisionTransformer2D, images: Tensor, block: int) -> t
     """Returns a block's queries and keys as attention multiplies them, each [samples, heads, tokens, head width]."""
     architecture = vit.architecture
     attention = cast(ViTBlock2D, vit.blocks[block]).attn
-    own_tokens = len(vit.spread(architecture.tokens.count).own)
+    own_tokens = len(vit.sequence_shards(architecture.tokens.count).own)
     parts: list[Tensor] = []
     local: list[Tensor] = []
 
@@ -86,7 +87,7 @@ def _queries_and_keys(vit: VisionTransformer2D, images: Tensor, block: int) -> t
 
     def gathered(heads: Tensor) -> Tensor:
         """Returns all heads and tokens, with the rotary positions applied."""
-        heads = vit.columns.all_gather(precise(heads), architecture.num_heads, dim=1)
+        heads = vit.columns.all_gather(at_least_fp32(heads), architecture.num_heads, dim=1)
         heads = vit.grid.token_axis.all_gather(heads, architecture.tokens.count, dim=2)
         if vit.rope is None or not len(heads):
             return heads

@@ -8,13 +8,14 @@ from torch import Tensor, nn
 
 from ...models import InputError
 from ...models.decoders import DecoderSize, MaskedAutoencoder
+from ...models.layers import at_least_fp32
 from ...models.tokens import select_tokens
 from ..config import Config, Fraction, PositiveFloat, PositiveInt, Section
 from ..data import Batch, Targets
 from . import figures
 from .classification import CLASSIFICATION_KEYS
 from .recipe import Hyperparameters, TaskRecipe
-from .task import Example, Rows, Setup, Task, precise, require_whole_patches
+from .task import Example, Rows, Setup, Task, require_whole_patches
 
 _VARIANCE_EPS = 1e-6
 _HIDDEN_GREY = 128
@@ -86,7 +87,7 @@ class MaskedAutoencoding(Task):
 
     def forward(self, model: nn.Module, batch: Batch) -> Tensor:
         """Returns the hidden patches as restored, [samples, patches, values]. In training it has only this rank's."""
-        restored = precise(model(batch.inputs, batch.targets["order"]))
+        restored = at_least_fp32(model(batch.inputs, batch.targets["order"]))
         if batch.training:
             return restored
         return self._hidden_shards.axis.all_gather(restored, self._num_hidden, dim=1)
@@ -108,7 +109,7 @@ class MaskedAutoencoding(Task):
             outputs = outputs * std + mean
         hidden = batch.targets["order"][:, self._num_visible :, None].expand_as(outputs)
         patches = self._patchify(batch.inputs).scatter(1, hidden, outputs.to(batch.inputs.dtype))
-        return [{"picture": self._preprocessing.as_picture(image)} for image in self._unpatchify(patches).cpu()]
+        return [{"picture": self._preprocessing.to_rgb_bytes(image)} for image in self._unpatchify(patches).cpu()]
 
     def pictures(self, examples: list[Example], rows: Rows) -> dict[str, np.ndarray]:
         shown = {

@@ -7,13 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...models.layers import at_least_fp32
 from ..config import Config, Fraction, Section
 from ..data import Batch
 from . import figures
 from .class_weights import ClassWeights, class_weight_tensor
 from .classification import CLASSIFICATION_KEYS
 from .recipe import TaskRecipe
-from .task import Example, Rows, Setup, Task, precise
+from .task import Example, Rows, Setup, Task
 
 _TABLE_COLUMNS = {"map": "ap", "auc": "auc", "precision": "precision", "recall": "recall", "f1": "f1"}  # by score
 
@@ -51,7 +52,7 @@ class Multilabel(Task):
         return {"threshold": self._threshold}
 
     def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
-        logits = precise(outputs)
+        logits = at_least_fp32(outputs)
         targets = batch.targets["label"].to(logits.dtype)
         if "own_weight" in batch.targets:
             partner_targets = batch.targets["partner_label"].to(logits.dtype)
@@ -65,7 +66,7 @@ class Multilabel(Task):
         return F.binary_cross_entropy_with_logits(logits, targets, pos_weight=pos_weight, reduction="none").mean(1)
 
     def measure(self, outputs: Tensor, batch: Batch) -> dict[str, Tensor]:
-        logits = precise(outputs)
+        logits = at_least_fp32(outputs)
         return {
             "tags": batch.targets["label"] >= 0.5,
             "logits": logits,
@@ -106,7 +107,7 @@ class Multilabel(Task):
 
     def predict(self, outputs: Tensor, batch: Batch) -> list[dict[str, Any]]:
         predictions = []
-        for row in precise(outputs).sigmoid().tolist():
+        for row in at_least_fp32(outputs).sigmoid().tolist():
             probabilities = dict(zip(self._names, row, strict=True))
             tags = [name for name, probability in probabilities.items() if probability >= self._threshold]
             tags.sort(key=probabilities.__getitem__, reverse=True)

@@ -4,9 +4,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ...models.layers import at_least_fp32
 from ..data import Batch
 from .classification import Classification
-from .task import Setup, precise
+from .task import Setup
 
 _TEMPERATURE = 0.07
 
@@ -54,4 +55,4 @@ class NearestNeighbours(Classification):
 
 
 def _unit_features(model: nn.Module, batch: Batch) -> Tensor:
-    return F.normalize(precise(model(batch.inputs)), dim=1)
+    return F.normalize(at_least_fp32(model(batch.inputs)), dim=1)

@@ -10,12 +10,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...models import InputError
+from ...models.layers import at_least_fp32
 from ..config import AnyCase, Config, Section
 from ..data import Batch, Targets
 from . import figures
 from .classification import CLASSIFICATION_KEYS
 from .recipe import TaskRecipe
-from .task import Example, Rows, Setup, Task, precise
+from .task import Example, Rows, Setup, Task
 
 _LOSSES: dict[str, Callable[..., Tensor]] = {"squared": F.mse_loss, "absolute": F.l1_loss, "huber": F.huber_loss}
 _MAX_SCATTER_PLOTS = 4
@@ -61,7 +62,7 @@ class Regression(Task):
         return {"numbers": label}
 
     def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
-        outputs = precise(outputs)
+        outputs = at_least_fp32(outputs)
         targets = (batch.targets["numbers"] - self._mean) / self._std
         return _LOSSES[self._error](outputs, targets.to(outputs.dtype), reduction="none").mean(1)
 

@@ -75,7 +75,7 @@ class Segmentation(Task):
         logits = model(batch.inputs)
         if batch.training:
             return _Outputs(logits, None)
-        return _Outputs(logits, self._model.joined(logits.argmax(1).int()))
+        return _Outputs(logits, self._model.all_gather_bands(logits.argmax(1).int()))
 
     def loss(self, outputs: _Outputs, batch: Batch) -> Tensor:
         class_weights = None
@@ -89,7 +89,7 @@ class Segmentation(Task):
             reduction="none",
             label_smoothing=self._smoothing if batch.training else 0.0,
         )
-        return self._model.total(losses.sum(1))
+        return self._model.all_reduce_bands(losses.sum(1))
 
     def weight(self, batch: Batch) -> Tensor:
         mask = batch.targets["mask"]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ...models import Grid, InputError, VisionTransformer2D
 from ...models.architecture import Architecture
+from ...models.layers import at_least_fp32
 from ...models.preprocessing import Preprocessing
 from ..config import Config, Section, TaskObject
 from ..data import Batch, Fields, ImageTransform, MaskCoding, Sample, Targets
@@ -152,7 +153,7 @@ class Task(TaskObject):
         """Returns what `vit2d predict` writes for each sample: numbers, text and lists, or a `picture` as bytes."""
         if not isinstance(outputs, Tensor):
             raise InputError(f"{type(self).__name__} needs a method `predict`, since its outputs are not one tensor")
-        return [{"output": output} for output in precise(outputs).tolist()]
+        return [{"output": output} for output in at_least_fp32(outputs).tolist()]
 
     def pictures(self, examples: list[Example], rows: Rows) -> dict[str, np.ndarray]:
         """Returns images for TensorBoard by name, as bytes [height, width, 3]. It runs on rank 0."""
@@ -170,11 +171,6 @@ def targets_for(task: Task, values: dict[str, Any]) -> Targets:
     if not isinstance(targets, dict) or not all(isinstance(target, Tensor) for target in targets.values()):
         raise InputError(f"{type(task).__name__}.targets should return a dict of tensors")
     return targets
-
-
-def precise(outputs: Tensor) -> Tensor:
-    """Returns the tensor in at least fp32."""
-    return outputs.to(torch.promote_types(outputs.dtype, torch.float32))
 
 
 def require_whole_patches(architecture: Architecture, task: str) -> None:

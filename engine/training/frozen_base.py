@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ...models.checkpoint import MANIFEST, PINNED_BASE, Base, Checkpoint, Description
 from ...models.parallel import saved_buffers, slots
-from ...models.weights import fingerprint, require_same_base, supplied_by
+from ...models.weights import fingerprint, require_same_base, slots_supplied_by
 from ..build import TaskModel
 from ..pretrained import load_pretrained
 from .run_folder import link_or_copy
@@ -39,7 +39,7 @@ class FrozenBase:
             return cls(task_model)
         if recorded is None and backbone.architecture.lora is None and not task_model.options.freeze_backbone:
             return cls(task_model)
-        supplied = {f"{task_model.backbone_prefix}{slot.name}" for slot in supplied_by(weights, backbone)}
+        supplied = {f"{task_model.backbone_prefix}{slot.name}" for slot in slots_supplied_by(weights, backbone)}
         # Whatever a checkpoint holds may have been trained, even if it is frozen now.
         left_out = frozenset(supplied - set(resumed_from.manifest.layouts if resumed_from else ()))
         settings = task_model.builder.config.model

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from timm.layers import build_sincos2d_pos_embed
 from torch import Tensor, nn
 
-from ..architecture import MOST_BLOCKS, Architecture, block_flops
+from ..architecture import MAX_BLOCKS, Architecture, block_flops
 from ..errors import InputError
 from ..layers import AttentionContext, LayerNorm2D, RowParallelLinear, ViTBlock2D, ViTHead2D, at_least_fp32
 from ..parallel import (
@@ -41,12 +41,12 @@ class MaskedAutoencoder(PartitionedLayer):
 
     def __init__(self, backbone: VisionTransformer2D, size: DecoderSize, visible: int) -> None:
         super().__init__(backbone.grid)
-        if size.depth > MOST_BLOCKS:
-            raise InputError(f"decoder_depth {size.depth:,} is past the limit of {MOST_BLOCKS:,} blocks")
+        if size.depth > MAX_BLOCKS:
+            raise InputError(f"decoder_depth {size.depth:,} is past the limit of {MAX_BLOCKS:,} blocks")
         spec = backbone.architecture
         self.backbone = backbone
         self.visible = visible
-        self.hidden = backbone.spread(spec.tokens.patches - visible)
+        self.hidden = backbone.sequence_shards(spec.tokens.patches - visible)
         for unused in (backbone.attn_pool, backbone.fc_norm, backbone.projection):
             if unused is not None:
                 unused.requires_grad_(False)
@@ -76,7 +76,7 @@ class MaskedAutoencoder(PartitionedLayer):
         layout = self.backbone.architecture.tokens
         visible = order[:, : self.visible]
         hidden = order[:, self.visible :][:, self.hidden.own.start : self.hidden.own.stop]
-        encoder_shards = self.backbone.spread(layout.prefix + self.visible)
+        encoder_shards = self.backbone.sequence_shards(layout.prefix + self.visible)
         # The tokens' order does not matter to the blocks, so each row appends its hidden patches to its encoded tokens.
         counts = zip(encoder_shards.counts, self.hidden.counts, strict=True)
         decoder_shards = SequenceShards(encoder_shards.axis, tuple(map(sum, counts)))

@@ -40,7 +40,7 @@ class Segmenter(PartitionedLayer):
         rows = self.grid.token_axis
         _, height, width = spec.tokens.patch_grid
         prefix = spec.tokens.prefix
-        shards = self.backbone.spread(spec.tokens.count)
+        shards = self.backbone.sequence_shards(spec.tokens.count)
         outputs = self.backbone.block_slices(images, self.layers)
         cells = self.decoder([skip_tokens(output, shards, prefix)[0] for output in outputs])
 
@@ -56,11 +56,11 @@ class Segmenter(PartitionedLayer):
         top = own.start * spec.patch_size
         return logits[:, :, self.band.start - top : self.band.stop - top]
 
-    def total(self, of_band: Tensor) -> Tensor:
+    def all_reduce_bands(self, of_band: Tensor) -> Tensor:
         """Returns the sum over all bands, on every rank that shares the sample."""
         return self.grid.token_axis.all_reduce(self.columns.all_reduce_output(of_band))
 
-    def joined(self, of_band: Tensor) -> Tensor:
+    def all_gather_bands(self, of_band: Tensor) -> Tensor:
         """Returns [samples, height, width] from each rank's [samples, band, width]."""
         spec = self.backbone.architecture
         rows = self.grid.token_axis

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from ..architecture import PLAIN, BlockStyle
 from ..errors import InputError
-from ..parallel import IN_GRAPH, MOST_OVERLAP, Declaration, Grid, Layout, PartitionedLayer, RngKey, SequenceShards
+from ..parallel import IN_GRAPH, MAX_OVERLAP, Declaration, Grid, Layout, PartitionedLayer, RngKey, SequenceShards
 from ..parallel.torch_internals import has_hooks
 from .branch import Branch, count_parts
 from .dropout import Dropout2D
@@ -149,7 +149,7 @@ class ViTSelfAttention2D(PartitionedLayer):
             return scaled_dot_product(query, key, value)
         if place is IN_GRAPH:  # seeded before the graph
             return scaled_dot_product(query, key, value, self.attn_drop.rate)
-        return self._seeded_kernel(place, part + MOST_OVERLAP * head_part, query, key, value)
+        return self._seeded_kernel(place, part + MAX_OVERLAP * head_part, query, key, value)
 
     @torch.compiler.disable
     def _seeded_kernel(self, place: RngKey | None, part: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ..parallel import Arriving, Axis, PartitionedLayer, SequenceShards, compute_dtype
+from ..parallel import Axis, PartitionedLayer, PendingCollective, SequenceShards, compute_dtype
 from .norm import LayerNorm2D
 
 
@@ -89,7 +89,7 @@ class Branch:
             else:
                 yield self._norm_and_first(gathers.pop(0).wait())
 
-    def _first_after(self, pending: list[Arriving]) -> Callable[[Tensor], Tensor]:
+    def _first_after(self, pending: list[PendingCollective]) -> Callable[[Tensor], Tensor]:
         """Returns a function that uses up the `pending` all-gather, and makes its own when it is recomputed."""
         return lambda part: self._norm_and_first(pending.pop().wait()) if pending else self._gather_and_first(part)
 

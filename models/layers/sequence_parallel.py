@@ -10,7 +10,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..parallel import PartitionedLayer, SequenceShards, Swap
+from ..parallel import PartitionedLayer, PendingAllToAll, SequenceShards
 
 # From queries, keys and values [samples, heads, tokens, head width], and the number of their part of the heads.
 Kernel = Callable[[Tensor, Tensor, Tensor, int], Tensor]
@@ -72,10 +72,10 @@ def sequence_parallel_attention(
         per_token = samples * local_heads * head_dim
         piece_for_row = [row % size * parts + part for row in range(axis.size)]
         sent = [kv_pieces[piece] for piece in piece_for_row]
-        kv_exchanges.append(Swap.of(axis, sent, [2 * per_token * count for count in kv_shards.counts]))
+        kv_exchanges.append(PendingAllToAll.of(axis, sent, [2 * per_token * count for count in kv_shards.counts]))
         if size > 1:
             sent = [q_pieces[piece] if in_team[row] else q_pieces[piece][:0] for row, piece in enumerate(piece_for_row)]
-            q_exchanges.append(Swap.of(axis, sent, [per_token * count for count in team_queries]))
+            q_exchanges.append(PendingAllToAll.of(axis, sent, [per_token * count for count in team_queries]))
 
     def attend(part: int, flat_queries: Tensor) -> Tensor:
         shape = (samples, head_counts[member][part])

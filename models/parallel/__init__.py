@@ -1,7 +1,7 @@
 """The grid, its collectives, FSDP over its rows, and random numbers that do not depend on it."""
 
-from ..layer_settings import MOST_OVERLAP
-from .collectives import Arriving, Axis, Swap
+from ..layer_settings import MAX_OVERLAP
+from .collectives import Axis, PendingAllToAll, PendingCollective
 from .cpu import DirectTransport
 from .fsdp import PRECISIONS, FsdpGroup, ShardOptions
 from .grid import Grid
@@ -32,9 +32,8 @@ from .world import World, lost_contact, process_count
 
 __all__ = [
     "IN_GRAPH",
-    "MOST_OVERLAP",
+    "MAX_OVERLAP",
     "PRECISIONS",
-    "Arriving",
     "Axis",
     "Declaration",
     "DirectTransport",
@@ -44,11 +43,12 @@ __all__ = [
     "Layout",
     "NeedsWholeBatch",
     "PartitionedLayer",
+    "PendingAllToAll",
+    "PendingCollective",
     "RngKey",
     "SequenceShards",
     "ShardOptions",
     "Slot",
-    "Swap",
     "Transport",
     "Use",
     "World",

@@ -73,16 +73,16 @@ class Axis:
             return replicated
         return _AllReduceGradient.apply(replicated, self)
 
-    def start_all_gather(self, shard: Tensor, total: int) -> "Arriving":
+    def start_all_gather(self, shard: Tensor, total: int) -> "PendingCollective":
         """Starts `all_gather` along the last dimension, and returns without waiting for it."""
         dim = shard.ndim - 1
-        return Arriving(shard, _AllGather(self, total, dim), _ReduceScatter(self, total, dim))
+        return PendingCollective(shard, _AllGather(self, total, dim), _ReduceScatter(self, total, dim))
 
-    def start_reduce_scatter(self, partial_sum: Tensor) -> "Arriving":
+    def start_reduce_scatter(self, partial_sum: Tensor) -> "PendingCollective":
         """Starts `reduce_scatter` along the last dimension, and returns without waiting for it."""
         dim = partial_sum.ndim - 1
         total = partial_sum.shape[dim]
-        return Arriving(partial_sum, _ReduceScatter(self, total, dim), _AllGather(self, total, dim))
+        return PendingCollective(partial_sum, _ReduceScatter(self, total, dim), _AllGather(self, total, dim))
 
     def span(self, total: int, index: int | None = None) -> range:
         """Returns the positions that a rank holds. As with `torch.chunk` and DTensor, the last ranks may get none."""
@@ -102,7 +102,7 @@ class Axis:
         return whole.narrow(dim, span.start, len(span))
 
 
-class Arriving:
+class PendingCollective:
     """A collective that overlaps with the computation between its start and `wait`.
 
     So does the collective of its backward pass, which starts where `wait` was called and is awaited where this began.
@@ -123,7 +123,7 @@ class Arriving:
         return _WaitInForward.apply(placeholder, self._buffer, self._forward, self._backward)
 
 
-class Swap(Arriving):
+class PendingAllToAll(PendingCollective):
     """Forward: all-to-all. Backward: all-to-all, the other way.
 
     `sent` and `received` count the elements of the one-dimensional `flat` that go to and come from each rank.
@@ -136,14 +136,14 @@ class Swap(Arriving):
         self.received = received
 
     @classmethod
-    def of(cls, axis: Axis, pieces: Sequence[Tensor], received: list[int]) -> "Swap":
+    def of(cls, axis: Axis, pieces: Sequence[Tensor], received: list[int]) -> "PendingAllToAll":
         """Starts sending `pieces[rank]` to each rank."""
         flat = torch.cat([piece.flatten() for piece in pieces])
         return cls(axis, flat, [piece.numel() for piece in pieces], received)
 
-    def reversed(self, flat: Tensor) -> "Swap":
+    def reversed(self, flat: Tensor) -> "PendingAllToAll":
         """Starts sending each rank as many elements of `flat` as it sent here."""
-        return Swap(self.axis, flat, self.received, self.sent)
+        return PendingAllToAll(self.axis, flat, self.received, self.sent)
 
 
 # The gradient rules.

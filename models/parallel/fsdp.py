@@ -14,8 +14,8 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from torch.distributed.tensor import DTensor
 
 from ..errors import InputError
-from ..layer_settings import MOST_OVERLAP
-from .collectives import Arriving
+from ..layer_settings import MAX_OVERLAP
+from .collectives import PendingCollective
 from .layout import Use
 from .loop_checks import refuse_unsharded_siblings
 from .mesh import Mesh
@@ -51,8 +51,8 @@ class ShardOptions:
             raise InputError(f"precision must be fp32, bf16 or fp16, not '{self.precision}'")
         if self.memory not in ("fast", "saving"):
             raise InputError(f"memory must be fast or saving, not '{self.memory}'")
-        if self.overlap != "auto" and not (type(self.overlap) is int and 1 <= self.overlap <= MOST_OVERLAP):
-            raise InputError(f"overlap must be auto or a whole number from 1 to {MOST_OVERLAP}, not {self.overlap!r}")
+        if self.overlap != "auto" and not (type(self.overlap) is int and 1 <= self.overlap <= MAX_OVERLAP):
+            raise InputError(f"overlap must be auto or a whole number from 1 to {MAX_OVERLAP}, not {self.overlap!r}")
 
     @property
     def autocast_dtype(self) -> torch.dtype | None:
@@ -86,7 +86,7 @@ class FsdpGroup:
         self.is_open = False
         self.dtype = options.dtype  # in which the weights are used
         self.casts: dict[tuple[nn.Module, str], Tensor] = {}  # weights that have been cast to that dtype
-        self.arriving: list[tuple[list[int], Arriving]] = []  # slots' indices, and their all-gather
+        self.arriving: list[tuple[list[int], PendingCollective]] = []  # slots' indices, and their all-gather
         self.column_slices: list[Tensor] = []  # one per slot
         self._shards: list[Tensor] = []  # one per slot
         self._contexts = ExitStack()

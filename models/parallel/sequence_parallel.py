@@ -10,7 +10,7 @@ from itertools import accumulate
 
 from torch import Tensor
 
-from .collectives import Axis, Swap
+from .collectives import Axis, PendingAllToAll
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class SequenceShards:
         # With the tokens first, what arrives is already joined along them.
         pieces = [tokens[:, span.start - own.start : span.stop - own.start].transpose(0, 1) for span in sent]
         counts = [len(_intersection(span, wanted[self.axis.index])) for span in self.spans]
-        received = Swap.of(self.axis, pieces, [count * samples * width for count in counts]).wait()
+        received = PendingAllToAll.of(self.axis, pieces, [count * samples * width for count in counts]).wait()
         return received.view(sum(counts), samples, width).transpose(0, 1)
 
 

@@ -30,7 +30,7 @@ class Adapted:
 
 def require_same_architecture(weights: Weights, model: Architecture, strict: bool) -> None:
     """Refuses weights for another architecture. Differences that only add or remove tensors pass unless `strict`."""
-    known = weights.facts
+    known = weights.known_fields
     refused = {Clash.REFUSED}
     if strict:
         refused.add(Clash.TENSORS)
@@ -50,7 +50,7 @@ def adapt(weights: Weights, model: Architecture) -> Adapted:
     """Returns the tensors of `weights` as the model needs them. It changes neither argument."""
     adapted = Adapted(dict(weights.tensors))
     tensors = adapted.tensors
-    known = weights.facts
+    known = weights.known_fields
     merges_lora = known.get("lora") not in (None, model.lora)
     if merges_lora or known.get("quantization") != model.quantization:
         # The model will not round the base's tensors as the run did, so that is done here.

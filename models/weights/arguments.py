@@ -33,10 +33,12 @@ def resolve_arguments(
     The returned weights are a copy, with notes on what was assumed, and with the grid of their positions if only an
     overridden `img_size` tells it.
     """
-    weights = replace(weights, tensors=dict(weights.tensors), facts=dict(weights.facts), notes=list(weights.notes))
+    weights = replace(
+        weights, tensors=dict(weights.tensors), known_fields=dict(weights.known_fields), notes=list(weights.notes)
+    )
     if weights.position_grid is None and "img_size" in overrides:
         find_position_grid(weights, overrides["img_size"])
-    arguments = {**weights.assumed, **weights.facts, **overrides}
+    arguments = {**weights.assumed, **weights.known_fields, **overrides}
     if strict:
         require_supported(weights)
     require_settled(weights, overrides)
@@ -50,7 +52,7 @@ def resolve_arguments(
     assumed = [
         f"{name}={arguments.get(name, getattr(Architecture, name))}"
         for name in dict.fromkeys([*weights.assumed, *_REPORTED_DEFAULTS])
-        if name not in weights.facts and name not in overrides
+        if name not in weights.known_fields and name not in overrides
     ]
     if assumed:
         weights.notes.append(f"not recorded, and assumed unless the model section sets them: {', '.join(assumed)}")
@@ -92,7 +94,7 @@ def require_preprocessing(weights: Weights) -> None:
 
 def _unambiguous_heads(weights: Weights) -> int:
     """Returns the number of heads, if all published models with these keys agree on it."""
-    choices = _published_heads(weights.facts) if "embed_dim" in weights.facts else []
+    choices = _published_heads(weights.known_fields) if "embed_dim" in weights.known_fields else []
     if len(choices) == 1:
         return choices[0]
     problem = f"{weights.origin} does not record its number of heads"

@@ -44,7 +44,7 @@ def require_unchanged_bases(weights: Weights, world: World | None = None) -> Non
         require_unchanged_bases(weights.opened_base, world)
 
 
-def supplied_by(weights: Weights, model: VisionTransformer2D) -> list[Slot]:
+def slots_supplied_by(weights: Weights, model: VisionTransformer2D) -> list[Slot]:
     """Returns the frozen parameters that `weights` alone determine. A head may also depend on the data's classes."""
     tensors = adapt(weights, model.architecture).tensors
     return [
@@ -60,11 +60,11 @@ def fill_from_base(weights: Weights, opened_base: Weights) -> None:
     """Adds the tensors that `weights` left out, as their model held them. The fingerprint is not yet checked."""
     assert weights.base is not None
     meta_model = VisionTransformer2D(
-        grid=Grid(device="meta"), freeze_backbone=True, bf16_weights=weights.base.bf16_weights, **weights.facts
+        grid=Grid(device="meta"), freeze_backbone=True, bf16_weights=weights.base.bf16_weights, **weights.known_fields
     )
     weights.opened_base = opened_base
     tensors = adapt(opened_base, meta_model.architecture).tensors
-    for slot in supplied_by(opened_base, meta_model):
+    for slot in slots_supplied_by(opened_base, meta_model):
         if slot.name in weights.tensors or slot.name not in tensors:
             continue
         weights.tensors[slot.name] = tensors[slot.name]

@@ -96,12 +96,12 @@ class Weights:
     # 1. From the format's reader.
     format: str
     tensors: dict[str, LazyTensor]
-    facts: dict[str, Any] = field(default_factory=dict)  # the fields of Architecture that the source determines
+    known_fields: dict[str, Any] = field(default_factory=dict)  # of Architecture, those that the source determines
     preprocessing: Preprocessing | None = None
-    usual_resizing: Preprocessing | None = None  # the family's preprocessing, if its mean and std are unknown
+    family_preprocessing: Preprocessing | None = None  # the family's preprocessing, if its mean and std are unknown
     class_names: list[str] | None = None
     task: dict[str, Any] | None = None  # as in `Description`
-    beside: dict[str, LazyTensor] = field(default_factory=dict)  # outside the backbone, such as a decoder's
+    extra_tensors: dict[str, LazyTensor] = field(default_factory=dict)  # outside the backbone, such as a decoder's
     backbone_prefix: str | None = "backbone."  # as in `Description`
     has_text_tower: bool = False
     base: Base | None = None

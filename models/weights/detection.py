@@ -31,10 +31,10 @@ def detect_architecture(weights: Weights, origin: str) -> None:
     weights.unsupported = [
         feature for pattern, feature in _UNSUPPORTED.items() if any(re.search(pattern, name) for name in shapes)
     ]
-    detected = _embedding_fields(shapes, origin) | _block_fields(shapes, weights.facts.get("mlp_layer"))
+    detected = _embedding_fields(shapes, origin) | _block_fields(shapes, weights.known_fields.get("mlp_layer"))
     detected["num_classes"] = shapes.get("head.weight", (0,))[0]
     detected["projection_dim"] = shapes.get("projection.weight", (None,))[0]
-    weights.facts = detected | weights.facts
+    weights.known_fields = detected | weights.known_fields
     _detect_pooling(weights, shapes)
     _detect_image_size(weights)
     _assume_fields_without_keys(weights, shapes)
@@ -94,7 +94,7 @@ def _block_fields(shapes: Shapes, mlp_layer: str | None) -> dict[str, Any]:
 
 
 def _detect_pooling(weights: Weights, shapes: Shapes) -> None:
-    known = weights.facts
+    known = weights.known_fields
     has_fc_norm = "fc_norm.weight" in shapes
     if has_fc_norm and "norm.weight" in shapes:
         weights.unsupported.append("a norm both before and after pooling")
@@ -112,7 +112,7 @@ def _detect_pooling(weights: Weights, shapes: Shapes) -> None:
 
 
 def _detect_image_size(weights: Weights) -> None:
-    known = weights.facts
+    known = weights.known_fields
     find_position_grid(weights, known.get("img_size"))
     if weights.position_grid is not None:
         known.setdefault("img_size", weights.position_grid[1] * known["patch_size"])
@@ -122,7 +122,7 @@ def _detect_image_size(weights: Weights) -> None:
 
 def _assume_fields_without_keys(weights: Weights, shapes: Shapes) -> None:
     """Assumes what published models with these keys agree on, and marks the rest as unsettled."""
-    known = weights.facts
+    known = weights.known_fields
     if "act_layer" not in known and is_gated(shapes):
         weights.assumed["act_layer"] = "silu"
     rotary_sign = None if "rope_type" in known else _sign_of_rotary_positions(known)

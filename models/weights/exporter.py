@@ -24,7 +24,7 @@ from .arguments import require_preprocessing, require_vit, resolve_arguments
 from .bases import require_unchanged_bases
 from .contents import Export, Weights
 from .formats import WRITERS, base_of_adapters
-from .head import gives_numbers, in_original_units
+from .head import has_regression_head, in_original_units
 from .load import check_keys, state_dict_slots
 from .onnx_export import export_onnx
 from .sources import find
@@ -61,7 +61,7 @@ def default_format(weights: Weights, output: Path, scheme: str | None) -> str:
     """Returns a format that holds the whole model."""
     if output.suffix.lower() == ".onnx":
         return "onnx"
-    return "vit2d" if scheme or weights.beside else "timm"
+    return "vit2d" if scheme or weights.extra_tensors else "timm"
 
 
 def export(
@@ -85,7 +85,7 @@ def export(
     quantization = str(Scheme.parse(scheme)) if scheme else None
     weights, arguments = resolve_arguments(weights, overrides)
     arguments["quantization"] = quantization
-    arguments["lora"] = weights.facts.get("lora") if target == "peft" else None  # other formats get them merged
+    arguments["lora"] = weights.known_fields.get("lora") if target == "peft" else None  # other formats get them merged
     meta_model = VisionTransformer2D(grid=Grid(device="meta"), **arguments)
 
     description, notes = _description_for(target, weights, meta_model.architecture, dtype)
@@ -94,7 +94,7 @@ def export(
     state = _backbone_state(weights, meta_model, plan.key_pattern, dtype)
     if description.backbone_prefix:
         state = {description.backbone_prefix + name: tensor for name, tensor in state.items()}
-        for name, extra in weights.beside.items():
+        for name, extra in weights.extra_tensors.items():
             state[name] = extra.load().to(_DTYPES[dtype] if extra.dtype.is_floating_point else extra.dtype)
     if plan.convert_state is not None:
         state = plan.convert_state(state)
@@ -113,18 +113,18 @@ def _description_for(target: str, weights: Weights, spec: Architecture, dtype: s
         notes.append(f"{target}'s transforms read 8 bits. Scale deep pixels yourself: {low:g} to 0 and {high:g} to 1")
 
     head_names = weights.class_names if spec.num_classes else None
-    if weights.beside and target == "vit2d":
+    if weights.extra_tensors and target == "vit2d":
         description = Description(spec, preprocessing, weights.class_names, weights.task, weights.backbone_prefix)
-    elif weights.beside:
+    elif weights.extra_tensors:
         description = Description(spec, preprocessing, head_names)
-        left_out = some_of(list(weights.beside), 2)
+        left_out = some_of(list(weights.extra_tensors), 2)
         notes.append(f"{target} gets the ViT alone, without {left_out}. --format vit2d keeps all.")
     else:
         description = Description(spec, preprocessing, head_names, weights.task)
         if weights.task is not None and weights.task["name"] == "multilabel":
             notes.append("each logit is a tag of its own: take their sigmoids, not their softmax")
 
-    if gives_numbers(weights) and dtype != "fp32" and target != "vit2d":
+    if has_regression_head(weights) and dtype != "fp32" and target != "vit2d":
         notes.append(f"the head stays in fp32. Run it so: {dtype} has too few digits for numbers in their own units")
     if target == "peft" and spec.lora is not None:
         base, base_notes = base_of_adapters(weights, spec)
@@ -148,7 +148,7 @@ def _backbone_state(
         if isinstance(slot.owner, SplitLinear) and slot.owner.scheme and slot.attribute == "weight":
             state |= _quantized_state(slot.name.removesuffix("weight"), tensor, slot.owner.scheme)
             continue
-        stays_fp32 = gives_numbers(weights) and slot.name.startswith("head.")
+        stays_fp32 = has_regression_head(weights) and slot.name.startswith("head.")
         state[slot.name] = tensor.to(torch.float32 if stays_fp32 else _DTYPES[dtype])
         if not state[slot.name].isfinite().all():
             raise InputError(f"{slot.name} has values that are not finite in {dtype}")

@@ -1,8 +1,8 @@
 """Decides what becomes of a source's head.
 
 1. On opening: which tensors are the head (`find_head`).
-2. For some data: which row is which class (`match_classes`, `with_rows_for`, `as_two_classes`), and a regression
-   head's units (`in_original_units`, `standardised`).
+2. For some data: which row is which class (`match_classes`, `with_head_for`, `as_two_classes`), and a regression
+   head's units (`in_original_units`, `in_standardised_units`).
 3. For a model: whether the head is kept or starts afresh (`fit_head`).
 """
 
@@ -90,14 +90,14 @@ def _single_linear_layer(tensors: dict[str, LazyTensor], input_widths: tuple[int
 
 def drop_stale_class_names(weights: Weights) -> None:
     """Drops class names that are not one per row of the head. Those of a decoder stay."""
-    if len(weights.class_names or []) != weights.facts["num_classes"] and not weights.beside:
+    if len(weights.class_names or []) != weights.known_fields["num_classes"] and not weights.extra_tensors:
         weights.class_names = None
 
 
 def without_head(weights: Weights) -> Weights:
     """Returns the weights without their head."""
     tensors = {name: tensor for name, tensor in weights.tensors.items() if not name.startswith("head.")}
-    return replace(weights, tensors=tensors, facts=weights.facts | {"num_classes": 0})
+    return replace(weights, tensors=tensors, known_fields=weights.known_fields | {"num_classes": 0})
 
 
 def fit_head(
@@ -146,7 +146,7 @@ def match_classes(classes: list[str], weights: Weights, order: str) -> ClassMatc
 
 def _match(classes: list[str], weights: Weights, order: str) -> ClassMatch:
     real_names = _real_names(weights)
-    count = len(weights.class_names or []) or weights.facts["num_classes"]
+    count = len(weights.class_names or []) or weights.known_fields["num_classes"]
     names = weights.class_names or list(map(str, range(count)))
     rows = rows_named(classes, weights.class_names or [])
     if any(rows):
@@ -198,10 +198,10 @@ def rows_named(wanted: Sequence[str], names: Sequence[str]) -> list[list[int]]:
     return [exact.get(name) or folded.get(name.casefold(), []) for name in wanted]
 
 
-def with_rows_for(weights: Weights, classes: list[str], outputs: int, order: str) -> tuple[Weights, list[str]]:
+def with_head_for(weights: Weights, classes: list[str], outputs: int, order: str) -> tuple[Weights, list[str]]:
     """Returns the weights with a head of `outputs` rows in the data's order, if theirs can give one, and notes."""
     match = _match(classes, weights, order)
-    count = weights.facts["num_classes"]
+    count = weights.known_fields["num_classes"]
     if _real_names(weights) and not any(match.rows):
         note = f"the weights' head is not kept, since it is for {some_of(match.names, 3)}"
         return replace(without_head(weights), class_names=None), [note]
@@ -221,7 +221,9 @@ def with_rows_for(weights: Weights, classes: list[str], outputs: int, order: str
     note = match.note or (
         f"the head is kept, and {len(class_by_row)} of {len(classes)} classes have the row of their name"
     )
-    return replace(weights, tensors=tensors, facts=weights.facts | {"num_classes": outputs}, class_names=None), [note]
+    return replace(
+        weights, tensors=tensors, known_fields=weights.known_fields | {"num_classes": outputs}, class_names=None
+    ), [note]
 
 
 def as_two_classes(weights: Weights, classes: list[str], order: str) -> tuple[Weights, str]:
@@ -243,25 +245,27 @@ def as_two_classes(weights: Weights, classes: list[str], order: str) -> tuple[We
     note = f"The model has one logit, which is taken to be that of {positive}."
     if not named:
         note += " For the other class, list that one second in data.classes."
-    return replace(weights, tensors=tensors, facts=weights.facts | {"num_classes": 2}, class_names=names), note
+    return replace(
+        weights, tensors=tensors, known_fields=weights.known_fields | {"num_classes": 2}, class_names=names
+    ), note
 
 
-def gives_numbers(weights: Weights) -> bool:
+def has_regression_head(weights: Weights) -> bool:
     """Returns whether the weights have a regression head."""
     return weights.task is not None and weights.task["name"] == "regression" and "head.bias" in weights.tensors
 
 
 def in_original_units(weights: Weights) -> Weights:
     """Returns the weights with a regression head that gives the targets' own units. It learnt standardised targets."""
-    if weights.task is None or not gives_numbers(weights) or weights.task.get("own_units"):
+    if weights.task is None or not has_regression_head(weights) or weights.task.get("own_units"):
         return weights
     mean, std = _mean_and_std(weights.task["state"])
     return replace(_with_scaled_outputs(weights, std, mean), task=weights.task | {"own_units": True})
 
 
-def standardised(weights: Weights, state: dict[str, Any]) -> Weights:
+def in_standardised_units(weights: Weights, state: dict[str, Any]) -> Weights:
     """Returns the weights with a regression head that gives standardised targets, for a task with this `state`."""
-    if weights.task is None or not gives_numbers(weights) or not weights.task.get("own_units"):
+    if weights.task is None or not has_regression_head(weights) or not weights.task.get("own_units"):
         return weights
     mean, std = _mean_and_std(state)
     return _with_scaled_outputs(weights, 1 / std, -mean / std)

@@ -36,7 +36,7 @@ def describe(weights: Weights, overrides: Mapping[str, Any] | None = None) -> st
 
 
 def _table(weights: Weights, verdict: str, unexpected: list[str]) -> str:
-    known = {"num_heads": "not recorded", **weights.facts}
+    known = {"num_heads": "not recorded", **weights.known_fields}
     shown = {
         name: value for name, value in known.items() if name in _ALWAYS_SHOWN or value != getattr(Architecture, name)
     }
@@ -53,8 +53,8 @@ def _table(weights: Weights, verdict: str, unexpected: list[str]) -> str:
     }
     if weights.task is not None:
         lines["task"] = weights.task["name"]
-    if weights.beside:
-        lines["beside it"] = some_of(list(weights.beside), 3)
+    if weights.extra_tensors:
+        lines["beside it"] = some_of(list(weights.extra_tensors), 3)
     if known.get("lora"):
         lines["adapters"] = known["lora"]
     if weights.base is not None and weights.opened_base is not None:

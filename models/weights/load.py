@@ -121,7 +121,7 @@ def load_opened(model: nn.Module, weights: Weights, *, strict: bool = True, quie
     shapes = _state_dict_shapes(model)
     head_is_replaced = adapted.changes.keys() & HEAD_KEYS or adapted.dropped_head
     # Without a head, the class names are a decoder's, and no decoder is loaded here.
-    keeps_class_names = not head_is_replaced and ("head.weight" in shapes or not weights.beside)
+    keeps_class_names = not head_is_replaced and ("head.weight" in shapes or not weights.extra_tensors)
     dropped = [name for name in adapted.dropped_head if name not in adapted.changes]
     report = LoadReport(
         weights.origin,
@@ -131,10 +131,10 @@ def load_opened(model: nn.Module, weights: Weights, *, strict: bool = True, quie
         loaded=[name for name in shapes if name in adapted.tensors and name not in adapted.changes],
         adapted=adapted.changes,
         missing=missing,
-        unused=[*weights.unused, *unexpected, *dropped, *adapted.unused, *weights.beside],
+        unused=[*weights.unused, *unexpected, *dropped, *adapted.unused, *weights.extra_tensors],
         preprocessing=preprocessing,
         class_names=weights.class_names if keeps_class_names else None,
-        notes=weights.notes + _adopt_eps(model, weights.facts.get("norm_eps")),
+        notes=weights.notes + _adopt_eps(model, weights.known_fields.get("norm_eps")),
     )
     if not quiet and grid_of(model).rank == 0:
         print(report, flush=True)
@@ -172,7 +172,7 @@ def _adopt_eps(model: nn.Module, eps: float | None) -> list[str]:
     return [f"the norms now use the weights' eps, {eps:g}"]
 
 
-def load_beside(model: nn.Module, backbone_prefix: str | None, tensors: Mapping[str, LazyTensor]) -> list[str]:
+def load_extra_tensors(model: nn.Module, backbone_prefix: str | None, tensors: Mapping[str, LazyTensor]) -> list[str]:
     """Loads the tensors outside the backbone, such as a decoder's, that fit by name and shape.
 
     Returns the keys that the model still lacks.

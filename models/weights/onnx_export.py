@@ -26,7 +26,7 @@ from ..parallel import Grid
 from ..preprocessing import Preprocessing
 from .arguments import require_preprocessing
 from .contents import Weights
-from .head import gives_numbers
+from .head import has_regression_head
 from .whole_model import build_and_load
 
 METADATA_VERSION = 1
@@ -72,7 +72,7 @@ def export_onnx(weights: Weights, path: Path, overrides: Mapping[str, Any]) -> l
         staged = Path(scratch, path.name)
         program.save(staged, external_data=is_large)
         del program, model  # ONNX Runtime reads a copy of its own
-        _check(staged, examples, per_output=gives_numbers(weights))
+        _check(staged, examples, per_output=has_regression_head(weights))
         staged_data = Path(scratch, data_path.name)
         if staged_data.exists():
             staged_data.rename(data_path)
@@ -82,7 +82,7 @@ def export_onnx(weights: Weights, path: Path, overrides: Mapping[str, Any]) -> l
 
 
 def _refuse_new_head(weights: Weights, overrides: Mapping[str, Any]) -> None:
-    classes = weights.facts["num_classes"]
+    classes = weights.known_fields["num_classes"]
     if overrides.get("num_classes", 0) not in (0, classes):
         raise InputError(f"model.num_classes would export an untrained head: {weights.origin} has {classes} classes")
 
@@ -178,7 +178,7 @@ def _metadata(
     is_segmenter = isinstance(model, StandaloneSegmenter)
     if not is_segmenter and not spec.num_classes:
         output = "features"
-    elif gives_numbers(weights):
+    elif has_regression_head(weights):
         output = "values"
     else:
         output = "logits"
@@ -203,7 +203,7 @@ def _metadata(
 
 def _notes(weights: Weights, model: nn.Module) -> list[str]:
     notes = []
-    if weights.facts.get("quantization"):
+    if weights.known_fields.get("quantization"):
         notes.append("the file holds the values that the quantized weights stand for, in fp32")
     if isinstance(model, StandaloneAutoencoder):
         notes.append("the file gives the encoder's features, and so has no decoder. --format vit2d keeps all.")

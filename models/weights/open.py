@@ -32,7 +32,7 @@ def open_weights(
     return weights
 
 
-def recorded_with(source: WeightsSource, prefix: str | None = None) -> Weights:
+def open_without_base(source: WeightsSource, prefix: str | None = None) -> Weights:
     """Opens a source without its base. That is enough to learn its task and its kind of input."""
     return convert(open_source(source), None, prefix)
 
@@ -80,7 +80,7 @@ def _convert(source: Source, prefix: str | None) -> Weights:
     weights.location = source.location
     weights.dtypes = dtypes
     weights.as_saved = as_saved
-    weights.beside |= extra_tensors
+    weights.extra_tensors |= extra_tensors
     weights.unused += folded.unused + unrelated_keys
     weights.notes += notes
     if folded.schemes:
@@ -118,11 +118,11 @@ def _require_recorded_prefix(source: Source, description: Description, prefix: s
 def _apply_transformers_config(source: Source, weights: Weights) -> None:
     """Takes the number of heads from transformers' config.json, whatever the keys. Refuses one for another width."""
     config = source.config.get("vision_config") or source.config
-    if "hidden_size" not in config or "embed_dim" not in weights.facts or weights.format == "open_clip":
+    if "hidden_size" not in config or "embed_dim" not in weights.known_fields or weights.format == "open_clip":
         return
-    source.require_width(config["hidden_size"], weights.facts["embed_dim"], "config.json")
+    source.require_width(config["hidden_size"], weights.known_fields["embed_dim"], "config.json")
     if "num_attention_heads" in config:
-        weights.facts.setdefault("num_heads", config["num_attention_heads"])
+        weights.known_fields.setdefault("num_heads", config["num_attention_heads"])
 
 
 def attach_base(weights: Weights, moved_to: WeightsSource | None, depth: int = 0) -> None:
@@ -137,7 +137,7 @@ def attach_base(weights: Weights, moved_to: WeightsSource | None, depth: int = 0
         # The fingerprint settles what the base is, whatever else its folder holds.
         source = replace(open_source(location, base.ema), has_peft_adapter=False)
         prefix = None if "vit2d" in source.header else base.prefix
-        return convert(source, weights.facts["num_heads"], prefix)
+        return convert(source, weights.known_fields["num_heads"], prefix)
 
     try:
         opened = open_at(base.location if moved_to is None else moved_to)

@@ -19,7 +19,7 @@ _PREFIX_TOKENS = ("cls_token", "reg_token")
 def find_position_grid(weights: Weights, img_size: int | Sequence[int] | None) -> None:
     """Sets `weights.position_grid`, unless the number of positions fits no grid or several. That of `img_size` wins."""
     tensors = weights.tensors
-    known = weights.facts
+    known = weights.known_fields
     if "pos_embed" not in tensors or len(tensors["pos_embed"].shape) != 3 or "patch_size" not in known:
         return
     count = tensors["pos_embed"].shape[1]
@@ -66,7 +66,7 @@ def fit_positions(tensors: dict[str, LazyTensor], weights: Weights, model: Archi
     if old_grid == new_grid:
         return None
 
-    antialias = model.interpolate_antialias and weights.facts.get("interpolate_antialias", True)
+    antialias = model.interpolate_antialias and weights.known_fields.get("interpolate_antialias", True)
     resize = partial(
         resized_positions, old=old_grid, new=new_grid, antialias=antialias, offset=model.interpolate_offset
     )
@@ -85,9 +85,9 @@ def adopt_interpolation(model: nn.Module, weights: Weights) -> None:
         return
     for name in ("interpolate_antialias", "interpolate_offset"):
         default = getattr(Architecture, name)
-        if getattr(model.architecture, name) == default and name in weights.facts:
-            model.architecture = replace(model.architecture, **{name: weights.facts[name]})
-            setattr(model.token_fuser, name, weights.facts[name])
+        if getattr(model.architecture, name) == default and name in weights.known_fields:
+            model.architecture = replace(model.architecture, **{name: weights.known_fields[name]})
+            setattr(model.token_fuser, name, weights.known_fields[name])
 
 
 def _fold_into_prefix_tokens(tensors: dict[str, LazyTensor], count: int) -> None:

@@ -16,7 +16,7 @@ from ..vit import VisionTransformer2D
 from .arguments import require_vit, resolve_arguments
 from .contents import Weights
 from .head import in_original_units
-from .load import LoadReport, load_beside, load_opened
+from .load import LoadReport, load_extra_tensors, load_opened
 from .open import open_weights
 from .sources import WeightsSource
 
@@ -55,7 +55,7 @@ def build_and_load(weights: Weights, grid: Grid | None, overrides: Mapping[str, 
     """Runs `load_model` for weights that are already open."""
     require_vit(weights)
     weights = in_original_units(weights)
-    add_decoder = _decoder_for(weights) if weights.beside and "num_classes" not in overrides else None
+    add_decoder = _decoder_for(weights) if weights.extra_tensors and "num_classes" not in overrides else None
     weights, arguments = resolve_arguments(weights, overrides)
     backbone = VisionTransformer2D(grid=grid, **arguments)
     if add_decoder is None:
@@ -64,15 +64,15 @@ def build_and_load(weights: Weights, grid: Grid | None, overrides: Mapping[str, 
     if backbone.architecture.num_frames:
         raise InputError(f"the decoder of {weights.origin} is for images. For the ViT alone, pass num_classes=0.")
     model = add_decoder(backbone, weights)
-    report = load_opened(backbone, replace(weights, beside={}), quiet=True)
-    missing = load_beside(model, "backbone.", weights.beside)
+    report = load_opened(backbone, replace(weights, extra_tensors={}), quiet=True)
+    missing = load_extra_tensors(model, "backbone.", weights.extra_tensors)
     if missing:
         raise InputError(
             f"the decoder of {weights.origin} does not fit this model, at {some_of(missing, 3)}. "
             "For the ViT alone, pass num_classes=0."
         )
-    parameters = report.parameters + sum(tensor.numel for tensor in weights.beside.values())
-    return model, replace(report, parameters=parameters, loaded=[*report.loaded, *weights.beside])
+    parameters = report.parameters + sum(tensor.numel for tensor in weights.extra_tensors.values())
+    return model, replace(report, parameters=parameters, loaded=[*report.loaded, *weights.extra_tensors])
 
 
 def _decoder_for(weights: Weights) -> Callable[[VisionTransformer2D, Weights], nn.Module]:
@@ -82,8 +82,8 @@ def _decoder_for(weights: Weights) -> Callable[[VisionTransformer2D, Weights], n
         return _segmenter
     if name == "mae":
         return _autoencoder
-    classes = weights.facts["num_classes"]
-    listing = some_of(list(weights.beside), 3)
+    classes = weights.known_fields["num_classes"]
+    listing = some_of(list(weights.extra_tensors), 3)
     raise InputError(
         f"{weights.origin} holds {listing} beside its ViT, and only the Task {name} can build "
         f"that model. For the ViT alone, pass num_classes={classes} to load_model, or export with "

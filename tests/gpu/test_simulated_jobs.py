@@ -206,7 +206,7 @@ def report_of_a_stall_in_the_backward_pass(folder, waits_for_peers):
     """The stall is in autograd's own thread, while the main one is inside `backward` either way."""
     report = folder / "rank-0.txt"
     code = "while not report.exists() or 'for others' not in report.read_text():\n    sleep(0.5)"
-    stall = compile(code, "models/parallel/axis.py" if waits_for_peers else "my_task.py", "exec")
+    stall = compile(code, "models/parallel/collectives.py" if waits_for_peers else "my_task.py", "exec")
     threads = []
 
     def hook(gradient):

@@ -72,7 +72,7 @@ def test_files_record_only_what_differs_from_the_default():
         ("timm", {"rope_type": "cat", "proj_bias": False}, "its Eva cannot have proj_bias=False"),
         ("timm", {"global_pool": "token_avg"}, "cannot have global_pool=token_avg"),
         ("transformers", {"class_token": False, "global_pool": "map"}, "no classifier on such a SigLIP"),
-        ("transformers", {"img_size": (32, 64)}, "crops pictures to a shape that is not square"),
+        ("transformers", {"img_size": (32, 64)}, "crops images to a shape that is not square"),
         ("peft", {}, "no adapters"),
     ],
 )

@@ -10,9 +10,10 @@ from tests.support.reference import assert_equal, assert_matches, batch, with_ou
 from tests.support.runs import cli, losses, train
 from tests.support.variants import OF_BLOCKS, ROTARY, VARIANTS, variant_pair
 from vit2d.models import Grid, InputError, VisionTransformer2D, full_state_dict, load_model
+from vit2d.models.checkpoint import Description
 from vit2d.models.parallel import RngKey
 from vit2d.models.preprocessing import Preprocessing
-from vit2d.models.weights import Description, export, open_weights, save_weights
+from vit2d.models.weights import export, open_weights, save_weights
 
 
 def assert_variant_matches(grid, name, size=7, **options):

@@ -50,7 +50,7 @@ def config_keys(section=Config, prefix=""):
 
 def flags():
     commands = next(
-        action for action in cli.options._parser()._actions if isinstance(action, argparse._SubParsersAction)
+        action for action in cli.options.build_parser()._actions if isinstance(action, argparse._SubParsersAction)
     )
     return {
         f"{command} {flag}": {

@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 from torchvision import datasets
 
 from vit2d.engine.cli import commands, main
-from vit2d.engine.cli.options import _parser
+from vit2d.engine.cli.options import build_parser
 from vit2d.engine.config import load_config
 from vit2d.engine.monitoring import Monitor
 from vit2d.engine.monitoring.messages import RunLog, on_terminal
@@ -100,7 +100,7 @@ def cli(capsys, *arguments):
 
 def command(*arguments):
     """For a rank of a job, where an error should be raised."""
-    options = _parser().parse_args(list(map(str, arguments)))
+    options = build_parser().parse_args(list(map(str, arguments)))
     getattr(commands, options.command)(options)
 
 

@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import nn
 
 from vit2d.models.architecture import Architecture
+from vit2d.models.checkpoint import Description
 from vit2d.models.preprocessing import Preprocessing
-from vit2d.models.weights import Description, save_weights
+from vit2d.models.weights import save_weights
 
 from .reference import AWKWARD, randomised, timm_model
 from .variants import VARIANTS

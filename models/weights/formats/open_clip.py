@@ -56,7 +56,7 @@ def from_open_clip(source: Source) -> Weights | None:
         weights.unused += source.wrapper_tensors
         source.wrapper_tensors.clear()
     if "model_cfg" in source.open_clip_config:
-        weights.facts |= _fields_from_config(source.open_clip_config["model_cfg"], source)
+        weights.known_fields |= _fields_from_config(source.open_clip_config["model_cfg"], source)
         weights.preprocessing = _preprocessing(source.open_clip_config.get("preprocess_cfg", {}))
     return weights
 

@@ -50,7 +50,7 @@ def to_peft(description: Description) -> Export:
 
 def base_of_adapters(weights: Weights, spec: Architecture) -> tuple[Base | None, list[str]]:
     """Returns the weights to which the adapters belong, and notes on how to make timm's model of them."""
-    while weights.opened_base is not None and weights.opened_base.facts.get("lora") == spec.lora:
+    while weights.opened_base is not None and weights.opened_base.known_fields.get("lora") == spec.lora:
         weights = weights.opened_base  # its adapters were continued
     if weights.base is None or weights.opened_base is None:
         return None, ["these weights name no base, so the adapters fit only the body that they were saved with"]
@@ -60,12 +60,12 @@ def base_of_adapters(weights: Weights, spec: Architecture) -> tuple[Base | None,
             "gives other outputs. Export the merged model with --format timm."
         )
     opened = weights.opened_base
-    base_spec = Architecture().supposing({"num_heads": spec.num_heads} | opened.assumed | opened.facts)
+    base_spec = Architecture().supposing({"num_heads": spec.num_heads} | opened.assumed | opened.known_fields)
     changed = [name for name in spec.differs_from(base_spec) if name not in ("num_classes", "fc_norm")]
     values = {name: getattr(spec, name) for name in changed} | {"num_classes": 0}
     if "global_pool" in changed or spec.normalises_after_pooling != base_spec.normalises_after_pooling:
         values["fc_norm"] = spec.normalises_after_pooling
-    if "num_heads" not in opened.facts:
+    if "num_heads" not in opened.known_fields:
         values["num_heads"] = spec.num_heads
     values |= {name: getattr(spec, name) for name in opened.unsettled}
     command = ["vit2d", "export", weights.base.location, "FOLDER"]

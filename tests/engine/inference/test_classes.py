@@ -16,7 +16,7 @@ from torchvision.datasets import ImageFolder
 from tests.support.reference import AWKWARD, assert_equal, randomised
 from tests.support.runs import cli, command, train, write_images
 from vit2d.models.weights import Weights, open_weights
-from vit2d.models.weights.head import match_classes, with_rows_for
+from vit2d.models.weights.head import match_classes, with_head_for
 from vit2d.models.weights.sources import locating
 
 
@@ -63,7 +63,7 @@ def test_rows_of_other_names_are_matched_by_order_only_on_request(tmp_path, caps
     listed = ["--set", "model.class_order=listed", "--set", "data.classes=[katze,hund]"]
     assert right_classes(capsys, tmp_path, *listed)[0] == ["cat"]
     weights = open_weights(tmp_path / "w")
-    assert "head.weight" not in with_rows_for(weights, ["hund", "katze"], 2, "data")[0].tensors
+    assert "head.weight" not in with_head_for(weights, ["hund", "katze"], 2, "data")[0].tensors
     placeholders = replace(weights, class_names=["LABEL_0", "LABEL_1"])
     assert match_classes(["hund", "katze"], placeholders, "data").rows == [[0], [1]]
 

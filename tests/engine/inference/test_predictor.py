@@ -15,7 +15,7 @@ from tests.support.runs import SAMPLES, cli, losses, train
 from tests.support.stored import CLASSES, MASK_VALUES, normalised, write_segmenter, write_variant
 from vit2d.engine import Predictor
 from vit2d.models import InputError, load_model
-from vit2d.models.weights import best_checkpoint
+from vit2d.models.checkpoint import best_checkpoint
 
 PICTURES = np.random.default_rng(0).integers(256, size=(3, 12, 12, 3), dtype=np.uint8)
 

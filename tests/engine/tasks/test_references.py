@@ -214,7 +214,7 @@ def test_mae(on_grid, tmp_path, normalised):
     loss = reference(found["inputs"], noise=found["targets"]["order"].argsort(1).double()).loss
     loss.backward()
     theirs = open_weights({name: p.grad for name, p in reference.named_parameters() if p.grad is not None})
-    expected = {f"backbone.{name}": tensor for name, tensor in theirs.tensors.items()} | theirs.beside
+    expected = {f"backbone.{name}": tensor for name, tensor in theirs.tensors.items()} | theirs.extra_tensors
     assert_equal(found["loss"], loss.detach())
     assert_equal(found["gradients"], {name: tensor.load() for name, tensor in expected.items()})
     assert len({tuple(order) for order in found["targets"]["order"].tolist()}) == 7

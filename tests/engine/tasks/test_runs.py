@@ -22,7 +22,7 @@ from tests.support.runs import ROOT, cli, losses, metrics, without_pictures, wri
 from tests.support.tasks import MODEL, SMALL_DECODER, TASKS, overrides, transformers_mae, write_masks
 from vit2d.engine import train
 from vit2d.engine.cli import commands
-from vit2d.engine.cli.options import _parser
+from vit2d.engine.cli.options import build_parser
 from vit2d.engine.config import load_config
 from vit2d.engine.pretrained import load_pretrained
 from vit2d.engine.training.setup import prepare
@@ -143,8 +143,10 @@ def test_numbers_come_back_in_their_own_units_everywhere(tmp_path, capsys):
 
 def segment(run, root, output):
     """Not through `main`, which would take the ranks' process group down."""
-    commands.predict(_parser().parse_args(["predict", str(run), str(root / "val/images"), "--output", str(output)]))
-    commands.eval(_parser().parse_args(["eval", str(run), "--data", str(root), "--output", f"{output}.json"]))
+    commands.predict(
+        build_parser().parse_args(["predict", str(run), str(root / "val/images"), "--output", str(output)])
+    )
+    commands.eval(build_parser().parse_args(["eval", str(run), "--data", str(root), "--output", f"{output}.json"]))
 
 
 @pytest.mark.parametrize("processes", [1, pytest.param(4, marks=pytest.mark.slow)])

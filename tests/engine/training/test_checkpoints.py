@@ -25,8 +25,7 @@ from vit2d.engine.training import trainer as loop
 from vit2d.engine.training.optimization import Optimization
 from vit2d.engine.training.run_folder import RunFolder
 from vit2d.models import InputError, full_state_dict, load_model
-from vit2d.models.checkpoint import Progress
-from vit2d.models.weights import best_checkpoint
+from vit2d.models.checkpoint import Progress, best_checkpoint
 
 RECIPE = (
     "optimizer.name=adamw optimizer.lr=0.003 optimizer.eps=1e-4 train.ema_decay=0.9 model.drop_path_rate=0.3 "

@@ -24,7 +24,7 @@ from vit2d.engine.training import trainer as loop
 from vit2d.engine.training.cadence import Cadence
 from vit2d.models import InputError, LayerNorm2D, ViTBlock2D, ViTHead2D, ViTPatchEmbedding2D, ViTTokenFuser2D
 from vit2d.models.atomic import replacing
-from vit2d.models.weights import best_checkpoint
+from vit2d.models.checkpoint import best_checkpoint
 
 
 def run(output, task="classification", on_log=None, **more):

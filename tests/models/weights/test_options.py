@@ -139,7 +139,7 @@ def test_a_field_is_detected_from_keys_or_read_from_a_timm_name(read_from_timm_n
             continue
         weights = Weights("timm", {key: LazyTensor.zeros(*shape) for key, shape in shapes.items()})
         detect_architecture(weights, name)
-        detected = weights.assumed | weights.facts
+        detected = weights.assumed | weights.known_fields
         assert name in detected, f"{name} changes the state dict: add it to detection.py"
         rebuilt = replace(base, **detected)
         assert shapes_of(rebuilt) == shapes

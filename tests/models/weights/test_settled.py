@@ -17,7 +17,8 @@ from tests.support.reference import AWKWARD, assert_equal, batch, randomised, ti
 from tests.support.runs import as_options, cli, train, write_images
 from vit2d.models import InputError, VisionTransformer2D, full_state_dict, load_model, load_weights
 from vit2d.models.architecture import Architecture
-from vit2d.models.weights import Description, export, open_weights
+from vit2d.models.checkpoint import Description
+from vit2d.models.weights import export, open_weights
 
 IMAGES = batch(3)[0].float()
 SIZES = {"hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 3, "image_size": 12, "patch_size": 4}

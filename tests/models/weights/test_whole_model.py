@@ -14,7 +14,8 @@ from tests.support.stored import CLASSES, PREPROCESSING, write_segmenter
 from tests.support.tasks import transformers_mae
 from vit2d.models import InputError, VisionTransformer2D, full_state_dict, load_model
 from vit2d.models.architecture import Architecture
-from vit2d.models.weights import Description, save_weights
+from vit2d.models.checkpoint import Description
+from vit2d.models.weights import save_weights
 
 IMAGES = batch(3)[0]
 

@@ -25,7 +25,7 @@ def from_mae(source: Source) -> Weights | None:
     if weights is None:
         return None
     weights.format = "Hugging Face MAE"
-    weights.beside = {f"decoder.{name}": tensor for name, tensor in decoder.items()}
+    weights.extra_tensors = {f"decoder.{name}": tensor for name, tensor in decoder.items()}
     hidden, width = decoder["blocks.0.mlp.fc1.weight"].shape
     state = {
         "decoder_dim": width,

@@ -34,13 +34,13 @@ def with_settings(weights: Weights, source: Source, usual: Preprocessing, family
     Without that file, the usual mean and std are taken only if all of the family's published models share them.
     """
     if not source.config:
-        defaults = [name for name in ("act_layer", "norm_eps", "rope_temperature") if name in weights.facts]
-        listing = ", ".join(f"{name}={weights.facts[name]}" for name in defaults)
+        defaults = [name for name in ("act_layer", "norm_eps", "rope_temperature") if name in weights.known_fields]
+        listing = ", ".join(f"{name}={weights.known_fields[name]}" for name in defaults)
         weights.notes.append(f"they have no config.json, so transformers' defaults are assumed: {listing}")
     if any(name.startswith("head.") for name in weights.tensors):
         _add_labels_and_task(weights, source.config)
     if not source.processor and not family_shares_mean:
-        weights.usual_resizing = usual
+        weights.family_preprocessing = usual
         return weights
     if not source.processor:
         weights.notes.append("there is no image processor's file, so the preprocessing is that of the whole family")
@@ -68,7 +68,7 @@ def _add_preprocessing(weights: Weights, processor: dict[str, Any], usual: Prepr
         crop_size = processor.get("do_center_crop", "crop_size" in processor) and processor.get("crop_size")
         height, width = _sides(crop_size or size)
         crop_pct = height / _sides(size)[0]
-        weights.facts["img_size"] = height if height == width else (height, width)
+        weights.known_fields["img_size"] = height if height == width else (height, width)
 
     normalises = processor.get("do_normalize", True)
     mean = processor.get("image_mean", usual.mean) if normalises else 0.0

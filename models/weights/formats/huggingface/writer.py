@@ -75,7 +75,7 @@ def _shared_config(spec: Architecture) -> dict[str, Any]:
 def _processor(spec: Architecture, preprocessing: Preprocessing) -> dict[str, Any]:
     height, width = preprocessing.resized_shape(spec.image_shape)
     if preprocessing.border or (height != width and not preprocessing.squash):
-        manner = "pads pictures to a border" if preprocessing.border else "crops pictures to a shape that is not square"
+        manner = "pads images to a border" if preprocessing.border else "crops images to a shape that is not square"
         raise InputError(f"this model {manner}, and transformers' image processors cannot. Export it to timm.")
     return {
         "image_processor_type": GENERIC_PROCESSOR,

@@ -62,7 +62,7 @@ def _add_dinov2_defaults(weights: Weights) -> None:
     if width % _DINOV2_HEAD_WIDTH == 0:
         weights.assumed["num_heads"] = width // _DINOV2_HEAD_WIDTH
     if "reg_token" not in weights.tensors:
-        weights.facts["interpolate_offset"] = 0.1
+        weights.known_fields["interpolate_offset"] = 0.1
 
 
 def _convert_dinov3(weights: Weights, head_dim: int) -> None:
@@ -70,8 +70,8 @@ def _convert_dinov3(weights: Weights, head_dim: int) -> None:
     tensors = weights.tensors
     width = tensors["patch_embed.proj.weight"].shape[0]
     weights.format = "DINOv3"
-    weights.facts |= DINOV3_FIELDS | {"num_heads": width // head_dim}
-    weights.facts["act_layer"] = "silu" if "mlp_layer" in weights.facts else "gelu"
+    weights.known_fields |= DINOV3_FIELDS | {"num_heads": width // head_dim}
+    weights.known_fields["act_layer"] = "silu" if "mlp_layer" in weights.known_fields else "gelu"
     for mask in [name for name in weights.unused if name.endswith("qkv.bias_mask")]:
         layer = mask.removesuffix("qkv.bias_mask")
         bias = tensors.pop(f"{layer}qkv.bias")
@@ -102,7 +102,7 @@ def _add_fields_from_name(weights: Weights, config: dict[str, Any], settings: di
         del known["rope_type"]
     if not model.global_pool:
         weights.notes.append("timm does not pool this model: forward_features gives the tokens that it gives")
-    weights.facts |= known
+    weights.known_fields |= known
 
 
 def _preprocessing(settings: dict[str, Any]) -> Preprocessing | None:

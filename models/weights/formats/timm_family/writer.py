@@ -118,7 +118,7 @@ def _read_back(name: str, arguments: dict[str, Any]) -> Architecture | None:
     except InputError:  # such as an eps that only some of its norms take
         return None
     detect_architecture(built, name)
-    return Architecture().supposing(built.facts)
+    return Architecture().supposing(built.known_fields)
 
 
 def _vit_calls(spec: Architecture) -> Iterator[Call]:
