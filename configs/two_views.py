@@ -31,7 +31,8 @@ class TwoViews(Task):
         return nn.ModuleDict({"student": student, "teacher": teacher.requires_grad_(False)})
 
     def transform(self, setup: Setup, training: bool) -> Callable[[dict], dict]:
-        augmented = super().transform(setup, training=True)  # validation needs views that differ, too
+        # Validation needs views that differ, too.
+        augmented = super().transform(setup, training=not setup.predicting)
         return lambda sample: augmented(sample) | {"other_view": augmented(sample)["image"]}
 
     def forward(self, model: Any, batch: Batch) -> tuple[list[Tensor], list[Tensor]]:
@@ -53,6 +54,10 @@ class TwoViews(Task):
         logits = F.normalize(queries.float(), dim=1) @ all_keys.T / TEMPERATURE
         own_keys = batch.first_sample + torch.arange(len(queries), device=queries.device)
         return F.cross_entropy(logits, own_keys, reduction="none")
+
+    def predict(self, outputs: tuple[list[Tensor], list[Tensor]], batch: Batch) -> list[dict[str, Any]]:
+        queries, _ = outputs
+        return [{"embedding": embedding} for embedding in queries[0].tolist()]
 
     def after_step(self, model: Any, step: int) -> None:
         momentum = 1 - (1 - FIRST_MOMENTUM) * (1 + math.cos(math.pi * step / self.steps)) / 2

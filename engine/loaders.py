@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -80,7 +80,8 @@ def build_eval_loader(
 
     batch_size = config.train.batch_size if whole_batches else micro_batch_size(task_model)
     order = Order(len(samples if windows is None else windows), batch_size)
-    return EvalLoader(_build_loader(task_model, samples, read, fields, order, training=False), len(samples), windows)
+    batches = _build_loader(task_model, samples, read, fields, order, training=False, predicting=not labelled)
+    return EvalLoader(batches, len(samples), windows)
 
 
 def micro_batch_size(task_model: TaskModel) -> int:
@@ -96,6 +97,7 @@ def _build_loader(
     fields: Fields,
     order: Order,
     training: bool,
+    predicting: bool = False,
 ) -> Loader:
     task = task_model.task
     config = task_model.config
@@ -103,7 +105,7 @@ def _build_loader(
     if source_for(config.data.source).is_video and not architecture.num_frames:
         raise InputError(f"data.source {config.data.source} needs a video model: set model.num_frames")
     # It is looked up on the class, since a Task may keep a torchvision transform in `self.transform`.
-    transform = type(task).transform(task, task_model.setup, training)
+    transform = type(task).transform(task, replace(task_model.setup, predicting=predicting), training)
     if not callable(transform):
         raise InputError(f"{type(task).__name__}.transform should return a function from a sample to a sample")
 

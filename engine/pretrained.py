@@ -73,6 +73,11 @@ def _load_backbone(task_model: TaskModel, backbone: VisionTransformer2D, weights
 
     report = load_opened(backbone, weights, strict=settings.strict, quiet=True)
     if "head.weight" not in report.loaded:
+        if whole and backbone.num_classes and not task_model.builder.makes_head_from_text:
+            raise InputError(
+                f"{weights.origin} has no head for the {backbone.num_classes} outputs that this task and config ask "
+                "for, so the results would be random. Use the settings that it was trained with."
+            )
         _scale_new_head(task_model, [f"{task_model.prefix_of(backbone)}head.weight"])
     if task_model.builder.makes_head_from_text and backbone.num_classes and field.is_one_of_names:
         assert settings.weights is not None

@@ -3,15 +3,33 @@
 import re
 import unicodedata
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args, get_origin
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 
 class Section(BaseModel):
     """A group of keys, which cannot be changed and refuses any other key."""
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_listed_choice(cls, value: Any, info: ValidationInfo) -> Any:
+        """Returns the number that a text names, where the key is a `Literal`. YAML's scalars arrive as text."""
+        annotation = cls.model_fields[info.field_name or ""].annotation
+        if not isinstance(value, str) or get_origin(annotation) is not Literal:
+            return value
+        return next((choice for choice in get_args(annotation) if str(choice) == value), value)
 
 
 def as_list(value: Any) -> Any:

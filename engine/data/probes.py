@@ -45,14 +45,16 @@ def _probe(samples: Samples, index: int) -> Probe:
     """Returns the summaries of a sample's values. Runs store them, so a source must keep its keys in order."""
     reseed_host("probe", index)
     try:
-        numbers = [number for value in samples[index].values() for number in _summary(value)]
+        numbers = [number for key, value in samples[index].items() for number in _summary(key, value)]
     except Exception:  # the loader says what is wrong, or skips the sample
         return None
     return [number if math.isfinite(number) else 0.0 for number in numbers]
 
 
-def _summary(value: Any) -> list[float]:
-    """Returns a checksum of a file's start, the mean and deviation of numbers, or nothing."""
+def _summary(key: str, value: Any) -> list[float]:
+    """Returns a checksum of a caption or of a file's start, the mean and deviation of numbers, or nothing."""
+    if key == "text" and isinstance(value, str):
+        return [float(zlib.crc32(value.encode(errors="replace")))]
     is_text = isinstance(value, str) and not os.path.isfile(value)
     file = as_file(value)
     if hasattr(file, "open") and not is_text:

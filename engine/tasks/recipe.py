@@ -26,6 +26,7 @@ class TaskRecipe:
 
     values: Mapping[str, Any] = field(default_factory=dict)  # by dotted key
     from_scratch: Hyperparameters | None = None  # in place of DeiT's, for a run without weights
+    head_lr_factor: float = 1.0  # on the rate of a new head
     largest_batch_size: int = 256
     uses_drop_path: bool = False  # at the job's rate, in a ViT that is deep enough
     shrinks_new_head: bool = False  # whether a new head on pretrained weights starts near zero

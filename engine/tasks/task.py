@@ -40,6 +40,7 @@ class Setup:
     image_transform: Callable[[bool], ImageTransform]  # for training or not; `Task.transform` builds on it
     masks: MaskCoding | None = None
     steps: int = 0  # of the whole run; 0 in eval and predict
+    predicting: bool = False  # in `Task.transform`: whether the samples are the user's inputs, and not data to score
 
     def decode(self, image: Any) -> Any:
         """Returns a sample's `image` as a PIL image, or deep pixels as floats [channels, height, width] from 0 to 1."""

@@ -13,12 +13,15 @@ _MIN_STEPS = 500  # the batch grows only while the run keeps this many
 _MIN_STEPS_PER_EPOCH = 16  # the same limit, for a run whose length is given in steps
 _WARMUP_SHARE = 0.05
 _MIN_DEPTH_FOR_DROP_PATH = 12
-_REFERENCE_WIDTH = 768  # a narrower backbone bears a higher rate
+_REFERENCE_WIDTH = 768  # from scratch, a narrower backbone bears a higher rate
+# Adam moves each weight by about the rate, so in fine-tuning, small weights need a small rate.
+_REFERENCE_RMS = 0.02
+_RMS_RANGE = (0.005, 0.1)
 _NEW_HEAD_SCALE = 0.001
 
 _FROM_SCRATCH = Hyperparameters("from scratch", "DeiT", batch_size=1024, lr=1e-3, epochs=100, drop_path_rate=0.1)
 _FINE_TUNING = Hyperparameters(
-    "fine-tuning", "EoMT, DINOv2 and MAE", batch_size=16, lr=3.5e-5, epochs=20, head_lr=1e-3, layer_decay=0.9
+    "fine-tuning", "EoMT, DINOv2 and MAE", batch_size=16, lr=3e-5, epochs=20, head_lr=1e-3, layer_decay=0.9
 )
 _LORA = Hyperparameters("LoRA", "PEFT", batch_size=16, lr=9e-4, epochs=20, head_lr=1e-3)
 _FROZEN = Hyperparameters("frozen body", "MAE", batch_size=16, lr=2e-3, epochs=20, weight_decay=0.0)
@@ -39,7 +42,8 @@ def choose_recipe(
     values: dict[str, Any] = {"train.batch_size": batch_size}
     if config.train.max_steps is None:
         values["train.epochs"] = job.epochs
-    values |= _optimizer_values(builder, job, min(batch_size, samples or batch_size), has_new_head)
+    real_batch_size = min(batch_size, samples or batch_size)
+    values |= _optimizer_values(builder, job, real_batch_size, has_new_head, task_recipe.head_lr_factor)
     if samples is not None and not config.is_set("schedule.warmup_epochs"):
         values["schedule.warmup_steps"] = round(_WARMUP_SHARE * _total_steps(config, job, samples, batch_size))
     values["train.clip_grad_norm"] = 1.0
@@ -83,23 +87,36 @@ def _total_steps(config: Config, job: Hyperparameters, samples: int, batch_size:
 
 
 def _optimizer_values(
-    builder: ModelBuilder, job: Hyperparameters, batch_size: int, has_new_head: bool
+    builder: ModelBuilder, job: Hyperparameters, batch_size: int, has_new_head: bool, head_lr_factor: float
 ) -> dict[str, Any]:
     config = builder.config
     values: dict[str, Any] = {}
     if config.optimizer.name in ("adamw", "adam"):  # the rates are no guide to another optimizer's
         batch_scale = math.sqrt(batch_size / job.batch_size)
-        width_scale = 1.0
-        if builder.has_vit and job not in (_LORA, _FROZEN):
-            width_scale = math.sqrt(_REFERENCE_WIDTH / builder.outline().architecture.embed_dim)
-        values["optimizer.lr"] = _two_digits(job.lr * batch_scale * width_scale)
+        values["optimizer.lr"] = _two_digits(job.lr * batch_scale * _model_scale(builder, job))
         # A rate that the user sets is the highest of any parameter.
         if job.head_lr and has_new_head and not config.is_set("optimizer.lr"):
-            values["optimizer.head_lr"] = _two_digits(job.head_lr * batch_scale)
+            values["optimizer.head_lr"] = _two_digits(job.head_lr * batch_scale * head_lr_factor)
     if job.layer_decay and builder.has_vit:
         values["optimizer.layer_decay"] = job.layer_decay
     values["optimizer.weight_decay"] = job.weight_decay
     return values
+
+
+def _model_scale(builder: ModelBuilder, job: Hyperparameters) -> float:
+    """Returns the factor by which this backbone's rate differs from the job's."""
+    if not builder.has_vit or job in (_LORA, _FROZEN):
+        return 1.0
+    architecture = builder.outline().architecture
+    if builder.weights is None:
+        return math.sqrt(_REFERENCE_WIDTH / architecture.embed_dim)
+    # One matrix stands for all, since a model's blocks differ far less than models do.
+    matrix = builder.weights.tensors.get(f"blocks.{architecture.depth // 2}.attn.proj.weight")
+    if matrix is None:
+        return 1.0
+    rms = float(matrix.load().double().square().mean().sqrt())
+    lowest, highest = _RMS_RANGE
+    return min(highest, max(lowest, rms)) / _REFERENCE_RMS
 
 
 def _drop_path_values(builder: ModelBuilder, job: Hyperparameters) -> dict[str, Any]:

@@ -17,6 +17,7 @@ from .source import Request, Source
 
 
 class UserDataset(Source):
+    has_split_paths = True
     has_columns = True
     wraps_dataset = True
 

@@ -30,6 +30,7 @@ _NAMED_AS_A_MASK = re.compile(rb"/masks?/|_mask(_\d+)?\.", re.IGNORECASE)
 
 
 class ImageFolder(Source):
+    has_split_paths = True
     suffixes: tuple[str, ...] = IMAGE_SUFFIXES
 
     def open(self, request: Request) -> Splits:

@@ -26,6 +26,7 @@ class _Folders(NamedTuple):
 
 
 class MaskFolders(Source):
+    has_split_paths = True
     fields = ("mask",)
 
     def open(self, request: Request) -> Splits:

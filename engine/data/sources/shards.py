@@ -33,6 +33,7 @@ _TAR_SUFFIXES = {".tar", ".tgz"}  # a compressed shard is found too, so that it 
 
 class Shards(Source):
     fields = ("class", "tags", "numbers", "mask", "text")
+    has_split_paths = True
     has_columns = True
 
     def open(self, request: Request) -> Splits:

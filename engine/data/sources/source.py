@@ -84,6 +84,7 @@ class Source:
     fields: tuple[str, ...] = ("class",)  # the names, in fields.FIELDS, of what it can give beside images
     class_count: int | None = None  # if it is known without opening the data
     is_video = False  # whether its samples need a video model
+    has_split_paths = False  # whether it reads data.train and data.val
     has_columns = False  # whether it reads data.columns and data.tag_separator
     may_have_deep_pixels = True  # False spares the survey of its pixel values
     wraps_dataset = False  # whether its samples come from the user's code, which may decode and transform them
@@ -107,9 +108,12 @@ class Source:
 
     def unused_keys(self) -> dict[str, str]:
         """Returns the config keys that have no effect with this source, each with the reason."""
-        if self.has_columns:
-            return {}
-        return dict.fromkeys(("data.columns", "data.tag_separator"), f"data.source {self.name} has no columns")
+        reasons = {}
+        if not self.has_split_paths:
+            reasons |= dict.fromkeys(("data.train", "data.val"), f"data.source {self.name} does not read it")
+        if not self.has_columns:
+            reasons |= dict.fromkeys(("data.columns", "data.tag_separator"), f"data.source {self.name} has no columns")
+        return reasons
 
     def ignores_paths(self, config: Config) -> bool:
         """Returns whether the files in data.root, data.train and data.val would go unread."""

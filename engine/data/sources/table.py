@@ -26,6 +26,7 @@ _MOST_SPLITS = 10  # a column with more values is not taken for an attempt to na
 
 class FileList(Source):
     fields = ("class", "tags", "numbers", "text")
+    has_split_paths = True
     has_columns = True
 
     def open(self, request: Request) -> Splits:

@@ -42,7 +42,7 @@ EVERY_MOVE = {"padding": 2, "hflip": 0.5, "vflip": 0.5, "quarter_turns": True}
 def transform(augment=None, fit="crop", **preprocessing):
     """Returns a transform that keeps grey levels as they are, so that its image shows where each pixel went."""
     plain = Preprocessing((0,), (1 / 255,), **{"interpolation": "nearest-exact", "crop_pct": 1} | preprocessing)
-    return ImageTransform(Architecture(SIDE, 4, 1), plain, DataConfig(), augment, fit=fit)
+    return ImageTransform(Architecture(img_size=SIDE, patch_size=4, in_chans=1), plain, DataConfig(), augment, fit=fit)
 
 
 def numbered(height, width):
@@ -166,7 +166,7 @@ def test_an_unmarked_map_is_refused_if_the_images_pixels_move(target):
 def test_a_mask_with_frames_moves_with_its_clip():
     frames = numbered(2 * 9, 13).view(2, 9, 13)
     plain = Preprocessing((0,), (1 / 255,), crop_pct=1, interpolation="nearest-exact")
-    video = Architecture(SIDE, 4, 1, num_frames=2, tubelet_size=1)
+    video = Architecture(img_size=SIDE, patch_size=4, in_chans=1, num_frames=2, tubelet_size=1)
     moving = ImageTransform(video, plain, DataConfig(), AugmentConfig(crop="resized", **EVERY_MOVE))
     for seed in range(8):
         reseed_host(seed)

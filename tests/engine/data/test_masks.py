@@ -183,7 +183,9 @@ def test_missing_and_damaged_masks_can_be_skipped(tmp_path):
 def transform(resizes=False, augment=None):
     as_they_are = Preprocessing((0,), (1 / 255,), interpolation="nearest")
     fit = "resize" if resizes else "windows"
-    return ImageTransform(Architecture((8, 12), 4, 1), as_they_are, DataConfig(), augment, fit=fit)
+    return ImageTransform(
+        Architecture(img_size=(8, 12), patch_size=4, in_chans=1), as_they_are, DataConfig(), augment, fit=fit
+    )
 
 
 def numbered(generator):

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from tests.support.reference import assert_equal, gradients, randomised
 from tests.support.runs import ROOT, cli, losses, metrics, prepared, train, write_images
 from tests.support.shards import encoded, noise, write_tar
+from vit2d.engine import Predictor
 from vit2d.engine.config import load_config
 from vit2d.engine.inference import evaluate
 from vit2d.engine.pretrained import load_pretrained
@@ -55,6 +56,12 @@ def test_the_views_differ_and_are_both_normalised(tmp_path):
     other = batch.targets["other_view"]
     assert (batch.inputs != other).flatten(1).any(1).sum() >= 6
     assert other.min() == batch.inputs.min() == pytest.approx(-0.305 / 0.376, abs=0.01)
+
+
+def test_two_views_predicts_on_images_that_are_not_augmented(tmp_path):
+    train_two_views(tmp_path, "train.max_steps=1")
+    first, second = Predictor(tmp_path, config="two_views.py")([noise(0), noise(0)])
+    assert first["embedding"] == pytest.approx(second["embedding"], abs=1e-6)
 
 
 @pytest.mark.slow

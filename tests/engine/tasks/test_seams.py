@@ -1,7 +1,9 @@
 """A Task's hooks, second backbones and coupled losses, and the mistakes in them that must not pass in silence."""
 
 import copy
+from typing import Literal
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,8 +11,10 @@ from safetensors.torch import load_file
 from torch import nn
 
 from tests.support.reference import assert_equal
-from tests.support.runs import losses, metrics, train
+from tests.support.runs import cli, losses, metrics, train, write_idx
 from vit2d.engine import Task
+from vit2d.engine.config import Section, load_config
+from vit2d.engine.training.setup import prepare
 from vit2d.models import InputError, full_state_dict
 from vit2d.models.parallel import fsdp_groups
 
@@ -135,6 +139,55 @@ def test_a_model_may_run_twice_in_each_micro_batch(ranks, tmp_path):
     ranks(4, train_running_twice, tmp_path / "parts", "parallel.grid=4x1 train.accumulation=2")
     whole, parts = ([record["grad_norm"] for record in metrics(tmp_path / name)] for name in ("whole", "parts"))
     assert parts == pytest.approx(whole, rel=1e-4)
+
+
+class OwnHead(Plain):
+    outputs = 10
+
+    def build(self, setup):
+        return setup.backbone(num_classes=self.outputs)
+
+    def state(self):
+        return {"is": "no plain classifier"}
+
+
+def test_trained_weights_are_not_scored_with_a_new_head(tmp_path, capsys):
+    train(tmp_path / "run", "train.max_steps=1", task=OwnHead())
+    (tmp_path / "own.py").write_text(f"from {__name__} import OwnHead\ntask = OwnHead()\ntask.outputs = 12")
+    status, _, errors = cli(capsys, "eval", tmp_path / "run", "--config", tmp_path / "own.py")
+    assert status == 1
+    assert "has no head for the 12 outputs" in errors
+
+
+def test_a_key_may_list_numbers():
+    class Keys(Section):
+        turns: Literal[2, 4] = 4
+
+    assert Keys(turns="2").turns == 2
+
+
+class Captioned(Plain):
+    labels = ("class", "text")
+
+    def targets(self, label):
+        return {"label": label["label"]}
+
+
+def test_a_resume_notices_other_captions(tmp_path):
+    def data(word):
+        rows = [(np.zeros((8, 8, 3), np.uint8), index % 2, f"{word} {index}") for index in range(12)]
+        return {"source": "custom", "train": rows, "classes": ["a", "b"]}
+
+    train(tmp_path, "train.max_steps=1", task=Captioned(), data=data("cat"))
+    with pytest.raises(InputError, match="as many samples as before, but other ones"):
+        train(tmp_path, task=Captioned(), data=data("dog"))
+
+
+def test_a_source_that_has_no_split_paths_refuses_them(tmp_path):
+    write_idx(tmp_path / "idx", compress=False)
+    data = {"source": "mnist", "root": tmp_path / "idx", "val": "other"}
+    with pytest.raises(InputError, match=r"data\.val would have no effect"):
+        prepare(load_config("quickstart.yaml", given={"data": data}))
 
 
 class Copies(Plain):

@@ -63,6 +63,16 @@ def test_the_batch_follows_the_length_and_the_rate_its_square_root(job):
     assert long["schedule.warmup_steps"] == 50
 
 
+def test_the_fine_tuning_rate_follows_the_size_of_the_weights(job):
+    model = create_model(**TINY, num_classes=5)
+    rates = []
+    for size in (0.014, 0.056, 0):
+        state = full_state_dict(model) | {"blocks.1.attn.proj.weight": size * torch.randn(12, 12).sign()}
+        save_weights(job["model.weights"], state, Description(model.architecture, Preprocessing(), None))
+        rates.append(recipe_of(job).values["optimizer.lr"])
+    assert rates == [2.1e-5, 8.4e-5, 7.5e-6]
+
+
 @without_pictures()
 def test_the_first_update_moves_each_layer_by_its_own_rate_from_a_head_near_zero(job, capsys):
     """Adam's first update is the rate, whatever the gradient's size."""
