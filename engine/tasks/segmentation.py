@@ -47,8 +47,8 @@ class Segmentation(Task):
 
     @classmethod
     def default_recipe(cls, config: Config) -> TaskRecipe:
-        """Returns a recipe with a small batch, since each image gives thousands of labels."""
-        return TaskRecipe(largest_batch_size=16, uses_drop_path=True, shrinks_new_head=True)
+        """Returns a recipe with a small batch and a fast decoder, since each image gives thousands of labels."""
+        return TaskRecipe(head_lr_factor=8, largest_batch_size=16, uses_drop_path=True, shrinks_new_head=True)
 
     def build(self, setup: Setup) -> nn.Module:
         assert setup.masks is not None
