@@ -70,7 +70,10 @@ def trained_score(settings: Settings, score: str, runs: Path) -> float:
     key = hashlib.sha256(json.dumps([settings.get("data.root"), differences], sort_keys=True).encode()).hexdigest()[:12]
     kept = runs / f"{key}.json"
     if not kept.exists():
-        kept.write_text(json.dumps(train({}, settings | {"output": runs / key}).scores))
+        result = train({}, settings | {"output": runs / key})
+        if not result.finished:
+            raise SystemExit("Stopped. The same command continues.")
+        kept.write_text(json.dumps(result.scores))
     return float(json.loads(kept.read_text())[score])
 
 

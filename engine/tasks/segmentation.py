@@ -48,7 +48,13 @@ class Segmentation(Task):
     @classmethod
     def default_recipe(cls, config: Config) -> TaskRecipe:
         """Returns a recipe with a small batch and a fast decoder, since each image gives thousands of labels."""
-        return TaskRecipe(head_lr_factor=8, largest_batch_size=16, uses_drop_path=True, shrinks_new_head=True)
+        values: dict[str, Any] = {}
+        is_cheap = config.train.freeze_backbone or config.model.overrides.get("lora")
+        if config.model.weights is not None and not is_cheap:
+            # The body's gradient grows with the new decoder. Clipping would scale the decoder's down with it, and Adam,
+            # which remembers the first steps, would then hardly move the decoder.
+            values["train.clip_grad_norm"] = None
+        return TaskRecipe(values, head_lr_factor=8, largest_batch_size=16, uses_drop_path=True, shrinks_new_head=True)
 
     def build(self, setup: Setup) -> nn.Module:
         assert setup.masks is not None

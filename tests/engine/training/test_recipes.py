@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from tests.support.runs import losses, without_pictures, write_images
+from tests.support.tasks import write_masks
 from vit2d.engine import Task, train
 from vit2d.engine.config import load_config
 from vit2d.engine.training import recipes
@@ -61,6 +62,14 @@ def test_the_batch_follows_the_length_and_the_rate_its_square_root(job):
     assert (short["train.batch_size"], long["train.batch_size"]) == (16, 32)
     assert long["optimizer.lr"] / short["optimizer.lr"] == pytest.approx(2**0.5, rel=0.05)
     assert long["schedule.warmup_steps"] == 50
+
+
+@pytest.mark.parametrize(("changes", "clip"), [({}, None), ({"model.lora": {"rank": 2}}, 1.0)])
+def test_a_new_decoder_has_a_higher_rate_and_is_not_clipped_with_the_body(job, tmp_path, changes, clip):
+    write_masks(tmp_path / "scenes", count=16, size=(8, 8))
+    job |= {"task": "segmentation", "data.source": "masks", "data.root": tmp_path / "scenes"}
+    config = prepare(load_config(None, given=job | changes)).config
+    assert (config.optimizer.head_lr, config.train.clip_grad_norm) == (8e-3, clip)
 
 
 def test_the_fine_tuning_rate_follows_the_size_of_the_weights(job):
