@@ -108,7 +108,7 @@ class Source:
 
     def unused_keys(self) -> dict[str, str]:
         """Returns the config keys that have no effect with this source, each with the reason."""
-        reasons = {}
+        reasons: dict[str, str] = {}
         if not self.has_split_paths:
             reasons |= dict.fromkeys(("data.train", "data.val"), f"data.source {self.name} does not read it")
         if not self.has_columns:
