@@ -1,4 +1,4 @@
-"""How good the default recipe is: python -m benchmarks.recipes --photographs FOLDER --camvid FOLDER
+"""How good the default recipe is: python -m benchmarks.recipes --photographs FOLDER --camvid FOLDER --kvasir FOLDER
 
 Each job gives only weights, data and a length. It is set against a linear model on the frozen features, and against
 a small sweep. Runs are kept by their settings, so a second call trains only what has changed.
@@ -43,14 +43,15 @@ class Job:
     score: str
 
 
-def jobs(photographs: str, camvid: str) -> dict[str, Job]:
+def jobs(photographs: str, camvid: str, kvasir: str) -> dict[str, Job]:
     few = {"data.max_train_samples": 400, "data.max_val_samples": 1000}
     folder = {"data.source": "folder", "data.root": photographs, "data.val_fraction": 0.4}
-    masks = {"task": "segmentation", "data.source": "masks", "data.root": camvid, "data.fit": "resize"}
+    masks = {"task": "segmentation", "data.source": "masks", "data.fit": "resize"}
     return {
         "photographs": Job(folder | few, (7, 7), "val_top1"),
         "Fashion-MNIST": Job({"data.source": "fashion_mnist"} | few, (7, 7), "val_top1"),
-        "CamVid": Job(masks | {"data.ignore_value": 11}, (6, 8), "val_miou"),
+        "CamVid": Job(masks | {"data.root": camvid, "data.ignore_value": 11}, (6, 8), "val_miou"),
+        "Kvasir-SEG": Job(masks | few | {"data.root": kvasir}, (7, 7), "val_miou"),
     }
 
 
@@ -120,12 +121,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--photographs", required=True, help="a folder of classes, such as TrashNet's")
     parser.add_argument("--camvid", required=True, help="SegNet's CamVid, as train/ and val/ with images/ and masks/")
+    parser.add_argument("--kvasir", required=True, help="Kvasir-SEG, as train/ and validation/ in the same layout")
     parser.add_argument("--only", default="", help="the rows whose title has this text")
     parser.add_argument("--runs", type=Path, default=Path("runs/recipes"))
     options = parser.parse_args()
     options.runs.mkdir(parents=True, exist_ok=True)
     logging.getLogger("vit2d").addHandler(logging.NullHandler())
-    for data, one_job in jobs(options.photographs, options.camvid).items():
+    for data, one_job in jobs(options.photographs, options.camvid, options.kvasir).items():
         for name in BACKBONES:
             if options.only in f"{data}, {name}":
                 cells = ", ".join(f"{title} {value:.1f}" for title, value in row(one_job, name, options.runs).items())
