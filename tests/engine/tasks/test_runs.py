@@ -261,7 +261,7 @@ from ..config import Config, PositiveFloat, Section
 from ..data import Batch
 from .classification import CLASSIFICATION_KEYS
 from .recipe import TaskRecipe
-from .task import Setup, Task, precise
+from .task import Setup, Task
 
 
 class Keys(Section):
@@ -286,7 +286,7 @@ class Brightness(Task):
 
     def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
         brightness = batch.inputs.mean((1, 2, 3))
-        return F.huber_loss(precise(outputs)[:, 0], brightness, reduction="none", delta=self._keys.delta)
+        return F.huber_loss(outputs[:, 0].float(), brightness, reduction="none", delta=self._keys.delta)
 '''
 
 
