@@ -215,7 +215,7 @@ def report_of_a_stall_in_the_backward_pass(folder, waits_for_peers):
 
     x = torch.ones(1, device="cuda", requires_grad=True)
     x.register_hook(hook)
-    with patch("vit2d.engine.training.hangs._JUDGES_AFTER", 100):
+    with patch("vit2d.engine.training.hangs._DIAGNOSE_AFTER", 100):
         HangWatch(World(timeout=0.8), folder)
         (2 * x).sum().backward()
     assert threads != [threading.get_ident()]
