@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import torchvision.transforms.v2.functional as vision
@@ -51,9 +51,9 @@ class Decoder:
         if not isinstance(item, File):
             return _cropped(self._picture(self._in_memory(item)), region)
         with open_stream(item) as stream:
-            raster = self._raster(stream)
+            raster = raster_in(stream)
             if raster is not None:
-                pixels: Image.Image | np.ndarray = raster.read(self.channels, self.max_pixels)
+                pixels: Image.Image | np.ndarray = raster.read(self.channels, self.max_pixels, self._background)
             else:
                 with header_of(stream, self.max_pixels) as image:
                     if region is not None and image.format in ("JPEG", "MPO"):
@@ -71,7 +71,7 @@ class Decoder:
             height, width = vision.get_size(item if is_finished(item) else self.decode(item))
             return height, width
         with open_stream(item) as stream:
-            raster = self._raster(stream)
+            raster = raster_in(stream)
             if raster is not None:
                 return raster.size(self.channels)
             with header_of(stream, self.max_pixels) as image:
@@ -84,7 +84,7 @@ class Decoder:
             pixels = self._in_memory(item)
         else:
             with open_stream(item) as stream:
-                raster = self._raster(stream)
+                raster = raster_in(stream)
                 if raster is not None:
                     return raster.read(self.channels, self.max_pixels)
                 with header_of(stream, self.max_pixels) as image:
@@ -93,13 +93,10 @@ class Decoder:
                     pixels = self._image_or_array(upright(image))
         return pixels if isinstance(pixels, np.ndarray) else None
 
-    def _raster(self, stream: IO[bytes]) -> Raster | None:
-        """Returns the file as a raster, or None if Pillow reads it without loss."""
-        raster = raster_in(stream)
-        if raster is None or not raster.pillow_reads_it or raster.is_deep or self.channels not in (1, 3):
-            return raster
-        stream.seek(0)
-        return None
+    @property
+    def _background(self) -> list[int]:
+        """The mean colour in bytes, which the model sees as 0."""
+        return [round(255 * min(1, max(0, mean))) for mean in self.preprocessing.for_channels(self.channels).mean]
 
     def _in_memory(self, item: Any) -> Image.Image | np.ndarray:
         try:

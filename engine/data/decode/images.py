@@ -13,7 +13,7 @@ from .files import DamagedSample, File, check_size
 Size = tuple[int, int]  # height and width
 Box = tuple[int, int, int, int]  # top, left, height and width
 # Pillow can read many more, some by starting other programs.
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "PPM", "AVIF")
 _DAMAGE = (OSError, ValueError, SyntaxError, EOFError, struct.error, Image.DecompressionBombError)
 
 
@@ -58,7 +58,7 @@ def header_of(stream: IO[bytes], max_pixels: int) -> Iterator[ImageFile.ImageFil
 
 def upright_size(image: Image.Image) -> Size:
     """Returns the height and width after any EXIF rotation, from the header alone."""
-    # Pillow turns a TIFF itself, and would decode a whole PNG to look for EXIF data at its end.
-    has_exif = image.format != "TIFF" and (image.format != "PNG" or "exif" in image.info)
+    # Pillow would decode a whole PNG to look for EXIF data at its end.
+    has_exif = image.format != "PNG" or "exif" in image.info
     is_sideways = has_exif and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
     return image.size if is_sideways else (image.height, image.width)

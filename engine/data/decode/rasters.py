@@ -5,11 +5,12 @@ import logging
 import math
 import struct
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import IO, Any
 
 import numpy as np
+from PIL import Image
 
 from .files import check_size
 from .images import Size
@@ -19,6 +20,7 @@ NPY_MARK = b"\x93NUMPY"
 _PNG_MARK = b"\x89PNG"
 _PNG_BANDS = {0: 1, 2: 3, 4: 2, 6: 4}  # by colour type
 _VALUES_PER_PIXEL = 4  # for data.max_pixels, so that many bands count too
+_PILLOW_MODES = {"SEPARATED": "CMYK", "YCBCR": "YCbCr", "CIELAB": "LAB"}  # by a TIFF's colour space
 _NO_DATA_TAG = 42113  # GDAL's
 
 
@@ -33,8 +35,10 @@ class Raster:
     has_alpha: bool = False
     orientation: int = 1  # as EXIF numbers them
     no_data: float | None = None
-    pillow_reads_it: bool = False  # though perhaps with only 8 bits per colour
-    negative_bits: int = 0  # if zero is white: how many bits a value has
+    is_in_colour: bool = False  # whether the file calls its first bands red, green and blue
+    palette: np.ndarray | None = None  # bytes [values, 3], if the values stand for colours
+    bits: int = 0  # of a value, if the file says
+    is_negative: bool = False  # whether zero is white
 
     @classmethod
     def of(cls, array: np.ndarray, band_axis: int | None = None) -> "Raster":
@@ -43,6 +47,10 @@ class Raster:
     @property
     def is_deep(self) -> bool:
         return self.dtype.itemsize > 1 or self.dtype.kind == "i"
+
+    @property
+    def bands(self) -> int:
+        return self.shape[self.band_axis or 0] if len(self.shape) > 2 else 1
 
     def possible_sizes(self) -> list[Size]:
         """Returns the size for each axis that could hold the bands."""
@@ -53,18 +61,26 @@ class Raster:
     def size(self, channels: int) -> Size:
         return self._size(self._axis_for(channels))
 
-    def read(self, channels: int, max_pixels: int) -> np.ndarray:
-        """Returns the upright image as [height, width, channels], with NaN where the file marks "no data"."""
+    def stored(self, channels: int, max_pixels: int) -> np.ndarray:
+        """Returns the upright image's values as [height, width, bands], as the file has them."""
         axis = self._axis_for(channels)
         check_size(*self._size(axis), max_pixels)
         count = math.prod(self.shape)
         if count > _VALUES_PER_PIXEL * max_pixels:
             raise ValueError(f"its {count:,} values are past {_VALUES_PER_PIXEL} times data.max_pixels={max_pixels:,}")
         values = self.decode().reshape(self.shape)
-        values = values[..., None] if values.ndim == 2 else np.moveaxis(values, axis, -1)
-        is_missing = values == self.no_data if self.no_data is not None and self.is_deep else np.False_
-        if self.has_alpha and values.shape[2] != channels:
-            if self.is_deep and len(np.unique(values[::8, ::8, -1])) > 2:
+        return _upright(values[..., None] if values.ndim == 2 else np.moveaxis(values, axis, -1), self.orientation)
+
+    def read(self, channels: int, max_pixels: int, background: Sequence[int] | None = None) -> np.ndarray:
+        """Returns the upright image as [height, width, channels].
+
+        Where the file marks "no data", deep pixels are NaN, and bytes have the `background`, which has one per channel.
+        """
+        values = self.stored(channels, max_pixels)
+        is_missing: Any = np.False_
+        has_alpha = self.has_alpha and values.shape[2] != channels
+        if has_alpha:
+            if len(np.unique(values[::8, ::8, -1])) > 2:
                 warnings.warn(
                     "some images mark their last band as transparency, so it only tells where they have no data. "
                     f"If it is a measurement, set model.in_chans={values.shape[2]}.",
@@ -72,14 +88,30 @@ class Raster:
                 )
             is_missing = values[..., -1:] == 0
             values = values[..., :-1]
-        if self.negative_bits:
-            values = _positive(values, self.negative_bits)
-        if is_missing.any():
+        if self.no_data is not None and not has_alpha:
+            is_missing = values == self.no_data
+            if not self.is_deep:  # among 256 levels, one band of a real colour often has that value
+                is_missing = is_missing.all(2, keepdims=True)
+        values = self._as_shown(values)
+        if values.shape[2] > channels and values.dtype == np.uint8:
+            values = np.asarray(Image.fromarray(np.ascontiguousarray(values)).convert("L"))[..., None]
+        if is_missing.any() and values.dtype != np.uint8:
             values = np.where(is_missing, np.float32("nan"), values)
+        elif is_missing.any() and background is not None:
+            values = np.where(is_missing, np.array(background, np.uint8), values)
         if values.shape[2] > channels:
             values = values.mean(2, keepdims=True).astype(values.dtype)
-        values = _upright(values, self.orientation)
         return np.broadcast_to(values, (*values.shape[:2], channels))
+
+    def _as_shown(self, values: np.ndarray) -> np.ndarray:
+        """Returns the values through any palette, with zero as black, and with fewer than 8 bits spread over 8."""
+        if self.palette is not None:
+            return self.palette[values[..., 0].astype(np.intp)]
+        if self.is_negative:
+            values = _positive(values, self.bits)
+        if 0 < self.bits < 8:
+            values = values * np.uint8(255 // (2**self.bits - 1))
+        return values
 
     def _check_form(self) -> None:
         if len(self.shape) not in (2, 3) or self.dtype.kind not in "biuf" or not math.prod(self.shape):
@@ -141,6 +173,13 @@ def raster_in(stream: IO[bytes]) -> Raster | None:
     return None
 
 
+def tiff_in(stream: IO[bytes]) -> Raster | None:
+    """Returns the raster in a TIFF. Other files give None."""
+    is_tiff = stream.read(4).startswith(_TIFF_MARKS)
+    stream.seek(0)
+    return _guarded(_tiff, stream) if is_tiff else None
+
+
 def load_npy(stream: IO[bytes]) -> np.ndarray:
     """Returns the array in a .npy file. One on a disk is memory-mapped, so that only what is used is read."""
     if stream.read(len(NPY_MARK)) != NPY_MARK:
@@ -173,7 +212,6 @@ def _png(stream: IO[bytes], start: bytes) -> Raster:
         decode=lambda: _guarded(decode),
         band_axis=2,
         has_alpha=bands in (2, 4),
-        pillow_reads_it=True,
     )
 
 
@@ -193,25 +231,43 @@ def _tiff(stream: IO[bytes]) -> Raster:
         band_axis = 2
     elif axes[0] == "Q":  # tifffile stores any array as pages of its last two axes, and calls the others Q
         band_axis = None
-    is_grey = page.photometric in (0, 1)
+    colours = page.photometric.name if hasattr(page.photometric, "name") else "MINISBLACK"
+    is_grey = colours.startswith("MINIS")
     has_alpha = len(page.extrasamples) == 1 and (page.extrasamples[0] != 0 or not is_grey)
-    bands = page.samplesperpixel - has_alpha
-    is_one_page = math.prod(shape) == math.prod(page.shape)
-    has_usual_bands = bands == 1 if is_grey else bands <= 4
+    has_alpha |= colours == "RGB" and page.samplesperpixel == 4
+    # The JPEG decoder itself turns YCbCr into RGB.
+    is_decoded = colours == "YCBCR" and page.compression in (6, 7) and page.planarconfig == 1
+    mode = None if is_decoded or len(shape) != 3 or first.dtype != np.uint8 else _PILLOW_MODES.get(colours)
     no_data = page.tags.valueof(_NO_DATA_TAG)
     orientation = page.tags.valueof("Orientation")
-    is_negative = page.tags.valueof("PhotometricInterpretation") == 0
+    palette = None
+    if colours == "PALETTE" and page.colormap is not None:
+        entries = page.colormap.T
+        palette = (entries >> 8 if entries.max() > 255 else entries).astype(np.uint8)
+
+    def decode() -> np.ndarray:
+        values = np.stack([series.asarray(maxworkers=1) for series in alike])
+        return values if mode is None else _as_rgb(np.moveaxis(values.reshape(shape), band_axis or 0, -1), mode)
+
     return Raster(
-        shape=shape,
+        shape=shape if mode is None else (page.imagelength, page.imagewidth, 3),
         dtype=first.dtype,
-        decode=lambda: _guarded(lambda: np.stack([series.asarray(maxworkers=1) for series in alike])),
-        band_axis=band_axis,
-        has_alpha=has_alpha,
+        decode=lambda: _guarded(decode),
+        band_axis=band_axis if mode is None else 2,
+        has_alpha=has_alpha and mode is None,
         orientation=int(orientation) if orientation in range(1, 9) else 1,
         no_data=None if no_data is None else float(no_data),
-        pillow_reads_it=is_one_page and has_usual_bands and first.dtype in (np.bool_, np.uint8, np.uint16),
-        negative_bits=page.bitspersample if is_negative else 0,
+        is_in_colour=not is_grey and palette is None and len(shape) == 3,
+        palette=palette,
+        bits=page.bitspersample if isinstance(page.bitspersample, int) else 0,
+        is_negative=page.tags.valueof("PhotometricInterpretation") == 0,
     )
+
+
+def _as_rgb(values: np.ndarray, mode: str) -> np.ndarray:
+    """Converts bytes [height, width, bands] from one of Pillow's colour spaces."""
+    values = values[..., : Image.getmodebands(mode)]
+    return np.asarray(Image.frombytes(mode, values.shape[1::-1], values.tobytes()).convert("RGB"))
 
 
 def _guarded(read: Callable[..., Any], *arguments: Any) -> Any:

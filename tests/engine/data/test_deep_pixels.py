@@ -205,3 +205,53 @@ def test_an_image_on_another_scale_gets_a_warning(tmp_path, values):
     tifffile.imwrite(tmp_path / "a.tif", values[..., 0])
     with pytest.warns(UserWarning, match="another scale than 0 to 4095"):
         decoded(tmp_path / "a.tif", 1)
+
+
+RGB = np.random.default_rng(1).integers(1, 200, size=(32, 32, 3), dtype=np.uint8)
+MEAN = [124, 116, 104]
+
+
+def as_bytes(path, channels=3):
+    return np.asarray(Decoder(channels, Preprocessing().for_channels(channels), 10**6).decode(path))
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L", "P", "CMYK", "YCbCr"])
+@pytest.mark.parametrize("channels", [1, 3])
+def test_an_ordinary_tiff_is_what_pillow_wrote(tmp_path, mode, channels):
+    image = Image.fromarray(RGB).convert(mode)
+    image.save(tmp_path / "a.tif")
+    expected = image.convert("RGB").convert("L" if channels == 1 else "RGB")
+    assert (as_bytes(tmp_path / "a.tif", channels) == np.asarray(expected)).all()
+
+
+def test_a_tiff_of_8_bits_keeps_its_values_and_its_gaps(tmp_path):
+    path = tmp_path / "a.tif"
+    infrared = RGB[..., :1].copy()
+    infrared[0, 0] = 0
+    tifffile.imwrite(path, np.dstack([RGB, infrared]), photometric="rgb", extrasamples=["unassalpha"])
+    with pytest.warns(UserWarning, match="in_chans=4"):
+        assert (as_bytes(path) == np.where(infrared == 0, MEAN, RGB)).all()
+
+    tile = RGB[:16, :16].copy()
+    tile[0, 0, 0] = 0
+    layout = {"shape": (32, 32, 3), "dtype": "uint8", "tile": (16, 16), "photometric": "rgb"}
+    tifffile.imwrite(
+        path, iter([tile, None, None, tile]), **layout, compression="lerc", extratags=[(42113, "s", 0, "0")]
+    )
+    assert (as_bytes(path)[:16, :16] == tile).all()
+    assert (as_bytes(path)[:16, 16:] == MEAN).all()
+
+
+def test_a_range_that_clips_much_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("vit2d.engine.data.survey._FILES", 2)
+    for number in range(8):
+        (tmp_path / "data" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        values = np.arange(64, dtype=np.uint16).reshape(8, 8) + 100 * number
+        tifffile.imwrite(tmp_path / "data" / "ab"[number % 2] / f"{number}.tif", values)
+    data = {"source": "folder", "root": tmp_path / "data", "val_fraction": 0}
+    with pytest.raises(InputError, match=r"(?s)of the values in 6 further samples lie beyond .*value_range: \["):
+        prepared(tmp_path / "run", data=data)
+    assert prepared(tmp_path / "run", data=data | {"value_range": [0, 300]}).task_model.preprocessing.value_range == (
+        0,
+        300,
+    )
