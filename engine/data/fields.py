@@ -112,13 +112,13 @@ class _Vector(Field):
 
 
 class _Tags(_Vector):
-    """A 0 or 1 for each tag."""
+    """A 0 or 1 for each tag, or NaN where it is unknown."""
 
     def checked(self, value: Any, names: list[str], index: int) -> Tensor:
         if isinstance(value, list | tuple | set) and all(isinstance(tag, str) and tag in names for tag in value):
             value = [name in value for name in names]
         flags = _as_numbers(value)
-        if flags is None or len(flags) != len(names) or not ((flags >= 0) & (flags <= 1)).all():
+        if flags is None or len(flags) != len(names) or ((flags < 0) | (flags > 1)).any():
             wanted = f"a 0 or 1 for each of the {len(names)} tags, or a list of their names"
             raise InputError(f"sample {index} has the label {value!r}, and should have {wanted}")
         return flags.float()
@@ -127,10 +127,10 @@ class _Tags(_Vector):
         return torch.zeros(len(names))
 
     def summary(self, labels: np.ndarray, names: list[str], most: int) -> list[Line]:
-        return [("tags", _counted(names, np.count_nonzero(labels, axis=0), most))]
+        return [("tags", _counted(names, np.count_nonzero(labels > 0, axis=0), most)), *_unknown_lines(labels)]
 
     def caption(self, value: Tensor, names: list[str]) -> str:
-        return ", ".join(name for name, flag in zip(names, value, strict=True) if flag) or "(no tag)"
+        return ", ".join(name for name, flag in zip(names, value, strict=True) if flag > 0) or "(no tag)"
 
     def absent_note(self, absent: str) -> str:
         return f"The data never has {absent}, which count as absent."
@@ -260,6 +260,11 @@ def read_labels(samples: Samples, field: Field, names: list[str], world: World) 
 
 def _counted(names: list[str], counts: np.ndarray, most: int) -> str:
     return some_of([f"{name} ({count:,})" for name, count in zip(names, counts, strict=True)], most)
+
+
+def _unknown_lines(tags: np.ndarray) -> list[Line]:
+    count = np.count_nonzero(np.isnan(tags))
+    return [("", f"unknown, and so neither learnt nor scored: {count:,} of {tags.size:,} values")] if count else []
 
 
 def _as_numbers(value: Any) -> Tensor | None:
