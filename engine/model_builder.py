@@ -130,7 +130,9 @@ class ModelBuilder:
         """Returns how images reach the model's size. A task with a value for each pixel must see all of them."""
         if not Fields.of(task.labels).main.is_dense:
             return "crop"
-        return self.config.data.fit or self.saved_task(task).get("fit") or "windows"
+        if self.config.data.fit == "windows" or self.config.data.fit == "resize":
+            return self.config.data.fit
+        return self.saved_task(task).get("fit") or "windows"
 
     def with_values(self, values: Mapping[str, Any]) -> "ModelBuilder":
         """Returns the builder with these values for the dotted keys that its config leaves unset."""
@@ -192,9 +194,11 @@ class ModelBuilder:
             given["mean"] = [(mean - low) / (high - low) for mean in data.mean]
             given["std"] = [std / (high - low) for std in data.std]
         chosen = replace(default, **{name: value for name, value in given.items() if value}).for_channels(channels)
-        if fit == "crop":
-            return chosen
-        return replace(chosen, crop_pct=1.0, squash=fit == "resize", border=False, style="timm")
+        if fit != "crop":
+            return replace(chosen, crop_pct=1.0, squash=fit == "resize", border=False, style="timm")
+        if data.fit in ("squash", "pad"):
+            return replace(chosen, squash=data.fit == "squash", border=data.fit == "pad", crop_pct=data.crop_pct or 1.0)
+        return replace(chosen, squash=False, border=False) if data.fit == "crop" else chosen
 
 
 def join_world(config: Config) -> World:

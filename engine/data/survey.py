@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from ...models.architecture import Architecture
 from ...models.errors import InputError
@@ -14,12 +15,13 @@ from ...models.parallel import World, generator_for, host_generators_restored, r
 from ...models.preprocessing import Preprocessing
 from ..config import DataConfig
 from .decode.clips import ClipReader
-from .decode.decoder import Decoder, is_finished
+from .decode.decoder import Decoder, is_finished, possible_sizes
 from .decode.files import DamagedSample, File, as_file
 from .sources import source_for
 from .splits import Samples
 
 _FILES = 128
+_FILES_FOR_SHAPE = 16
 _FIRST_LOOK = 8  # samples of a Dataset, each of which costs a decoding even if it turns out to have 8 bits
 _VALUES_PER_FILE = 2**15
 _LEAST_DEVIATION = 1e-6  # as a share of the mean: less is lost in float32
@@ -90,6 +92,42 @@ def survey_pixels(samples: Samples, architecture: Architecture, data: DataConfig
         files=len(deep),
         types=sorted({one.dtype.name for one in deep}),
     )
+
+
+def cropped_share(samples: Samples, shape: tuple[int, int], data: DataConfig, world: World) -> float:
+    """Returns how much of a typical image a crop in this `shape` leaves out. All ranks call this."""
+
+    def measure(index: int) -> float | None:
+        reseed_host("survey", index)
+        with suppress(DamagedSample):
+            item = as_file(samples[index]["image"])
+            if isinstance(item, File | Image.Image):
+                sizes = possible_sizes(item, data.max_pixels) if isinstance(item, File) else [item.size[::-1]]
+                height, width = max(sizes, key=min)
+                stretch = (width / height) / (shape[1] / shape[0])
+                return 1 - min(stretch, 1 / stretch)
+        return None
+
+    with host_generators_restored():
+        shares = world.share_out(measure, generator_for("survey").permutation(len(samples))[:_FILES_FOR_SHAPE].tolist())
+    return float(np.median([share for share in shares if share is not None] or [0]))
+
+
+def clipped_share(
+    samples: Samples, architecture: Architecture, data: DataConfig, world: World, value_range: tuple[float, float]
+) -> tuple[float, int]:
+    """Returns the share of values beyond a range, in other files than `survey_pixels` reads, and their number."""
+    indices = generator_for("survey").permutation(len(samples))[_FILES : 4 * _FILES].tolist()
+
+    def measure(index: int) -> float | None:
+        found = _measure(samples, architecture, data, index)
+        if not isinstance(found, _ImageValues):
+            return None
+        return float(np.mean((found.values < value_range[0]) | (found.values > value_range[1])))
+
+    with host_generators_restored():
+        shares = [share for share in world.share_out(measure, indices) if share is not None]
+    return float(np.mean(shares or [0])), len(shares)
 
 
 def gives_finished_inputs(samples: Samples) -> bool:

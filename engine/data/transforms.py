@@ -54,6 +54,7 @@ class ImageTransform:
         self.as_bytes = as_bytes
         self.fit = fit
         self.erases = erases
+        self._whole_fit = data.fit if data.fit in ("squash", "pad") else None
         self.shape = architecture.image_shape
         self.decoder = Decoder(architecture.in_chans, preprocessing, data.max_pixels, as_bytes)
         self._clips = None
@@ -130,7 +131,9 @@ class ImageTransform:
         if augment is None:
             return Aligned(self._resizing.fit(self.decode(image), self.shape))
         if augment.crop == "resized":
-            crop = self.decode(image, (lambda size: random_box(size, augment), self.shape))
+            crop = self.decode(image, (self._random_box, self.shape))
+            if self._whole_fit == "pad":
+                return Aligned(replace(self._resizing, crop_pct=1.0).fit(crop, self.shape))
             return Aligned(self._resized_quickly(crop))
         longest = max(self.preprocessing.resized_shape(self.shape))
         whole = self.decode(image, (lambda size: (0, 0, *size), (longest, longest)))
@@ -142,10 +145,19 @@ class ImageTransform:
             top, left = self._window_corner(aligned.size)
             aligned = aligned.cropped(top, left, *self.shape)
         if self.augment is not None and self.augment.crop == "resized":
-            aligned = aligned.cropped(*random_box(aligned.size, self.augment))
+            aligned = aligned.cropped(*self._random_box(aligned.size))
+            if self._whole_fit == "pad":
+                return aligned.fitted(replace(self._resizing, crop_pct=1.0), self.shape)
         elif self.fit == "crop":
             return aligned.fitted(self._resizing, self.shape)
         return aligned.resized(self.shape, self.preprocessing.resampling(aligned.image))
+
+    def _random_box(self, size: Size) -> Box:
+        """Returns a random resized crop. It is about square, or about the image's own shape if all of that is shown."""
+        assert self.augment is not None
+        aspect = size[1] / size[0] if self._whole_fit else 1
+        ratios = [aspect * ratio for ratio in _ASPECT_RATIOS]
+        return transforms.RandomResizedCrop.get_params(torch.empty(0, *size), list(self.augment.scale), ratios)
 
     def _window_corner(self, size: Size) -> list[int]:
         """Returns a random corner in training. An image that is smaller than the window lies anywhere within it."""
@@ -223,11 +235,6 @@ class ImageTransform:
         return self.preprocessing.resized_shape(self.shape) != self.shape or not (
             keeps_aspect or self.preprocessing.squash
         )
-
-
-def random_box(size: Size, augment: AugmentConfig) -> Box:
-    """Returns the top, left, height and width of a random resized crop."""
-    return transforms.RandomResizedCrop.get_params(torch.empty(0, *size), list(augment.scale), _ASPECT_RATIOS)
 
 
 def fits_in_bytes(architecture: Architecture, preprocessing: Preprocessing, training: bool) -> bool:

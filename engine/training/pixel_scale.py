@@ -5,10 +5,11 @@ from typing import Any
 
 from ...models import InputError
 from ...models.parallel import World
-from ..data import Splits, source_for, survey_pixels
+from ..data import Splits, Unsettled, clipped_share, source_for, survey_pixels
 from ..model_builder import ModelBuilder
 
 _MIN_OVERLAP = 0.5  # of two ranges, as a share of their union
+_MOST_CLIPPED = 0.01  # of the values, by a range that the user did not set
 
 
 def with_measured_scale(builder: ModelBuilder, splits: Splits, world: World) -> tuple[ModelBuilder, list[str]]:
@@ -46,6 +47,12 @@ def with_measured_scale(builder: ModelBuilder, splits: Splits, world: World) -> 
     if pretrained is None or is_rescaled or len(pretrained.mean) != spec.in_chans:
         measured["mean"], measured["std"] = found.mean_and_std(span)
     notes = [f"the files hold {' and '.join(found.types)}, and the range is {reason}"]
+    clipped, files = clipped_share(splits.train, spec, data, world, span)
+    if clipped:
+        notes.append(f"{clipped:.2%} of the values in {files} further samples lie beyond the range, and are clipped")
+    if clipped > _MOST_CLIPPED and data.value_range is None:
+        problem = f"the range {span[0]:g} to {span[1]:g} is {reason}, and {notes[-1]}. Widen it, or confirm it."
+        raise Unsettled(problem, [{"value_range": list(span)}])
     if builder.config.augment.auto_augment:
         notes.append("augment.auto_augment rounds this range to 256 levels")
     return replace(builder, measured=measured), notes

@@ -7,7 +7,8 @@ from ..config import Config
 from ..data import Fields, unused_data_keys
 from ..tasks import Task
 
-_DENSE_KEYS = ("data.fit", "data.window_overlap", "data.mask_values", "data.ignore_value")
+_DENSE_KEYS = ("data.window_overlap", "data.mask_values", "data.ignore_value")
+_DENSE_FITS = ("windows", "resize")
 _IMAGE_AUGMENTATION_KEYS = (
     "augment.crop",
     "augment.hflip",
@@ -38,8 +39,12 @@ def _unused_keys(config: Config, task: Task, has_finished_inputs: bool) -> dict[
     if Fields.of(task.labels).main.is_dense:
         if config.data.crop_pct != 1:
             reasons["data.crop_pct"] = "segmentation does not crop"
+        if config.data.fit not in _DENSE_FITS:
+            reasons["data.fit"] = "segmentation takes windows or resize"
     else:
         reasons |= dict.fromkeys(_DENSE_KEYS, "it is for segmentation")
+        if config.data.fit in _DENSE_FITS:
+            reasons["data.fit"] = f"{config.data.fit} is for segmentation, and this task takes crop, squash or pad"
         if has_finished_inputs:
             reason = "the Dataset gives float tensors, which are used as they are"
             reasons |= dict.fromkeys(_IMAGE_AUGMENTATION_KEYS, reason)

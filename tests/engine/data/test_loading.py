@@ -44,7 +44,7 @@ def test_a_large_jpeg_that_is_decoded_in_part_shows_the_chosen_box(tmp_path, mon
     Image.fromarray(load_sample_image("china.jpg")).resize((2400, 1600)).save(
         tmp_path / "a.jpg", exif=exif, progressive=progressive
     )
-    monkeypatch.setattr(transforms, "random_box", lambda *_: box)
+    monkeypatch.setattr(transforms.ImageTransform, "_random_box", lambda *_: box)
     augment = AugmentConfig(crop="resized")
     ours = ImageTransform(Architecture(img_size=64), Preprocessing(), DataConfig(), augment, as_bytes=True)
     sample = {"image": tmp_path / "a.jpg"}
