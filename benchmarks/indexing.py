@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import random
 import shutil
 import tempfile
 import time
@@ -55,13 +56,25 @@ def shards(root: Path) -> Cases:
 def rows(root: Path) -> Cases:
     """Every row names one of a thousand files."""
     _fill(root, range(1), 1000)
-    for count in (1_000_000, 7_000_000):
+    for count in (1_000_000, 10_000_000):
         with (root / "train.csv").open("w") as file:
             file.writelines(f"class0/image_{n % 1000}.jpg,species{n % 1000}\n" for n in range(count))
         yield (
             f"a list of {count:,} rows, {(root / 'train.csv').stat().st_size / 1e6:.0f} MB",
             {"source": "list", "root": root},
         )
+
+
+def distinct(root: Path) -> Cases:
+    """Every row names a file of its own. They have random bytes, and about 4,000 sizes among them."""
+    draw = random.Random(0)
+    with (root / "train.csv").open("w") as file:
+        for n in range(1_000_000):
+            path = root / f"class{n % 1000}/image_{n}.jpg"
+            path.parent.mkdir(exist_ok=True)
+            path.write_bytes(draw.randbytes(draw.randrange(16, 4096)))
+            file.write(f"{path.relative_to(root)},species{n % 1000}\n")
+    yield "a list of 1,000,000 different files", {"source": "list", "root": root}
 
 
 def _open(settings: dict[str, Any]) -> tuple[float, int]:
@@ -74,7 +87,7 @@ def _open(settings: dict[str, Any]) -> tuple[float, int]:
 
 
 def main() -> None:
-    kinds = {kind.__name__: kind for kind in (files, classes, shards, rows)}
+    kinds = {kind.__name__: kind for kind in (files, classes, shards, rows, distinct)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=kinds, nargs="+")
     table = [["Data", "Seconds", "Peak MB", "Seconds again"]]

@@ -167,7 +167,7 @@ def build_task_model(
     return TaskModel(task, model, backbone, architecture, options, setup, builder, backbones, output_layouts={})
 
 
-def saved_masks(weights: Weights | None) -> MaskCoding | None:
+def saved_masks(weights: Weights | Description | None) -> MaskCoding | None:
     """Returns how the masks were coded that these weights were trained on."""
     stored = weights and weights.task and weights.task.get("masks")
     return MaskCoding(**stored) if stored else None

@@ -71,7 +71,7 @@ def eval(options: Namespace) -> None:
     if options.output:
         world = World(config.parallel.device, config.parallel.timeout)
         world.on_first_rank(lambda: outputs.check_for_scores(Path(options.output), config))
-    evaluation, classes = inference.score(config, options.knn)
+    evaluation, classes = inference.score(config, options.knn, options.split)
     if _is_first_rank():
         print(reports.scores_as_text(evaluation, classes))
         if options.output:

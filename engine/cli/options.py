@@ -58,6 +58,7 @@ def build_parser() -> argparse.ArgumentParser:
         "--data",
         help="a folder of classes, of images and masks, a CSV list or shards (default: the config's or the run's data)",
     )
+    score.add_argument("--split", choices=["val", "test"], default="val", help="the split to score (default: val)")
     score.add_argument("--output", help="also write the scores to this JSON file")
     score.add_argument(
         "--knn",

@@ -5,7 +5,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 # Free text, in which an environment variable may hold a user's name or a token.
-_PRIVATE_KEYS = ("data.root", "data.train", "data.val", "model.weights", "model.base", "model.arguments", "notice")
+_PRIVATE_KEYS = (
+    "data.root",
+    "data.train",
+    "data.val",
+    "data.test",
+    "model.weights",
+    "model.base",
+    "model.arguments",
+    "notice",
+)
 
 
 @dataclass(frozen=True)

@@ -118,6 +118,7 @@ class ColumnsConfig(Section):
     path: Text | None = None
     label: Texts = []
     split: Text | None = None
+    untitled: Annotated[Literal["first", "last"], AnyCase] | None = None
 
 
 def _mask_value(value: Any) -> Any:
@@ -133,8 +134,22 @@ def _mask_value(value: Any) -> Any:
 
 
 def _ignore_value(value: Any) -> Any:
+    """Returns one of three words, or a list of mask values. Three whole numbers are three values, and not a colour."""
     word = "none" if value is None else str(value).lower()
-    return word if word in ("auto", "none") else _mask_value(value)
+    if word in ("auto", "none", "rest"):
+        return word
+    return [_mask_value(one) for one in value] if isinstance(value, list | tuple) else _mask_value(value)
+
+
+def _fold(value: Any) -> Any:
+    found = re.fullmatch(r"(\d+) ?/ ?(\d+)", str(value))
+    if not found or not int(found[1]) < int(found[2]) > 1:
+        raise ValueError("should be the fold's number from 0 and the count of folds, such as 0/5")
+    return f"{int(found[1])}/{int(found[2])}"
+
+
+def _tag_values(values: Any) -> Any:
+    return {str(key).lower(): meaning for key, meaning in values.items()} if isinstance(values, dict) else values
 
 
 def _check_range(bounds: list[float] | None) -> list[float] | None:
@@ -148,8 +163,14 @@ class DataConfig(Section):
     root: Text | None = None
     train: Any = None
     val: Any = None
+    test: Any = None
+    images: Text | None = None
+    masks: Text | None = None
+    ids: Text | None = None
     classes: Annotated[Texts, AfterValidator(nfc_normalized)] = []
     val_fraction: BelowOne = 0.1
+    fold: Annotated[str, BeforeValidator(_fold)] | None = None
+    group: Text | None = None
     max_train_samples: PositiveInt | None = None
     max_val_samples: PositiveInt | None = None
     download: bool = True
@@ -159,15 +180,24 @@ class DataConfig(Section):
     frame_stride: PositiveInt = 1
     columns: ColumnsConfig = ColumnsConfig()
     tag_separator: Annotated[str, Field(min_length=1)] | None = None
+    tag_values: Annotated[dict[str, Literal["present", "absent", "unknown"]], BeforeValidator(_tag_values)] = {}
     mask_values: Annotated[list[Annotated[int | str, BeforeValidator(_mask_value)]], OneOrMany] = []
-    ignore_value: Annotated[int | str, BeforeValidator(_ignore_value)] = "auto"
-    fit: Annotated[Literal["windows", "resize"], AnyCase] | None = None
+    ignore_value: Annotated[int | str | list[int | str], BeforeValidator(_ignore_value)] = "auto"
+    fit: Annotated[Literal["windows", "resize", "crop", "squash", "pad"], AnyCase] | None = None
     window_overlap: Annotated[float, Field(ge=0, le=0.9)] = 0.25
     value_range: Annotated[list[float] | None, AfterValidator(_check_range)] = None
     mean: Annotated[list[float], OneOrMany] = []
     std: Annotated[list[PositiveFloat], OneOrMany] = []
     crop_pct: Annotated[float, Field(gt=0, le=1)] | None = None
     interpolation: Annotated[Literal["bicubic", "bilinear", "nearest"], AnyCase] | None = None
+
+    @property
+    def fold_numbers(self) -> tuple[int, int] | None:
+        """data.fold as the fold's number and the count of folds."""
+        if self.fold is None:
+            return None
+        number, count = self.fold.split("/")
+        return int(number), int(count)
 
 
 class AugmentConfig(Section):
@@ -322,18 +352,18 @@ class Config(Section):
 
     def plain(self) -> dict[str, Any]:
         """Returns the settings as plain data, for YAML and JSON. A user's Dataset or Task becomes its class's name."""
-        objects = {"data": {"train", "val"}, "task": {"own"}, "model": {"arguments"}}
+        objects = {"data": {"train", "val", "test"}, "task": {"own"}, "model": {"arguments"}}
         settings = self.model_dump(mode="json", exclude=objects)
         settings["model"]["arguments"] = json.loads(json.dumps(self.model.arguments, default=_name_of))
         settings["model"] = {name: value for name, value in settings["model"].items() if value is not None}
         settings["task"]["own"] = _text_or_class_name(self.task.own)
-        settings["data"]["train"] = _plain_split(self.data.train, self.data.source)
-        settings["data"]["val"] = _plain_split(self.data.val, self.data.source)
+        for split in ("train", "val", "test"):
+            settings["data"][split] = _plain_split(getattr(self.data, split), self.data.source)
         return settings
 
 
 def _plain_split(split: Any, source: str) -> str | list[str] | None:
-    """Returns `data.train` or `data.val` as a path, a list of paths, or the name of a Dataset's class."""
+    """Returns `data.train`, `data.val` or `data.test` as a path, a list of paths, or the name of a Dataset's class."""
     is_list_of_paths = isinstance(split, list | tuple) and all(isinstance(entry, str | os.PathLike) for entry in split)
     if is_list_of_paths and not pkgutil.resolve_name(SOURCES[source]).wraps_dataset:  # a list can be a Dataset too
         return [str(entry) for entry in split]

@@ -7,14 +7,15 @@ from .decode.masks import IGNORED, MaskCoding
 from .device_transform import DeviceTransform, Targets
 from .fields import FIELDS, Field, Fields, Line, read_labels
 from .loader import Loader
-from .open import as_recorded, data_at, open_data, refuse_unread_root, unused_data_keys
+from .open import Scored, as_recorded, data_at, open_data, refuse_unread_root, unused_data_keys
 from .order import Order
 from .preview import TransformedSamples, unreadable_samples, write_sheet
 from .probes import are_other_samples, take_probes
 from .sources import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Walk, files_under, source_for, suffixes_for
 from .splits import Files, Relabelled, Sample, Samples, Splits, at_most, known_labels
-from .survey import gives_finished_inputs, survey_pixels
+from .survey import clipped_share, cropped_share, gives_finished_inputs, survey_pixels
 from .transforms import Fit, ImageTransform, fits_in_bytes
+from .unsettled import Unsettled
 from .windows import Windows
 
 __all__ = [
@@ -37,15 +38,19 @@ __all__ = [
     "Relabelled",
     "Sample",
     "Samples",
+    "Scored",
     "Splits",
     "Targets",
     "TransformedSamples",
+    "Unsettled",
     "Walk",
     "Windows",
     "are_grouped",
     "are_other_samples",
     "as_recorded",
     "at_most",
+    "clipped_share",
+    "cropped_share",
     "data_at",
     "files_under",
     "fits_in_bytes",

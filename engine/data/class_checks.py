@@ -1,15 +1,17 @@
 """Checks on the classes that a source found: whether the user can have meant them, and how they are ordered."""
 
+import os
 import re
 
 import numpy as np
 
 from ...models.errors import InputError, some_of
 from ..config import DataConfig
-from .splits import Splits, known_labels
+from .splits import Named, Splits, known_labels, unwrapped
 
 MISSING_LABELS = ("na", "n/a", "nan", "null")  # how a missing value is written, in lower case
 _MISSING_CLASSES = (*MISSING_LABELS, "#n/a", "<na>")
+_FILES_LOOKED_AT = 64
 _IF_MEANT = "If this is meant, list the classes in data.classes."
 _LABELS_OF_OTHER_TASKS = {"regression": r"-?\d*[.,]\d+", "multilabel": r".*\w[;|] ?\w.*|\[.*\]"}
 
@@ -20,6 +22,7 @@ def check_folder_classes(splits: Splits, data: DataConfig) -> None:
         return
     _refuse_one_class(splits, f"If the classes lie in '{splits.classes[0]}', point data.root there.")
     _refuse_class_per_sample(splits, data, "Point data.root at the class folders")
+    _refuse_paired_files(splits)
 
 
 def check_column_classes(splits: Splits, data: DataConfig, unlabelled: str | None = None) -> None:
@@ -40,6 +43,34 @@ def check_column_classes(splits: Splits, data: DataConfig, unlabelled: str | Non
             f"{_IF_MEANT}"
         )
     _refuse_class_per_sample(splits, data, "Name the labels' column in data.columns.label")
+    _refuse_several_classes_per_file(splits)
+
+
+def _refuse_paired_files(splits: Splits) -> None:
+    """Refuses folders whose first files all come in pairs, such as x.jpg and x.png, as images and masks do."""
+    files, _ = unwrapped(splits.train)
+    assert isinstance(files, Named)
+    names = [files.name(index) for index in range(min(len(files), _FILES_LOOKED_AT))]
+    stems = [os.path.splitext(name)[0] for name in names]
+    if len(names) > 1 and stems[::2] == stems[1::2]:
+        raise InputError(
+            f"in {splits.origins[0]}, the files come in pairs such as {names[0]} and {names[1]}, and both would be "
+            f"trained on. For masks, set task.name=segmentation and data.source=masks. {_IF_MEANT}"
+        )
+
+
+def _refuse_several_classes_per_file(splits: Splits) -> None:
+    files, rows = unwrapped(splits.train)
+    labels = known_labels(splits.train)
+    if not isinstance(files, Named) or labels is None:
+        return
+    distinct, firsts, file_of = np.unique(files.first_rows()[rows], return_index=True, return_inverse=True)
+    mixed = np.unique(file_of[labels != labels[firsts[file_of]]])
+    if 3 * len(mixed) > len(distinct):
+        raise InputError(
+            f"{splits.origins[0]} gives {len(mixed):,} files several classes, such as "
+            f"{files.name(distinct[mixed[0]])}. That is for task.name=multilabel. {_IF_MEANT}"
+        )
 
 
 def _refuse_one_class(splits: Splits, advice: str) -> None:

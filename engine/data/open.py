@@ -1,8 +1,9 @@
 """Opens the data that a config names, and answers the questions that depend on its source."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from ...models.checkpoint import SplitRecord
 from ...models.errors import InputError
@@ -11,9 +12,14 @@ from ..config import Config, DataConfig
 from ..registry import SOURCES
 from .decode.masks import MaskCoding
 from .fields import Fields
-from .held_out import held_out_names, is_held_out, with_held_out
-from .sources import Request, Source, source_for
-from .splits import Samples, Splits, Subset, at_most
+from .groups import refuse_possible_groups
+from .sources import SCORED_NAMES, TEST_NAMES, VALIDATION_NAMES, Request, Source, source_for
+from .splits import Named, Samples, Splits, at_most, unwrapped
+from .unsettled import Unsettled, merged, with_choice
+from .validation import choose_validation, derive_validation, restore_validation, without_training_images
+
+# With "any", a test split is scored if there is no validation split. That is for weights that it cannot influence.
+Scored = Literal["val", "test", "any"]
 
 
 def open_data(
@@ -23,23 +29,37 @@ def open_data(
     coding: MaskCoding | None = None,
     names: list[str] | None = None,
     settled: SplitRecord | None = None,
+    scored: Scored = "val",
 ) -> Splits:
-    """Returns the training and validation samples, with these fields. All ranks call this.
+    """Returns the training samples and the `scored` ones, with these fields. All ranks call this.
 
     `coding` and `names` are a trained model's. The splits follow what a run has `settled`, even if its files would
     now be split otherwise.
     """
     source = source_for(data.source)
     _require_fields(source, fields)
-    splits = source.open(Request(data, world, fields, coding, names or [], settled))
+    is_strict = settled is None or settled.is_strict
+    val_names: tuple[str, ...] = VALIDATION_NAMES if is_strict and scored == "val" else SCORED_NAMES
     if settled is not None:
-        splits = replace(splits, groups_rows=settled.groups_rows)
-    if settled is not None and settled.held_out is not None:
-        splits = replace(with_held_out(splits, settled.held_out), held_out=settled.held_out)
-    else:
-        splits = replace(splits, held_out=held_out_names(splits))
-    splits = replace(splits, is_held_out=is_held_out(splits))
+        data = with_choice(data, settled.reading)
+    if scored == "test":
+        data = data.model_copy(update={"val": data.test})
+        val_names = TEST_NAMES
+    request = Request(data, world, fields, coding, names or [], settled, val_names)
+    try:
+        found = _open_source(source, request)
+        splits = _test_split(found, request) if scored == "test" else _with_validation(found, request)
+    except Unsettled as doubt:
+        raise doubt.keeping_columns(data) from None
     splits = _within_limits(splits, data)
+    splits = replace(
+        splits,
+        shards=None if found.shards is None else found.shards[unwrapped(splits.train)[1]],
+        group_columns={},
+        groups_rows=settled is None or settled.groups_rows,
+        is_strict=is_strict,
+        reading=merged(settled.reading if settled else {}, found.reading),
+    )
     if not any(field.has_names or field.name == "any" for field in fields):
         return replace(splits, classes=[])
     if data.classes and len(data.classes) != len(splits.classes):
@@ -55,7 +75,7 @@ def unused_data_keys(data: DataConfig) -> dict[str, str]:
 def refuse_unread_root(config: Config) -> None:
     """Raises InputError if the user names files beside a source that would not read them."""
     data = config.data
-    set_keys = [f"data.{key}" for key in ("root", "train", "val") if getattr(data, key) is not None]
+    set_keys = [f"data.{key}" for key in ("root", "train", "val", "test") if getattr(data, key) is not None]
     users_keys = [key for key in set_keys if key not in config.provenance.shipped]
     if users_keys and source_for(data.source).ignores_paths(config):
         raise InputError(
@@ -66,7 +86,7 @@ def refuse_unread_root(config: Config) -> None:
 
 def as_recorded(data: DataConfig, recorded: dict[str, Any]) -> DataConfig | None:
     """Returns `data` as a run read it, or None if it is other data. `recorded` is that run's `data` section."""
-    if recorded["source"] != data.source or recorded["val_fraction"] != data.val_fraction:
+    if any(recorded.get(key) != getattr(data, key) for key in ("source", "val_fraction", "fold")):
         return None
     return source_for(data.source).as_recorded(data, recorded)
 
@@ -83,6 +103,49 @@ def data_at(path: str, fields: Fields, is_video: bool) -> dict[str, Any]:
     if fields.main.is_dense:
         return {"source": "masks", **keys}
     return {"source": "video" if is_video else "folder", **keys}
+
+
+def _open_source(source: Source, request: Request) -> Splits:
+    """Opens the source. Among several readings, a run's record settles on the one that gives its fingerprint."""
+    try:
+        return source.open(request)
+    except Unsettled as doubt:
+        if request.settled is None:
+            raise
+        for choice in doubt.choices:
+            data = with_choice(request.data, choice)
+            with suppress(InputError):
+                splits = _open_source(source, replace(request, data=data)) if data != request.data else None
+                if splits is not None and splits.fingerprint == request.settled.fingerprint:
+                    return replace(splits, reading=merged(choice, splits.reading))
+        raise
+
+
+def _with_validation(splits: Splits, request: Request) -> Splits:
+    data = request.data
+    record = request.settled
+    has_names = isinstance(unwrapped(splits.train)[0], Named)
+    if data.group not in (None, "none") and not has_names:
+        raise InputError(f"data.group needs files, and data.source {data.source} has none. Split the data yourself.")
+    if record is not None and record.val_files is not None:
+        return restore_validation(splits, data, record, request.world)
+    splits = replace(splits, val_fingerprint=splits.fingerprint)
+    if record is not None and not record.is_strict:
+        return derive_validation(splits, data, record, request.world)
+    holds_out = splits.is_held_out and (data.val_fraction or data.fold)
+    if holds_out and data.group is None and request.fields:
+        refuse_possible_groups(splits)
+    return choose_validation(splits, data, request.world)
+
+
+def _test_split(splits: Splits, request: Request) -> Splits:
+    """Returns the splits whose `val` is the test data, without the images that the run has seen."""
+    if splits.is_held_out or not source_for(request.data.source).has_split_paths:
+        raise InputError(f"{splits.origins[0] or request.data.source} has no test split beside it. See data.test.")
+    record = request.settled
+    # A run that is not strict may have validated on this very split.
+    seen = record.val_files if record is not None and record.is_strict else None
+    return without_training_images(splits, request.data, request.world, seen)
 
 
 def _require_fields(source: Source, fields: Fields) -> None:
@@ -104,11 +167,7 @@ def _within_limits(splits: Splits, data: DataConfig) -> Splits:
     """Applies data.max_train_samples and data.max_val_samples."""
     train, train_origin = _limited(splits.train, splits.origins[0], data.max_train_samples, "max_train_samples")
     val, val_origin = _limited(splits.val, splits.origins[1], data.max_val_samples, "max_val_samples")
-    shards = splits.shards
-    if shards is not None and train is not splits.train:
-        assert isinstance(train, Subset)
-        shards = shards[train.indices]
-    return replace(splits, train=train, val=val, origins=(train_origin, val_origin), shards=shards)
+    return replace(splits, train=train, val=val, origins=(train_origin, val_origin))
 
 
 def _limited(samples: Samples, origin: str, limit: int | None, key: str) -> tuple[Samples, str]:

@@ -1,22 +1,25 @@
-"""Sequences of samples, and how they are split into training and validation data."""
+"""Sequences of samples, and the pair of them that is trained and validated on."""
 
 import hashlib
 import re
 from array import array
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
+import pyarrow as pa
 from PIL import Image
 
 from ...models.errors import InputError
 from ...models.parallel import generator_for
 from ...models.preprocessing import Preprocessing
+from .decode.files import as_file
 from .decode.masks import MaskCoding
 
 Sample = dict[str, Any]  # an `image`, and fields by their keys: see fields.py
+Coded = tuple[np.ndarray, list[str]]  # a column: for each row an index into the distinct values, and those values
 
 
 class Samples(Protocol):
@@ -41,11 +44,17 @@ class Splits:
     coding: MaskCoding | None = None
     origins: tuple[str, str] = ("", "")  # where the training and validation samples are from
     shards: np.ndarray | None = None  # [training samples]: the shard that holds each
-    is_held_out: bool = False  # whether `val` was split off from the training data
-    # A run stores these three in its `SplitRecord`, which explains them.
+    is_held_out: bool = False  # whether `val` is split off from the training data. A source leaves that to `open_data`
+    group_columns: dict[str, np.ndarray] = field(default_factory=dict)  # that might mark groups: each sample's value
+    # A run stores the rest in its `SplitRecord`, which explains them.
     folders: list[str] | None = None
     groups_rows: bool = True
-    held_out: str | None = None
+    is_strict: bool = True
+    reading: dict[str, Any] = field(default_factory=dict)
+    val_files: str | None = None
+    val_fingerprint: str = ""
+    val_groups: str = ""
+    shares_images: bool = False
 
 
 class Labelled:
@@ -55,11 +64,37 @@ class Labelled:
 
 
 class Named:
-    """Samples that have lasting names, by which a run records the ones that it held out."""
+    """Samples that have lasting names. By those and by their bytes, a run records the ones that it validates on."""
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def __getitem__(self, index: int) -> Sample:
+        raise NotImplementedError
 
     def name(self, index: int) -> str:
         """Returns a sample's name, such as its file's path below the data's root."""
         raise NotImplementedError
+
+    def identifier(self, index: int) -> str:
+        """Returns a name that no other file of the split has."""
+        return self.name(index)
+
+    def file(self, index: int) -> Any:
+        """Returns a sample's image, as a `File` if it is one."""
+        return as_file(self[index]["image"])
+
+    def first_rows(self) -> np.ndarray:
+        """Returns, for each sample, the first sample that has the same file."""
+        return np.arange(len(self))
+
+    def known_sizes(self) -> np.ndarray | None:
+        """Returns each file's size, if the source has found it out anyway."""
+        return None
+
+    def known_groups(self) -> Coded | None:
+        """Returns the column that data.group names, if it names one."""
+        return None
 
 
 class Column(Protocol):
@@ -84,6 +119,9 @@ class Files(Labelled, Named):
     labels: np.ndarray  # [files] of classes, or [files, tags or numbers]
     key: str = field(default="label", kw_only=True)  # of the label in a sample
     columns: dict[str, Column] = field(default_factory=dict, kw_only=True)  # further fields, by key
+    firsts: np.ndarray | None = field(default=None, kw_only=True)  # these three are what `Named` asks for
+    sizes: np.ndarray | None = field(default=None, kw_only=True)
+    groups: Coded | None = field(default=None, kw_only=True)
 
     @classmethod
     def of(cls, root: Path, entries: Iterable[tuple[str, int]]) -> "Files":
@@ -113,6 +151,23 @@ class Files(Labelled, Named):
     def name(self, index: int) -> str:
         start = self.ends[index - 1] if index else 0
         return self.names[start : self.ends[index]].decode(errors="surrogateescape")
+
+    def name_array(self) -> pa.Array:
+        """Returns all names as Arrow's binary values, without a copy."""
+        offsets = pa.py_buffer(np.concatenate([[0], self.ends]).astype(np.int64))
+        return pa.Array.from_buffers(pa.large_binary(), len(self), [None, offsets, pa.py_buffer(self.names)])
+
+    def file(self, index: int) -> Any:
+        return self.path(index)
+
+    def first_rows(self) -> np.ndarray:
+        return super().first_rows() if self.firsts is None else self.firsts
+
+    def known_sizes(self) -> np.ndarray | None:
+        return self.sizes
+
+    def known_groups(self) -> Coded | None:
+        return self.groups
 
 
 @dataclass(frozen=True)
@@ -144,6 +199,20 @@ class Subset:
 
 
 @dataclass(frozen=True)
+class Joined:
+    """Two sequences of samples, one after the other."""
+
+    first: Samples
+    second: Samples
+
+    def __len__(self) -> int:
+        return len(self.first) + len(self.second)
+
+    def __getitem__(self, index: int) -> Sample:
+        return self.first[index] if index < len(self.first) else self.second[index - len(self.first)]
+
+
+@dataclass(frozen=True)
 class Relabelled:
     """Samples with the value of one key changed."""
 
@@ -161,11 +230,17 @@ class Relabelled:
         return sample | {self.key: self.change(sample[self.key], index)}
 
 
-def original_indices(samples: Samples) -> np.ndarray:
-    """Returns each sample's index before any subsets were taken."""
+def unwrapped(samples: Samples) -> tuple[Samples, np.ndarray]:
+    """Returns the samples from which any subsets were taken, and each sample's index among those."""
     if isinstance(samples, Subset):
-        return original_indices(samples.samples)[samples.indices]
-    return np.arange(len(samples))
+        whole, indices = unwrapped(samples.samples)
+        return whole, indices[samples.indices]
+    return samples, np.arange(len(samples))
+
+
+def where(samples: Samples, is_kept: np.ndarray) -> Samples:
+    """Returns the samples for which `is_kept` is true."""
+    return samples if is_kept.all() else Subset(samples, np.flatnonzero(is_kept))
 
 
 def known_labels(samples: Samples) -> np.ndarray | None:
@@ -176,43 +251,35 @@ def known_labels(samples: Samples) -> np.ndarray | None:
     return samples.labels if isinstance(samples, Labelled) else None
 
 
-def train_val_split(
-    train: Samples, val: Samples | None, classes: list[str], fraction: float, origins: Sequence[str]
-) -> Splits:
-    """Returns the splits with their fingerprint. Without `val`, holds out that fraction of `train`.
-
-    `origins` tell the user where `train` and `val` are from. The hold-out is by class if the samples are `Labelled`.
-    """
+def found_splits(train: Samples, val: Samples | None, classes: list[str], origins: Sequence[str]) -> Splits:
+    """Returns what a source found, with its fingerprint. `origins` tell the user where `train` and `val` are from."""
     fingerprint = digest(_identity(samples) for samples in (train, val) if samples is not None)
-    if val is not None:
-        return Splits(train, val, classes, fingerprint=fingerprint, origins=(origins[0], origins[-1]))
-    labels = known_labels(train)
-    if labels is None:
-        labels = np.zeros(len(train))
-    kept, held = hold_out(train, labels, fraction)
-    held_origin = f"{100 * fraction:g}% held out of {origins[0]} (data.val_fraction)"
-    return Splits(kept, held, classes, fingerprint=fingerprint, origins=(origins[0], held_origin))
+    splits = Splits(train, train, classes, fingerprint=fingerprint, origins=(origins[0], origins[-1]))
+    if val is None:
+        return replace(splits, val=Subset(train, np.arange(0)), is_held_out=True)
+    return replace(splits, val=val)
 
 
-def hold_out(samples: Samples, labels: np.ndarray, fraction: float) -> tuple[Subset, Subset]:
-    """Returns the samples to train on, and that fraction of each class. The choice does not depend on the seed."""
+def is_held(labels: np.ndarray, fraction: float, fold: tuple[int, int] | None = None) -> np.ndarray:
+    """Returns which samples are held out: a fraction of each class, or else one `fold` out of so many.
+
+    The choice does not depend on the seed.
+    """
     if labels.ndim > 1:  # tags and numbers make no classes
         labels = np.zeros(len(labels))
     shuffled = generator_for("hold out").permutation(len(labels))
     by_class = shuffled[np.argsort(labels[shuffled], kind="stable")]
-    class_starts = np.flatnonzero(np.diff(labels[by_class])) + 1
-    is_held = np.zeros(len(labels), dtype=bool)
-    if fraction:
+    held = np.zeros(len(labels), dtype=bool)
+    if fold is not None:
+        number, count = fold
+        held[by_class[number::count]] = True
+    elif fraction:
+        class_starts = np.flatnonzero(np.diff(labels[by_class])) + 1
         for members in np.split(by_class, class_starts):
             count = max(1, round(fraction * len(members)))
             count = min(count, len(members) - 1)  # each class keeps a training sample
-            is_held[members[:count]] = True
-    return split_by(samples, is_held)
-
-
-def split_by(samples: Samples, is_held: np.ndarray) -> tuple[Subset, Subset]:
-    """Returns the samples that are not held out, and those that are."""
-    return Subset(samples, np.flatnonzero(~is_held)), Subset(samples, np.flatnonzero(is_held))
+            held[members[:count]] = True
+    return held
 
 
 def at_most(samples: Samples, limit: int | None) -> Samples:
@@ -235,6 +302,8 @@ def _identity(samples: Samples) -> bytes:
     if isinstance(samples, Files):
         columns = b"".join(column.identity() for column in samples.columns.values())
         return samples.names + samples.labels.tobytes() + columns
+    if isinstance(samples, Subset) and isinstance(samples.samples, Files):
+        return _identity(samples.samples) + samples.indices.tobytes()
     words = [str(len(samples))]
     if isinstance(samples, Named):
         words += [samples.name(index) for index in range(len(samples))]

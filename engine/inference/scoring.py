@@ -13,7 +13,7 @@ from ...models.parallel import World
 from ...models.weights import Weights, as_two_classes, match_classes, rows_named
 from ..build import TaskModel, build_task_model, saved_masks
 from ..config import Config, DataConfig
-from ..data import Field, Fields, Relabelled, Samples, Splits, as_recorded, at_most, open_data
+from ..data import Field, Fields, Relabelled, Samples, Scored, Splits, as_recorded, at_most, open_data
 from ..loaders import build_eval_loader
 from ..model_builder import ModelBuilder, join_world
 from ..monitoring import log
@@ -23,17 +23,19 @@ from .evaluation import Evaluation, batches_of, evaluate, evaluating
 from .trained import trained_task_model
 
 
-def score(config: Config, neighbours: int | None = None) -> tuple[Evaluation, list[dict[str, Any]]]:
-    """Returns the scores on the config's validation data, and on rank 0 those of each class.
+def score(
+    config: Config, neighbours: int | None = None, split: Scored = "val"
+) -> tuple[Evaluation, list[dict[str, Any]]]:
+    """Returns the scores on one `split` of the config's data, and on rank 0 those of each class.
 
     With `neighbours`, so many of the nearest training samples vote, and the weights' head is not used.
     """
     world = join_world(config)
     builder = ModelBuilder.for_inference(config, world)
     if neighbours is None:
-        task_model, samples = _with_own_head(builder, world, task_for(config.task))
+        task_model, samples = _with_own_head(builder, world, task_for(config.task), split)
     else:
-        task_model, samples = _with_neighbours(builder, world, NearestNeighbours(neighbours))
+        task_model, samples = _with_neighbours(builder, world, NearestNeighbours(neighbours), split)
     evaluation = evaluate(task_model, build_eval_loader(task_model, samples), title="Scoring")
     assert evaluation is not None
     if neighbours is not None:
@@ -42,7 +44,7 @@ def score(config: Config, neighbours: int | None = None) -> tuple[Evaluation, li
     return evaluation, task_model.task.by_class(evaluation.rows) if has_table else []
 
 
-def _with_own_head(builder: ModelBuilder, world: World, task: Task) -> tuple[TaskModel, Samples]:
+def _with_own_head(builder: ModelBuilder, world: World, task: Task, split: Scored) -> tuple[TaskModel, Samples]:
     """Returns the trained model, and the validation samples with their labels in the model's order."""
     config = builder.config
     weights = builder.weights
@@ -51,7 +53,7 @@ def _with_own_head(builder: ModelBuilder, world: World, task: Task) -> tuple[Tas
     data = config.data
     if fields.main.is_dense and weights.class_names:  # masks have values, which the weights tell the meaning of
         data = data.model_copy(update={"classes": weights.class_names})
-    splits = _open_as_trained(data, world, weights, fields, weights.class_names)
+    splits = _open_as_trained(data, world, weights, fields, weights.class_names, split)
     if not len(splits.val):  # nothing is held out, so all of it is scored
         val = at_most(splits.train, config.data.max_val_samples)
         part = "all" if val is splits.train else "a fixed sample (data.max_val_samples)"
@@ -84,10 +86,12 @@ def _with_own_head(builder: ModelBuilder, world: World, task: Task) -> tuple[Tas
     return task_model, _in_the_models_order(splits.val, fields.main, splits.classes, task_model.names, rows)
 
 
-def _with_neighbours(builder: ModelBuilder, world: World, task: NearestNeighbours) -> tuple[TaskModel, Samples]:
+def _with_neighbours(
+    builder: ModelBuilder, world: World, task: NearestNeighbours, split: Scored
+) -> tuple[TaskModel, Samples]:
     """Returns the ViT with a task that holds the training samples' features, and the validation samples."""
     assert builder.weights is not None
-    splits = _open_as_trained(builder.config.data, world, builder.weights, Fields.of(task.labels), None)
+    splits = _open_as_trained(builder.config.data, world, builder.weights, Fields.of(task.labels), None, split)
     if not len(splits.train) or not len(splits.val):
         raise InputError("nearest neighbours need both training and validation samples: see data.val_fraction")
     task_model = build_task_model(builder.of_a_vit(), world, task, splits.classes, splits.preprocessing)
@@ -105,15 +109,15 @@ def _with_neighbours(builder: ModelBuilder, world: World, task: NearestNeighbour
 
 
 def _open_as_trained(
-    data: DataConfig, world: World, weights: Weights, fields: Fields, names: list[str] | None
+    data: DataConfig, world: World, weights: Weights, fields: Fields, names: list[str] | None, split: Scored
 ) -> Splits:
     """Opens the data. If the weights are from a run on it, the splits are those that the run recorded."""
     manifest = world.on_first_rank(partial(_manifest_of, Path(weights.origin)))
     recorded_data = None if manifest is None else as_recorded(data, manifest.config["data"])
     if manifest is None or recorded_data is None:
-        return open_data(data, world, fields, saved_masks(weights), names)
-    splits = open_data(recorded_data, world, fields, saved_masks(weights), names, manifest.splits)
-    is_derived = splits.is_held_out and manifest.splits.held_out is None
+        return open_data(data, world, fields, saved_masks(weights), names, scored="any" if split == "val" else split)
+    splits = open_data(recorded_data, world, fields, saved_masks(weights), names, manifest.splits, split)
+    is_derived = splits.is_held_out and manifest.splits.val_files is None
     if is_derived and splits.fingerprint != manifest.splits.fingerprint:
         raise InputError(
             "the data has changed since the run, which did not record the samples that it held out, so the scores "

@@ -32,6 +32,7 @@ _FREE_TO_CHANGE = (
     "data.root",
     "data.train",
     "data.val",
+    "data.test",
     "data.download",
     "data.workers",
     "data.skip_damaged",

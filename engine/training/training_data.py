@@ -1,7 +1,7 @@
 """A config's data as a run would read it, and the recipe that follows, before any model is built."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 
 import numpy as np
@@ -9,12 +9,14 @@ import numpy as np
 from ...models import InputError
 from ...models.checkpoint import Checkpoint, Recipe, SplitRecord
 from ...models.parallel import World
+from ..build import saved_masks
 from ..config import Config
 from ..data import (
     Fields,
     Order,
     Splits,
     are_grouped,
+    cropped_share,
     gives_finished_inputs,
     open_data,
     read_labels,
@@ -51,7 +53,17 @@ class TrainingData:
         splits = self.splits
         probes = {"train": take_probes(splits.train), "val": take_probes(splits.val)}
         return SplitRecord(
-            len(splits.train), splits.fingerprint, splits.folders, splits.groups_rows, splits.held_out, probes
+            train_samples=len(splits.train),
+            fingerprint=splits.fingerprint,
+            folders=splits.folders,
+            groups_rows=splits.groups_rows,
+            is_strict=splits.is_strict,
+            reading=splits.reading,
+            val_files=splits.val_files,
+            val_fingerprint=splits.val_fingerprint,
+            val_groups=splits.val_groups,
+            shares_images=splits.shares_images,
+            probes=probes,
         )
 
 
@@ -62,8 +74,11 @@ def open_training_data(config: Config, world: World, task: Task, resumed: Checkp
         raise InputError("task.balanced_sampling needs one class for each image. See task.class_weights.")
     if resumed is None:
         refuse_unread_root(config)
-    settled = None if resumed is None else resumed.manifest.splits_for(config.plain())
-    splits = open_data(config.data, world, fields, settled=settled)
+        splits = open_data(config.data, world, fields)
+    else:
+        manifest = resumed.manifest
+        coding = saved_masks(manifest.description)
+        splits = open_data(config.data, world, fields, coding, manifest.classes, manifest.splits_for(config.plain()))
     if not len(splits.train):
         raise InputError("the data has no training samples")
     if config.train.patience is not None and not len(splits.val):
@@ -108,5 +123,16 @@ def _settle(
     head_rows = None if fields.main.is_dense else len(splits.classes)
     builder = ModelBuilder.for_training(config, head_rows, world)
     recipe = choose_recipe(builder, task, splits.classes, len(splits.train), can_augment=not is_finished)
+    if not fields.main.is_dense and not is_finished and _crop_would_lose_most(builder, splits, world):
+        recipe = replace(recipe, values=recipe.values | {"data.fit": "squash"})
     builder, notes = with_measured_scale(builder.with_values(recipe.values), splits, world)
     return builder, notes, recipe
+
+
+def _crop_would_lose_most(builder: ModelBuilder, splits: Splits, world: World) -> bool:
+    """Returns whether data.fit is left to the recipe, and the images are too long or tall for a crop."""
+    config = builder.config
+    architecture = builder.outline().architecture
+    if config.recipe == "none" or config.is_set("data.fit") or architecture.num_frames:
+        return False
+    return cropped_share(splits.train, architecture.image_shape, config.data, world) >= 0.5

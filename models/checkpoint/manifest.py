@@ -29,7 +29,13 @@ class SplitRecord:
     # The subfolders of data.root that may be splits, in lower case. None allows any name that vit2d knows for one.
     folders: list[str] | None = None
     groups_rows: bool = True  # whether a list's rows for one file stay on one side
-    held_out: str | None = None  # base64 of a 64-bit hash of each held-out sample's name
+    # If false, a test split validates in the absence of another, and the metadata in shards may count as samples.
+    is_strict: bool = True
+    reading: dict[str, Any] = field(default_factory=dict)  # keys of `data` that the files settled, not the config
+    val_files: str | None = None  # base64 of each validation file's hashed name, size and hashed bytes
+    val_fingerprint: str = ""  # what `fingerprint` was when those files were chosen
+    val_groups: str = ""  # base64 of a hash of each held-out group
+    shares_images: bool = False  # whether training files may have the same bytes as validation files
     probes: dict[str, list[list[float] | None]] = field(default_factory=dict)  # by split: a few samples in brief
 
 
@@ -81,9 +87,14 @@ class Manifest:
     file_checksums: dict[str, list[int]] = field(default_factory=dict)
 
     def splits_for(self, settings: Mapping[str, Any]) -> SplitRecord:
-        """Returns the splits. They forget the held-out files if `settings` have another `data.val_fraction`."""
-        is_same = settings["data"]["val_fraction"] == self.config["data"]["val_fraction"]
-        return self.splits if is_same else replace(self.splits, held_out=None)
+        """Returns the splits. They forget the validation files if `settings` ask for other ones."""
+        is_same = all(
+            settings["data"][key] == self.config["data"].get(key) for key in ("val_fraction", "fold", "group")
+        )
+        if is_same and "data.val" not in settings["checkpoint"]["allow_changes"]:
+            return self.splits
+        has_new_keys = settings["data"]["fold"] is not None or settings["data"]["group"] is not None
+        return replace(self.splits, val_files=None, is_strict=self.splits.is_strict or has_new_keys)
 
     def to_json(self) -> dict[str, Any]:
         return {"version": MANIFEST_VERSION, **asdict(self), "description": self.description.to_json()}

@@ -52,6 +52,9 @@ def upgrade_description(stored: Mapping[str, Any]) -> Mapping[str, Any]:
         preprocessing["assumed_range"] = _assumed_range(description["architecture"])
     if preprocessing and "masks" in (description["task"] or {}):  # it named a crop that segmentation never made
         preprocessing |= {"crop_pct": 1.0, "squash": description["task"]["fit"] == "resize", "style": "timm"}
+    masks = (description["task"] or {}).get("masks")
+    if masks:  # it ignored one value at most
+        masks["ignored"] = [] if masks["ignored"] is None else [masks["ignored"]]
     if description["base"] is not None:
         # A run stood for its last checkpoint. Today one that stopped early stands for its best.
         checkpoints = checkpoint_folders(Path(description["base"]["location"], "checkpoints"))
@@ -75,7 +78,7 @@ def upgrade_manifest(stored: Mapping[str, Any], folder: Path) -> dict[str, Any]:
         return dict(stored)
     config = copy.deepcopy(stored["config"])
     invariants = stored["facts"]
-    splits = {"train_samples": invariants["train_samples"], "fingerprint": invariants["file_list"]}
+    splits = {"train_samples": invariants["train_samples"], "fingerprint": invariants["file_list"], "is_strict": False}
     pinned = []
     if "split_rules" not in invariants:
         splits |= {"folders": _FIRST_SPLIT_FOLDERS, "groups_rows": False}

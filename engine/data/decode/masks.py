@@ -5,14 +5,13 @@ from typing import Any, Literal
 
 import numpy as np
 from matplotlib import colormaps
-from PIL import Image, ImageOps
-from PIL.TiffImagePlugin import PHOTOMETRIC_INTERPRETATION, TiffImageFile
+from PIL import Image
 
 from ....models.errors import InputError
 from ....models.preprocessing import upright
 from .files import File, as_file
 from .images import open_stream, opened
-from .rasters import load_npy, raster_in
+from .rasters import Raster, load_npy, tiff_in
 
 IGNORED = -1
 MOST_CLASSES = 32_767
@@ -30,15 +29,21 @@ class MaskFile:
     numbers: np.ndarray | None  # [height, width]: indices or grey levels, or None for an image in colour
     colours: np.ndarray | None  # 0xRRGGBB; None if `numbers` say it all
     palette: np.ndarray | None = None  # each index's colour
+    no_data: float | None = None  # the value that the file marks so
 
     @classmethod
     def open(cls, path: File, max_pixels: int) -> "MaskFile":
         if path.suffix.lower() == ".npy":
             return cls(_whole_numbers(_load_array(path), path), None)
-        wide = _read_wide_numbers(path, max_pixels)
-        if wide is not None:
-            return cls(_whole_numbers(wide, path), None)
-        image = _as_stored(path, max_pixels)
+        with open_stream(path) as stream:
+            tiff = tiff_in(stream)
+            if tiff is not None and not tiff.is_in_colour:
+                return cls._of_one_band(tiff, path, max_pixels)
+            pixels = None if tiff is None else tiff.read(3, max_pixels, background=(0, 0, 0))
+        if pixels is not None:
+            return cls._of_colours(pixels, path)
+        with opened(path, max_pixels) as stored:
+            image = upright(stored).copy()
         if image.mode == "P":
             entries = np.zeros((256, 3), np.uint8)
             listed = np.array(image.getpalette(), np.uint8).reshape(-1, 3)
@@ -51,9 +56,26 @@ class MaskFile:
         if len(image.getbands()) == 1:
             return cls(_whole_numbers(np.asarray(image), path), None)
         pixels = np.asarray(image.convert("RGBA"))
-        pixels = pixels[..., :3] * (pixels[..., 3:] > 0)  # a layer's unpainted pixels are the background
+        return cls._of_colours(pixels[..., :3] * (pixels[..., 3:] > 0), path)  # unpainted pixels are the background
+
+    @classmethod
+    def _of_one_band(cls, tiff: Raster, path: File, max_pixels: int) -> "MaskFile":
+        """Returns a TIFF's stored values, though a viewer may show them inverted or through a palette."""
+        if len(tiff.shape) > 2 and not (tiff.has_alpha and tiff.bands == 2):
+            raise ValueError(f"it has {tiff.bands} pages or bands, and a mask has one value for each pixel")
+        values = tiff.stored(1, max_pixels)[..., 0]
+        numbers = values * np.uint8(WHITE) if values.dtype == np.bool_ else values
+        if numbers.dtype.kind == "f":
+            numbers = np.where(np.isnan(numbers) | (numbers == tiff.no_data), IGNORED, numbers)
+        palette = None if tiff.palette is None else _packed(tiff.palette)
+        return cls(_whole_numbers(numbers, path), None, palette, tiff.no_data)
+
+    @classmethod
+    def _of_colours(cls, pixels: np.ndarray, path: File) -> "MaskFile":
         if (pixels == pixels[..., :1]).all():
-            return cls(pixels[..., 0], None)
+            return cls(_whole_numbers(pixels[..., 0], path), None)
+        if pixels.dtype != np.uint8:
+            raise InputError(f"{path} is in colour with {pixels.dtype} values, and a mask's colours have 8 bits")
         return cls(None, _packed(pixels))
 
     def values(self, reading: ValueKind) -> np.ndarray | None:
@@ -71,16 +93,20 @@ class MaskCoding:
 
     reading: ValueKind
     values: list[int]  # one for each class
-    ignored: int | None
+    ignored: list[int]
     palette: list[int] | None = None  # each class's colour, if the masks' indices had one
+    ignores_rest: bool = False  # whether every value that is no class's is ignored
 
     @classmethod
     def of_indices(cls, classes: int) -> "MaskCoding":
         """Returns the coding in which each value is its class's index."""
-        return cls("numbers", list(range(classes)), WHITE if classes <= WHITE else None)
+        return cls("numbers", list(range(classes)), [WHITE] if classes <= WHITE else [])
 
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
+
+    def ignores(self, value: int) -> bool:
+        return value in self.ignored or (self.ignores_rest and value not in self.values)
 
     def spell(self, value: int) -> str:
         """Returns a value as a config would give it."""
@@ -91,14 +117,14 @@ class MaskCoding:
         values = MaskFile.open(path, max_pixels).values(self.reading)
         if values is None:
             raise InputError(f"{path} is in colour, and the other masks hold numbers")
-        known = np.array([*self.values, *([] if self.ignored is None else [self.ignored])])
-        classes = np.array([*range(len(self.values)), IGNORED][: len(known)], dtype=np.int16)
-        order = np.argsort(known)
+        known = np.array([*self.values, *self.ignored])
+        classes = np.array([*range(len(self.values)), *[IGNORED] * len(self.ignored)], dtype=np.int16)
+        order = np.argsort(known, kind="stable")
         places = order[np.searchsorted(known[order], values).clip(max=len(known) - 1)]
-        unknown = values[known[places] != values]
-        if unknown.size:
-            raise self.unknown_value_error(path, int(unknown[0]))
-        return classes[places]
+        is_unknown = known[places] != values
+        if is_unknown.any() and not self.ignores_rest:
+            raise self.unknown_value_error(path, int(values[is_unknown][0]))
+        return np.where(is_unknown, np.int16(IGNORED), classes[places])
 
     def unknown_value_error(self, path: File, value: int) -> InputError:
         known = ", ".join(map(self.spell, self.values[:8])) + (", ..." if len(self.values) > 8 else "")
@@ -166,27 +192,6 @@ def as_mask(label: Any, classes: int, index: int) -> np.ndarray:
     if unknown.size:
         raise InputError(f"the mask of sample {index} holds {unknown[0]}, and the classes are 0 to {classes - 1}")
     return mask.astype(np.int16)
-
-
-def _read_wide_numbers(path: File, max_pixels: int) -> np.ndarray | None:
-    """Returns the values of a file that Pillow cannot read, such as a TIFF of int64, or else None."""
-    with open_stream(path) as stream:
-        raster = raster_in(stream)
-        if raster is None or raster.pillow_reads_it:
-            return None
-        if len(raster.shape) > 2:
-            count = raster.shape[raster.band_axis or 0]
-            raise ValueError(f"it has {count} pages or bands, and a mask has one value for each pixel")
-        return raster.read(1, max_pixels)[..., 0]
-
-
-def _as_stored(path: File, max_pixels: int) -> Image.Image:
-    """Returns the upright image with its stored values, which a viewer may show inverted."""
-    with opened(path, max_pixels) as image:
-        # tifffile marks booleans as white where they are 0, and Pillow would give what a viewer shows.
-        is_inverted = isinstance(image, TiffImageFile) and image.tag_v2.get(PHOTOMETRIC_INTERPRETATION) == 0
-        shown = upright(image).copy()
-    return ImageOps.invert(shown.convert("L")) if is_inverted and shown.mode in ("1", "L") else shown
 
 
 def _packed(pixels: np.ndarray) -> np.ndarray:

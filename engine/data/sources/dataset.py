@@ -48,7 +48,7 @@ class UserDataset(Source):
 
     def unused_keys(self) -> dict[str, str]:
         reason = "a Dataset's masks should hold the classes' indices, and 255 where a pixel is ignored"
-        return dict.fromkeys(("data.mask_values", "data.ignore_value"), reason)
+        return super().unused_keys() | dict.fromkeys(("data.mask_values", "data.ignore_value"), reason)
 
     def as_recorded(self, data: DataConfig, recorded: dict[str, Any]) -> None:
         """Returns None, since a run records only a Dataset's type."""

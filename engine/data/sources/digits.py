@@ -3,7 +3,7 @@
 from ....models.preprocessing import Preprocessing
 from ...config import Config
 from ..builtin import all_digits
-from ..splits import ImageArray, Splits, hold_out
+from ..splits import ImageArray, Splits, is_held, where
 from .source import Request, Source
 
 DIGIT_NAMES = [str(digit) for digit in range(10)]
@@ -16,8 +16,9 @@ class Digits(Source):
 
     def open(self, request: Request) -> Splits:
         digits = all_digits()
-        train, val = hold_out(ImageArray(digits.images, digits.labels), digits.labels, _VAL_FRACTION)
-        return Splits(train, val, DIGIT_NAMES, Preprocessing((0.305,), (0.376,), 1.0))
+        samples = ImageArray(digits.images, digits.labels)
+        held = is_held(digits.labels, _VAL_FRACTION)
+        return Splits(where(samples, ~held), where(samples, held), DIGIT_NAMES, Preprocessing((0.305,), (0.376,), 1.0))
 
     def ignores_paths(self, config: Config) -> bool:
         return True

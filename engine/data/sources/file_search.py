@@ -10,6 +10,7 @@ from ....models.errors import InputError, some_of
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".npy")
+MOST_FILES_SEARCHED = 300_000  # for the settings that a refusal proposes
 _LITTER = ("__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found", "thumbs.db", "desktop.ini")
 
 
@@ -66,6 +67,8 @@ def suffixes_for(folder: Path, suffixes: tuple[str, ...]) -> tuple[str, ...]:
 
 def subfolders(folder: Path) -> list[str]:
     """Returns the names of the subfolders, without litter, links that lead back up, and vit2d's own runs."""
+    if folder.is_file():
+        raise InputError(f"{folder} is a file, and data.source needs a folder here. For a list of files, use `list`.")
     if not folder.is_dir():
         raise InputError(f"the data folder {folder} does not exist")
     own = folder.resolve()

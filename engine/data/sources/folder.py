@@ -23,7 +23,7 @@ from .file_search import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Walk, files_under, is_l
 from .index_cache import CachedArrays, as_array, json_as_array
 from .indexing_progress import counted
 from .source import Request, Source
-from .split_names import TRAINING_NAMES, VALIDATION_NAMES, folder_named, split_in, splits_among
+from .split_names import SCORED_NAMES, TRAINING_NAMES, folder_named, split_in, splits_among, unused_note
 
 _WORTH_CACHING = 10_000  # files
 _NAMED_AS_A_MASK = re.compile(rb"/masks?/|_mask(_\d+)?\.", re.IGNORECASE)
@@ -39,7 +39,7 @@ class ImageFolder(Source):
             expected = "with one subfolder a class" if request.fields else "of files"
             raise InputError(f"data.source {self.name} needs data.root, a folder {expected}")
         open_folders = _open_with_classes if request.fields else _open_without_labels
-        return request.world.on_first_rank(partial(open_folders, request, self.suffixes))
+        return request.on_first_rank(partial(open_folders, request, self.suffixes))
 
     def check(self, splits: Splits, data: DataConfig, fields: Fields) -> None:
         if fields.main.is_one_of_names:
@@ -113,7 +113,9 @@ def _open_without_labels(request: Request, suffixes: tuple[str, ...]) -> Splits:
     if data.val:
         val_folder = root / data.val
     elif train_folder:
-        val_folder = split_folder(VALIDATION_NAMES)
+        val_folder = split_folder(request.val_names)
+    if train_folder is None and request.settled is None:
+        _refuse_scored_folders(root, [name for name in subfolders(root) if root / name != val_folder])
     train_folder = train_folder or root
     train = index(train_folder, excluded=val_folder)
     val = index(val_folder) if val_folder else None
@@ -143,15 +145,21 @@ def _split_folders(request: Request, possible_splits: list[str]) -> tuple[Path |
         return next((splits[name] for name in names if name in splits), None)
 
     train = folder_of(data.train, TRAINING_NAMES)
-    val = folder_of(data.val, VALIDATION_NAMES)
-    if train is None and not data.val and len(below) > len(splits):
+    val = folder_of(data.val, request.val_names)
+    has_classes = len(below) > len(splits)
+    if train is None and has_classes and not data.val:
         if named.keys() & TRAINING_NAMES and len(named) == len(below):
             raise InputError(f"the splits in {root} have no class folders: expected train/CLASS/FILE")
         return root, None, []
+    is_val_elsewhere = val is not None and not val.resolve().is_relative_to(root.resolve())
+    if train is None and has_classes and data.root and is_val_elsewhere:
+        return root, val, []
     if train is None and val is None:
+        if splits:
+            raise InputError(f"{root} holds only {some_of(sorted(below))}. Name the folder to train on in data.train.")
         return root, None, []
     unused = [] if data.train else [name for name in sorted(below) if root / name not in (train, val)]
-    notes = [f"not used: {some_of(unused)} in {root}"] if unused else []
+    notes = [unused_note(unused, root)] if unused else []
     return train and _unwrapped(train), val and _unwrapped(val), notes
 
 
@@ -166,14 +174,25 @@ def _class_folders(folder: Path, request: Request) -> list[str]:
     names = subfolders(folder)
     if not names:
         raise InputError(f"{folder} has no class folders: expected one subfolder of files a class")
-    splits = {split_in(name) for name in names}
-    look_like_splits = None not in splits and splits & {*TRAINING_NAMES} and splits & {*VALIDATION_NAMES}
-    if look_like_splits and not request.data.classes and request.settled is None:
-        raise InputError(
-            f"{folder} holds {some_of(sorted(names))}, which look like splits. Name them in data.train and data.val, "
-            "or list them in data.classes."
-        )
+    if not request.data.classes and request.settled is None:
+        splits = {split_in(name) for name in names}
+        if None not in splits and splits & {*TRAINING_NAMES} and splits & {*SCORED_NAMES}:
+            raise InputError(
+                f"{folder} holds {some_of(sorted(names))}, which look like splits. Name them in data.train and "
+                "data.val, or list them in data.classes."
+            )
+        _refuse_scored_folders(folder, names)
     return names
+
+
+def _refuse_scored_folders(parent: Path, names: list[str]) -> None:
+    """Refuses to train on a folder that is called val or test, as one among others."""
+    scored = sorted(name for name in names if name.lower() in SCORED_NAMES)
+    if scored and len(scored) < len(names):
+        raise InputError(
+            f"{parent / scored[0]} is named like a split, and would be trained on with the folders beside it. Move "
+            "it away, or name the folder to train on in data.train. If it is a class, list all in data.classes."
+        )
 
 
 def _index_classes(folder: Path, classes: Sequence[str], suffixes: tuple[str, ...]) -> tuple[Files, Walk]:

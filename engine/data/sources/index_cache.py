@@ -20,12 +20,16 @@ def cache_folder() -> Path:
     return Path(os.environ.get("VIT2D_CACHE") or default)
 
 
+def cache_path(kind: str, suffix: str, *key: Any) -> Path:
+    """Returns the file in the cache for a key."""
+    return cache_folder() / f"{kind}-{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]}{suffix}"
+
+
 class CachedArrays:
     """The arrays that are cached under a key. The cache only saves time, so its errors are ignored."""
 
     def __init__(self, *key: Any) -> None:
-        digest = hashlib.sha256(json.dumps(key).encode()).hexdigest()[:24]
-        self._path: Path = cache_folder() / f"index-2-{digest}.npz"
+        self._path = cache_path("index-2", ".npz", *key)
 
     def load(self) -> dict[str, np.ndarray] | None:
         with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(self._path) as stored:

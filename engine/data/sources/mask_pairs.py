@@ -16,6 +16,8 @@ from .indexing_progress import share_out_counted
 from .mask_values import Census, choose_coding, take_census
 from .source import Request
 
+_MOST_SHOWN = 12  # of the values, in the summary
+
 
 @dataclass(frozen=True)
 class MaskedImages(Labelled, Named):
@@ -36,6 +38,12 @@ class MaskedImages(Labelled, Named):
 
     def name(self, index: int) -> str:
         return self.images.name(index)
+
+    def identifier(self, index: int) -> str:
+        return self.images.identifier(index)
+
+    def known_sizes(self) -> np.ndarray | None:
+        return self.images.known_sizes()
 
 
 def with_masks(
@@ -100,9 +108,13 @@ def _fingerprint(images: Sequence[Files], censuses: list[dict[int, Census]]) -> 
 
 def _values_note(coding: MaskCoding, names: list[str], pixels: np.ndarray) -> str:
     shares = []
-    for value, name, count in zip(coding.values, names, pixels, strict=True):
+    entries = list(zip(coding.values, names, pixels, strict=True))
+    if len(entries) > _MOST_SHOWN:
+        entries.sort(key=lambda entry: -entry[2])
+    for value, name, count in entries:
         text = coding.spell(value)
         title = text if name == text else f"{text} {name}"
         shares.append(f"{title} {count / max(1, pixels.sum()):.1%}")
-    ignored = "" if coding.ignored is None else f"; {coding.spell(coding.ignored)} is ignored"
-    return f"mask values: {some_of(shares, 12)}{ignored}"
+    ignored = ["all others"] if coding.ignores_rest else [coding.spell(value) for value in coding.ignored]
+    ending = f"; ignored: {some_of(ignored, 12)}" if ignored else ""
+    return f"mask values: {some_of(shares, _MOST_SHOWN)}{ending}"

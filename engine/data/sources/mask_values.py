@@ -3,8 +3,7 @@
 import zlib
 from collections import Counter
 from dataclasses import dataclass, replace
-from itertools import pairwise
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -12,11 +11,11 @@ from ....models.errors import InputError, some_of
 from ...config import DataConfig
 from ..decode.files import File
 from ..decode.masks import GREY, MOST_CLASSES, WHITE, MaskCoding, MaskFile, ValueKind
+from ..unsettled import Choice, Unsettled
 
 _MOST_VALUES_PER_MASK = 4096
 _MOST_UNNAMED_COLOURS = 64
-# Values this far apart are shades that were chosen to be seen. 255 may then be one of them.
-_SHADES_APART = 20
+_RARE = 0.001  # a share of the pixels. It only shapes refusals, and never chooses a reading
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ class Census:
         for value, count in zip(self.values(coding.reading), self.counts, strict=True):
             if value in coding.values:
                 pixels[coding.values.index(value)] += count
-            elif value != coding.ignored:
+            elif not coding.ignores(value):
                 raise coding.unknown_value_error(self.path, value)
         return pixels
 
@@ -59,7 +58,7 @@ def take_census(path: File, max_pixels: int) -> Census:
         values, counts = np.unique(stored, return_counts=True)
     if len(values) > _MOST_VALUES_PER_MASK:
         raise InputError(f"{path} has {len(values):,} different values, and so is a picture and not a mask")
-    found = MaskFile(None, values) if file.numbers is None else MaskFile(values, None, file.palette)
+    found = MaskFile(None, values) if file.numbers is None else replace(file, numbers=values)
     height, width = stored.shape
     checksum = zlib.crc32(np.ascontiguousarray(stored).data)
     return Census(path, (height, width), found, counts, checksum)
@@ -72,8 +71,10 @@ def choose_coding(
     everything = [census for split in splits for census in split]
     if data.mask_values:
         coding = _as_listed(data, everything)
+    elif trained is not None:
+        coding = trained
     else:
-        coding = trained or _as_found(splits[0], _value_kind(everything), data)
+        coding = _as_found(splits[0], everything, data)
     if coding.reading == "numbers":
         coding = _with_palette(coding, everything)
     if len(coding.values) > MOST_CLASSES:
@@ -97,7 +98,7 @@ def _with_palette(coding: MaskCoding, censuses: list[Census]) -> MaskCoding:
     indices = dict(zip(coding.palette, coding.values, strict=True))
     for census in with_palette:
         for index, colour in zip(census.values("numbers"), census.values("colours"), strict=True):
-            if index != coding.ignored and indices.get(colour, index) != index:
+            if not coding.ignores(index) and indices.get(colour, index) != index:
                 listing = ", ".join(f'"#{one:06x}"' for one in coding.palette[:8])
                 raise InputError(
                     f"{census.path} gives #{colour:06x} the index {index}, and the training masks gave it "
@@ -133,91 +134,118 @@ def _number(value: int | str, reading: ValueKind) -> int:
     return value * GREY if reading == "colours" else value
 
 
+def _ignored_values(data: DataConfig, reading: ValueKind, censuses: list[Census]) -> list[int]:
+    """Returns the values that the config ignores. By default they are 255, negative ones and a raster's "no data"."""
+    given = data.ignore_value
+    if given == "auto" and reading != "colours":
+        found = {value for census in censuses for value in census.values(reading)}
+        no_data = {census.found.no_data for census in censuses}
+        return sorted({WHITE} | {value for value in found if value < 0 or value in no_data})
+    if given in ("auto", "none", "rest"):
+        return []
+    values = given if isinstance(given, list) else [given]
+    if reading == "colours" and len(values) == 3 and all(isinstance(value, int) for value in values):
+        values = ["#" + "".join(f"{int(part):02x}" for part in values)]
+    return [_number(value, reading) for value in values]
+
+
 def _as_listed(data: DataConfig, censuses: list[Census]) -> MaskCoding:
     """Returns the coding that data.mask_values lists."""
     reading = "colours" if any(isinstance(value, str) for value in data.mask_values) else _value_kind(censuses)
     values = [_number(value, reading) for value in data.mask_values]
+    ignored = _ignored_values(data, reading, censuses)
     if data.ignore_value == "auto":
-        ignored = WHITE if reading != "colours" and WHITE not in values else None
-    else:
-        ignored = None if data.ignore_value == "none" else _number(data.ignore_value, reading)
-    if len({*values, ignored}) <= len(values):
+        ignored = [value for value in ignored if value not in values]
+    if len({*values, *ignored}) < len(values) + len({*ignored}):
         raise InputError("data.mask_values and data.ignore_value name a value twice")
-    return MaskCoding(reading, values, ignored)
+    return MaskCoding(reading, values, ignored, ignores_rest=data.ignore_value == "rest")
 
 
-def _as_found(censuses: list[Census], reading: ValueKind, data: DataConfig) -> MaskCoding:
-    """Returns the coding whose classes are the values in these masks, or raises InputError if that is doubtful."""
-    files_with = Counter(value for census in censuses for value in set(census.values(reading)))
-    if data.ignore_value != "auto":
-        ignored = None if data.ignore_value == "none" else _number(data.ignore_value, reading)
-    else:
-        ignored = (
-            None if reading == "colours" else _default_ignored(censuses, reading, sorted(files_with), data.classes)
-        )
-    coding = MaskCoding(reading, sorted(files_with.keys() - {ignored}), ignored)
+def _as_found(training: list[Census], everything: list[Census], data: DataConfig) -> MaskCoding:
+    """Returns the coding whose classes are the values in the training masks, or raises if they allow another."""
+    if data.ignore_value == "rest":
+        raise InputError("data.ignore_value is rest, which needs the classes' values in data.mask_values")
+    reading = _value_kind(everything)
+    found = sorted({value for census in training for value in census.values(reading)})
+    ignored = _ignored_values(data, reading, everything)
+    if data.ignore_value == "auto" and WHITE in ignored and _is_white_a_class(training, reading, found, data.classes):
+        ignored.remove(WHITE)
+    coding = MaskCoding(reading, [value for value in found if value not in ignored], ignored)
     values = coding.values
     named = len(data.classes)
     listing = some_of([coding.spell(value) for value in values], 8)
-    if reading == "colours":
-        if len(values) > _MOST_UNNAMED_COLOURS:
-            raise InputError(
-                f"the masks have {len(values):,} colours, as if their edges were smoothed. If each is a class, list "
-                "them in data.mask_values."
-            )
-        if named and not (named == len(values) == 2 and values[0] == 0):
-            raise InputError(f"list the colours of data.classes in data.mask_values. The masks have {listing}.")
-    elif named and named != len(values):
-        return MaskCoding(reading, list(range(named)), ignored)  # a value beyond them is named with its file
-    elif named and values[-1] >= named and values[0] == 0 and _has_a_stray(values, files_with):
-        return MaskCoding(reading, list(range(named)), ignored)
-    elif not named and len(values) > 2 and _are_smoothed(censuses, reading):
-        raise InputError(
-            f"the masks are nearly all 0 and 255, with {len(values) - 2} other values, as if their edges were "
-            "smoothed. Threshold them, or list the classes in data.mask_values."
+    shares, common = _commonest(training, reading)
+    has_stray_shades = not named and values[-1:] == [WHITE] and len(values) > 2 * len(common)
+    if has_stray_shades or (reading == "colours" and len(values) > _MOST_UNNAMED_COLOURS):
+        problem = f"the masks have {len(values):,} values, as if their edges were smoothed: {shares}."
+        raise Unsettled(
+            f"{problem} If each is a class, list them all.", [{"mask_values": common, "ignore_value": "rest"}]
         )
+    if reading == "colours" and named and not (named == len(values) == 2 and values[0] == 0):
+        raise InputError(f"list the colours of data.classes in data.mask_values. The masks have {listing}.")
+    if named and named != len(values):
+        return replace(coding, values=_indices_for(named, found, ignored))
     if len(values) < 2:
-        raise InputError(f"the training masks hold only the value {listing or ignored}, so there is nothing to learn")
+        advice = " If an ignored value is a class, set data.ignore_value=none." if len(found) > len(values) else ""
+        raise InputError(
+            f"the training masks hold only the value {listing or found[0]}, so there is nothing to learn.{advice}"
+        )
     return coding
 
 
-def _default_ignored(censuses: list[Census], reading: ValueKind, values: list[int], names: list[str]) -> int | None:
-    """Returns 255, or None if that is a class. Raises InputError if it could be either."""
-    others = [value for value in values if value != WHITE]
-    if len(names) > WHITE or values[-1] > WHITE:
-        return None
-    if WHITE not in values:
-        return WHITE
+def _indices_for(count: int, found: list[int], ignored: list[int]) -> list[int]:
+    """Returns the values of so many named classes, some of which the masks lack. They count from 0 or from 1."""
+    free = [value for value in range(count + len(ignored) + 1) if value not in ignored]
+    present = [value for value in found if value not in ignored]
+    # If the last is absent, the names could start one value earlier or later.
+    if present and (free[0] in present if free[count - 1] == count - 1 else present[-1] >= free[count - 1]):
+        return free[:count]
+    readings = [free[:count], free[1 : count + 1]] if free[0] == 0 else [free[:count]]
+    readings = [values for values in readings if {*present} <= {*values}]
+    if len(readings) == 1 and free[0] == 0:
+        return readings[0]
+    raise Unsettled(
+        f"data.classes has {count} names, and the masks hold {some_of(list(map(str, present)), 8)}, so it is unclear "
+        "which name is whose. An ignored value takes no name.",
+        [{"mask_values": values} for values in readings or [free[:count]]],
+    )
+
+
+def _is_white_a_class(censuses: list[Census], reading: ValueKind, found: list[int], names: list[str]) -> bool:
+    """Returns whether 255 is a class. Beside indices it is not, and beside 0 alone it is. Otherwise this raises."""
+    others = [value for value in found if value != WHITE and value >= 0]
+    if len(names) > WHITE or found[-1] > WHITE:
+        return True
+    if WHITE not in found or not others or any(census.found.no_data == WHITE for census in censuses):
+        return False
     if others == [0] and len(names) in (0, 2):
-        return None
+        return True
+    choices: list[Choice] = [{"ignore_value": WHITE}, {"ignore_value": "none"}]
     if others == [0, 1] and not any({1, WHITE} <= set(census.values(reading)) for census in censuses):
         one = next(census.path for census in censuses if 1 in census.values(reading))
         white = next(census.path for census in censuses if WHITE in census.values(reading))
-        raise InputError(
-            f"{one} holds 1 and {white} holds 255, and no mask has both. If they mean the same, make them alike. "
-            "If 255 is to be ignored, set data.ignore_value=255."
-        )
-    if _are_smoothed(censuses, reading) and len(others) > 2:
-        return None
-    if others and all(later - earlier >= _SHADES_APART for earlier, later in pairwise(values)):
-        if len(names) in (len(values), len(others)):
-            return None if len(names) == len(values) else WHITE
-        raise InputError(
-            f"the masks hold {some_of(list(map(str, values)), 8)}. Is 255 a class, or to be ignored? "
-            "Set data.ignore_value to none or to 255."
-        )
-    return WHITE
+        problem = f"{one} holds 1 and {white} holds 255, and no mask has both. If they mean the same, make them alike."
+        raise Unsettled(problem, choices)
+    has_palette = reading == "numbers" and all(census.found.palette is not None for census in censuses)
+    is_gapless = others[0] <= 1 and others[-1] - others[0] == len(others) - 1 and others[-1] < WHITE - 1
+    if has_palette or is_gapless or others[-1] < len(names) or len(names) == len(others):
+        return False
+    if len(names) == len(others) + 1:
+        return True
+    shares, common = _commonest(censuses, reading)
+    problem = f"the masks hold {shares}. Is 255 a class, or to be ignored?"
+    if len(common) < len(found):
+        problem += " The rare values may come from edges that were smoothed, and can be ignored."
+        choices.insert(0, {"mask_values": common, "ignore_value": "rest"})
+    raise Unsettled(problem, choices)
 
 
-def _has_a_stray(values: list[int], files_with: Counter[int]) -> bool:
-    """Returns whether the values are 0, 1, ... and one more in a single file, which is a mistake and no class."""
-    return values[:-1] == list(range(len(values) - 1)) and len(values) > 2 and files_with[values[-1]] == 1
-
-
-def _are_smoothed(censuses: list[Census], reading: ValueKind) -> bool:
-    """Returns whether the masks look like black and white with anti-aliased edges."""
+def _commonest(censuses: list[Census], reading: ValueKind) -> tuple[str, list[Any]]:
+    """Returns the commonest values with their shares as text, and those that a refusal proposes as the classes."""
     pixels: Counter[int] = Counter()
     for census in censuses:
         pixels.update(dict(zip(census.values(reading), census.counts.tolist(), strict=True)))
-    is_near_white = any(WHITE - _SHADES_APART * 3 < value < WHITE for value in pixels)
-    return is_near_white and len(pixels) > 5 and pixels[WHITE] > 0 and pixels[0] + pixels[WHITE] > 0.7 * pixels.total()
+    spell = MaskCoding(reading, [], []).spell
+    shares = [f"{spell(value)} ({count / pixels.total():.1%})" for value, count in pixels.most_common()]
+    common = sorted(value for value, count in pixels.items() if count > _RARE * pixels.total())
+    return some_of(shares, 8), [spell(value) if reading == "colours" else value for value in common]

@@ -6,6 +6,7 @@ and the extension mask.png. Neighbouring members with one key make a sample.
 
 import json
 import os
+import re
 import tarfile
 from array import array
 from collections import Counter
@@ -29,6 +30,7 @@ _UNPACKING_TOOLS = {b"\x1f\x8b": "gunzip", b"BZh": "bunzip2", b"\xfd7zXZ": "unxz
 _MASK_WORDS = ("mask", "seg", "label", "annot", "gt")
 _TEXT_FORMATS = ("txt", "text")
 _LABEL_FORMATS = ("json", *_TEXT_FORMATS, "cls", "cls2", "class", "label", "labels", "target", "tags", "index", "id")
+_METADATA = re.compile(r"__[^/]*__($|/)")  # such as __meta__, which WebDataset passes over
 _LARGEST_LABEL = 2**20  # bytes of a member
 _WORTH_CACHING = 2**24  # bytes of a shard
 
@@ -45,6 +47,7 @@ class Wanted:
     needs_mask: bool
     needs_text: bool
     needs_labels: bool  # a class, tags or numbers
+    skips_metadata: bool
 
 
 class TextPlace(NamedTuple):
@@ -65,7 +68,12 @@ class ShardIndex:
     spans: np.ndarray  # [samples, image and mask, offset and size]
     texts: np.ndarray  # [samples or 0, offset and size and index into `text_places`]
     labels: np.ndarray  # bytes: a line of JSON per sample, with its cells by column
+    repeated: np.ndarray  # bytes: the name of a member that occurs twice in a sample, if there is one
     summary: np.ndarray  # bytes: JSON, which the last three methods read
+
+    def is_empty(self) -> bool:
+        """Returns whether the archive has no files at all."""
+        return not len(self.spans) and not self.passed_over()
 
     def member_names(self, role: int) -> list[str]:
         return self.names.tobytes().decode(errors="surrogateescape").split("\0")[role:-1:2]
@@ -126,8 +134,14 @@ def _index(file: IO[bytes], path: Path, wanted: Wanted) -> ShardIndex:
     columns: dict[str, str] = {}
     text_places: dict[TextPlace, int] = {}
     passed_over: Counter[str] = Counter()
-    for key, group in groupby(_members(file, path), key=_key_of):
-        members = {extension_of(member.name).lower(): member for member in group}
+    repeated = ""
+    for key, group in groupby(_members(file, path, wanted.skips_metadata), key=_key_of):
+        members: SampleMembers = {}
+        for member in group:
+            extension = extension_of(member.name).lower()
+            if extension in members:
+                repeated = member.name
+            members[extension] = member
         sample = f"the sample {key} in {path}"
         used = _find_image_and_mask(members, wanted, sample)
         if used is None:
@@ -162,11 +176,12 @@ def _index(file: IO[bytes], path: Path, wanted: Wanted) -> ShardIndex:
         spans=np.array(spans).reshape(-1, 2, 2),
         texts=np.array(texts).reshape(-1, 3),
         labels=as_array(labels),
+        repeated=as_array(os.fsencode(repeated)),
         summary=json_as_array(summary),
     )
 
 
-def _members(file: IO[bytes], path: Path) -> Iterator[tarfile.TarInfo]:
+def _members(file: IO[bytes], path: Path, skips_metadata: bool) -> Iterator[tarfile.TarInfo]:
     """Yields the files of a tar archive, or raises InputError if it cannot be read in place or is not whole."""
     start = file.read(8)
     size = file.seek(0, os.SEEK_END)
@@ -189,7 +204,7 @@ def _members(file: IO[bytes], path: Path) -> Iterator[tarfile.TarInfo]:
                 raise _cut_short(path, f"within {member.name}")
             position = f"after {member.name}"
             name = os.path.basename(member.name)
-            if name.startswith("."):
+            if name.startswith(".") or (skips_metadata and _METADATA.match(member.name)):
                 continue
             if member.islnk() or member.issym():
                 raise InputError(f"{member.name} in {path} is a link. Pack it again with tar -h --hard-dereference.")

@@ -1,34 +1,29 @@
 """The source `shards`: WebDataset tar files, read in place."""
 
-import glob
 import json
 import os
 from collections import Counter
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from braceexpand import braceexpand
 
 from ....models.errors import InputError, some_of
 from ...config import DataConfig
+from ...printable import printable
 from ..class_checks import check_column_classes
 from ..decode.files import DamagedSample, Member
 from ..fields import Fields
-from ..splits import Files, Splits, original_indices
+from ..splits import Files, Splits
 from .indexing_progress import share_out_counted
-from .lists import ListLabels, Row, Rows, Table, read_labels
+from .lists import Table, labelled_splits, text_array
 from .mask_pairs import with_masks
+from .members import Members
+from .shard_files import TAR_SUFFIXES, find_shards
 from .shard_index import IMAGE, MASK, ShardIndex, TextPlace, Wanted, extension_of, index_shard
 from .source import Request, Source
-from .split_names import TRAINING_NAMES, VALIDATION_NAMES, split_in
-
-_MOST_SHARDS = 1_000_000
-_TAR_SUFFIXES = {".tar", ".tgz"}  # a compressed shard is found too, so that it gets a message
 
 
 class Shards(Source):
@@ -42,12 +37,22 @@ class Shards(Source):
         world = request.world
         wanted = _wanted(request)
         index = partial(index_shard, wanted=wanted)
-        # Each of these lists has an entry for training, and perhaps one for validation.
-        paths = world.on_first_rank(partial(_find_shards, request))
-        indices = [share_out_counted(world, index, shards, "indexing", "shards") for shards in paths]
+        found_shards, notes = request.on_first_rank(partial(find_shards, request))
+        # These lists have an entry for training, and perhaps one for validation.
+        paths = []
+        indices = []
+        for shards in found_shards:
+            all_indices = share_out_counted(world, index, shards, "indexing", "shards")
+            if request.settled is None:
+                _refuse_repeated_members(shards, all_indices)
+            filled, filled_indices = _without_empty_shards(shards, all_indices)
+            paths.append(filled)
+            indices.append(filled_indices)
+            if len(filled) < len(shards):
+                notes.append(f"empty shards: {some_of([str(path) for path in sorted({*shards} - {*filled})], 3)}")
         images = [_members(*split, IMAGE) for split in zip(paths, indices, strict=True)]
         origins = [f"{len(shards):,} shard{'s' if len(shards) > 1 else ''} from {shards[0]}" for shards in paths]
-        notes = _passed_over_notes(indices)
+        notes += _passed_over_notes(indices)
         if wanted.needs_text:
             texts = [_texts(*split) for split in zip(images, indices, strict=True)]
             images = [replace(files, columns={"text": text}) for files, text in zip(images, texts, strict=True)]
@@ -56,17 +61,12 @@ class Shards(Source):
         if wanted.needs_mask:
             masks = [_members(*split, MASK) for split in zip(paths, indices, strict=True)]
             splits = with_masks(request, images, masks, origins, notes)
+        elif wanted.needs_labels:
+            splits = request.on_first_rank(partial(_with_labels, request, images, indices, origins))
+            splits = replace(splits, notes=splits.notes + notes)
         else:
-            names: list[str] = []
-            if wanted.needs_labels:
-                found = world.on_first_rank(partial(_labels, request, images, indices))
-                key = request.fields.main.key
-                images = [replace(files, labels=own, key=key) for files, own in zip(images, found.labels, strict=True)]
-                names = found.names
-                notes = found.notes + notes
-            splits = request.split(images[0], images[1] if len(images) > 1 else None, names, origins)
-            splits = replace(splits, notes=notes)
-        return replace(splits, shards=images[0].shard_of[original_indices(splits.train)])
+            splits = replace(request.split(images[0], images[1] if len(images) > 1 else None, [], origins), notes=notes)
+        return replace(splits, shards=images[0].shard_of)
 
     def check(self, splits: Splits, data: DataConfig, fields: Fields) -> None:
         if fields.main.is_one_of_names:
@@ -78,20 +78,7 @@ class Shards(Source):
         if place.is_dir():
             holds_only_shards = any(place.glob("*.tar")) and not any(place.glob("*/"))
             return {"root": path} if holds_only_shards else None
-        return {"root": None, "train": path} if _TAR_SUFFIXES & set(place.suffixes) else None
-
-
-@dataclass(frozen=True)
-class Members(Files):
-    """Files within shards."""
-
-    shards: list[Path]
-    shard_of: np.ndarray  # [samples]
-    spans: np.ndarray  # [samples, offset and size]
-
-    def path(self, index: int) -> Member:
-        offset, size = self.spans[index].tolist()
-        return Member(self.shards[self.shard_of[index]], self.name(index), offset, size)
+        return {"root": None, "train": path} if TAR_SUFFIXES & set(place.suffixes) else None
 
 
 @dataclass(frozen=True)
@@ -137,63 +124,25 @@ def _wanted(request: Request) -> Wanted:
         needs_mask=mask is not None,
         needs_text=text is not None,
         needs_labels=main.has_names and mask is None,
+        skips_metadata=request.settled is None or request.settled.is_strict,
     )
 
 
-def _find_shards(request: Request) -> list[list[Path]]:
-    """Returns the training shards, and the validation shards if there are any."""
-    data = request.data
-    splits = []
-    for given in (data.train or ".", data.val):
-        if given is None:
-            continue
-        patterns = given if isinstance(given, list | tuple) else [given]
-        if not patterns or not all(isinstance(pattern, str | os.PathLike) for pattern in patterns):
-            raise InputError("data.train and data.val should name shards here, such as 'train-{000..127}.tar'")
-        splits.append([path for pattern in patterns for path in _expand(os.fspath(pattern), request.root)])
-    if data.train is None and data.val is None:  # the root may hold the shards of several splits
-        splits = _divide_by_name(splits[0])
-    counts = Counter(path.resolve() for shards in splits for path in shards)
-    repeated = [str(path) for path, count in counts.items() if count > 1]
-    if repeated:
-        raise InputError(f"data.train and data.val name {some_of(repeated, 3)} more than once")
-    return splits
+def _without_empty_shards(paths: list[Path], indices: list[ShardIndex]) -> tuple[list[Path], list[ShardIndex]]:
+    """Returns the shards that have any files, and their indices. img2dataset leaves others where all downloads fail."""
+    kept = [number for number, index in enumerate(indices) if not index.is_empty()]
+    if not kept:
+        raise InputError(f"there is no sample in {some_of([str(path) for path in paths], 3)}: the archives are empty")
+    return [paths[number] for number in kept], [indices[number] for number in kept]
 
 
-def _divide_by_name(paths: list[Path]) -> list[list[Path]]:
-    split_of = {path: split_in(path.name) for path in paths}
-    train = [path for path in paths if split_of[path] in TRAINING_NAMES]
-    if not train:
-        return [paths]
-    for name in VALIDATION_NAMES:
-        val = [path for path in paths if split_of[path] == name]
-        if val:
-            return [train, val]
-    return [train]
-
-
-def _expand(pattern: str, root: Path) -> Iterator[Path]:
-    """Yields the shards that a brace pattern, a wildcard or a folder stands for."""
-    if "://" in pattern or pattern.startswith("pipe:"):
-        raise InputError(f"{pattern} is no file. Shards are read in place, so copy them to a disk first.")
-    try:
-        names = list(islice(braceexpand(pattern, escape=False), _MOST_SHARDS + 1))
-    except ValueError:
-        raise InputError(f"the braces in {pattern} do not match") from None
-    if len(names) > _MOST_SHARDS:
-        raise InputError(f"{pattern} is past the limit of {_MOST_SHARDS:,} shards")
-    for name in names:
-        path = root / Path(name).expanduser()
-        if path.is_dir():
-            visible = (file for file in path.iterdir() if not file.name.startswith("."))
-            found = sorted(file for file in visible if _TAR_SUFFIXES & set(file.suffixes))
-        elif path.exists():
-            found = [path]
-        else:
-            found = sorted(root / match for match in glob.glob(name, root_dir=root))
-        if not found:
-            raise InputError(f"{path} {'holds no .tar files' if path.is_dir() else 'does not exist'}")
-        yield from found
+def _refuse_repeated_members(paths: list[Path], indices: list[ShardIndex]) -> None:
+    for path, index in zip(paths, indices, strict=True):
+        if len(index.repeated):
+            raise InputError(
+                f"{path} has {os.fsdecode(index.repeated.tobytes())} twice in one sample, so one of them would be "
+                "lost. Give each sample a key of its own, which ends at the first dot of its files' names."
+            )
 
 
 def _members(paths: list[Path], indices: list[ShardIndex], role: int) -> Members:
@@ -226,8 +175,10 @@ def _passed_over_notes(indices: list[list[ShardIndex]]) -> list[str]:
     return [f"passed over in the shards: {listing}"] if counts else []
 
 
-def _labels(request: Request, images: list[Members], indices: list[list[ShardIndex]]) -> ListLabels:
-    """Returns each split's labels. The samples' small members make a table, which is read as a list is."""
+def _with_labels(
+    request: Request, images: list[Members], indices: list[list[ShardIndex]], origins: list[str]
+) -> Splits:
+    """Returns the splits with their labels. The samples' small members make a table, which is read as a list is."""
     columns = list(dict.fromkeys(column for split in indices for index in split for column in index.columns()))
     _refuse_split_column(images[0], indices[0], request.data.columns.split, columns)
     if not columns:
@@ -236,19 +187,17 @@ def _labels(request: Request, images: list[Members], indices: list[list[ShardInd
             "follow each other, as with tar --sort=name."
         )
     tables = [_table(*split, columns) for split in zip(images, indices, strict=True)]
-    has_cls = request.fields.main.is_one_of_names and "cls" in columns
-    return read_labels(tables, request, default_column="cls" if has_cls else None)
+    if request.fields.main.is_one_of_names and "cls" in columns:
+        tables = [replace(table, label_titles=("cls",)) for table in tables]
+    return labelled_splits(tables, images, request, origins)
 
 
-def _table(images: Members, indices: list[ShardIndex], columns: list[str]) -> Table:
-    def rows() -> Iterator[Row]:
-        samples = (cells for index in indices for cells in index.cells())
-        for number, cells in enumerate(samples):
-            values = [cells.get(column, "").replace("\0", "") for column in columns]
-            yield Row(0, [str(images.path(number)), *values])
-
-    header = [f"the field {extension_of(images.name(0))}", *columns]
-    return Table(images.shards[0], ",", header, 0, Rows(rows()))
+def _table(images: Members, indices: list[ShardIndex], names: list[str]) -> Table:
+    samples = [cells for index in indices for cells in index.cells()]
+    places = text_array([printable(str(images.path(number))) for number in range(len(images))])
+    columns = [text_array([cells.get(name, "") for cells in samples]) for name in names]
+    header = [f"the field {extension_of(images.name(0))}", *names]
+    return Table(images.shards[0], header, [places, *columns], 0, np.arange(len(images)) + 1, "shards")
 
 
 def _refuse_split_column(images: Members, indices: list[ShardIndex], named: str | None, columns: list[str]) -> None:

@@ -2,10 +2,10 @@
 
 import os
 import pkgutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from ....models.checkpoint import SplitRecord
 from ....models.errors import InputError, some_of
@@ -14,8 +14,11 @@ from ...config import Config, DataConfig
 from ...registry import SOURCES
 from ..decode.masks import MaskCoding
 from ..fields import FIELDS, Field, Fields
-from ..splits import Samples, Splits, train_val_split
+from ..splits import Samples, Splits, found_splits
+from ..unsettled import Unsettled
+from .split_names import VALIDATION_NAMES
 
+T = TypeVar("T")
 TEXT_COLUMNS = ("caption", "text", "txt")  # the names under which text is found without data.columns.label
 
 
@@ -29,6 +32,7 @@ class Request:
     coding: MaskCoding | None  # how a trained model's masks were read
     names: list[str]  # a trained model's classes, tags or numbers; empty for a new run
     settled: SplitRecord | None  # what a run recorded about its splits
+    val_names: tuple[str, ...] = VALIDATION_NAMES  # the earliest of these splits that the data has is scored
 
     @property
     def root(self) -> Path:
@@ -36,11 +40,25 @@ class Request:
         return Path(self.data.root or ".").expanduser()
 
     def split(self, train: Samples, val: Samples | None, classes: list[str], origins: Sequence[str] = ()) -> Splits:
-        """Returns what `Source.open` should. Without `val`, data.val_fraction of `train` is held out.
+        """Returns what `Source.open` should. Without `val`, a part of `train` will be held out.
 
         `origins` tell the user where `train` and `val` are from.
         """
-        return train_val_split(train, val, classes, self.data.val_fraction, origins or [str(self.root)])
+        return found_splits(train, val, classes, origins or [str(self.root)])
+
+    def on_first_rank(self, work: Callable[[], T]) -> T:
+        """Runs `work` on rank 0 for as long as it takes, and returns its result on every rank."""
+
+        def result_or_doubt() -> T | Unsettled:
+            try:
+                return work()
+            except Unsettled as doubt:  # of any other error, only the message is sent
+                return doubt
+
+        result = self.world.on_first_rank_without_limit(result_or_doubt)
+        if isinstance(result, Unsettled):
+            raise result
+        return result
 
     def find(self, name: str) -> Field | None:
         """Returns the requested field of that name, if there is one."""
@@ -84,8 +102,9 @@ class Source:
     fields: tuple[str, ...] = ("class",)  # the names, in fields.FIELDS, of what it can give beside images
     class_count: int | None = None  # if it is known without opening the data
     is_video = False  # whether its samples need a video model
-    has_split_paths = False  # whether it reads data.train and data.val
-    has_columns = False  # whether it reads data.columns and data.tag_separator
+    has_split_paths = False  # whether it reads data.train, data.val and data.test
+    patterns: tuple[str, ...] = ()  # which of data.images, data.masks and data.ids it reads
+    has_columns = False  # whether it reads data.columns, data.tag_separator and data.tag_values
     may_have_deep_pixels = True  # False spares the survey of its pixel values
     wraps_dataset = False  # whether its samples come from the user's code, which may decode and transform them
 
@@ -110,9 +129,14 @@ class Source:
         """Returns the config keys that have no effect with this source, each with the reason."""
         reasons: dict[str, str] = {}
         if not self.has_split_paths:
-            reasons |= dict.fromkeys(("data.train", "data.val"), f"data.source {self.name} does not read it")
+            keys = ("data.train", "data.val", "data.test")
+            reasons |= dict.fromkeys(keys, f"data.source {self.name} does not read it")
         if not self.has_columns:
-            reasons |= dict.fromkeys(("data.columns", "data.tag_separator"), f"data.source {self.name} has no columns")
+            keys = ("data.columns", "data.tag_separator", "data.tag_values")
+            reasons |= dict.fromkeys(keys, f"data.source {self.name} has no columns")
+        for key in ("images", "masks", "ids"):
+            if key not in self.patterns:
+                reasons[f"data.{key}"] = f"data.source {self.name} does not read it"
         return reasons
 
     def ignores_paths(self, config: Config) -> bool:

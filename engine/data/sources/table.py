@@ -1,37 +1,44 @@
-"""The source `list`: CSV or TSV files with a row for each image."""
+"""The source `list`: CSV, TSV or Parquet files with a row for each image."""
 
+import glob
 import os
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from ....models.errors import InputError, some_of
+from ....models.errors import InputError
 from ...config import DataConfig
 from ..class_checks import check_column_classes
 from ..fields import Fields
-from ..splits import Column, Files, Splits, Subset, hold_out, split_by
-from .indexing_progress import counted
-from .lists import ListedFiles, Table, read_labels, read_table, read_texts
+from ..splits import Files, Splits
+from ..unsettled import Unsettled
+from . import lists
+from .indexing_progress import share_out_counted
 from .source import Request, Source
-from .split_names import SPLIT_FLAGS, TRAINING_NAMES, VALIDATION_NAMES
+from .split_names import TRAINING_NAMES, split_in
 
-_SPLIT_HEADERS = ("split", "set", "subset", "partition", "dataset", "phase", "usage")
-_MOST_SPLITS = 10  # a column with more values is not taken for an attempt to name splits
+_LIST_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet")
+_PARQUET = ("*.parquet", "*/*.parquet")  # Hugging Face keeps them in a folder below the data set's
 
 
 class FileList(Source):
     fields = ("class", "tags", "numbers", "text")
     has_split_paths = True
     has_columns = True
+    patterns = ("images",)
 
     def open(self, request: Request) -> Splits:
         request.require_paths()
-        return request.world.on_first_rank(partial(_open_lists, request))
+        paths, root, embedded = request.on_first_rank(partial(_find_lists, request))
+        if embedded is not None:
+            # The ranks share the work. A node with a cache of its own then does what is missing there.
+            unpack = partial(lists.unpack, column=embedded)
+            every = [path for split in paths for path in split]
+            share_out_counted(request.world, unpack, every, "unpacking", "files")
+            request.world.share_out(partial(_unpack_on_each_node, unpack, every), range(request.world.size))
+        return request.on_first_rank(partial(_open_lists, request, paths, root, embedded is not None))
 
     def check(self, splits: Splits, data: DataConfig, fields: Fields) -> None:
         if fields.main.is_one_of_names:
@@ -45,155 +52,97 @@ class FileList(Source):
         columns = data.columns.model_copy(update={"split": recorded.get("columns", {}).get("split")})
         return data.model_copy(update={"columns": columns})
 
+    def keys_for(self, path: str) -> dict[str, Any] | None:
+        is_folder = Path(path).is_dir() and any(Path(path).glob(_PARQUET[0]))
+        return {} if is_folder or path.endswith(".parquet") else None
 
-def _open_lists(request: Request) -> Splits:
+
+def _unpack_on_each_node(unpack: Callable[[Path], object], paths: list[Path], _rank: int) -> None:
+    if os.environ.get("LOCAL_RANK", "0") == "0":
+        for path in paths:
+            unpack(path)
+
+
+def _open_lists(request: Request, paths: list[list[Path]], root: Path | None, is_embedded: bool) -> Splits:
     data = request.data
-    paths, root = _find_lists(data)
-    finders = {path: ListedFiles(root or path.parent) for path in paths}
-    tables = [read_table(path, finders[path], data.columns.path, labelled=bool(request.fields)) for path in paths]
-    notes = [note for table in tables for note in table.notes]
-    origins = [str(path) for path in paths]
-    if data.columns.split != "none":
-        tables, origins = _divide_by_split_column(tables, data.columns.split, notes)
+    finders = {own[0]: lists.ListedFiles(root or own[0].parent, data.images) for own in paths}
+    parts = []
+    for own in paths:
+        if lists.is_parquet(own[0]):
+            table = lists.read_parquet(own, finders[own[0]], data)
+        else:
+            table = lists.read_csv(own[0], finders[own[0]], data, labelled=bool(request.fields))
+        parts.append(lists.Part(table, str(own[0]) + (f" and {len(own) - 1:,} more" if len(own) > 1 else "")))
+    notes = [note for part in parts for note in part.table.notes]
+    parts = lists.divide_by_split_column(parts, request, notes)
+    tables = [part.table for part in parts]
 
-    label_field = request.fields.main
+    files: list[Files] = []
+    for table in tables:
+        if is_embedded:
+            files.append(lists.embedded_images(table, next(own for own in paths if own[0] == table.path)))
+        else:
+            files.append(finders[table.path].files_of(table, data.skip_damaged))
     text_field = request.find("text")
-    columns: list[dict[str, Column]] = [{} for _ in tables]
     if text_field is not None:
-        texts = [read_texts(table, request.column_of(text_field), label_field.has_names) for table in tables]
-        columns = [{text_field.key: text} for text in texts]
-        tables = [replace(table, text_column=text.column) for table, text in zip(tables, texts, strict=True)]
+        has_labels = request.fields.main.has_names
+        texts = [lists.read_texts(table, request.column_of(text_field), has_labels) for table in tables]
+        files = [replace(own, columns={text_field.key: text}) for own, text in zip(files, texts, strict=True)]
+        tables = [table.without(text.column) for table, text in zip(tables, texts, strict=True)]
         notes.append(f"text from {tables[0].name_of(texts[0].column)}")
-    found = read_labels(tables, request)
-
-    files = []
-    for table, labels, own_columns in zip(tables, found.labels, columns, strict=True):
-        finder = finders[table.path]
-        listed = Files.of(finder.root, _file_names(table, finder, data.skip_damaged))
-        key = label_field.key if label_field.has_names else listed.key
-        files.append(replace(listed, labels=labels, key=key, columns=own_columns))
-    train = files[0]
-    val = files[1] if len(files) > 1 else None
-    splits = replace(request.split(train, val, found.names, origins), notes=notes + found.notes)
-    if request.settled is not None and not request.settled.groups_rows:
-        return splits
-    if val is None:
-        return _hold_out_whole_files(splits, train, data.val_fraction)
-    return _validate_on_other_files(splits, train, val)
+    splits = lists.labelled_splits(tables, files, request, [part.origin for part in parts])
+    return replace(splits, notes=notes + splits.notes)
 
 
-def _find_lists(data: DataConfig) -> tuple[list[Path], Path | None]:
-    """Returns the one or two lists, and the folder at which their paths start if it is not their own."""
+def _find_lists(request: Request) -> tuple[list[list[Path]], Path | None, str | None]:
+    """Returns each split's files, the folder at which their paths start, and any column with the images inside."""
+    data = request.data
     root = Path(data.root).expanduser() if data.root else None
-    train = data.train
-    val = data.val
-    if train is None and root is not None and root.is_file():
-        train = root
+    train = [] if data.train is None else _locate(data.train, root)
+    val = [] if data.val is None else _locate(data.val, root)
+    if not train and root is not None and not root.is_dir():
+        train = _locate(root, None)
         root = None
-    elif train is None and root is not None and root.is_dir():
-        lists = {path.stem.lower(): path.name for path in root.iterdir() if path.suffix.lower() in (".csv", ".tsv")}
-        train = lists.get("train")
-        val = val or lists.get("val")
-    if train is None:
-        raise InputError("data.source list needs data.train, a CSV or TSV file of path and label")
-    return [_locate(Path(name).expanduser(), root) for name in (train, val) if name is not None], root
+    elif not train and root is not None:
+        named = _lists_by_split(root)
+        train = next((named[split] for split in TRAINING_NAMES if split in named), [])
+        names = request.val_names
+        if request.settled is not None and not request.settled.is_strict and "val" in names:
+            names = ("val",)  # that run passed over lists of other names
+        val = val or next((named[split] for split in names if split in named), [])
+    others = [] if train or root is None else sorted(one.name for one in root.iterdir() if one.suffix in _LIST_SUFFIXES)
+    if others:
+        raise Unsettled(f"no list in {root} is called train.", [{"train": name} for name in others])
+    if not train:
+        raise InputError("data.source list needs data.train: a CSV, TSV or Parquet file of images and labels")
+    embedded = lists.embedded_column(train[0], data.columns.path) if lists.is_parquet(train[0]) else None
+    return [train, val] if val else [train], root, embedded
 
 
-def _locate(path: Path, root: Path | None) -> Path:
-    """Returns a list's place below `root`, unless it exists only where the path itself leads."""
-    if root is None or (path.exists() and not (root / path).exists()):
-        return path
-    return root / path
+def _lists_by_split(root: Path) -> dict[str | None, list[Path]]:
+    """Returns a folder's text files that are named as a split, or else its Parquet files that are named after one."""
+    found: dict[str | None, list[Path]] = {}
+    for path in sorted(root.iterdir()):
+        if path.suffix.lower() in (".csv", ".tsv") and split_in(path.stem) == path.stem.lower():
+            found[path.stem.lower()] = [path]
+    for pattern in _PARQUET:
+        paths = [] if found else sorted(root.glob(pattern))
+        for path in paths:
+            found.setdefault(split_in(path.name) or split_in(path.parent.name), []).append(path)
+    for paths in found.values():
+        if paths[0].parent != paths[-1].parent:
+            raise InputError(f"{paths[0].parent} and {paths[-1].parent} both hold Parquet files. Set data.root to one.")
+    return found
 
 
-def _divide_by_split_column(tables: list[Table], named: str | None, notes: list[str]) -> tuple[list[Table], list[str]]:
-    """Returns the tables to train and validate on, and where each is from. Only the first list is divided."""
-    table = tables[0]
-    origins = [str(table.path) for table in tables]
-    column = table.column(named) if named else table.column_called(_SPLIT_HEADERS)
-    if column is None or column == table.path_column:
-        notes += [_not_divided_by(title) for title in table.header if title.lower() in SPLIT_FLAGS]
-        return tables, origins
-    title = table.name_of(column)
-    counts = Counter(row.cell(column).lower() for row in table.rows)
-    unknown = counts.keys() - {*TRAINING_NAMES, *VALIDATION_NAMES}
-    if unknown:
-        if named or (title.lower() == "split" and counts.keys() & TRAINING_NAMES):
-            row = next(row for row in table.rows if row.cell(column).lower() in unknown)
-            problem = f"{title} is '{row.cell(column)}', and should be train, val or test"
-            raise table.error(row, f"{problem}. To ignore this column, set data.columns.split=none.")
-        if 1 < len(counts) <= _MOST_SPLITS:
-            notes.append(_not_divided_by(title))
-        return tables, origins
-    tables = [replace(one, split_column=one.column(title)) if title in one.header else one for one in tables]
-    table = replace(table, split_column=column)
-    if not counts.keys() & TRAINING_NAMES:  # a list that is only to be scored
-        return [table, *tables[1:]], origins
-
-    def take_rows(splits: tuple[str, ...]) -> tuple[Table, str]:
-        present = [split for split in splits if counts.pop(split, 0)]
-        kept = table.where(row.cell(column).lower() in splits for row in table.rows)
-        return kept, f"the rows of {table.path} whose {title} is {' or '.join(present)}"
-
-    parts = [take_rows(TRAINING_NAMES)]
-    val_split = next((split for split in VALIDATION_NAMES if split in counts), None)
-    if len(tables) > 1 and tables[1].path != table.path:
-        parts.append((tables[1], origins[1]))
-    elif val_split is not None:
-        parts.append(take_rows((val_split,)))
-    if counts:
-        unused = [f"{count:,} rows whose {title} is {split}" for split, count in counts.items()]
-        notes.append(f"not used: {some_of(unused)}")
-    return [part for part, _ in parts], [origin for _, origin in parts]
-
-
-def _not_divided_by(title: str) -> str:
-    return f"{title} does not divide the list, and all rows are used. A column called split, of train and val, would"
-
-
-def _file_names(table: Table, finder: ListedFiles, allow_missing: bool) -> Iterator[tuple[str, int]]:
-    for row in counted(table.rows, f"finding the files of {table.path.name}", total=len(table.rows)):
-        name = table.file_of(row)
-        found = finder.find(name)
-        if found is None and not allow_missing:
-            raise table.error(row, f"{finder.root / name} does not exist")
-        yield found or name, 0
-
-
-def _hold_out_whole_files(splits: Splits, files: Files, fraction: float) -> Splits:
-    """Returns splits in which all rows that name one file are on the same side."""
-    firsts = _first_occurrences([files])
-    distinct = np.flatnonzero(firsts == np.arange(len(files)))
-    repeats = len(files) - len(distinct)
-    if not repeats:
-        return splits
-    _, held = hold_out(files, files.labels[distinct], fraction)
-    train, val = split_by(files, np.isin(firsts, distinct[held.indices]))
-    note = f"{repeats:,} rows name a file again. All rows of a file are in one split"
-    return replace(splits, train=train, val=val, notes=[*splits.notes, note])
-
-
-def _validate_on_other_files(splits: Splits, train: Files, val: Files) -> Splits:
-    """Leaves training files out of validation. If no file would be left, it keeps them all, and says so."""
-    is_new = _first_occurrences([train, val])[len(train) :] >= len(train)
-    if is_new.all():
-        return splits
-    if not is_new.any():
-        note = "every validation file is a training file too, so the scores say nothing of new images"
-        return replace(splits, notes=[*splits.notes, note])
-    note = f"left out of validation, since they are training files too: {(~is_new).sum():,}"
-    return replace(splits, val=Subset(val, np.flatnonzero(is_new)), notes=[*splits.notes, note])
-
-
-def _first_occurrences(lists: list[Files]) -> np.ndarray:
-    """Returns, for each row of the joined lists, the first row that names the same file."""
-
-    def paths() -> Iterator[str]:
-        for files in lists:
-            root = os.path.realpath(files.root)
-            for index in range(len(files)):
-                yield os.path.normpath(os.path.join(root, files.name(index)))
-
-    hashes = np.fromiter(map(hash, paths()), np.int64)
-    _, firsts, inverse = np.unique(hashes, return_index=True, return_inverse=True)
-    return firsts[inverse]
+def _locate(given: Any, root: Path | None) -> list[Path]:
+    """Returns a list's place below `root`, or where the path itself leads. A wildcard stands for Parquet files."""
+    path = Path(given).expanduser()
+    places = [path] if root is None else [root / path, path]
+    for place in places:
+        found = [place] if place.exists() else sorted(map(Path, glob.glob(str(place))))
+        if len(found) > 1 and not all(map(lists.is_parquet, found)):
+            raise InputError(f"{place} matches several files, which only Parquet files may be")
+        if found:
+            return found
+    raise InputError(f"{places[0]} does not exist")

@@ -48,7 +48,7 @@ def test_shared_work_counts_for_all_ranks(slow, caplog):
     [
         ("data: {source: folder, root: pets}", ["indexing pets: 8 files so far", "checking training: 2 of"]),
         ("data: {source: folder, root: pets}\ntask: {name: mae}", ["indexing pets: 8 files so far"]),
-        ("data: {source: list, train: all.csv}", ["reading all.csv: 8 rows so far", "all.csv: 7 of 8 files"]),
+        ("data: {source: list, train: all.csv}", ["all.csv: 7 of 8 files"]),
         ("data: {source: masks, root: .}\ntask: {name: segmentation}", ["indexing masks: 3 files", "2 of 3 masks"]),
         ("data: {source: shards, train: '*.tar'}", ["indexing: 1 of 2 shards"]),
     ],

@@ -8,10 +8,10 @@ import torch
 from PIL import Image, ImageOps
 from torchvision import tv_tensors
 
-from tests.support.images import open_image
 from tests.support.tasks import write_masks
 from vit2d.engine.config import AugmentConfig, DataConfig
 from vit2d.engine.data import IGNORED, Fields, ImageTransform, Windows, open_data
+from vit2d.engine.data.decode.decoder import Decoder
 from vit2d.engine.data.decode.masks import as_mask
 from vit2d.models import InputError
 from vit2d.models.architecture import Architecture
@@ -128,7 +128,7 @@ def test_a_turned_photograph_matches_a_mask_drawn_on_it_upright(tmp_path):
         Image.fromarray(upright).save(tmp_path / split / "masks/0.png")
     splits = opened(tmp_path)
     for sample in (splits.train[0], splits.val[0]):
-        is_white = np.asarray(open_image(sample["image"], 1000).convert("L")) > 127
+        is_white = np.asarray(Decoder(1, Preprocessing(), 1000).decode(sample["image"])) > 127
         assert np.array_equal(is_white, as_mask(sample["mask"], 2, 0))
 
 
@@ -155,12 +155,12 @@ def every_mask(*values):
         (every_mask([0, 1], [0, 255]), {}, "holds 1 and .* holds 255, and no mask has both"),
         (every_mask([0, 128, 255]), {}, "Is 255 a class, or to be ignored"),
         (every_mask([0]), {}, "only the value 0"),
-        (every_mask([0] * 20 + [255] * 20 + [3, 70, 130, 220, 250]), {}, "edges were smoothed"),
+        (every_mask([0] * 20 + [255] * 20 + [3, 70, 130, 220, 250]), {}, r"hold 0 \(47.9%\), 255 .* Is 255 a class"),
         (overwrite("train/masks/0.png", np.resize(COLOURS, (12, 12, 3))), {"classes": list("abc")}, "list the colours"),
         (
             lambda root: shutil.rmtree(root / "val/masks"),
             {},
-            "val should hold a folder of images and a folder of masks",
+            r"val/images/0.png has no mask. Nor have 5 more",
         ),
     ],
 )

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import webdataset
 
+from tests.support import opening
 from tests.support.images import open_image
 from tests.support.runs import cli, losses, prepared, train
 from tests.support.shards import encoded, noise, write_tar
@@ -165,3 +166,41 @@ def test_a_tail_of_zeros_and_a_second_archive_are_named(tmp_path):
         (tmp_path / "a.tar").write_bytes(content)
         with pytest.raises(InputError, match=message):
             opened(tmp_path, train="a.tar")
+
+
+def write_named(root, names):
+    for number, name in enumerate(names):
+        (root / name).parent.mkdir(exist_ok=True)
+        members = [(f"{n}.png", encoded(noise(10 * number + n))) for n in range(number + 1)]
+        write_tar(root / name, members)
+    return {"source": "shards", "root": root, "val_fraction": 0}
+
+
+@pytest.mark.parametrize(
+    ("names", "counts"),
+    [
+        (["trainval-0.tar", "trainval-1.tar", "test-0.tar"], (3, 0)),
+        (["pets-0.tar", "pets-1.tar", "pets-val-0.tar"], (3, 3)),
+        (["0.tar", "0-test.tar", "0-val.tar"], (1, 3)),
+    ],
+)
+def test_shards_that_are_named_as_held_back_are_never_trained_on(tmp_path, names, counts):
+    settings = write_named(tmp_path, names)
+    (choice,) = opening.offered("none", **settings)
+    splits = opening.opened("none", **settings, **choice)
+    assert (len(splits.train), len(splits.val)) == counts
+
+
+def test_split_folders_empty_shards_and_metadata_are_read_as_webdataset_does(tmp_path):
+    settings = write_named(tmp_path, ["train/0.tar", "train/1.tar", "val/0.tar"])
+    write_tar(tmp_path / "train/2.tar", [])
+    write_tar(tmp_path / "train/3.tar", [("a.png", PNG), ("__meta__/cover.png", PNG)])
+    splits = opening.opened("none", **settings)
+    reference = webdataset.WebDataset(f"{tmp_path}/train/{{0..3}}.tar", shardshuffle=False)
+    assert [image.open("rb").read() for image in opening.images_of(splits.train)] == [one["png"] for one in reference]
+    assert len(splits.val) == 3
+    write_tar(tmp_path / "train/3.tar", [("a.png", PNG), ("a.PNG", PNG)])
+    with pytest.raises(InputError, match=r"has a\.PNG twice"):
+        opening.opened("none", **settings)
+    with pytest.raises(InputError, match="past the limit"):
+        opening.opened("none", **settings, train="{0..99999999999}.tar")

@@ -5,16 +5,10 @@ import random
 
 import pytest
 
+from tests.support.opening import opened
 from tests.support.runs import cli, config, write_images
-from vit2d.engine.config import DataConfig
-from vit2d.engine.data import Fields, open_data
 from vit2d.engine.training import Preview
 from vit2d.models import InputError
-from vit2d.models.parallel import World
-
-
-def opened(kind="class", **settings):
-    return open_data(DataConfig(**settings), World(), Fields.of(kind))
 
 
 def table_of(splits, samples):
@@ -38,7 +32,7 @@ def listed(tmp_path):
     [
         ("#ff0000,a.jpg\n#00ff00,b.jpg\n", ["#ff0000", "#00ff00"]),
         ("filename,x,y,w,h,class\na.jpg,1,2,3,4,owl\nb.jpg,5,6,7,8,tit\n", ["owl", "tit"]),
-        ("mask,image,label\nc.jpg,a.jpg,owl\nd.jpg,b.jpg,tit\n", ["owl", "tit"]),
+        ('file, label\na.jpg, "owl"\nb.jpg, "tit, blue"\n', ["owl", "tit, blue"]),
         ('"file","kind"\n"1","a.jpg","owl"\n"2","b.jpg","tit"\n', ["owl", "tit"]),
         ("image,A,X,Y\na.jpg,0,0,1\nb.jpg,1,0,0\n", ["Y", "A"]),
         ("id,breed\na,owl\nb,tit\n", ["owl", "tit"]),
@@ -58,8 +52,8 @@ def test_the_columns_are_found(listed, text, labels):
         ("a.jpg,owl\nb.jpg,crane, bird\n", "train.csv:2: this row has more than 2 cells"),
         ('a.jpg,owl\nb.jpg,"tit\nc.jpg,owl\nd.jpg,tit\n', "train.csv:2: a quote opens here"),
         ("a.heic,owl\nb.jpg,tit\n", "train.csv:1: .*a.heic does not exist"),
-        ("filename,x,y,w,h,species\na.jpg,1,2,3,4,owl\n", "several columns .* data.columns.label"),
-        ("path,width\na.jpg,640\nb.jpg,480\n", "no label, but only 'width'"),
+        ("filename,x,y,w,h,species\na.jpg,1,2,3,4,owl\n", "several columns could hold the label"),
+        ("mask,image,label\nc.jpg,a.jpg,owl\nd.jpg,b.jpg,tit\n", "several columns could name the images"),
         ("image,owl,tit\na.jpg,1,0\nb.jpg,1,1\n", "train.csv:3: exactly one .* task.name=multilabel"),
         ("file,label,split\na.jpg,owl,train\nb.jpg,tit,holdout2\n", "train.csv:3: split is 'holdout2'"),
     ],
@@ -108,7 +102,7 @@ def test_no_file_is_in_two_splits(listed, tmp_path):
 @pytest.mark.parametrize(("train", "val"), [("seg_train/seg_train", "seg_test/seg_test"), ("Training", "Testing")])
 def test_splits_are_known_by_longer_names(tmp_path, train, val):
     write_images(tmp_path, {f"{train}/a": 3, f"{train}/b": 3, f"{val}/a": 1, f"{val}/b": 1})
-    splits = opened(source="folder", root=tmp_path)
+    splits = opened(source="folder", root=tmp_path, scored="test")
     assert (splits.classes, len(splits.train), splits.origins[1]) == (["a", "b"], 6, str(tmp_path / val))
 
 
@@ -185,7 +179,7 @@ def test_the_data_command_says_what_was_understood_names_damage_and_draws(tmp_pa
     [
         ("tags", "file,tags\na.jpg,\"['Paris, France', 'cat']\"\nb.jpg,[]\n", ["Paris, France", "cat"]),
         ("tags", "file,cat,dog,is_valid\na.jpg,0,1,True\nb.jpg,1,1,False\n", ["cat", "dog"]),
-        ("numbers", "X,file,age,width\n1,a.jpg,30,640\n2,b.jpg,41,640\n", ["age"]),
+        ("numbers", "X,file,age,sex\n1,a.jpg,30,f\n2,b.jpg,41,m\n", ["age"]),
     ],
 )
 def test_only_labels_become_labels(listed, tmp_path, kind, text, names):

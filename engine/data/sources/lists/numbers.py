@@ -1,109 +1,88 @@
 """Reads one or several numbers from each row of a list."""
 
-import math
-import re
-from itertools import islice
-
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from .....models.errors import InputError
 from ....config import DataConfig
 from ...splits import number_names
-from .classes import ROWS_TO_SNIFF, ListLabels, columns_note
-from .rows import Row, Table
+from ...unsettled import Unsettled
+from .classes import ListLabels, labelled_rows, same_columns
+from .table import Table
 
-_NUMBER = re.compile(r"[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?")
-_COULD_BE_THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
-_LIKE_A_NUMBER = re.compile(r"[-+\u2212$€£]?[.,]?\d[\d.,]*([eE][-+]?\d+)?( ?[%a-zA-Z]*)$")  # also with a unit
-_NO_TARGET = re.compile(r"(?i:(.*[\W_])?(id|idx|index|fold|kfold|split))|.*[a-z](Id|ID)")
+_NUMBER = r"^[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?$"
+_COULD_BE_THOUSANDS = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"
 
 
-def read_numbers(tables: list[Table], data: DataConfig) -> ListLabels:
+def read_numbers(tables: list[Table], data: DataConfig, trained: list[str]) -> ListLabels:
     """Returns each table's numbers as [rows, columns], with the first table's columns."""
     first = tables[0]
-    columns = _find_columns(first, data)
-    names = [first.name_of(column) for column in columns]
+    columns = [first.column(name) for name in data.columns.label] or _find_columns(first, data.classes, trained)
     labels = []
+    is_kept = []
     for table in tables:
-        own = [table.column(name) for name in names] if first.header and table.header else _find_columns(table, data)
-        if len(own) != len(columns):
-            raise InputError(f"{table.path} has {len(own)} columns of numbers, and {first.path} has {len(columns)}")
-        _refuse_long_rows(table)
-        labels.append(np.stack([_numbers(table, column) for column in own], axis=1))
-    if not first.header:
-        names = number_names(len(names))
-    return ListLabels(labels, names, [columns_note("numbers", first, columns)])
+        table.refuse_long_rows("Write decimals with a point.")
+        own = same_columns(first, columns, table)
+        is_kept.append(labelled_rows(table, own, data))
+        kept = table if is_kept[-1].all() else table.where(is_kept[-1])
+        labels.append(np.zeros((len(table), len(own))))
+        labels[-1][is_kept[-1]] = np.stack([_numbers(kept, column) for column in own], axis=1)
+    names = [first.name_of(column) for column in columns] if first.header else number_names(len(columns))
+    return ListLabels(labels, names, columns, is_kept)
 
 
-def _find_columns(table: Table, data: DataConfig) -> list[int]:
-    if data.columns.label:
-        return [table.column(name) for name in data.columns.label]
-    if data.classes and set(data.classes) <= set(table.header):
-        return [table.column(name) for name in data.classes]
-    candidates = table.other_columns
-    called = table.column_called(("target", "label"))
-    if called is not None and _holds_numbers(table, called):
-        return [called]
-    if len(candidates) > 1:
-        candidates = [column for column in candidates if _holds_numbers(table, column)]
-        candidates = [column for column in candidates if not _NO_TARGET.fullmatch(table.name_of(column))]
-        candidates = [column for column in candidates if not _is_bookkeeping(table, column)] or candidates
-    if not candidates:
-        raise InputError(f"{table.path} has no column of numbers to learn. Name one in data.columns.label.")
-    return candidates
+def _find_columns(table: Table, given: list[str], trained: list[str]) -> list[int]:
+    for names in (given, trained):
+        if names and set(names) <= set(table.header):
+            return [table.column(name) for name in names]
+    # Any digit makes a candidate, so that a number with a unit or a space is reported, and its column not dropped.
+    columns = [
+        one for one in table.other_columns if pc.any(pc.match_substring_regex(table.columns[one], r"\d")).as_py()
+    ]
+    titled = [column for column in table.titled(*table.label_titles, "target") if column in columns]
+    if not columns:
+        raise InputError(f"{table.path} has no column of numbers to learn")
+    if len(titled) == 1:
+        return titled
+    if len(columns) == 1 or (not table.header and len(columns) == len(given)):
+        return columns
+    plain = [column for column in columns if pc.all(_is_number(table, column)).as_py()]
+    choices = [plain] * (len(plain) > 1) + [[column] for column in columns]
+    raise Unsettled(
+        f"{table.path}: several columns could hold the numbers to learn ({table.names_of(columns)}).",
+        [table.choice("label", own) for own in choices],
+    )
 
 
-def _holds_numbers(table: Table, column: int) -> bool:
-    """Returns whether most cells look like numbers. An odd one is then reported, and its column is not dropped."""
-    cells = [row.cell(column) for row in islice(table.rows, ROWS_TO_SNIFF) if row.cell(column)]
-    return 2 * sum(bool(_LIKE_A_NUMBER.match(cell)) for cell in cells) > len(cells)
+def _cells(table: Table, column: int) -> pa.Array:
+    return pc.replace_substring(table.columns[column], "\u2212", "-")
 
 
-def _is_bookkeeping(table: Table, column: int) -> bool:
-    """Returns whether a column holds R's row numbers, or a size that all images share."""
-    title = table.name_of(column).lower()
-    cells = [row.cell(column) for row in islice(table.rows, ROWS_TO_SNIFF)]
-    if title in ("x", "...1"):
-        return cells == [str(number) for number in range(1, len(cells) + 1)]
-    return title.endswith(("width", "height")) and len(set(cells)) == 1
-
-
-def _refuse_long_rows(table: Table) -> None:
-    width = len(table.header or table.rows.first.cells)
-    for row in table.rows:
-        if any(row.cells[width:]):
-            raise table.error(row, f"this row has more than {width} cells. Write decimals with a point.")
+def _is_number(table: Table, column: int) -> pa.Array:
+    return pc.match_substring_regex(_cells(table, column), _NUMBER)
 
 
 def _numbers(table: Table, column: int) -> np.ndarray:
     """Returns a column's numbers. Refuses a comma or a point that could mark decimals as well as thousands."""
     name = table.name_of(column)
-    numbers = np.empty(len(table.rows))
-    first_with: dict[str, Row] = {}  # the first row with a comma, and the first with a point
-    decimal_marks: set[str] = set()  # those of the two that somewhere cannot be for thousands
-    for place, row in enumerate(table.rows):
-        cell = row.cell(column).replace("\u2212", "-")
-        number = float(cell.replace(",", ".")) if _NUMBER.fullmatch(cell) else math.nan
-        if not math.isfinite(number):
-            found = repr(cell) if cell else "empty"
-            raise table.error(row, f"{name} is {found}, and should be a plain number")
-        numbers[place] = number
-        mark = "," if "," in cell else "."
-        if mark in cell:
-            first_with.setdefault(mark, row)
-            if mark not in decimal_marks and not _COULD_BE_THOUSANDS.fullmatch(cell):
-                decimal_marks.add(mark)
-    comma = first_with.get(",")
-    point = first_with.get(".")
-    if comma and ("," not in decimal_marks or point):
-        raise table.error(
-            comma, f"the comma in {name} '{comma.cell(column)}' could mark decimals or thousands. Write 1234.5."
-        )
+    cells = _cells(table, column)
+    with_points = pc.if_else(_is_number(table, column), pc.replace_substring(cells, ",", "."), "nan")
+    numbers = with_points.cast(pa.float64()).to_numpy()
+    row = table.first_row(~np.isfinite(numbers))
+    if row is not None:
+        raise table.error(row, f"{name} is {table.cell(row, column)!r}, and should be a plain number")
+
+    has_comma = np.asarray(pc.match_substring(cells, ","))
+    has_point = np.asarray(pc.match_substring(cells, "."))
+    is_plain = ~np.asarray(pc.match_substring_regex(cells, _COULD_BE_THOUSANDS))
+    comma = table.first_row(has_comma)
+    point = table.first_row(has_point)
+    if comma is not None and (point is not None or not is_plain[has_comma].any()):
+        problem = f"the comma in {name} '{table.cell(comma, column)}' could mark decimals or thousands"
+        raise table.error(comma, f"{problem}. Write 1234.5.")
     # Semicolons part the columns where a comma marks decimals, and there a point marks thousands.
-    if table.separator == ";" and point and "." not in decimal_marks:
-        raise table.error(
-            point,
-            f"the point in {name} '{point.cell(column)}' could mark decimals or thousands. Leave out marks for "
-            "thousands, or part the columns with commas.",
-        )
+    if table.separator == ";" and point is not None and not is_plain[has_point].any():
+        problem = f"the point in {name} '{table.cell(point, column)}' could mark decimals or thousands"
+        raise table.error(point, f"{problem}. Leave out marks for thousands, or part the columns with commas.")
     return numbers

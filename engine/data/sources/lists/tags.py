@@ -1,135 +1,173 @@
 """Reads any number of tags from each row of a list: from one cell, or from a column of 0 and 1 per tag."""
 
 import re
-import sys
-from collections import Counter
-from functools import cache
-from itertools import islice
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from .....models.errors import InputError, some_of
 from ....config import DataConfig
 from ...class_checks import MISSING_LABELS
-from ..split_names import SPLIT_FLAGS
-from .classes import FLAGS, LABEL_HEADERS, ListLabels, Vocabulary, columns_note
-from .rows import Row, Table, tidy_label
+from ...unsettled import Unsettled
+from .classes import FLAGS, ListLabels, Vocabulary, same_columns
+from .table import ITEM_SEPARATOR, Table, row_with, tidy_label
 
-_TAG_HEADERS = ("tags", "tag", "classes", "categories", *LABEL_HEADERS)
+_MEANINGS = {"present": 1.0, "absent": 0.0, "unknown": np.nan}
+_DOUBTFUL = ("blank", "-1", *MISSING_LABELS)  # in a column of 0 and 1
 _SEPARATORS = ";|,"
 _QUOTED_LIST = re.compile(r"""(\[|\{|c?\()\s*['"]""")
 _MOST_CELLS = 2**31
 
 
-def read_tags(tables: list[Table], data: DataConfig) -> ListLabels:
-    """Returns each table's tags as 0 and 1, [rows, tags]."""
-    found = []  # for each table, each row's tags by name
-    columns = []  # for each table with a column per tag, their names
-    note = ""
-    for table in tables:
-        flags, cell = _find_columns(table, data.columns.label)
-        if cell is None:
-            found.append([_flagged(table, row, flags) for row in table.rows])
-            columns.append([table.name_of(column) for column in flags])
-        else:
-            found.append(_listed(table, cell, data.tag_separator))
-        note = note or columns_note("tags", table, flags if cell is None else [cell])
-        _refuse_contradictions(table, found[-1])
-    if len(columns) == 2 and set(columns[0]) != set(columns[1]):
-        odd = some_of(sorted(set(columns[0]) ^ set(columns[1])))
-        raise InputError(f"only one of {tables[0].path} and {tables[1].path} has a column of 0 and 1 for {odd}")
-    given = data.classes or (columns[0] if columns else [])
-    vocabulary = Vocabulary((tag for tags in found[0] for tag in tags), given, tables[0])
+def read_tags(tables: list[Table], data: DataConfig, trained: list[str]) -> ListLabels:
+    """Returns each table's tags as [rows, tags] of 0 and 1, with NaN where a tag is unknown."""
+    first = tables[0]
+    columns = [first.column(name) for name in data.columns.label] or _find_columns(first, data, trained)
+    own_columns = [same_columns(first, columns, table) for table in tables]
+    if len(columns) > 1 or (first.header and _holds_flags(first, columns[0], data)):
+        titles = [first.name_of(column) for column in columns]
+        if len({*titles}) < len(titles):
+            raise InputError(f"{first.path} has several columns called '{max(titles, key=titles.count)}'")
+        vocabulary = Vocabulary([], data.classes or titles, first)
+        places = [vocabulary.index(title, first, np.zeros(1), 0) for title in titles]
+        meanings = _meanings(tables, own_columns, data)
+        labels = [_empty_labels(table, vocabulary, np.isnan([*meanings.values()]).any()) for table in tables]
+        for table, own, flags in zip(tables, own_columns, labels, strict=True):
+            table.refuse_long_rows("Give each tag a column.")
+            for column, place in zip(own, places, strict=True):
+                codes, cells = table.coded(column)
+                flags[:, place] = np.array([meanings[_flag(cell)] for cell in cells], flags.dtype)[codes]
+    else:
+        found = [_listed(table, own[0], data.tag_separator) for table, own in zip(tables, own_columns, strict=True)]
+        given = data.classes or first.class_names.get(columns[0], [])
+        vocabulary = Vocabulary((tag for tags in found[0][1] for tag in tags), given, first)
+        labels = []
+        for table, (codes, lists) in zip(tables, found, strict=True):
+            distinct = _empty_labels(table, vocabulary)[: len(lists)]
+            for code, tags in enumerate(lists):
+                distinct[code, [vocabulary.index(tag, table, codes, code) for tag in tags]] = 1
+            labels.append(distinct[codes])
+    is_kept = [_join_rows_of_a_file(table, flags) for table, flags in zip(tables, labels, strict=True)]
+    return ListLabels(labels, vocabulary.names, columns, is_kept)
+
+
+def _empty_labels(table: Table, vocabulary: Vocabulary, has_unknown: bool | np.bool_ = False) -> np.ndarray:
     if not vocabulary.names:
-        raise InputError(f"{tables[0].path} holds no tags")
-    labels = []
-    for table, rows in zip(tables, found, strict=True):
-        if len(rows) * len(vocabulary.names) > _MOST_CELLS:
-            raise InputError(f"{table.path} is past the limit of {_MOST_CELLS:,} for its rows times its tags")
-        labels.append(np.zeros((len(rows), len(vocabulary.names)), dtype=np.uint8))
-        for position, (row, tags) in enumerate(zip(table.rows, rows, strict=True)):
-            labels[-1][position, [vocabulary.index(tag, table, row) for tag in tags]] = 1
-    return ListLabels(labels, vocabulary.names, [note])
+        raise InputError(f"{table.path} holds no tags")
+    if len(table) * len(vocabulary.names) > _MOST_CELLS:
+        raise InputError(f"{table.path} is past the limit of {_MOST_CELLS:,} for its rows times its tags")
+    return np.zeros((len(table), len(vocabulary.names)), np.float16 if has_unknown else np.uint8)
 
 
-def _refuse_contradictions(table: Table, tags: list[list[str]]) -> None:
-    """Refuses rows that give one file different tags."""
-    files = np.fromiter((hash(table.file_of(row)) for row in table.rows), np.int64)
-    _, firsts, inverse = np.unique(files, return_index=True, return_inverse=True)
-    for row, own, earlier in zip(table.rows, tags, firsts[inverse], strict=True):
-        if set(tags[earlier]) != set(own):
-            line = next(islice(table.rows, earlier, None)).line
-            raise table.error(row, f"this file has other tags in line {line}. Put all of a file's tags in one row.")
+def _join_rows_of_a_file(table: Table, flags: np.ndarray) -> np.ndarray:
+    """Returns the rows to keep. Where each row has one tag, as in a list of objects, a file's first row gets them all.
+
+    Otherwise, rows that give one file different tags are refused.
+    """
+    files = table.columns[table.path_column].dictionary_encode().indices.to_numpy()
+    earlier = np.unique(files, return_index=True)[1][files]
+    is_first = earlier == np.arange(len(table))
+    again = np.flatnonzero(~is_first)
+    differing = again[((flags[again] == 1) != (flags[earlier[again]] == 1)).any(1)]
+    if not len(differing):
+        return np.ones(len(table), dtype=bool)
+    if (flags.sum(1) == 1).all():
+        flags[earlier, flags.argmax(1)] = 1
+        return is_first
+    line = table.numbers[earlier[differing[0]]]
+    raise table.error(differing[0], f"this file has other tags in line {line}. Put all of a file's tags in one row.")
 
 
-def _find_columns(table: Table, named: list[str]) -> tuple[list[int], int | None]:
-    """Returns the columns of 0 and 1 with None, or else no columns with the one that lists tags."""
-    candidates = [table.column(name) for name in named]
-    if not candidates:
-        candidates = [column for column in table.other_columns if table.name_of(column).lower() not in SPLIT_FLAGS]
+def _find_columns(table: Table, data: DataConfig, trained: list[str]) -> list[int]:
+    """Returns the columns of 0 and 1, or else the one that lists tags."""
+    for names in (data.classes, trained):
+        if names and set(names) <= set(table.header):
+            return [table.column(name) for name in names]
+    candidates = table.other_columns
     if not candidates:
         raise InputError(f"{table.path} holds no tags")
-    flags = [column for column in candidates if _holds_flags(table, column)]
-    called = None if named else table.column_called(_TAG_HEADERS)
-    if len(named) > 1:
-        return candidates, None
-    if called is not None and called not in flags:
-        return [], called
-    if flags and (table.header or len(flags) == len(candidates) > 1):
-        return flags, None
-    if len(candidates) == 1 or (not table.header and min(candidates) > table.path_column):
-        return [], candidates[0]
-    choices = some_of([table.name_of(column) for column in candidates])
-    raise InputError(f"{table.path}: several columns could hold the tags ({choices}). Name one in data.columns.label.")
+    flags = [column for column in candidates if _holds_flags(table, column, data)]
+    titled = [column for column in table.titled(*table.label_titles, "tags") if column not in flags]
+    if len(titled) == 1:
+        return titled
+    if flags == candidates or len(candidates) == 1:
+        return candidates
+    if not table.header and candidates[0] > table.path_column:  # they run on to the right
+        return candidates[:1]
+    choices = [flags] * bool(flags) + [[column] for column in candidates if column not in flags]
+    problem = f"{table.path}: several columns could hold the tags ({table.names_of(candidates)})."
+    for column in [column for column in candidates if column not in flags][: 3 * bool(flags)]:
+        odd = next((cell for cell in table.values(column) if not _is_flag(cell, data)), "")
+        problem += f" {table.name_of(column)} holds '{odd[:40]}', and not only 0 and 1."
+    raise Unsettled(problem, [table.choice("label", own) for own in choices])
 
 
-def _holds_flags(table: Table, column: int) -> bool:
-    """Returns whether most cells look like 0 or 1. An odd one is then reported, and its column is not dropped."""
-    counts = Counter(row.cell(column) for row in table.rows)
-    del counts[""]
-    flags = sum(count for cell, count in counts.items() if tidy_label(cell).lower() in (*FLAGS, "-1", "-1.0", "x"))
-    return flags >= 0.75 * counts.total() and not any(mark in cell for cell in counts for mark in ";|")
+def _flag(cell: str) -> str:
+    """Returns a cell as data.tag_values names it."""
+    return re.sub(r"\.0+(e\+?0+)?$", "", cell.lower()) or "blank"
 
 
-def _flagged(table: Table, row: Row, columns: list[int]) -> list[str]:
-    """Returns the names of the columns that are 1 in this row."""
-    if table.header and any(row.cells[len(table.header) :]):
-        raise table.error(row, "this row has more cells than the header")
-    tags = []
-    for column in columns:
-        flag = FLAGS.get(tidy_label(row.cell(column)).lower())
-        if flag is None:
-            raise table.error(row, f"{table.name_of(column)} is '{row.cell(column)}', and should be 0 or 1")
-        if flag:
-            tags.append(table.name_of(column))
-    return tags
+def _is_flag(cell: str, data: DataConfig) -> bool:
+    return _flag(cell) in {*FLAGS, *_DOUBTFUL, *data.tag_values}
 
 
-def _listed(table: Table, column: int, separator: str | None) -> list[list[str]]:
-    """Returns each row's tags. If the file's own separator parts them, they run on into the cells to the right."""
-    runs_on = not table.header or column == len(table.header) - 1
-    cells = []
-    for row in table.rows:
-        if not runs_on and any(row.cells[len(table.header) :]):
-            raise table.error(row, "this row has more cells than the header. Put its tags in quotes.")
-        own = row.cells[column:] if runs_on and column > table.path_column else [row.cell(column)]
-        cells.append([sys.intern(part) for cell in own for part in _unbracketed(cell)])
+def _holds_flags(table: Table, column: int, data: DataConfig) -> bool:
+    return column not in table.list_columns and all(_is_flag(cell, data) for cell in table.values(column))
+
+
+def _meanings(tables: list[Table], columns: list[list[int]], data: DataConfig) -> dict[str, float]:
+    """Returns 1, 0 or NaN for each value in the tags' columns."""
+    places: dict[str, tuple[Table, int, str]] = {}
+    for table, own in zip(tables, columns, strict=True):
+        for column in own:
+            for cell in table.values(column):
+                places.setdefault(_flag(cell), (table, column, cell))
+    known = FLAGS | {_flag(cell): _MEANINGS[meaning] for cell, meaning in data.tag_values.items()}
+    meanings = {flag: float(known[flag]) for flag in places if flag in known}
+    others = [flag for flag in places if flag not in known]
+    if others in (["blank"], ["-1"]) and 0 not in meanings.values():  # nothing else could mean absent
+        return meanings | {others[0]: 0.0}
+    if not others:
+        return meanings
+    table, column, cell = places[others[0]]
+    where = table.place(table.first_row(pc.equal(table.columns[column], cell)) or 0)
+    problem = f"{where}: {table.name_of(column)} is '{cell}', and should be 0 or 1."
+    if not {*others} <= {*_DOUBTFUL}:
+        raise InputError(f"{problem} data.tag_values can give {some_of(others)} a meaning.")
+    readings = [{flag: "absent" if flag == "blank" else "unknown" for flag in others}]
+    readings += [
+        dict.fromkeys(others, meaning) for meaning in ("absent", "unknown") if [meaning] != [*{*readings[0].values()}]
+    ]
+    choices = [{"tag_values": data.tag_values | reading} for reading in readings]
+    raise Unsettled(f"{problem} A tag that is unknown adds nothing to the loss or the scores.", choices)
+
+
+def _listed(table: Table, column: int, separator: str | None) -> tuple[np.ndarray, list[list[str]]]:
+    """Returns the distinct lists of tags, coded. If the file's own separator parts them, they run on to the right."""
+    cells = [table.columns[column]]
+    if column > table.path_column and (not table.header or column == len(table.columns) - 1):
+        cells = [*table.columns[column:], *filter(None, [table.overflow])]
+    else:
+        table.refuse_long_rows("Put its tags in quotes.")
+    encoded = pc.binary_join_element_wise(*cells, pa.scalar(ITEM_SEPARATOR, pa.large_string())).dictionary_encode()
+    codes = encoded.indices.to_numpy()
+    texts = [text.strip(ITEM_SEPARATOR) for text in encoded.dictionary.to_pylist()]
+    lists = [[item for cell in text.split(ITEM_SEPARATOR) for item in _unbracketed(cell)] for text in texts]
+    is_parted = all(not any(items) or _QUOTED_LIST.match(text) for text, items in zip(texts, lists, strict=True))
     if separator is None:
-        are_quoted = all(
-            not own or _QUOTED_LIST.match(row.cell(column)) or own == [""]
-            for row, own in zip(table.rows, cells, strict=True)
-        )
-        separator = "\n" if are_quoted else _separator(table, cells)
-    tidied = cache(tidy_label)  # so that all rows with a tag share one string
-    rows = [[tidied(tag.strip()) for cell in row for tag in cell.split(separator) if tag.strip()] for row in cells]
-    for row, tags in zip(table.rows, rows, strict=True):
+        separator = ITEM_SEPARATOR if is_parted or column in table.list_columns else _separator(table, lists)
+    lists = [
+        [tidy_label(tag.strip()) for item in items for tag in item.split(separator) if tag.strip()] for items in lists
+    ]
+    for code, tags in enumerate(lists):
         if len(set(tags)) < len(tags) and set(tags) <= {"0", "1"}:
-            raise table.error(row, "these look like a 0 or 1 for each tag. Give each tag a column, with its name.")
+            problem = "these look like a 0 or 1 for each tag. Give each tag a column, with its name."
+            raise table.error(row_with(codes, code), problem)
         if len(tags) == 1 and tags[0].lower() in MISSING_LABELS:
-            raise table.error(
-                row, f"'{tags[0]}' could mean no tags or unknown ones. Empty the cell, or remove the row."
-            )
-    return rows
+            problem = f"'{tags[0]}' could mean no tags or unknown ones. Empty the cell, or remove the row."
+            raise table.error(row_with(codes, code), problem)
+    return codes, lists
 
 
 def _unbracketed(cell: str) -> list[str]:
@@ -143,13 +181,15 @@ def _unbracketed(cell: str) -> list[str]:
     return [quoted[2] for quoted in re.finditer(r"(?<!\w)(['\"])(.*?)\1", inner)] or [inner]
 
 
-def _separator(table: Table, rows: list[list[str]]) -> str:
-    """Returns the one separator that occurs among the tags, or a newline if none does."""
-    text = "\n".join(cell for row in rows for cell in row)
-    used = [separator for separator in _SEPARATORS if separator in text]
+def _separator(table: Table, lists: list[list[str]]) -> str:
+    """Returns the one separator that occurs among the tags."""
+    items = [item for own in lists for item in own]
+    used = [separator for separator in _SEPARATORS if any(separator in item for item in items)]
     if len(used) > 1:
-        raise InputError(f"{table.path} has both '{used[0]}' and '{used[1]}' among its tags. Set data.tag_separator.")
-    if not used and " " in text and all(len(row) <= 1 or not any(row[1:]) for row in rows):
-        row, cell = next((row, cells[0]) for row, cells in zip(table.rows, rows, strict=True) if " " in "".join(cells))
-        raise table.error(row, f"'{cell}' could be one tag or several. Set data.tag_separator to ';' or to ' '.")
-    return used[0] if used else "\n"
+        problem = f"{table.path} has both '{used[0]}' and '{used[1]}' among its tags."
+        raise Unsettled(problem, [{"tag_separator": separator} for separator in used])
+    spaced = next((item for item in items if " " in item), None)
+    if not used and spaced and not any(any(own[1:]) for own in lists):
+        problem = f"in {table.path}, '{spaced}' could be one tag or several."
+        raise Unsettled(problem, [{"tag_separator": separator} for separator in "; "])
+    return used[0] if used else ITEM_SEPARATOR
