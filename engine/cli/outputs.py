@@ -14,6 +14,7 @@ import yaml
 
 from ...models import InputError
 from ..config import Config
+from ..data import SPLIT_NAMES
 from ..tasks import task_class
 
 TABLE_FORMATS = {".csv": "csv", ".json": "json", ".jsonl": "jsonl"}  # by suffix
@@ -139,4 +140,4 @@ def _data_files(config: Config) -> Iterator[Path]:
                 yield Path(name).expanduser()
                 yield root / name
             elif section.get("source") == "list" and section.get("root"):
-                yield from root.glob(f"{split}.?sv")  # lists that the source finds by their names
+                yield from (path for path in root.glob("*.?sv") if path.stem.lower() in SPLIT_NAMES)

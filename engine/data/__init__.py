@@ -11,7 +11,7 @@ from .open import Scored, as_recorded, data_at, open_data, refuse_unread_root, u
 from .order import Order
 from .preview import TransformedSamples, unreadable_samples, write_sheet
 from .probes import are_other_samples, take_probes
-from .sources import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Walk, files_under, source_for, suffixes_for
+from .sources import IMAGE_SUFFIXES, SPLIT_NAMES, VIDEO_SUFFIXES, Walk, files_under, source_for, suffixes_for
 from .splits import Files, Relabelled, Sample, Samples, Splits, at_most, known_labels
 from .survey import clipped_share, cropped_share, gives_finished_inputs, survey_pixels
 from .transforms import Fit, ImageTransform, fits_in_bytes
@@ -22,6 +22,7 @@ __all__ = [
     "FIELDS",
     "IGNORED",
     "IMAGE_SUFFIXES",
+    "SPLIT_NAMES",
     "VIDEO_SUFFIXES",
     "Batch",
     "DamagedSample",

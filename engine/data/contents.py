@@ -14,7 +14,6 @@ from typing import IO
 import numpy as np
 
 from ...models.parallel import World
-from .decode.files import File
 from .sources import share_out_counted
 from .splits import Named, Samples, unwrapped
 
@@ -92,10 +91,7 @@ def _size(named: Named, index: int) -> int:
     """Returns a file's size, or 0 if it cannot be read. The loader reports that."""
     file = named.file(index)
     with suppress(OSError):
-        if isinstance(file, Path):
-            return os.stat(file).st_size
-        if isinstance(file, File):
-            return file.open("rb").seek(0, os.SEEK_END)
+        return os.stat(file).st_size if isinstance(file, Path) else file.open("rb").seek(0, os.SEEK_END)
     return 0
 
 
@@ -107,14 +103,13 @@ def _contents(named: Named, index: int, reads_whole: bool = True) -> tuple[int, 
     """Returns a row of CONTENTS. A sample without readable bytes is known by its place."""
     name = _name_hash(named, index)
     file = named.file(index)
-    if isinstance(file, File):
-        with suppress(OSError), file.open("rb") as stream:
-            size = stream.seek(0, os.SEEK_END)
-            stream.seek(max(0, (size - _BLOCK_BYTES) // 2))
-            block = hash_of(stream.read(_BLOCK_BYTES))
-            if size:
-                return name, size, block, _whole_hash(stream, size) if reads_whole and size > _BLOCK_BYTES else block
-    place = os.path.abspath(file) if isinstance(file, Path) else f"{named.identifier(index)} of {len(named)}"
+    with suppress(OSError), file.open("rb") as stream:
+        size = stream.seek(0, os.SEEK_END)
+        stream.seek(max(0, (size - _BLOCK_BYTES) // 2))
+        block = hash_of(stream.read(_BLOCK_BYTES))
+        if size:
+            return name, size, block, _whole_hash(stream, size) if reads_whole and size > _BLOCK_BYTES else block
+    place = os.path.abspath(file) if isinstance(file, Path) else named.identifier(index)
     stand_in = hash_of(os.fsencode(place))
     return name, 0, stand_in, stand_in
 

@@ -15,7 +15,7 @@ from PIL import Image
 from ...models.errors import InputError
 from ...models.parallel import generator_for
 from ...models.preprocessing import Preprocessing
-from .decode.files import as_file
+from .decode.files import File, InMemory, as_file
 from .decode.masks import MaskCoding
 
 Sample = dict[str, Any]  # an `image`, and fields by their keys: see fields.py
@@ -80,9 +80,10 @@ class Named:
         """Returns a name that no other file of the split has."""
         return self.name(index)
 
-    def file(self, index: int) -> Any:
-        """Returns a sample's image, as a `File` if it is one."""
-        return as_file(self[index]["image"])
+    def file(self, index: int) -> File:
+        """Returns the bytes by which a sample's image is known: its file, or else its pixels."""
+        image = as_file(self[index]["image"])
+        return image if isinstance(image, File) else InMemory(np.asarray(image).tobytes())
 
     def first_rows(self) -> np.ndarray:
         """Returns, for each sample, the first sample that has the same file."""
@@ -157,7 +158,7 @@ class Files(Labelled, Named):
         offsets = pa.py_buffer(np.concatenate([[0], self.ends]).astype(np.int64))
         return pa.Array.from_buffers(pa.large_binary(), len(self), [None, offsets, pa.py_buffer(self.names)])
 
-    def file(self, index: int) -> Any:
+    def file(self, index: int) -> File:
         return self.path(index)
 
     def first_rows(self) -> np.ndarray:

@@ -3,11 +3,12 @@
 from .file_search import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Walk, files_under, suffixes_for
 from .indexing_progress import share_out_counted
 from .source import Request, Source, source_for
-from .split_names import SCORED_NAMES, TEST_NAMES, VALIDATION_NAMES
+from .split_names import SCORED_NAMES, SPLIT_NAMES, TEST_NAMES, VALIDATION_NAMES
 
 __all__ = [
     "IMAGE_SUFFIXES",
     "SCORED_NAMES",
+    "SPLIT_NAMES",
     "TEST_NAMES",
     "VALIDATION_NAMES",
     "VIDEO_SUFFIXES",

@@ -40,6 +40,7 @@ def test_images_and_names_inside_are_what_hugging_face_wrote(tmp_path):
     tagged = opened("tags", **settings, columns={"label": "seen"})
     assert splits.classes == tagged.classes == NAMES
     assert (len(splits.train), len(splits.val)) == (24, 12)
+    assert splits.train[0]["image"].shard.parent.stat().st_mode & 0o077 == 0
     for number in range(24):
         sample = splits.train[number]
         assert (np.asarray(open_image(sample["image"], 100)) == noise(number)).all()

@@ -3,10 +3,11 @@
 import json
 import random
 import shutil
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count
 
+import numpy as np
 import pytest
 
 from tests.support.opening import images_of, offered, opened, record_of
@@ -14,6 +15,8 @@ from tests.support.runs import cli, train, write_images
 from tests.support.shards import write_tar
 from vit2d.engine.config import DataConfig
 from vit2d.engine.data import Fields, Unsettled, open_data
+from vit2d.engine.data.splits import Named, found_splits
+from vit2d.engine.data.validation import choose_validation
 from vit2d.models import InputError
 from vit2d.models.parallel import World
 
@@ -209,6 +212,25 @@ def test_a_run_that_recorded_no_reading_is_known_by_its_fingerprint(patients, tm
     assert images_of(now.val) == images_of(then.val)
     (tmp_path / "train.csv").write_text(text + "0.png,a,1,1,1\n")
     assert opened(record=record_of(now), **patients["list"]).classes == ["a", "b"]
+
+
+@dataclass
+class Arrays(Named):
+    values: list
+
+    def __len__(self):
+        return len(self.values)
+
+    def __getitem__(self, index):
+        return {"image": np.full((2, 2), self.values[index])}
+
+    def name(self, index):
+        return str(index)
+
+
+def test_images_in_memory_are_known_by_their_pixels():
+    found = found_splits(Arrays([1, 2, 3]), Arrays([4, 2, 5]), [], ["arrays"])
+    assert [image[0, 0] for image in images_of(choose_validation(found, DataConfig(), World()).val)] == [4, 5]
 
 
 def choices_on_this_rank(settings):

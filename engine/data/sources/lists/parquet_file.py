@@ -54,7 +54,7 @@ def unpack(path: Path, column: str) -> np.ndarray:
         count = file.metadata.num_rows
         if not target.exists():
             try:
-                target.parent.mkdir(parents=True, exist_ok=True)
+                target.parent.mkdir(0o700, parents=True, exist_ok=True)  # the images may be private
                 with replacing(target) as partial, partial.open("wb") as stream:
                     sizes = []
                     for batch in file.iter_batches(_ROWS_PER_BATCH, columns=[column]):
@@ -131,7 +131,7 @@ def _opened(path: Path) -> Iterator[pq.ParquetFile]:
 
 def _unpacked_path(path: Path, column: str) -> Path:
     status = path.stat()
-    return cache_path("parquet-1", ".images", os.fspath(path.resolve()), status.st_size, status.st_mtime_ns, column)
+    return cache_path("parquet/1", ".images", os.fspath(path.resolve()), status.st_size, status.st_mtime_ns, column)
 
 
 def _holds_files(kind: pa.DataType) -> bool:
