@@ -117,8 +117,9 @@ def test_numbers_come_back_in_their_own_units_everywhere(tmp_path, capsys):
     (root / "train.csv").write_text(
         "id,file,year,lat\n" + "".join(f"{n},x/{n}.png,{a},{-n / 10}\n" for n, a in enumerate(ages))
     )
-    on_files(tmp_path / "run", "regression", {"source": "list", "root": root, "val_fraction": 0})
-    assert "numbers from year, lat; passed over: id" in capsys.readouterr().out
+    data = {"source": "list", "root": root, "val_fraction": 0, "columns": {"label": ["year", "lat"]}}
+    on_files(tmp_path / "run", "regression", data)
+    assert "labels from year, lat" in capsys.readouterr().out
     cli(capsys, "predict", tmp_path / "run", root / "x", "--output", tmp_path / "p.csv")
     predicted = torch.tensor([[float(row["year"]), float(row["lat"])] for row in read_csv(tmp_path / "p.csv")])
     assert (predicted[:, 0] - 2000).abs().max() < 40

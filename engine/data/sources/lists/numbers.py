@@ -33,9 +33,9 @@ def read_numbers(tables: list[Table], data: DataConfig, trained: list[str]) -> L
 
 
 def _find_columns(table: Table, given: list[str], trained: list[str]) -> list[int]:
-    for names in (given, trained):
-        if names and set(names) <= set(table.header):
-            return [table.column(name) for name in names]
+    named = table.all_titled(given) or table.all_titled(trained)
+    if named:
+        return named
     # Any digit makes a candidate, so that a number with a unit or a space is reported, and its column not dropped.
     columns = [
         one for one in table.other_columns if pc.any(pc.match_substring_regex(table.columns[one], r"\d")).as_py()

@@ -101,6 +101,11 @@ class Table:
         """Returns the free columns that have one of these titles, in any letter case."""
         return [column for column in self.other_columns if self.title(column).lower() in titles]
 
+    def all_titled(self, names: list[str]) -> list[int]:
+        """Returns a column for each of these names, in any letter case, or nothing unless each has just one."""
+        found = [[self.header.index(name)] if name in self.header else self.titled(name.lower()) for name in names]
+        return [own[0] for own in found] if all(len(own) == 1 for own in found) else []
+
     def column(self, name: str) -> int:
         """Returns the column that the user named: by its header, or by its number from 1."""
         if self.header.count(name) > 1:

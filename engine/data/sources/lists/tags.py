@@ -81,9 +81,9 @@ def _join_rows_of_a_file(table: Table, flags: np.ndarray) -> np.ndarray:
 
 def _find_columns(table: Table, data: DataConfig, trained: list[str]) -> list[int]:
     """Returns the columns of 0 and 1, or else the one that lists tags."""
-    for names in (data.classes, trained):
-        if names and set(names) <= set(table.header):
-            return [table.column(name) for name in names]
+    named = table.all_titled(data.classes) or table.all_titled(trained)
+    if named:
+        return named
     candidates = table.other_columns
     if not candidates:
         raise InputError(f"{table.path} holds no tags")
