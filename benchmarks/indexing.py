@@ -4,6 +4,7 @@ import argparse
 import os
 import random
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -98,6 +99,7 @@ def main() -> None:
                 with tempfile.TemporaryDirectory() as os.environ["VIT2D_CACHE"]:
                     (first, memory), (again, _) = (on_ranks(1, _open, settings, timeout=900)[0] for _ in range(2))
                 table.append([name, f"{first:.1f}", f"{memory / 1e6:,.0f}", f"{again:.1f}"])
+                print(", ".join(table[-1]), file=sys.stderr, flush=True)
     print(markdown(table))
 
 

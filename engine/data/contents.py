@@ -4,18 +4,19 @@ Most files are told apart by their size, and most of the rest by one block. Only
 """
 
 import hashlib
+import io
 import os
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import IO
 
 import numpy as np
 
 from ...models.parallel import World
 from .sources import share_out_counted
-from .splits import Named, Samples, unwrapped
+from .splits import Files, Named, Samples, unwrapped
 
 # A row for each file. Runs store such tables.
 CONTENTS = np.dtype([("name", "<u8"), ("size", "<i8"), ("block", "<u8"), ("whole", "<u8")])
@@ -87,31 +88,57 @@ def _name_hash(named: Named, index: int) -> int:
     return hash_of(os.fsencode(named.identifier(index)))
 
 
+def _plain_path(named: Named, index: int) -> str | None:
+    """Returns a sample's path if it is a file on a disk. Building a `Path` would cost more than reading a block."""
+    return os.path.join(named.root, named.name(index)) if type(named) is Files else None
+
+
+def _open(named: Named, index: int) -> IO[bytes]:
+    path = _plain_path(named, index)
+    return named.file(index).open("rb") if path is None else io.FileIO(path)
+
+
 def _size(named: Named, index: int) -> int:
     """Returns a file's size, or 0 if it cannot be read. The loader reports that."""
-    file = named.file(index)
-    with suppress(OSError):
-        return os.stat(file).st_size if isinstance(file, Path) else file.open("rb").seek(0, os.SEEK_END)
-    return 0
+    path = _plain_path(named, index)
+    try:
+        if path is not None:
+            return os.stat(path).st_size
+        with _open(named, index) as stream:
+            return stream.seek(0, os.SEEK_END)
+    except OSError:
+        return 0
 
 
 def _block_hash(named: Named, index: int) -> int:
-    return _contents(named, index, reads_whole=False)[2]
+    try:
+        with _open(named, index) as stream:
+            size = stream.seek(0, os.SEEK_END)
+            return _middle_checksum(stream, size) if size else _place_hash(named, index)
+    except OSError:
+        return _place_hash(named, index)
 
 
-def _contents(named: Named, index: int, reads_whole: bool = True) -> tuple[int, int, int, int]:
-    """Returns a row of CONTENTS. A sample without readable bytes is known by its place."""
+def _contents(named: Named, index: int) -> tuple[int, int, int, int]:
+    """Returns a row of CONTENTS."""
     name = _name_hash(named, index)
-    file = named.file(index)
-    with suppress(OSError), file.open("rb") as stream:
+    with suppress(OSError), _open(named, index) as stream:
         size = stream.seek(0, os.SEEK_END)
-        stream.seek(max(0, (size - _BLOCK_BYTES) // 2))
-        block = hash_of(stream.read(_BLOCK_BYTES))
         if size:
-            return name, size, block, _whole_hash(stream, size) if reads_whole and size > _BLOCK_BYTES else block
-    place = os.path.abspath(file) if isinstance(file, Path) else named.identifier(index)
-    stand_in = hash_of(os.fsencode(place))
-    return name, 0, stand_in, stand_in
+            return name, size, _middle_checksum(stream, size), _whole_hash(stream, size)
+    place = _place_hash(named, index)
+    return name, 0, place, place
+
+
+def _place_hash(named: Named, index: int) -> int:
+    """Returns what stands in for the hashes of a file without readable bytes."""
+    path = _plain_path(named, index)
+    return hash_of(os.fsencode(named.identifier(index) if path is None else os.path.abspath(path)))
+
+
+def _middle_checksum(stream: IO[bytes], size: int) -> int:
+    stream.seek(max(0, (size - _BLOCK_BYTES) // 2))
+    return zlib.crc32(stream.read(_BLOCK_BYTES))
 
 
 def _whole_hash(stream: IO[bytes], size: int) -> int:
