@@ -47,9 +47,9 @@ def classes(root: Path) -> Cases:
 def shards(root: Path) -> Cases:
     samples = ([(f"{n:09}.jpg", b"image"), (f"{n:09}.cls", str(n % 1000).encode())] for n in range(10_000))
     first = write_tar(root / "0.tar", (member for sample in samples for member in sample))
-    for number in range(1, _COUNTS[-1] // 10_000):
+    for number in range(1, _COUNTS[1] // 10_000):
         shutil.copy(first, root / f"{number}.tar")
-    for count in _COUNTS:
+    for count in _COUNTS[:2]:
         pattern = f"{{0..{count // 10_000 - 1}}}.tar"
         yield f"{count:,} samples in shards", {"source": "shards", "root": root, "train": pattern}
 
