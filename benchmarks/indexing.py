@@ -2,7 +2,9 @@
 
 import argparse
 import os
+import random
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Iterator
@@ -45,9 +47,9 @@ def classes(root: Path) -> Cases:
 def shards(root: Path) -> Cases:
     samples = ([(f"{n:09}.jpg", b"image"), (f"{n:09}.cls", str(n % 1000).encode())] for n in range(10_000))
     first = write_tar(root / "0.tar", (member for sample in samples for member in sample))
-    for number in range(1, _COUNTS[-1] // 10_000):
+    for number in range(1, _COUNTS[1] // 10_000):
         shutil.copy(first, root / f"{number}.tar")
-    for count in _COUNTS:
+    for count in _COUNTS[:2]:
         pattern = f"{{0..{count // 10_000 - 1}}}.tar"
         yield f"{count:,} samples in shards", {"source": "shards", "root": root, "train": pattern}
 
@@ -55,13 +57,25 @@ def shards(root: Path) -> Cases:
 def rows(root: Path) -> Cases:
     """Every row names one of a thousand files."""
     _fill(root, range(1), 1000)
-    for count in (1_000_000, 7_000_000):
+    for count in (1_000_000, 10_000_000):
         with (root / "train.csv").open("w") as file:
             file.writelines(f"class0/image_{n % 1000}.jpg,species{n % 1000}\n" for n in range(count))
         yield (
             f"a list of {count:,} rows, {(root / 'train.csv').stat().st_size / 1e6:.0f} MB",
             {"source": "list", "root": root},
         )
+
+
+def distinct(root: Path) -> Cases:
+    """Every row names a file of its own. They have random bytes, and about 4,000 sizes among them."""
+    draw = random.Random(0)
+    with (root / "train.csv").open("w") as file:
+        for n in range(1_000_000):
+            path = root / f"class{n % 1000}/image_{n}.jpg"
+            path.parent.mkdir(exist_ok=True)
+            path.write_bytes(draw.randbytes(draw.randrange(16, 4096)))
+            file.write(f"{path.relative_to(root)},species{n % 1000}\n")
+    yield "a list of 1,000,000 different files", {"source": "list", "root": root}
 
 
 def _open(settings: dict[str, Any]) -> tuple[float, int]:
@@ -74,7 +88,7 @@ def _open(settings: dict[str, Any]) -> tuple[float, int]:
 
 
 def main() -> None:
-    kinds = {kind.__name__: kind for kind in (files, classes, shards, rows)}
+    kinds = {kind.__name__: kind for kind in (files, classes, shards, rows, distinct)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=kinds, nargs="+")
     table = [["Data", "Seconds", "Peak MB", "Seconds again"]]
@@ -85,6 +99,7 @@ def main() -> None:
                 with tempfile.TemporaryDirectory() as os.environ["VIT2D_CACHE"]:
                     (first, memory), (again, _) = (on_ranks(1, _open, settings, timeout=900)[0] for _ in range(2))
                 table.append([name, f"{first:.1f}", f"{memory / 1e6:,.0f}", f"{again:.1f}"])
+                print(", ".join(table[-1]), file=sys.stderr, flush=True)
     print(markdown(table))
 
 
