@@ -248,7 +248,7 @@ class TrainConfig(Section):
 
 
 class OptimizerConfig(Section):
-    name: Annotated[Literal["adamw", "adam", "sgd", "lamb"], AnyCase] = "adamw"
+    name: Annotated[Literal["adamw", "adam", "sgd", "lamb", "muon"], AnyCase] = "adamw"
     lr: NonNegativeFloat = 1e-3
     head_lr: NonNegativeFloat | None = None
     weight_decay: NonNegativeFloat = 0.05

@@ -111,7 +111,7 @@ class Optimization:
             multiply_each_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1).to(gradients[0]))
 
         self._scheduler.step_update((step - 1) // self._steps_per_tick)
-        self.optimizer.update(found_inf)
+        self.optimizer.update(self.optimizer.param_groups, found_inf)
         for slot in with_grad:
             slot.parameter.grad = None
 

@@ -18,6 +18,7 @@ _REFERENCE_WIDTH = 768  # from scratch, a narrower backbone bears a higher rate
 _REFERENCE_RMS = 0.02
 _RMS_RANGE = (0.005, 0.1)
 _NEW_HEAD_SCALE = 0.001
+_MUON_MOMENTUM = 0.95  # timm's default
 
 _FROM_SCRATCH = Hyperparameters("from scratch", "DeiT", batch_size=1024, lr=1e-3, epochs=100, drop_path_rate=0.1)
 _FINE_TUNING = Hyperparameters(
@@ -91,7 +92,9 @@ def _optimizer_values(
 ) -> dict[str, Any]:
     config = builder.config
     values: dict[str, Any] = {}
-    if config.optimizer.name in ("adamw", "adam"):  # the rates are no guide to another optimizer's
+    if config.optimizer.name == "muon":
+        values["optimizer.momentum"] = _MUON_MOMENTUM
+    if config.optimizer.name in ("adamw", "adam", "muon"):  # the rates are no guide to another optimizer's
         batch_scale = math.sqrt(batch_size / job.batch_size)
         values["optimizer.lr"] = _two_digits(job.lr * batch_scale * _model_scale(builder, job))
         # A rate that the user sets is the highest of any parameter.

@@ -6,6 +6,7 @@ from ...models import InputError
 from ..config import Config
 from ..data import Fields, unused_data_keys
 from ..tasks import Task
+from .optimizers import OPTIMIZERS
 
 _DENSE_KEYS = ("data.window_overlap", "data.mask_values", "data.ignore_value")
 _DENSE_FITS = ("windows", "resize")
@@ -18,7 +19,7 @@ _IMAGE_AUGMENTATION_KEYS = (
     "augment.auto_augment",
     "augment.random_erasing",
 )
-_SGD_KEYS = ("optimizer.momentum", "optimizer.nesterov")
+_MOMENTUM_KEYS = ("optimizer.momentum", "optimizer.nesterov")
 
 
 def refuse_unused_keys(config: Config, task: Task, has_finished_inputs: bool) -> None:
@@ -49,6 +50,6 @@ def _unused_keys(config: Config, task: Task, has_finished_inputs: bool) -> dict[
             reason = "the Dataset gives float tensors, which are used as they are"
             reasons |= dict.fromkeys(_IMAGE_AUGMENTATION_KEYS, reason)
     reasons |= type(task).unused_keys
-    if config.optimizer.name != "sgd":
-        reasons |= dict.fromkeys(_SGD_KEYS, "it is for sgd")
+    if not OPTIMIZERS[config.optimizer.name].takes_momentum:
+        reasons |= dict.fromkeys(_MOMENTUM_KEYS, "it is for sgd and muon")
     return reasons

@@ -153,9 +153,9 @@ class ColumnParallelLinear(SplitLinear):
     ) -> None:
         view: tuple[int, ...] = (outputs,) if heads is None else (packs, heads, outputs // packs // heads)
         order = (1, 0) if heads is None else (3, 1, 0, 2)
-        weight = Layout((outputs, *inputs), (*view, math.prod(inputs)), order)
+        weight = Layout((outputs, *inputs), (*view, math.prod(inputs)), order, matrices=1 if fused else packs)
         super().__init__(grid, weight, Layout((outputs,), (*view, 1), order) if bias else None, init)
-        self.matrices = 1 if fused else packs
+        self.matrices = weight.matrices
 
     def forward(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
         """Multiplies, and adds the layer's own bias, or `bias` if it has none."""

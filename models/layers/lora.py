@@ -1,5 +1,7 @@
 """LoRA (Hu et al., 2021): a trained product of two thin matrices, added to a frozen linear layer."""
 
+from dataclasses import replace
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -42,8 +44,8 @@ class _ColumnParallelAdapter(Adapter):
     def __init__(self, layer: ColumnParallelLinear, lora: Lora) -> None:
         weight = layer.declarations["weight"].layout
         outputs, inputs = weight.shape
-        a = Layout.along_width(layer.matrices * lora.rank, inputs)
-        b = Layout((outputs, lora.rank), (*weight.view[:-1], lora.rank), weight.order)
+        a = replace(Layout.along_width(layer.matrices * lora.rank, inputs), matrices=layer.matrices)
+        b = Layout((outputs, lora.rank), (*weight.view[:-1], lora.rank), weight.order, matrices=layer.matrices)
         super().__init__(layer, lora, a, b, whole="A")
         self.matrices = layer.matrices
 

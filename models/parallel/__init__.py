@@ -28,6 +28,7 @@ from .sequence_parallel import SequenceShards
 from .slot import Slot
 from .torch_internals import local
 from .transport import Transport
+from .whole_tensors import WholeTensors
 from .world import World, lost_contact, process_count
 
 __all__ = [
@@ -51,6 +52,7 @@ __all__ = [
     "Slot",
     "Transport",
     "Use",
+    "WholeTensors",
     "World",
     "adopt_first_ranks_buffers",
     "check_token_split",

@@ -19,6 +19,7 @@ class Layout:
 
     Rows of the grid cut dimension 0 of the stored tensor. Columns cut dimension 1, unless `by_columns` is off.
     A `packed` tensor holds two 4-bit values a byte, paired along dimension 0.
+    With several `matrices`, timm has that many tensors, which `shape` joins along dimension 0.
     """
 
     shape: tuple[int, ...]
@@ -26,6 +27,7 @@ class Layout:
     order: tuple[int, ...]
     by_columns: bool = True
     packed: bool = False
+    matrices: int = 1
 
     @classmethod
     def along_width(cls, *shape: int) -> "Layout":
@@ -47,6 +49,10 @@ class Layout:
     def to_stored(self, tensor: Tensor) -> Tensor:
         stored = tensor.reshape(self.view).permute(self.order)
         return pack_nibbles(stored) if self.packed else stored
+
+    def each_to_stored(self, tensors: Tensor) -> Tensor:
+        """Does `to_stored` for [count, *shape], without packing."""
+        return tensors.reshape(len(tensors), *self.view).permute(0, *(dim + 1 for dim in self.order))
 
     def from_stored(self, stored: Tensor) -> Tensor:
         if self.packed:

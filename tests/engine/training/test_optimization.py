@@ -24,7 +24,7 @@ def overflow_on_one_rank(output, settings):
     update, changed = Optimization.update, []
 
     def watched(self, step, wants_norm):
-        weight = self.slots[0].parameter
+        weight = self.slots[0].parameter  # a matrix
         if step in (1, 3) and torch.distributed.get_rank() == 3:
             local(weight.grad).view(-1)[0] = math.inf
         state = [local(tensor) for tensor in (weight, *self.optimizer.tensors().values())]
@@ -39,7 +39,9 @@ def overflow_on_one_rank(output, settings):
     return changed
 
 
-@pytest.mark.parametrize("settings", ["", "optimizer.name=adamw parallel.transport=native", "optimizer.name=lamb"])
+@pytest.mark.parametrize(
+    "settings", ["", "optimizer.name=adamw parallel.transport=native", "optimizer.name=lamb", "optimizer.name=muon"]
+)
 def test_all_ranks_skip_an_fp16_overflow_that_one_sees(ranks, tmp_path, settings):
     assert ranks(4, overflow_on_one_rank, tmp_path, settings) == [[False, True, False, True]] * 4
     assert [(r["loss_scale"], r["skipped_steps"]) for r in metrics(tmp_path)] == [
