@@ -22,12 +22,12 @@ import torch
 from tests.support.fake_cuda import Simulator, what_is_missing
 from tests.support.processes import collect_garbage_seldom, on_ranks
 from tests.support.runs import run_to_end
-from vit2d.engine.build import TaskModel
 from vit2d.engine.config import Config, load_config
 from vit2d.engine.model_builder import ModelBuilder
 from vit2d.engine.placement import planned_model
 from vit2d.engine.planning import Estimate, Hardware, plan, recommend
 from vit2d.engine.tasks import task_for
+from vit2d.engine.training import frozen_base
 from vit2d.engine.training.checkpoints import Checkpoints
 from vit2d.engine.training.setup import prepare
 from vit2d.engine.training.trainer import Trainer
@@ -164,9 +164,9 @@ def peaks(job: Job, options: str) -> tuple[int, int] | None:
         warnings.catch_warnings(action="ignore"),
         # Drawing, loading and saving billions of values takes the host minutes, and the device no memory.
         patch.object(Init, "fill", lambda _, shard, *__: shard.fill_(0.001)),
-        patch.object(TaskModel, "load"),
+        patch.object(frozen_base, "load_pretrained"),
         patch.object(Checkpoints, "save"),
-        patch.object(Trainer, "_save_weights"),
+        patch.object(Trainer, "_save_final_weights"),
     ):
         settings = f"{options} data.source=custom {limits} train.max_steps={_STEPS} output={folder}"
         try:
@@ -204,7 +204,9 @@ def check(simulator: Simulator | None, name: str, job: Job) -> list[tuple[list[s
             rows.append(([*row, "nothing fits", "-", "-", "-", "-"], True))
             continue
         layout = estimate.layout
-        how = [layout.name, layout.mode, f"{layout.accumulation} x"] + ["recomputed"] * layout.recompute
+        how = [layout.name, layout.mode, f"{layout.accumulation} x"] + [f"recompute {layout.recompute}"] * bool(
+            layout.recompute
+        )
         row += [", ".join(how), f"{estimate.memory / 1e9:.2f}"]
         free = min(sizes) - OUTSIDE_THE_ALLOCATOR_GB
         if simulator is None:

@@ -156,7 +156,7 @@ class ModelBuilder:
             seed=self.config.seed,
             dtype=self.arguments.get("dtype", torch.float32),
             precision=train.precision,
-            recompute=train.recompute,
+            recompute=train.recomputation.setting,
             memory=parallel.memory or "fast",
             offload=parallel.offload,
             bf16_weights=tuple(self.config.model.bf16_weights),

@@ -1,4 +1,4 @@
-"""Choosing the grid and the token split that a config leaves open."""
+"""Choosing the grid, the token split and the recomputation that a config leaves open."""
 
 import math
 from dataclasses import replace
@@ -13,7 +13,7 @@ from ..models.preprocessing import Preprocessing
 from .config import Config
 from .data import ImageTransform, MaskCoding
 from .model_builder import ModelBuilder
-from .planning import Hardware, ParallelPlan, plan, recommend
+from .planning import Hardware, ParallelPlan, estimate_for, plan, recommend
 from .tasks import Setup, Task, task_name
 
 _USUAL_CLASSES = 20  # for planning a dense head without the data
@@ -27,13 +27,15 @@ def choose_grid(
     config = builder.config
     parallel = config.parallel
     ranks_per_node = world.ranks_per_node()
+    hardware = Hardware.of(parallel, world.device, ranks_per_node)
     if parallel.grid == "auto":
-        hardware = Hardware.of(parallel, world.device, ranks_per_node)
         layout = world.on_first_rank(partial(_best_layout, builder, task, names, trains, world.size, hardware))
         rows = layout.rows
         cols = layout.cols
         token_split = layout.token_split
-        train = config.train.model_copy(update={"accumulation": layout.accumulation, "recompute": layout.recompute})
+        train = config.train.model_copy(
+            update={"accumulation": layout.accumulation, "recompute": layout.recompute.setting}
+        )
         chosen = parallel.model_copy(update={"memory": layout.mode})
         config = config.model_copy(update={"train": train, "parallel": chosen})
     else:
@@ -50,6 +52,9 @@ def choose_grid(
         transport=parallel.transport,
         token_split=token_split,
     )
+    if config.train.recompute == "auto" and trains:
+        setting = world.on_first_rank(partial(_least_recomputation, builder, task, names, grid, hardware))
+        config = config.model_copy(update={"train": config.train.model_copy(update={"recompute": setting})})
     return replace(builder, config=config), grid
 
 
@@ -72,6 +77,12 @@ def _best_layout(
     if not trains:
         model.requires_grad_(False)
     return recommend(plan(model, builder.config, devices, hardware), builder.config).layout
+
+
+def _least_recomputation(
+    builder: ModelBuilder, task: Task, names: list[str], grid: Grid, hardware: Hardware
+) -> bool | str | dict[str, int]:
+    return estimate_for(planned_model(builder, task, names), builder.config, hardware, grid).layout.recompute.setting
 
 
 def _split_for_idle_rows(config: Config, rows: int, rows_in_all: int) -> int:

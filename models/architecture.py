@@ -11,12 +11,10 @@ from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin
 
 from .errors import InputError
-from .layer_settings import Lora
+from .layer_settings import MAX_BLOCKS, Lora
 
 if TYPE_CHECKING:
     from .tokens import TokenLayout
-
-MAX_BLOCKS = 1024
 
 
 class Role(Enum):

@@ -1,10 +1,12 @@
 """From a model on the meta device, which has shapes and no values, to one that is ready to train."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 
 from torch import nn
 
 from .errors import InputError
+from .layer_settings import Recomputation
 from .layers import Lora, ViTBlock2D, add_adapters, quantize_outline
 from .parallel import Grid, ShardOptions, matching, slots
 
@@ -13,7 +15,7 @@ from .parallel import Grid, ShardOptions, matching, slots
 class Options(ShardOptions):
     """The options of `Grid.shard`, and those that are applied before it. `VisionTransformer2D` explains each."""
 
-    recompute: bool = False
+    recompute: bool | str | Mapping[str, int] = False
     compile: bool | str = False
     freeze_backbone: bool = False
 
@@ -29,11 +31,11 @@ def build(
         for block in blocks:
             add_adapters(block, lora)
     quantize_outline(outline, quantization)
-    for block in blocks:
-        if block.fsdp_group is None:
-            if options.recompute:
-                block.recompute()
-            block.compiled = block.compiled or compiles(options.compile, grid.device.type)
+    recomputation = Recomputation.of(options.recompute)
+    for index, block in enumerate(block for block in blocks if block.fsdp_group is None):
+        if recomputation.kind(index) != "none":
+            block.recompute(selective=recomputation.kind(index) == "selective")
+        block.compiled = block.compiled or compiles(options.compile, grid.device.type)
     grid.shard(outline, **{entry.name: getattr(options, entry.name) for entry in fields(ShardOptions)})
 
 

@@ -1,12 +1,15 @@
-"""LoRA's settings and the limit of overlap. They need no torch, so that a config is checked before it is imported."""
+"""Settings of LoRA, recomputation and overlap. They need no torch, so a config is checked before that is imported."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, get_args
 
 from .errors import InputError, did_you_mean
 
+MAX_BLOCKS = 1024
 MAX_OVERLAP = 64
+RecomputationKind = Literal["none", "selective", "full"]
 Target = Literal["qkv", "proj", "fc1", "fc2"]
 TARGETS = get_args(Target)
 _MAX_RANK = 4096
@@ -51,3 +54,53 @@ class Lora:
 
     def __str__(self) -> str:
         return f"rank {self.rank} and alpha {self.alpha:g} on {', '.join(self.targets)}"
+
+
+@dataclass(frozen=True)
+class Recomputation:
+    """Which blocks of a stack use activation checkpointing.
+
+    The first `full` ones keep only their input, and the next `selective` ones redo their norms and activation.
+    The first blocks come last in the backward pass, when there is room to run them again.
+    """
+
+    full: int = 0
+    selective: int = 0
+
+    @classmethod
+    def of(cls, setting: object) -> "Recomputation":
+        """Reads False, "selective", True, or a dict with the numbers of `full` and `selective` blocks."""
+        if isinstance(setting, cls):
+            return setting
+        if setting == "selective":
+            return cls(selective=MAX_BLOCKS)
+        if setting is None or isinstance(setting, int):
+            return cls(full=MAX_BLOCKS if setting else 0)
+        is_counts = isinstance(setting, Mapping) and all(type(n) is int and n >= 0 for n in setting.values())
+        if isinstance(setting, Mapping) and is_counts and setting.keys() <= {"full", "selective"}:
+            return cls(**setting)
+        raise InputError(
+            f"recompute must be False, 'selective', True, or numbers of blocks such as "
+            f"{{'full': 2, 'selective': 10}}, not {setting!r}"
+        )
+
+    def kind(self, block: int) -> RecomputationKind:
+        """Returns what the block with this index recomputes."""
+        if block < self.full:
+            return "full"
+        return "selective" if block < self.full + self.selective else "none"
+
+    @property
+    def setting(self) -> bool | str | dict[str, int]:
+        """The simplest value that `of` reads as this."""
+        for word in (False, "selective", True):
+            if self == self.of(word):
+                return word
+        return {"full": self.full, "selective": self.selective}
+
+    def __bool__(self) -> bool:
+        return self.full + self.selective > 0
+
+    def __str__(self) -> str:
+        """Returns the setting as YAML."""
+        return str(self.setting).lower().replace("'", "")

@@ -1,7 +1,7 @@
 """The Vision Transformer."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import count
 from typing import Any
 
@@ -36,7 +36,8 @@ class VisionTransformer2D(PartitionedLayer):
         seed: decides the initial weights and the drop-path masks, alike on every grid.
         dtype: of the weights.
         precision: "bf16" or "fp16" computes and communicates in that type, under autocast.
-        recompute: activation checkpointing: keep only each block's input, and run it again in the backward pass.
+        recompute: activation checkpointing. True keeps only each block's input, "selective" redoes only its norms and
+            activation, and `{"full": 2, "selective": 10}` gives the number of blocks for each.
         memory: "fast" keeps gathered weights and activations for the backward pass; "saving" gathers them again.
         offload: keep weights, gradients and optimizer state in host memory.
         bf16_weights: patterns of parameters to freeze and store in bf16.
@@ -55,7 +56,7 @@ class VisionTransformer2D(PartitionedLayer):
         seed: int = 0,
         dtype: torch.dtype = torch.float32,
         precision: str = "fp32",
-        recompute: bool = False,
+        recompute: bool | str | Mapping[str, int] = False,
         memory: str = "fast",
         offload: bool = False,
         bf16_weights: Sequence[str] = (),

@@ -13,13 +13,15 @@ from pydantic import (
     AfterValidator,
     BeforeValidator,
     Field,
+    TypeAdapter,
+    ValidationError,
     create_model,
     field_validator,
     model_validator,
 )
 
 from ...models.architecture import Architecture
-from ...models.layer_settings import MAX_OVERLAP, Lora, Target
+from ...models.layer_settings import MAX_OVERLAP, Lora, Recomputation, Target
 from ..registry import SOURCES
 from .provenance import Provenance
 from .task_schema import TaskConfig
@@ -220,6 +222,20 @@ def _steps_to_profile(value: Any) -> Any:
     return {"true": 3, "false": 0, "none": 0}.get(str(value).lower(), value)
 
 
+def _recompute(value: Any) -> Any:
+    """Returns a flag, `selective`, `auto`, or the numbers of blocks as a dict."""
+    if isinstance(value, str) and value.lower() in ("selective", "auto"):
+        return value.lower()
+    try:
+        if isinstance(value, dict):
+            return TypeAdapter(dict[Literal["full", "selective"], NonNegativeInt]).validate_python(value)
+        return TypeAdapter(bool).validate_python(value)
+    except ValidationError:
+        raise ValueError(
+            "should be false, selective, true, auto, or numbers of blocks such as {full: 2, selective: 10}"
+        ) from None
+
+
 class TrainConfig(Section):
     batch_size: PositiveInt = 256
     epochs: PositiveInt | None = None
@@ -228,7 +244,7 @@ class TrainConfig(Section):
     precision: Annotated[Literal["fp32", "bf16", "fp16"], AnyCase] = "fp32"
     initial_scale: PositiveFloat = 65536
     tf32: bool = True
-    recompute: bool = False
+    recompute: Annotated[bool | Literal["selective", "auto"] | dict[str, int], BeforeValidator(_recompute)] = False
     compile: Annotated[Literal["auto"] | bool, auto_or(bool, "true or false")] = False
     loss: Annotated[Literal["ce", "bce"], AnyCase] = "ce"
     label_smoothing: BelowOne = 0.0
@@ -245,6 +261,11 @@ class TrainConfig(Section):
     patience: PositiveInt | None = None
     profile: Annotated[NonNegativeInt, BeforeValidator(_steps_to_profile)] = 0
     trackers: Annotated[list[Annotated[Literal["wandb", "mlflow"], AnyCase]], OneOrMany] = []
+
+    @property
+    def recomputation(self) -> Recomputation:
+        """`recompute` as numbers of blocks. `auto` is none, until the planner has chosen."""
+        return Recomputation() if self.recompute == "auto" else Recomputation.of(self.recompute)
 
 
 class OptimizerConfig(Section):

@@ -1,12 +1,14 @@
 """Estimating every layout, and choosing among them."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from operator import attrgetter
 
 from torch import nn
 
-from ...models import InputError
+from ...models import Grid, InputError
+from ...models.layer_settings import Recomputation
 from ...models.parallel import check_token_split, divisors, grid_of, grids_for
 from ..config import Config
 from .hardware import Hardware
@@ -17,6 +19,7 @@ from .work import CostModel, ParallelPlan, Work
 
 MAX_PROCESSES = 65_536
 _AS_FAST = 1.02  # a step that takes at most this factor longer counts as a tie
+_FULL = Recomputation.of(True)
 
 
 @dataclass(frozen=True)
@@ -54,16 +57,17 @@ class Estimate:
 def plan(model: nn.Module, config: Config, processes: int, hardware: Hardware) -> list[Estimate]:
     """Returns an estimate for each layout of so many processes.
 
-    It tries more accumulation and activation checkpointing only if no layout fits with the config's.
+    It tries more accumulation and activation checkpointing only if no layout fits with the config's. Under
+    `train.recompute: auto`, each layout recomputes as little as it must.
     """
     if not 1 <= processes <= MAX_PROCESSES:
         raise InputError(f"the planner takes from 1 to {MAX_PROCESSES:,} processes")
     cost_model = CostModel(model, config, hardware)
     layouts = list(_layouts(config, processes, cost_model.spec.tokens.count))
-    estimates = [Estimate.of(cost_model.work(layout)) for layout in layouts]
+    estimates = [_estimate(cost_model, config, layout) for layout in layouts]
     if any(estimate.fits for estimate in estimates):
         return estimates
-    checkpointed = [replace(layout, recompute=True) for layout in layouts if not layout.recompute]
+    checkpointed = [replace(layout, recompute=_FULL) for layout in layouts if layout.recompute != _FULL]
     return [_with_enough_accumulation(cost_model, layout) for layout in layouts + checkpointed]
 
 
@@ -103,9 +107,9 @@ def _ways_to_shrink(config: Config | None) -> list[str]:
     return [way for way, applies in is_untried.items() if applies]
 
 
-def estimate_for(model: nn.Module, config: Config, hardware: Hardware) -> Estimate:
-    """Returns the estimate for a model on the grid that it already has."""
-    grid = grid_of(model)
+def estimate_for(model: nn.Module, config: Config, hardware: Hardware, grid: Grid | None = None) -> Estimate:
+    """Returns the estimate for a model on this grid, or on the one that it already has."""
+    grid = grid or grid_of(model)
     layout = ParallelPlan(
         replicas=grid.replicas,
         rows=grid.rows,
@@ -113,9 +117,30 @@ def estimate_for(model: nn.Module, config: Config, hardware: Hardware) -> Estima
         token_split=grid.token_split,
         mode=config.parallel.memory or "fast",
         accumulation=config.train.accumulation,
-        recompute=config.train.recompute,
+        recompute=config.train.recomputation,
     )
-    return Estimate.of(CostModel(model, config, hardware).work(layout))
+    return _estimate(CostModel(model, config, hardware), config, layout)
+
+
+def _estimate(cost_model: CostModel, config: Config, layout: ParallelPlan) -> Estimate:
+    """Returns the layout's estimate. Under `train.recompute: auto` it has the fastest mix that fits, if any does."""
+
+    def with_mix(recomputation: Recomputation) -> Estimate:
+        return Estimate.of(cost_model.work(replace(layout, recompute=recomputation)))
+
+    as_given = with_mix(layout.recompute)
+    if config.train.recompute != "auto" or as_given.fits:
+        return as_given
+    # Two sequences of mixes that keep ever less. The second is for adapters, whose selective pass redoes products.
+    depth = cost_model.most_blocks
+    selective_first = [Recomputation(selective=count) for count in range(1, depth)] + [Recomputation.of("selective")]
+    selective_first += [Recomputation(count, depth - count) for count in range(1, depth)]
+    full_alone = [Recomputation(full=count) for count in range(1, depth)]
+    least_that_fit = []
+    for mixes in (selective_first, full_alone):
+        index = bisect_left(mixes, True, key=lambda mix: with_mix(mix).fits)
+        least_that_fit.append(with_mix(mixes[index] if index < len(mixes) else _FULL))
+    return min(least_that_fit, key=lambda estimate: (not estimate.fits, estimate.seconds, estimate.device_seconds))
 
 
 def _layouts(config: Config, processes: int, tokens: int) -> Iterator[ParallelPlan]:
@@ -130,7 +155,7 @@ def _layouts(config: Config, processes: int, tokens: int) -> Iterator[ParallelPl
             if split == wanted_split or (wanted_split == "auto" and split <= tokens):
                 for mode in modes:
                     yield ParallelPlan(
-                        replicas, rows, cols, split, mode, config.train.accumulation, config.train.recompute
+                        replicas, rows, cols, split, mode, config.train.accumulation, config.train.recomputation
                     )
 
 

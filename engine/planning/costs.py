@@ -14,6 +14,7 @@ from torch import nn
 
 from ...models import VisionTransformer2D
 from ...models.decoders import MaskedAutoencoder, Segmenter
+from ...models.layer_settings import Recomputation, RecomputationKind
 from ...models.layers import (
     ATTENTION_BATCH_SIZES,
     AttentionPool,
@@ -40,9 +41,14 @@ class Partition:
     token_split: int
     itemsize: int  # bytes per element of an activation
     saves_memory: bool
-    recompute: bool
+    recomputation: Recomputation
     compiled: bool
+    skips_dropped: bool  # whether a branch leaves out the samples that drop-path drops
     micro_batch_size: int = 1  # only the share that drop-path skips depends on it
+    recomputes: RecomputationKind = "none"  # in the block that is being counted
+
+    def of_block(self, index: int) -> "Partition":
+        return replace(self, recomputes=self.recomputation.kind(index))
 
     def local_width(self, width: int, groups: int | None = None) -> int:
         """Returns the busiest column's slice of a width that is split in whole `groups`."""
@@ -66,17 +72,19 @@ class Cost:
     column_bytes: float = 0  # sent for tensor parallelism
     sequence_bytes: float = 0  # sent for sequence parallelism
     temporary: float = 0  # bytes that are needed for a moment, beside all that is saved
+    late_temporary: float = 0  # the same, once most of that has been freed
     scratch: float = 0  # the same, per micro-batch
     column_collectives: int = 0  # per micro-batch
     sequence_collectives: int = 0  # per micro-batch
     block_calls: int = 0  # per micro-batch
+    selective_calls: int = 0  # checkpoints within blocks, per micro-batch
 
     def __add__(self, other: "Cost") -> "Cost":
         total: dict[str, Any] = {
             entry.name: getattr(self, entry.name) + getattr(other, entry.name) for entry in fields(self)
         }
-        total["temporary"] = max(self.temporary, other.temporary)
-        total["scratch"] = max(self.scratch, other.scratch)
+        for name in ("temporary", "late_temporary", "scratch"):
+            total[name] = max(getattr(self, name), getattr(other, name))
         return Cost(**total)
 
     def for_share(self, share: float, variance: float = 0) -> "Cost":
@@ -146,7 +154,8 @@ def _autoencoder(model: MaskedAutoencoder, partition: Partition) -> Cost:
     blocks = cast(Sequence[ViTBlock2D], model.decoder.blocks)
     cost = _encoder(model.backbone, partition, visible, spec.depth)
     cost += _sharded_norm(model.decoder.norm, partition, hidden, needs_grad=True)
-    cost += sum((_block(block, partition, spec.tokens.count, needs_grad=True) for block in blocks), Cost())
+    each = [_block(block, partition.of_block(index), spec.tokens.count, True) for index, block in enumerate(blocks)]
+    cost += _stack(each, partition)
 
     pixels = hidden * spec.patch_volume
     prediction = 2 * pixels * partition.local_width(width)
@@ -173,11 +182,23 @@ def _encoder(
     for norm in (vit.patch_embed.norm, vit.norm_pre):
         if isinstance(norm, LayerNorm2D):
             cost += _sharded_norm(norm, partition, local_tokens, needs_grad)
-    for number, block in enumerate(cast(Sequence[ViTBlock2D], vit.blocks)[:depth], start=1):
-        is_last = number == depth
-        cost += _block(block, partition, tokens, needs_grad, class_token_only and is_last, vit.rope is not None)
+    has_rope = vit.rope is not None
+    each = []
+    for index, block in enumerate(cast(Sequence[ViTBlock2D], vit.blocks)[:depth]):
+        is_last = index == depth - 1
+        each.append(
+            _block(block, partition.of_block(index), tokens, needs_grad, class_token_only and is_last, has_rope)
+        )
         needs_grad = needs_grad or block.trains
-    return cost
+    return cost + _stack(each, partition)
+
+
+def _stack(blocks: list[Cost], partition: Partition) -> Cost:
+    """Adds up blocks. Those that are recomputed in full run again only after the later ones have freed their memory."""
+    count = partition.recomputation.full
+    full = sum(blocks[:count], Cost())
+    later = sum(blocks[count:], Cost())
+    return replace(full, temporary=full.temporary - later.saved, late_temporary=full.temporary) + later
 
 
 def _block(
@@ -203,14 +224,14 @@ def _block(
     if block.ls2 in trained_scales:
         mlp += Cost(saved=output_bytes)
 
-    drop_rate = 0 if partition.compiled else block.drop_path1.drop_prob  # a compiled block skips no sample
+    drop_rate = block.drop_path1.drop_prob if partition.skips_dropped else 0
     samples = partition.micro_batch_size
     cost = attention.for_share(*computed_share(drop_rate, samples, math.ceil(samples / ATTENTION_BATCH_SIZES)))
     cost += mlp.for_share(*computed_share(drop_rate, samples)) + Cost(block_calls=1)
     if partition.compiled and needs_grad and partition.cols == 1 and not partition.saves_memory and not trained_scales:
         # The compiler saves the fp32 residual stream, and not the first norm's input in the working precision.
         cost += Cost(saved=local_tokens * local_width * (4 - partition.itemsize))
-    if not partition.recompute or not needs_grad:
+    if partition.recomputes != "full" or not needs_grad:
         return cost
 
     recomputed = _attention(block.attn, partition, tokens, class_token_only, has_rope, needs_grad=False)
@@ -305,11 +326,19 @@ def _mlp(mlp: ViTMLP2D, partition: Partition, local_tokens: int, needs_grad: boo
     whole_width_bytes = 2 * local_tokens * mlp.dim * partition.itemsize
     if not needs_grad:
         return cost + Cost(memory_traffic=2 * activation_bytes, temporary=2 * fc1_bytes + whole_width_bytes)
-    return cost + Cost(
-        memory_traffic=5 * activation_bytes,
-        saved=activation_bytes + (hidden_bytes if _saves_input(mlp.fc2) else 0),
-        temporary=fc1_bytes + whole_width_bytes,
-    )
+    saved = activation_bytes + (hidden_bytes if _saves_input(mlp.fc2) else 0)
+    temporary = fc1_bytes + whole_width_bytes
+    if partition.recomputes != "selective":
+        return cost + Cost(memory_traffic=5 * activation_bytes, saved=saved, temporary=temporary)
+    cost += _selective_pass(mlp.fc2, partition, local_tokens)
+    rebuilt = saved - fc1_bytes
+    return cost + Cost(memory_traffic=7 * activation_bytes, saved=fc1_bytes, temporary=temporary + rebuilt)
+
+
+def _selective_pass(linear: SplitLinear, partition: Partition, local_tokens: int) -> Cost:
+    """Returns the cost of redoing what comes before `linear`. An adapter follows the product, which is then redone."""
+    product = 0 if linear.lora is None else _linear(linear, partition, local_tokens, needs_grad=False).forward
+    return Cost(forward=product, selective_calls=1)
 
 
 def _branch(
@@ -326,13 +355,17 @@ def _branch(
             column_bytes=sent * (input_tokens + output_tokens),
             column_collectives=2 if has_columns else 0,
         )
-    if partition.saves_memory and not partition.recompute:
+    cost = Cost()
+    extra_gathers = 0
+    if partition.saves_memory and partition.recomputes != "full":
         extra_gathers = 1
         saved = input_tokens * slice_bytes
+    elif partition.recomputes == "selective":
+        cost = _selective_pass(first, partition, input_tokens) + Cost(memory_traffic=2 * gathered_bytes)
+        saved = gathered_bytes
     else:
-        extra_gathers = 0
         saved = (2 if _saves_input(first) else 1) * gathered_bytes  # the norm's input, and its output
-    return Cost(
+    return cost + Cost(
         memory_traffic=(_COPIES_WITH_COLUMNS if has_columns else _COPIES) * gathered_bytes,
         saved=saved,
         column_bytes=sent * (2 * (input_tokens + output_tokens) + extra_gathers * input_tokens),

@@ -15,7 +15,7 @@ _FRAGMENTATION = 0.02  # gaps between tensors, as a share of their bytes
 
 
 def device_bytes(work: Work) -> float:
-    """Returns the peak on the device. It comes as the samples arrive, or at either end of the backward pass."""
+    """Returns the peak on the device. It comes with the samples, at either end of the backward pass, or in the update."""
     layout = work.layout
     cost = work.cost
     offloads = work.config.parallel.offload
@@ -35,17 +35,27 @@ def device_bytes(work: Work) -> float:
     saved = cost.saved + _DEVIATIONS * math.sqrt(cost.saved_variance)
     activations = work.micro_batch_size * (saved + cost.temporary) + cost.scratch
     backward_start = activations + _gathered_weights(work) + accumulated + _group_gradients(work)
-    backward_end = max(gradients, accumulated) + work.micro_batch_size * cost.temporary + _gradients_in_flight(work)
+    late_activations = work.micro_batch_size * max(cost.temporary, cost.late_temporary)
+    backward_end = max(gradients, accumulated) + late_activations + _gradients_in_flight(work)
     if layout.saves_memory:
         backward_end += _gathered_weights(work)
+    update = gradients + _muon_buffers(work)
     persistent = (0 if offloads else work.state_bytes) + work.samples * work.input_bytes
-    tensors = persistent + on_other_streams + max(backward_start, backward_end, _sample_buffers(work))
+    tensors = persistent + on_other_streams + max(backward_start, backward_end, update, _sample_buffers(work))
     return tensors * (1 + _FRAGMENTATION) + _WORKSPACES if work.hardware.is_gpu else tensors
 
 
 def host_bytes(work: Work) -> float:
     """Returns what offloading keeps in host memory."""
     return work.state_bytes + work.gradient_bytes if work.config.parallel.offload else 0
+
+
+def _muon_buffers(work: Work) -> float:
+    """Returns the bytes of Muon's updates: in fp32, as they are sent, and as they arrive on either trip."""
+    if work.config.optimizer.name != "muon":
+        return 0
+    copies = 1 if work.layout.processes == 1 else 3
+    return work.gradient_bytes * (1 + copies * work.partition.itemsize / 4)
 
 
 def _sample_buffers(work: Work) -> float:

@@ -1,5 +1,6 @@
 """Estimates as text."""
 
+from ...models.layer_settings import Recomputation
 from ..config import Config
 from .choice import Estimate
 
@@ -31,13 +32,22 @@ def _cells(estimate: Estimate) -> list[str]:
         layout.name,
         layout.mode,
         str(layout.accumulation),
-        "yes" if layout.recompute else "no",
+        _recomputation_text(layout.recompute),
         size_text(estimate.memory),
         size_text(estimate.host_memory),
         size_text(estimate.bytes_sent),
         f"{estimate.seconds:.3g} s",
         f"{estimate.device_seconds / estimate.seconds:.0%}",
     ]
+
+
+def _recomputation_text(recomputation: Recomputation) -> str:
+    setting = recomputation.setting
+    if isinstance(setting, dict):
+        return ", ".join(f"{count} {kind}" for kind, count in setting.items() if count)
+    if isinstance(setting, bool):
+        return "yes" if setting else "no"
+    return setting
 
 
 def _aligned(rows: list[list[str]]) -> list[str]:

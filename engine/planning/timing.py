@@ -25,6 +25,7 @@ _CPU_RANK_HOST_FACTOR = 3.4  # how much longer a CPU rank takes for the host's w
 _SECONDS_PER_BLOCK = 1.6e-3
 _SECONDS_PER_COMPILED_BLOCK = 1.0e-3
 _SECONDS_PER_COLLECTIVE = 1e-4
+_SECONDS_PER_CHECKPOINT = 3e-4
 _SECONDS_PER_SHARDED_PARAMETER = 2e-4
 # Bytes per second, for offloading.
 _DEVICE_TO_HOST_RATE = 25e9
@@ -90,6 +91,8 @@ def _compute_seconds(work: Work, device: _Device) -> float:
     optimizer_bytes = 2 * (work.state_bytes - work.shards.stored_bytes) + 3 * work.gradient_bytes
     shard_bytes = work.weight_gathers * work.shards.gathered_bytes + work.gradient_reductions * work.gradient_bytes
     copied_bytes = 2 * work.layout.rows * shard_bytes if work.has_fsdp else 0
+    if work.config.optimizer.name == "muon":  # its iterations take about 24 widths of operations for each weight
+        operations += 24 * work.spec.embed_dim * work.shards.trainable_elements / work.layout.replicas
     return (operations + (optimizer_bytes + copied_bytes) * device.operations_per_byte) / work.hardware.flops
 
 
@@ -156,6 +159,8 @@ def _host_seconds(work: Work) -> float:
     per_block = _SECONDS_PER_COMPILED_BLOCK if work.partition.compiled else _SECONDS_PER_BLOCK
     collectives = parts * (cost.column_collectives + cost.sequence_collectives * sequence_parts)
     per_micro_batch = cost.block_calls * parts * per_block + collectives * _SECONDS_PER_COLLECTIVE
+    if not work.partition.compiled:
+        per_micro_batch += cost.selective_calls * parts * _SECONDS_PER_CHECKPOINT
     seconds = work.layout.accumulation * per_micro_batch
     if work.has_fsdp:
         seconds += work.gradient_reductions * work.shards.tensors * _SECONDS_PER_SHARDED_PARAMETER

@@ -12,6 +12,8 @@ from torch import nn
 from ...models import VisionTransformer2D
 from ...models.architecture import Architecture
 from ...models.building import compiles
+from ...models.layer_settings import Recomputation
+from ...models.layers import ViTBlock2D
 from ...models.parallel import DirectTransport, Transport, Use, grid_name, slots
 from ..config import Config
 from .costs import Cost, Partition, dense_target_bytes, model_cost
@@ -28,7 +30,7 @@ class ParallelPlan:
     token_split: int
     mode: str  # `parallel.memory`
     accumulation: int
-    recompute: bool
+    recompute: Recomputation
 
     @property
     def name(self) -> str:
@@ -58,8 +60,8 @@ class ParallelPlan:
             keys["parallel.token_split"] = str(self.token_split)
         if self.accumulation != config.train.accumulation:
             keys["train.accumulation"] = str(self.accumulation)
-        if self.recompute != config.train.recompute:
-            keys["train.recompute"] = "true"
+        if self.recompute != config.train.recomputation and config.train.recompute != "auto":
+            keys["train.recompute"] = str(self.recompute)
         return " ".join(f"--set {key}={value}" for key, value in keys.items())
 
 
@@ -127,6 +129,8 @@ class Work:
         moments = 2
         if optimizer.name == "sgd":
             moments = 1 if optimizer.momentum else 0
+        elif optimizer.name == "muon":  # all but a few of the elements are in matrices
+            moments = 1
         averages = 0 if self.config.train.ema_decay is None else 1
         return self.shards.stored_bytes + (moments + averages) * self.gradient_bytes
 
@@ -160,6 +164,8 @@ class CostModel:
 
     def __init__(self, model: nn.Module, config: Config, hardware: Hardware) -> None:
         self.spec = next(part for part in model.modules() if isinstance(part, VisionTransformer2D)).architecture
+        stacks = [part for part in model.modules() if isinstance(part, nn.ModuleList)]
+        self.most_blocks = max(sum(isinstance(layer, ViTBlock2D) for layer in stack) for stack in stacks)
         self._config = config
         self._hardware = hardware
         self._slots = slots(model)
@@ -186,9 +192,15 @@ class CostModel:
         train = self._config.train
         compiled = compiles(train.compile, "cuda" if self._hardware.is_gpu else "cpu")
         partition = Partition(
-            layout.cols, layout.token_split, self._itemsize, layout.saves_memory, layout.recompute, compiled
+            cols=layout.cols,
+            token_split=layout.token_split,
+            itemsize=self._itemsize,
+            saves_memory=layout.saves_memory,
+            recomputation=layout.recompute,
+            compiled=compiled,
+            skips_dropped=not compiled,
         )
-        if self.spec.drop_path_rate and not compiled:  # otherwise, more layouts can share a cached cost
+        if self.spec.drop_path_rate and partition.skips_dropped:  # otherwise, more layouts can share a cached cost
             return replace(partition, micro_batch_size=layout.micro_batch_size(train.batch_size))
         return partition
 

@@ -2,7 +2,7 @@
 
 from ...models import InputError
 from ..build import TaskModel
-from ..config import Config
+from ..config import Config, TrainConfig
 from ..planning import Hardware, estimate_for, plan, recommend, size_text
 
 _MIN_SPEEDUP = 1.3  # of a layout that is worth recommending
@@ -19,10 +19,7 @@ def layout_lines(task_model: TaskModel, as_configured: Config, batch_size: int) 
     lines = []
     if grid.token_split > 1:
         lines.append(("tokens", _token_split_text(grid.token_split, as_configured)))
-    if config.train != as_configured.train:
-        recompute = str(config.train.recompute).lower()
-        settings = f"train.accumulation={config.train.accumulation} and train.recompute={recompute}"
-        lines.append(("planner", f"no grid fits as configured, so this runs with {settings}"))
+    lines += _lines_on_what_was_chosen(config.train, as_configured.train)
     if task_model.backbone is None or grid.rank != 0:
         return lines
 
@@ -46,6 +43,16 @@ def layout_lines(task_model: TaskModel, as_configured: Config, batch_size: int) 
         faster = f"{best.layout.name} should be {current.seconds / best.seconds:.1f}x as fast"
         lines.append(("planner", f"{faster}: {best.layout.options(config)}"))
     return lines
+
+
+def _lines_on_what_was_chosen(train: TrainConfig, as_configured: TrainConfig) -> list[tuple[str, str]]:
+    recompute = f"train.recompute={train.recomputation}"
+    if as_configured.recompute == "auto" and train.accumulation == as_configured.accumulation:
+        return [("planner", f"this runs with {recompute}")]
+    if (train.accumulation, train.recomputation) == (as_configured.accumulation, as_configured.recomputation):
+        return []
+    settings = f"train.accumulation={train.accumulation} and {recompute}"
+    return [("planner", f"no grid fits as configured, so this runs with {settings}")]
 
 
 def _token_split_text(token_split: int, as_configured: Config) -> str:

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from timm.layers import build_sincos2d_pos_embed
 from torch import Tensor, nn
 
-from ..architecture import MAX_BLOCKS, Architecture, block_flops
+from ..architecture import Architecture, block_flops
 from ..errors import InputError
+from ..layer_settings import MAX_BLOCKS
 from ..layers import AttentionContext, LayerNorm2D, RowParallelLinear, ViTBlock2D, ViTHead2D, at_least_fp32
 from ..parallel import (
     Declaration,

@@ -90,8 +90,15 @@ class ViTBlock2D(PartitionedLayer):
         x = self.drop_path1.add_branch(residual, attention, x, place, self._attention_batch_multiple(x, context))
         return self.drop_path2.add_branch(x, mlp, x, place)
 
-    def recompute(self) -> None:
-        """Turns on activation checkpointing: the block keeps only its input, and runs again in the backward pass."""
+    def recompute(self, selective: bool = False) -> None:
+        """Turns on activation checkpointing: the block keeps only its input, and runs again in the backward pass.
+
+        If `selective`, it keeps what its matrix products and attention give, and redoes its norms and activation.
+        """
+        if selective:
+            self.attn.recomputes_selectively = True
+            self.mlp.recomputes_selectively = True
+            return
         for layer in self.modules():
             if isinstance(layer, PartitionedLayer):
                 layer.is_recomputed = True

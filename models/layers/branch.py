@@ -17,6 +17,9 @@ class Branch:
 
     The input can be cut into parts, so that one part is sent while another is computed. In the saving memory mode, only
     this column's slice of the input is kept for the backward pass, which all-gathers it again.
+
+    Selective recomputation checkpoints the norm with `first`, and an activation with `last`. A product saves its input
+    before it multiplies, so the second pass stops short of both products.
     """
 
     layer: PartitionedLayer
@@ -33,25 +36,29 @@ class Branch:
         if parts > 1:
             return self._run_overlapped(x, parts)
         hidden = self.layer.recomputed(self._gather_and_first, x) if self._gathers_again else self._gather_and_first(x)
-        return self.layer.columns.reduce_scatter(self.last(self.middle(hidden, 0)))
+        return self.layer.columns.reduce_scatter(self._middle_and_last(hidden, 0))
 
     def _run_overlapped(self, x: Tensor, parts: int) -> Tensor:
         """Runs the parts through generators, so that each part's reduce-scatter starts before the next is computed."""
         split_dim = 0 if len(x) >= parts or x.ndim < 3 else 1  # the samples, or else the tokens
         parts = max(1, min(parts, x.shape[split_dim]))
         hidden = self._first_of_parts(x.tensor_split(parts, split_dim))
-        outputs: Iterable[Tensor]
         if self.mixes_tokens and split_dim == 1:
-            outputs = self.middle(torch.cat(list(hidden), split_dim), 0).tensor_split(parts, split_dim)
+            attended = self.middle(torch.cat(list(hidden), split_dim), 0)
+            outputs = (self.last(part) for part in attended.tensor_split(parts, split_dim))
         else:
-            outputs = (self.middle(part, number) for number, part in enumerate(hidden))
-        reductions = [self.layer.columns.start_reduce_scatter(self.last(part)) for part in outputs]
+            outputs = (self._middle_and_last(part, number) for number, part in enumerate(hidden))
+        reductions = [self.layer.columns.start_reduce_scatter(part) for part in outputs]
         return torch.cat([reduction.wait() for reduction in reductions], split_dim)
 
     @property
     def _gathers_again(self) -> bool:
         # A checkpointed block keeps nothing, so it need not all-gather a third time.
         return self.layer.saves_memory and not self.layer.is_recomputed and torch.is_grad_enabled()
+
+    @property
+    def _is_selective(self) -> bool:
+        return self.layer.recomputes_selectively and not self.layer.is_recomputed and torch.is_grad_enabled()
 
     @property
     def _norm_follows_gather(self) -> bool:
@@ -67,9 +74,17 @@ class Branch:
         return scatter_width(columns, self.norm(columns.all_gather_output(x, self.dim)))
 
     def _norm_and_first(self, gathered: Tensor) -> Tensor:
-        if self.norm is not None and self._norm_follows_gather:
-            gathered = self.norm(gathered)
-        return self.first(gathered)
+        norm = self.norm
+        if norm is None or not self._norm_follows_gather:
+            return self.first(gathered)
+        if self._is_selective and not self._gathers_again:  # which redoes the norm anyway
+            return self.layer.recomputed(lambda gathered: self.first(norm(gathered)), gathered)
+        return self.first(norm(gathered))
+
+    def _middle_and_last(self, hidden: Tensor, part: int) -> Tensor:
+        if self._is_selective and not self.mixes_tokens:
+            return self.layer.recomputed(lambda hidden: self.last(self.middle(hidden, part)), hidden)
+        return self.last(self.middle(hidden, part))
 
     def _gather_and_first(self, x: Tensor) -> Tensor:
         return self._norm_and_first(self.layer.columns.all_gather(x, self.dim))

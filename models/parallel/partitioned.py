@@ -42,6 +42,7 @@ class PartitionedLayer(nn.Module):
         self.weights: dict[str, Tensor] = {}  # set by the FSDP group; they stay for a recomputation
         self.saves_memory = False
         self.is_recomputed = False
+        self.recomputes_selectively = False
         self.overlap: int | None = None  # None lets the transport choose by size
         self._training_calls = 0
         self._call_histories: defaultdict[int, CallHistory] = defaultdict(CallHistory)  # by the input's part

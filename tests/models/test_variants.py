@@ -34,8 +34,12 @@ def test_every_variant_equals_timm(grid):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "options"),
-    [(1, {"overlap": 2, "recompute": True}), (7, {"overlap": 3, "memory": "saving", "drop_path_rate": 0.6})],
-    ids=["a row without samples", "saving in parts"],
+    [
+        (1, {"overlap": 2, "recompute": True}),
+        (7, {"overlap": 3, "memory": "saving", "drop_path_rate": 0.6}),
+        (1, {"recompute": "selective"}),
+    ],
+    ids=["a row without samples", "saving in parts", "selective"],
 )
 @on_grids("2x2 native")
 def test_variants_in_the_other_modes(grid, size, options):

@@ -30,6 +30,7 @@ OPTIONS = {
     "saving": {"memory": "saving"},
     "recomputing": {"recompute": True},
     "saving and recomputing": {"memory": "saving", "recompute": True},
+    "mixed recomputation": {"memory": "saving", "recompute": {"full": 1, "selective": 1}},
     "offloading": {"offload": True},
 }
 

@@ -2,12 +2,12 @@ import pytest
 import torch
 
 from tests.support.planning import Stepper, counting_messages
-from tests.support.runs import SAMPLES, cli, prepared
+from tests.support.runs import SAMPLES, cli, losses, prepared, train
 from vit2d.engine.cli import commands
 from vit2d.engine.config import load_config
 from vit2d.engine.model_builder import ModelBuilder
 from vit2d.engine.placement import planned_model
-from vit2d.engine.planning import Hardware, plan, recommend
+from vit2d.engine.planning import Hardware, estimate_for, plan, recommend
 from vit2d.engine.tasks import task_for
 
 slow = pytest.mark.slow
@@ -30,6 +30,8 @@ def measured_and_estimated(settings):
         "parallel.grid=2x2",
         "parallel.grid=2x2 parallel.memory=saving parallel.token_split=2",
         pytest.param("parallel.grid=1x4 train.recompute=true", marks=slow),
+        pytest.param("parallel.grid=2x2 train.recompute.full=1 train.recompute.selective=2", marks=slow),
+        pytest.param(f"parallel.grid=4x1 train.recompute=selective {GATED}", marks=slow),
         pytest.param("parallel.grid=4x1 parallel.memory=saving train.accumulation=2", marks=slow),
         pytest.param("parallel.grid=4x1 parallel.token_split=4 model.num_heads=2", marks=slow),
         pytest.param("parallel.grid=2x2 model.lora.rank=4", marks=slow),
@@ -91,11 +93,37 @@ def test_the_hosts_time_does_not_buy_wasted_columns(capsys):
 
 
 def test_accumulation_and_recomputation_are_tried_only_when_nothing_fits():
-    assert {(one.layout.accumulation, one.layout.recompute) for one in estimates("train.batch_size=256")} == {
-        (1, False)
-    }
+    assert all(one.layout.accumulation == 1 and not one.layout.recompute for one in estimates("train.batch_size=256"))
     assert choice("train.batch_size=4096", 1).layout.accumulation > 1
     assert choice("train.batch_size=1 model.img_size=6144", 1).layout.recompute
+
+
+def test_auto_recomputes_as_little_as_the_memory_allows():
+    def chosen(gigabytes):
+        settings = "train.batch_size=128 train.recompute=auto parallel.memory=fast"
+        (estimate,) = estimates(f"{settings} parallel.device_memory_gb={gigabytes}", 1)
+        return estimate
+
+    plenty, less, little = chosen(80), chosen(26), chosen(16)
+    assert not plenty.layout.recompute
+    assert less.layout.recompute.full == 0 < less.layout.recompute.selective < 24
+    assert 0 < little.layout.recompute.full < 24
+    assert plenty.seconds < less.seconds < little.seconds
+    for estimate, gigabytes in ((less, 26), (little, 16)):
+        assert 0.96 < estimate.memory / (0.92e9 * (gigabytes - 2)) <= 1
+
+
+def test_a_run_takes_the_planners_mix_and_has_the_same_losses(tmp_path, capsys):
+    settings = "model.depth=4 model.img_size=64 train.max_steps=2"
+    plain = train(tmp_path / "plain", settings).experiment.task_model
+    needed = estimate_for(plain.model, plain.config, Hardware.of(plain.config.parallel, plain.grid.device)).memory
+    run = train(tmp_path / "auto", f"{settings} train.recompute=auto parallel.device_memory_gb={0.75 * needed / 1e9}")
+    blocks = run.experiment.task_model.model.blocks
+    assert blocks[0].is_recomputed
+    assert not blocks[-1].is_recomputed
+    assert "this runs with train.recompute={full: " in capsys.readouterr().out
+    assert losses(tmp_path / "auto") == losses(tmp_path / "plain")
+    train(tmp_path / "auto", f"{settings} train.max_steps=3")  # free to change on a resume
 
 
 def test_the_command_needs_no_data_devices_or_config(capsys):

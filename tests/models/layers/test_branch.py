@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.counting import ProductCounter, hidden_collectives, order_of_work, traced
+from tests.support.counting import ProductCounter, collective_calls, hidden_collectives, order_of_work, traced
 from tests.support.pool import on_grids
 from tests.support.reference import AWKWARD, assert_matches, pair
 from vit2d import models
@@ -12,6 +12,7 @@ from vit2d.models.parallel import Transport
 from vit2d.models.parallel.cpu import DirectTransport
 
 MODES = {"fast": {}, "saving": {"memory": "saving"}, "recomputing": {"recompute": True}}
+MODES["selective"] = {"recompute": "selective"}
 
 
 @pytest.mark.parametrize("options", MODES.values(), ids=MODES)
@@ -59,6 +60,27 @@ def test_the_saving_mode_repeats_no_product(grid):
         return counter.products
 
     assert operations("saving") == operations("fast") == 4 * 4 * 2  # parts, matrices, and gradients of each
+
+
+@pytest.mark.parametrize("overlap", [1, 2])
+@on_grids("1x1", "1x4")
+def test_selective_recomputation_keeps_less_and_repeats_no_product_or_collective(grid, overlap):
+    def kept_and_work(selective):
+        block = models.ViTBlock2D(64, 4, grid=grid)
+        if selective:
+            block.recompute(selective=True)
+        grid.shard(block, overlap=overlap)
+        x = torch.randn(4, 100, 64 // grid.cols, requires_grad=True)
+        with traced(profile_memory=True) as forward:
+            output = block(x)
+        kept = sum(event.nbytes() for event in forward.profiler.kineto_results.events() if event.name() == "[memory]")
+        with traced() as backward_pass, ProductCounter() as counter:
+            output.sum().backward()
+        return kept / x.nbytes, (counter.products, collective_calls(backward_pass))
+
+    (kept, work), (kept_selectively, selective_work) = kept_and_work(False), kept_and_work(True)
+    assert selective_work == work
+    assert kept - kept_selectively == pytest.approx(2 * grid.cols + 4, abs=0.6)  # two whole norms, and the activation
 
 
 @on_grids("1x4", "1x4 native")

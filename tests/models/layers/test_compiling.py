@@ -43,6 +43,12 @@ def test_a_block_is_one_graph_and_equals_timm(grid):
 
 
 @pytest.mark.slow
+@on_grids("1x2")
+def test_selective_recomputation_is_within_the_graph(grid):
+    assert_compiled_matches(grid, {"recompute": "selective"}, global_pool="avg")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("options", MODES.values(), ids=MODES)
 @on_grids("1x2")
 def test_a_column_may_have_no_head(grid, options):

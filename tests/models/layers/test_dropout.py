@@ -51,7 +51,8 @@ def test_one_seed_gives_the_same_weights_and_masks_on_every_grid(ranks, rows, co
 def test_recomputation_repeats_the_masks(grid, overlap):
     rates = {"drop_rate": 0.5, "attn_drop_rate": 0.5, "drop_path_rate": 0.5, "overlap": overlap}
     _, expected = seeded_pass(grid, **rates)
-    for options in ({"recompute": True}, {"memory": "saving"}, {"memory": "saving", "recompute": True}):
+    saving = {"memory": "saving"}
+    for options in ({"recompute": True}, {"recompute": "selective"}, saving, saving | {"recompute": True}):
         assert_equal(seeded_pass(grid, **rates, **options)[1], expected, 1e-12)
 
 

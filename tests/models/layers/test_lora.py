@@ -69,7 +69,9 @@ def test_lora_equals_peft(grid):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("size", "options"), [(1, {"recompute": True}), (7, {"memory": "saving", "overlap": 2})])
+@pytest.mark.parametrize(
+    ("size", "options"), [(1, {"recompute": True}), (7, {"memory": "saving", "overlap": 2, "recompute": "selective"})]
+)
 @on_grids("2x2", "2x2 native")
 def test_lora_over_quantized_and_bf16_bodies(grid, size, options):
     for body in ({"quantization": "int8"}, {"quantization": "int4-g4"}, {"bf16_weights": ["*"]}):

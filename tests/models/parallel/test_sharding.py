@@ -182,7 +182,11 @@ def across_hosts(options):
     return model.blocks[0].attn.fsdp_group is not model.blocks[0].mlp.fsdp_group
 
 
-@pytest.mark.parametrize(("options", "halved"), [({"overlap": 2}, True), ({"recompute": True}, False)], ids=str)
+@pytest.mark.parametrize(
+    ("options", "halved"),
+    [({"overlap": 2}, True), ({"recompute": "selective"}, True), ({"recompute": True}, False)],
+    ids=str,
+)
 def test_across_hosts_a_blocks_branches_are_fsdp_groups(ranks, options, halved):
     assert ranks(4, across_hosts, options) == [halved] * 4
 
