@@ -46,7 +46,8 @@ class Workload:
     def timm_model(self) -> nn.Module:
         """With the same random weights in every process."""
         with torch.device("meta"):
-            model = VisionTransformer(**self.architecture.timm_arguments())
+            spec = self.architecture
+            model = VisionTransformer(**spec.timm_arguments(), drop_path_rate=spec.drop_path_rate)
         generator = torch.Generator().manual_seed(0)
         for name, parameter in model.to_empty(device="cpu").named_parameters():
             parameter.detach().uniform_(-0.035, 0.035, generator=generator).add_(
@@ -104,7 +105,7 @@ def vit2d(
     load_weights(model, workload.timm_model().state_dict(), quiet=True)
     if not skip_work:
         encode = model._encode
-        model._encode = lambda x, place, class_token_only: encode(x, place, False)
+        model._encode = lambda x, place, class_token_only, chosen: encode(x, place, False, chosen)
 
     def loss(images: Tensor, labels: Tensor) -> Tensor:
         own = F.cross_entropy(model(grid.split(images)).float(), grid.split(labels), reduction="sum")
@@ -142,7 +143,7 @@ def timm_ddp(workload: Workload) -> Contender:
     return Contender(model, _autocast(workload, _on_share(model, world.rank, world.size)))
 
 
-def timm_fsdp2(workload: Workload, cols: int = 1, device: str = "auto") -> Contender:
+def timm_fsdp2(workload: Workload, cols: int = 1, device: str = "auto", compile: bool = False) -> Contender:
     """With more than one column, PyTorch's tensor parallelism splits each block first."""
     world = World(device)
     mesh = init_device_mesh(world.device.type, (world.size // cols, cols), mesh_dim_names=("rows", "cols"))
@@ -157,6 +158,8 @@ def timm_fsdp2(workload: Workload, cols: int = 1, device: str = "auto") -> Conte
             block.attn.attn_dim //= cols
             plan = {"attn.qkv": ColwiseParallel(), "attn.proj": RowwiseParallel()}
             parallelize_module(block, mesh["cols"], plan | {"mlp.fc1": ColwiseParallel(), "mlp.fc2": RowwiseParallel()})
+        if compile:
+            block.compile(dynamic=False)
         shard(block)
     shard(model)
     return Contender(model, _on_share(model, world.rank // cols, world.size // cols))

@@ -1,109 +1,156 @@
-"""What a step costs the host: python -m benchmarks.host
+"""What a step costs a GPU's host: python -m benchmarks.host
 
-One process plays a rank of four on torch's fake process group, with 12 blocks of next to no width. The arithmetic is
-then nearly free, and what remains is the time that a GPU would wait for Python and the dispatcher.
+One process plays a rank of four on the simulated GPU, where torch's real CUDA code runs and kernels take no time. It
+trains ViT-B/16 in bf16 with drop-path, as train.py does on 2x2 and as timm does under FSDP2. The contenders take their
+steps in turn. First, with values and a tiny model, the command checks that they compute the same losses.
 """
 
 import argparse
+import io
+import math
+import tempfile
 import time
 from collections.abc import Callable
+from contextlib import ExitStack, closing, redirect_stderr
 from dataclasses import replace
 from functools import partial
+from itertools import count
+from statistics import median
 from typing import Any
+from unittest.mock import patch
 
-import torch
+import torch.nn.functional as F
+from torch import Tensor
 
-from tests.support.processes import on_ranks, simulate_peers
-from vit2d.engine.config import load_config
-from vit2d.engine.training.optimization import Optimization
-from vit2d.models import Grid, create_model
+from tests.support.fake_cuda import Simulator, what_is_missing
+from tests.support.fake_cuda.device import Device
+from tests.support.processes import collect_garbage_seldom
+from vit2d.engine.monitoring import RunLog
+from vit2d.engine.training.setup import opened_run
+from vit2d.engine.training.trainer import Trainer
 
 from . import contenders
-from .contenders import Contender, Workload
-from .report import host_tables
+from .contenders import Workload
+from .measuring import experiment_for
+from .report import markdown
 
-Step = Callable[[], object]
-NARROW = Workload(
-    "ViT-B's 12 blocks at width 16",
-    "vit_base_2d_patch16_224",
-    batch=8,
-    overrides={"embed_dim": 16, "num_heads": 2, "img_size": 8, "patch_size": 4, "num_classes": 10},
+Step = Callable[[], Tensor]
+VIT_B = Workload("ViT-B/16", "vit_base_2d_patch16_224", 512, {"drop_path_rate": 0.1}, precision="bf16")
+TINY = replace(
+    VIT_B, batch=8, overrides={"embed_dim": 16, "num_heads": 2, "depth": 2, "img_size": 32, "num_classes": 10}
 )
+PEER = "timm + FSDP2"
+# By name, their settings.
+OURS = {
+    "vit2d 2x2": "",
+    "vit2d 2x2, selective recomputation": "train.recompute=selective",
+    "vit2d 2x2, Muon": "optimizer.name=muon",
+    "vit2d 2x2, CUDA graph": "train.cuda_graph=true",
+    "vit2d 2x2, compiled": "train.compile=true",
+    "vit2d 2x2, compiled, overlap 1": "train.compile=true parallel.overlap=1",
+    "vit2d 2x2, compiled, CUDA graph": "train.compile=true train.cuda_graph=true",
+}
+_WARM_STEPS = 3
 
 
-def steps(short: bool) -> dict[str, Step]:
-    """The reference comes first."""
-    ours = partial(contenders.vit2d, rows=2, cols=2, transport="native", device="cpu")
-    dropping = replace(NARROW, overrides=NARROW.overrides | {"drop_path_rate": 0.1})
-    variants = {"vit2d 2x2": partial(ours, NARROW)}
-    if not short:
-        variants["vit2d 2x2, drop-path"] = partial(ours, dropping)
-        variants["vit2d 2x2, overlap 2"] = partial(ours, NARROW, overlap=2)
-    built = {
-        "timm + FSDP2": contenders.timm_fsdp2(NARROW, device="cpu"),
-        "timm, one process": contenders.timm_alone(replace(NARROW, batch=NARROW.batch // 4), "cpu"),
-        **{name: build() for name, build in variants.items()},
-        **{f"{name}, compiled": build(compile=True) for name, build in variants.items()},
-    }
-    found: dict[str, Step] = {name: contenders.training_step(one, *NARROW.samples()) for name, one in built.items()}
-    return found | {"vit2d 2x2, compiled, train.py's AdamW": with_own_optimizer(ours(NARROW, compile=True))}
+def peers_step(workload: Workload, compiled: bool = False) -> Step:
+    images, labels = (tensor.cuda() for tensor in workload.samples())
+    peer = contenders.timm_fsdp2(workload, compile=compiled)
+    convolution = peer.model.get_submodule("patch_embed.proj")
+    vars(convolution)["forward"] = partial(_as_one_product, convolution)
+    return contenders.training_step(peer, images, labels)
 
 
-def optimization_for(model: Any, optimizer: str) -> Optimization:
-    config = load_config(None, given=NARROW.settings | {"optimizer": {"name": optimizer}})
-    return Optimization(model, config, steps_per_epoch=100, total_steps=100)
+def _as_one_product(convolution: Any, images: Tensor) -> Tensor:
+    """The simulator has no cuDNN, and torch's own convolution would launch kernels for each sample."""
+    size = convolution.kernel_size[0]
+    patches = images.unfold(2, size, size).unfold(3, size, size).movedim(1, 3).flatten(3)
+    return F.linear(patches, convolution.weight.flatten(1), convolution.bias).movedim(3, 1)
 
 
-def with_own_optimizer(contender: Contender) -> Step:
-    optimization, samples = optimization_for(contender.model, "adamw"), NARROW.samples()
+def trainers_step(stack: ExitStack, workload: Workload, settings: str) -> Step:
+    """train.py's step on a batch that is on the device, with its bookkeeping."""
+    folder = stack.enter_context(tempfile.TemporaryDirectory())
+    experiment = experiment_for(workload, folder, "data.workers=0", *settings.split())
+    run = stack.enter_context(opened_run(experiment, stack.enter_context(RunLog())))
+    trainer = Trainer(run)
+    if trainer._graph is not None:
+        stack.callback(trainer._graph.close)
+    batch = next(experiment.batches.between(1, 1))
+    numbers = count(1)
 
-    def step() -> None:
-        contender.loss(*samples).backward()
-        optimization.update(1, wants_norm=False)
+    def step() -> Tensor:
+        number = next(numbers)
+        trainer._train_step(replace(batch, step=number), experiment.cadence.at(number))
+        return run.metrics._latest_losses["loss"]
 
     return step
 
 
-def updates() -> dict[str, Step]:
-    """The trainer's whole update, on gradients that are ready."""
-    grid = Grid(2, 2, transport="native", device="cpu")
-
-    def update_with(optimizer: str) -> Step:
-        model = create_model(NARROW.model, grid=grid, **NARROW.overrides)
-        optimization = optimization_for(model, optimizer)
-        gradients = {parameter: torch.ones_like(parameter) for parameter in model.parameters()}
-
-        def update() -> None:
-            for parameter, gradient in gradients.items():
-                parameter.grad = gradient
-            optimization.update(1, wants_norm=False)
-
-        return update
-
-    return {"AdamW": update_with("adamw"), "LAMB": update_with("lamb")}
+def first_losses(workload: Workload) -> dict[str, list[float]]:
+    """Of the contenders that use AdamW and are not compiled: Triton's kernels give no values here."""
+    with ExitStack() as stack, patch.object(contenders, "RATE", 0.01), patch("benchmarks.measuring.RATE", 0.01):
+        steps = {PEER: peers_step(workload)}
+        for name, settings in OURS.items():
+            if "compiled" not in name and "muon" not in settings:
+                steps[name] = trainers_step(stack, workload, settings)
+        return {name: [step().item() for _ in range(3)] for name, step in steps.items()}
 
 
-def in_turn(work: dict[str, Step], rounds: int) -> dict[str, list[float]]:
-    """Seconds for each, round by round."""
-    seconds: dict[str, list[float]] = {name: [] for name in work}
-    for _ in range(rounds + 1):
-        for name, step in work.items():
+def measure(workload: Workload, rounds: int, compiles: bool) -> dict[str, tuple[list[float], int]]:
+    """Returns each contender's seconds, round by round, and its kernel launches."""
+    device = Device()
+    with ExitStack() as stack, redirect_stderr(io.StringIO()):
+        steps = {PEER: peers_step(workload)}
+        if compiles:
+            steps[f"{PEER}, compiled"] = peers_step(workload, compiled=True)
+        for name, settings in OURS.items():
+            if compiles or "compiled" not in name:
+                steps[name] = trainers_step(stack, workload, settings)
+        for step in list(steps.values()) * _WARM_STEPS:
+            step()
+        collect_garbage_seldom()
+        seconds: dict[str, list[float]] = {name: [] for name in steps}
+        launches = {}
+        for name, step in list(steps.items()) * rounds:
             step()  # the others have emptied the processor's caches
+            before = device.launches
             start = time.perf_counter()
             step()
             seconds[name].append(time.perf_counter() - start)
-    return {name: values[1:] for name, values in seconds.items()}
+            launches[name] = device.launches - before
+    return {name: (seconds[name], launches[name]) for name in steps}
 
 
-def measure(rounds: int, short: bool) -> dict[str, dict[str, list[float]]]:
-    torch.set_num_threads(1)
-    simulate_peers(4)
-    return {"steps": in_turn(steps(short), rounds), "updates": in_turn(updates(), rounds)}
+def require_same_losses(simulator: Simulator) -> None:
+    losses = simulator(first_losses, TINY)
+    for name, own in losses.items():
+        if not all(math.isclose(one, other, abs_tol=0.01) for one, other in zip(own, losses[PEER], strict=True)):
+            raise SystemExit(f"{name} computes the losses {own}, and {PEER} {losses[PEER]}")
+
+
+def table(results: dict[str, tuple[list[float], int]]) -> str:
+    rows = [["A step", "Host ms", f"Against {PEER}", "Launches"]]
+    for name, (seconds, launches) in results.items():
+        peers_seconds, _ = results[f"{PEER}, compiled" if "compiled" in name else PEER]
+        ratio = median(own / other for own, other in zip(seconds, peers_seconds, strict=True))
+        rows.append([name, f"{1e3 * median(seconds):.1f}", f"{ratio:.2f}", f"{launches:,}"])
+    return markdown(rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--rounds", type=int, default=30)
+    parser.add_argument("--eager", action="store_true", help="leave out what is compiled, which takes minutes at first")
+    options = parser.parse_args()
+    if missing := what_is_missing():
+        raise SystemExit(f"error: {missing}")
+    with closing(Simulator()) as simulator:
+        require_same_losses(simulator)
+        # All contenders stay on the device, which therefore has the memory of several.
+        device = {"values": False, "world": 4, "memory_gb": 400, "timeout": 1800}
+        print(table(simulator(measure, VIT_B, options.rounds, not options.eager, **device)))
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--rounds", type=int, default=40)
-    parser.add_argument("--short", action="store_true", help="leave out drop-path and overlap")
-    options = parser.parse_args()
-    print(host_tables(on_ranks(1, measure, options.rounds, options.short, timeout=1800)[0]))
+    main()

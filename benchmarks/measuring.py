@@ -26,8 +26,8 @@ from tests.support.runs import run_to_end
 from vit2d.engine.config import load_config
 from vit2d.engine.data.loader import Batch
 from vit2d.engine.training.metrics import MetricsBuffer
-from vit2d.engine.training.setup import prepare
-from vit2d.models.parallel import PRECISIONS, World, squarest
+from vit2d.engine.training.setup import Experiment, prepare
+from vit2d.models.parallel import PRECISIONS, World, process_count, squarest
 from vit2d.models.parallel.cpu import tune_for_cpu
 from vit2d.models.parallel.cpu.products import linear
 
@@ -118,24 +118,29 @@ def bare_loop(workload: Workload, build: Callable[[], Contender], turns: Turns) 
         losses.append(step())
 
 
-def trainer_loop(workload: Workload, turns: Turns) -> None:
-    """train.py's own loop, with the others' weights and optimizer, on samples that are ready in memory."""
+def experiment_for(workload: Workload, folder: str, *settings: str) -> Experiment:
+    """train.py's job, with the others' weights and optimizer, on samples that are ready in memory."""
     images, labels = workload.samples()
     classes = [str(label) for label in range(workload.architecture.num_classes)]
     data = {"source": "custom", "train": TensorDataset(images, labels), "val_fraction": 0, "classes": classes}
+    save_file(workload.timm_model().state_dict(), f"{folder}/start.safetensors")
+    given = {
+        "model": workload.settings["model"] | {"weights": f"{folder}/start.safetensors"},
+        "recipe": "none",
+        "data": data | {"mean": 0.5, "std": 0.5},
+        "train": workload.settings["train"] | {"max_steps": 400},
+        "optimizer": {"lr": RATE, "weight_decay": 0.01, "decay_everything": True},
+        "schedule": {"name": "constant"},
+        "parallel": {"grid": "x".join(map(str, squarest(process_count())))},
+        "output": f"{folder}/run",
+    }
+    return prepare(load_config(None, settings, given))
+
+
+def trainer_loop(workload: Workload, turns: Turns) -> None:
+    """train.py's own loop."""
     with tempfile.TemporaryDirectory() as output, open(os.devnull, "w") as nowhere:
-        save_file(workload.timm_model().state_dict(), f"{output}/start.safetensors")
-        settings = {
-            "model": workload.settings["model"] | {"weights": f"{output}/start.safetensors"},
-            "recipe": "none",
-            "data": data | {"mean": 0.5, "std": 0.5},
-            "train": workload.settings["train"] | {"max_steps": 400},
-            "optimizer": {"lr": RATE, "weight_decay": 0.01, "decay_everything": True},
-            "schedule": {"name": "constant"},
-            "parallel": {"grid": "x".join(map(str, squarest(int(os.environ["WORLD_SIZE"]))))},
-            "output": f"{output}/run",
-        }
-        experiment = prepare(load_config(None, given=settings))
+        experiment = experiment_for(workload, output)
         losses: list[Tensor] = []
         between, steps = experiment.batches.between, turns.take(World(timeout=_PATIENCE), losses)
         add = MetricsBuffer.add

@@ -20,8 +20,6 @@ def present(results: dict[str, Any], chart: Path) -> None:
     for key, workload in results["workloads"].items():
         print(f"\n### {key}: {workload['title']}\n")
         print(speed_table(workload, results["peak_flops"]))
-    if "host" in results:
-        print(f"\n### Host time\n\n{host_tables(results['host'])}")
     if results["workloads"]:
         draw(results, chart)
         print(f"\nChart: {chart}")
@@ -38,18 +36,6 @@ def speed_table(workload: dict[str, Any], peak_flops: float | None) -> str:
         counts = [str(record["calls"]), f"{record['memory'] / 1e6:,.0f}"] if "memory" in record else ["-", "-"]
         rows.append([name, *times, sent, *counts, f"{used:.0%}"])
     return markdown(rows)
-
-
-def host_tables(results: dict[str, dict[str, list[float]]]) -> str:
-    def table(title: str, seconds: dict[str, list[float]]) -> str:
-        reference = next(iter(seconds))
-        rows = [[title, "Host ms", f"Against {reference}"]]
-        for name, values in seconds.items():
-            ratios = [own / other for own, other in zip(values, seconds[reference], strict=True)]
-            rows.append([name, f"{1e3 * median(values):.1f}", f"{median(ratios):.2f}"])
-        return markdown(rows)
-
-    return f"{table('A step', results['steps'])}\n\n{table('An update', results['updates'])}"
 
 
 def draw(results: dict[str, Any], path: Path) -> None:

@@ -26,7 +26,7 @@ from tests.support.processes import COLOSSALAI_FOLDER, Host, on_ranks
 from vit2d.models.parallel import grids_for, squarest
 from vit2d.models.parallel.cpu.products import onednn_is_faster
 
-from . import contenders, host, report, ulysses
+from . import contenders, report, ulysses
 from .contenders import Workload
 from .measuring import Turns, bare_loop, matmul_rate, trainer_loop
 
@@ -198,7 +198,7 @@ def _check_loss(entrant: Entrant, ours: Entrant, workload: Workload) -> None:
 def main() -> None:
     gpus = torch.cuda.device_count()
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--workloads", default="HAB" if gpus else "HABCD", help="H is the host's time")
+    parser.add_argument("--workloads", default="AB" if gpus else "ABCD")
     parser.add_argument("--nproc", type=int, default=gpus or 4)
     parser.add_argument("--rounds", type=int, default=5, help="halved for vit2d's other grids")
     parser.add_argument("--short", action="store_true", help="the main peers and two rounds, in under 15 minutes")
@@ -224,15 +224,10 @@ def main() -> None:
     }
     results["peak_flops"] = options.peak_tflops and 1e12 * options.peak_tflops * options.nproc
     if options.output.exists():  # workloads can be run one at a time
-        earlier = json.loads(options.output.read_text())
-        results |= {part: earlier[part] for part in ("workloads", "host") if part in earlier}
+        results["workloads"] = json.loads(options.output.read_text())["workloads"]
     options.output.parent.mkdir(parents=True, exist_ok=True)
-    if "H" in options.workloads:
-        print("H: host time", flush=True)
-        results["host"] = on_ranks(1, host.measure, 60, options.short, timeout=1800)[0]
-        options.output.write_text(json.dumps(results, indent=1) + "\n")
     rates: list[float] = []
-    for key in options.workloads.replace("H", ""):
+    for key in options.workloads:
         workload = replace(
             WORKLOADS[key], precision=options.precision, batch=WORKLOADS[key].batch * options.batch_factor
         )

@@ -88,6 +88,8 @@ class TaskModel:
         """The floating-point operations of training on one sample, if they are known."""
         if self.backbone is None:
             return getattr(self.model, "training_flops", None)
+        if self.architecture.patch_drop_rate or self.config.train.image_sizes:
+            return None
         # A layer has three matrix products. Frozen, it skips its weight's gradient, and without adapters its input's.
         products = 3
         if self.architecture.lora:

@@ -185,6 +185,7 @@ class Architecture(BlockStyle):
     quantization: str | None = _option(None, Role.STORAGE)
     pos_drop_rate: float | None = _option(None, Role.TRAINING, check=_rate)
     mlp_drop_rate: float | None = _option(None, Role.TRAINING, check=_rate)
+    patch_drop_rate: float = _option(0.0, Role.TRAINING, check=_rate)
     drop_path_uniform: bool = _option(False, Role.TRAINING, check=_flag)
     class_token: bool = _variant(True, "class_token", Clash.TENSORS)
     reg_tokens: int = _variant(0, "reg_tokens", Clash.TENSORS, _count)

@@ -16,6 +16,7 @@ from .layers import (
     AttentionContext,
     AttentionPool,
     LayerNorm2D,
+    PatchDropout,
     Rotary,
     ViTBlock2D,
     ViTHead2D,
@@ -75,6 +76,7 @@ class VisionTransformer2D(PartitionedLayer):
         self.architecture = Architecture(**architecture)
         self.num_classes = self.architecture.num_classes
         self.embed_dim = self.architecture.embed_dim
+        self.takes_other_sizes = self.architecture.dynamic_img_size
         self.recompute = recompute
         build_options = Options(
             seed=seed,
@@ -126,6 +128,7 @@ class VisionTransformer2D(PartitionedLayer):
             interpolate_antialias=spec.interpolate_antialias,
             interpolate_offset=spec.interpolate_offset,
         )
+        self.patch_drop = PatchDropout(spec.patch_drop_rate, grid=grid) if spec.patch_drop_rate else None
         self.rope = _create_rope(spec)
         self.norm_pre = norm_if(spec.pre_norm)
         self.blocks = nn.ModuleList(
@@ -163,8 +166,10 @@ class VisionTransformer2D(PartitionedLayer):
         """Returns logits [samples, classes] for this row's samples. `step` and `first_sample` key the random masks."""
         spec = self.architecture
         place = self.locate(x, step, first_sample)
-        shards = self.sequence_shards(self._layout_of(x).count)
-        x = self._encode(x, place, class_token_only=spec.global_pool == "token")
+        layout = self._layout_of(x)
+        kept = None if self.patch_drop is None else self.patch_drop.kept_patches(len(x), layout.patches, place)
+        shards = self.sequence_shards(layout.count if kept is None else layout.prefix + kept.shape[1])
+        x = self._encode(x, place, spec.global_pool == "token", kept)
         x = self.fc_norm(self._pool(x, place, shards))
         if self.projection is not None:
             x = scatter_width(self.columns, F.normalize(self.projection(x), dim=-1))
@@ -254,7 +259,7 @@ class VisionTransformer2D(PartitionedLayer):
         if shape == spec.sample_shape:
             return spec.tokens
         only_size_differs = shape[:-2] == spec.sample_shape[:-2]
-        if not (only_size_differs and spec.dynamic_img_size):
+        if not (only_size_differs and self.takes_other_sizes):
             hint = ". For other sizes, pass dynamic_img_size=True." if only_size_differs else ""
             raise InputError(f"this model takes samples of shape {spec.sample_shape}, not {shape}{hint}")
         if any(side % spec.patch_size or not side for side in shape[-2:]):
@@ -302,9 +307,9 @@ class VisionTransformer2D(PartitionedLayer):
         x, context = self._embed(images, place)
         return outputs_in_order(self.blocks, lambda block, x: block(x, place, False, context), x, blocks)
 
-    def _encode(self, images: Tensor, place: RngKey, class_token_only: bool) -> Tensor:
+    def _encode(self, images: Tensor, place: RngKey, class_token_only: bool, chosen: Tensor | None = None) -> Tensor:
         """Embeds the images and runs all blocks. With `class_token_only`, the last block returns that token alone."""
-        x, context = self._embed(images, place)
+        x, context = self._embed(images, place, chosen)
         numbers = count(1)
         depth = len(self.blocks)
 

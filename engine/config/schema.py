@@ -246,6 +246,8 @@ class TrainConfig(Section):
     tf32: bool = True
     recompute: Annotated[bool | Literal["selective", "auto"] | dict[str, int], BeforeValidator(_recompute)] = False
     compile: Annotated[Literal["auto"] | bool, auto_or(bool, "true or false")] = False
+    cuda_graph: bool = False
+    image_sizes: Annotated[list[PositiveInt], OneOrMany] = []
     loss: Annotated[Literal["ce", "bce"], AnyCase] = "ce"
     label_smoothing: BelowOne = 0.0
     bce_threshold: BelowOne | None = None

@@ -113,7 +113,8 @@ def dense_target_bytes(model: nn.Module) -> int:
 
 def _vit(vit: VisionTransformer2D, partition: Partition) -> Cost:
     spec = vit.architecture
-    tokens = spec.tokens.count
+    patches = spec.tokens.patches
+    tokens = spec.tokens.prefix + (patches if vit.patch_drop is None else vit.patch_drop.count_kept(patches))
     class_token_only = spec.global_pool == "token"
     needs_grad = any(layer.trains for layer in (vit.patch_embed, vit.token_fuser, *vit.blocks))
     cost = _encoder(vit, partition, tokens, spec.depth, class_token_only)

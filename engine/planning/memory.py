@@ -15,7 +15,7 @@ _FRAGMENTATION = 0.02  # gaps between tensors, as a share of their bytes
 
 
 def device_bytes(work: Work) -> float:
-    """Returns the peak on the device. It comes with the samples, at either end of the backward pass, or in the update."""
+    """Returns the peak on the device: as the samples arrive, at either end of the backward pass, or in the update."""
     layout = work.layout
     cost = work.cost
     offloads = work.config.parallel.offload

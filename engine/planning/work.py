@@ -198,7 +198,7 @@ class CostModel:
             saves_memory=layout.saves_memory,
             recomputation=layout.recompute,
             compiled=compiled,
-            skips_dropped=not compiled,
+            skips_dropped=not compiled and not train.cuda_graph,
         )
         if self.spec.drop_path_rate and partition.skips_dropped:  # otherwise, more layouts can share a cached cost
             return replace(partition, micro_batch_size=layout.micro_batch_size(train.batch_size))

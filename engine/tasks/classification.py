@@ -22,6 +22,8 @@ from .task import Example, Rows, Setup, Task
 _MAX_CLASSES_FOR_AUC = 256
 # The `unused_keys` of a task with another loss.
 CLASSIFICATION_KEYS = dict.fromkeys(("train.loss", "train.bce_threshold"), "it is for classification")
+# Those of a task with a value for each pixel.
+WHOLE_IMAGE_KEYS = dict.fromkeys(("model.patch_drop_rate", "train.image_sizes"), "it is for tasks on whole images")
 
 
 class Keys(Section):

@@ -13,7 +13,7 @@ from ...models.tokens import select_tokens
 from ..config import Config, Fraction, PositiveFloat, PositiveInt, Section
 from ..data import Batch, Targets
 from . import figures
-from .classification import CLASSIFICATION_KEYS
+from .classification import CLASSIFICATION_KEYS, WHOLE_IMAGE_KEYS
 from .recipe import Hyperparameters, TaskRecipe
 from .task import Example, Rows, Setup, Task, require_whole_patches
 
@@ -39,7 +39,7 @@ class MaskedAutoencoding(Task):
     score_names = ("loss",)
     predicts_images = True
     plans_whole_model = True
-    unused_keys = CLASSIFICATION_KEYS | {"train.label_smoothing": "mae has no labels to smooth"}
+    unused_keys = CLASSIFICATION_KEYS | WHOLE_IMAGE_KEYS | {"train.label_smoothing": "mae has no labels to smooth"}
 
     @classmethod
     def default_recipe(cls, config: Config) -> TaskRecipe:

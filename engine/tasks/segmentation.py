@@ -15,7 +15,7 @@ from ..config import Config, OneOrMany, PositiveInt, Section
 from ..data import IGNORED, Batch, Targets
 from . import figures
 from .class_weights import ClassWeights, class_weight_tensor, inverse_frequencies
-from .classification import CLASSIFICATION_KEYS
+from .classification import CLASSIFICATION_KEYS, WHOLE_IMAGE_KEYS
 from .recipe import TaskRecipe
 from .task import Example, Rows, Setup, Task, require_whole_patches
 
@@ -43,7 +43,7 @@ class Segmentation(Task):
     score_names = ("miou", "dice", "pixel_accuracy")
     predicts_images = True
     plans_whole_model = True
-    unused_keys = CLASSIFICATION_KEYS
+    unused_keys = CLASSIFICATION_KEYS | WHOLE_IMAGE_KEYS
 
     @classmethod
     def default_recipe(cls, config: Config) -> TaskRecipe:

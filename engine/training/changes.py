@@ -41,6 +41,7 @@ _FREE_TO_CHANGE = (
     "train.accumulation",
     "train.recompute",
     "train.compile",
+    "train.cuda_graph",
     "train.log_every",
     "train.eval_every_epochs",
     "train.eval_every_steps",

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
 import torch
 from timm.optim import param_groups_layer_decay, param_groups_weight_decay
 from timm.scheduler import CosineLRScheduler, PolyLRScheduler
@@ -31,10 +32,10 @@ class LossScale:
 
     def adjust(self, overflow: Tensor) -> None:
         """Halves the scale after an overflow, and doubles it after many steps without one."""
-        self.good_steps = torch.where(overflow, 0.0, self.good_steps + 1)
-        self.skipped_steps = self.skipped_steps + overflow
+        self.good_steps.add_(1).masked_fill_(overflow, 0)  # all in place, for a CUDA graph
+        self.skipped_steps.add_(overflow)
         growth = torch.where(self.good_steps % _GROWTH_INTERVAL == 0, 2.0, 1.0)
-        self.scale = self.scale * torch.where(overflow, 0.5, growth)
+        self.scale.mul_(torch.where(overflow, 0.5, growth))
 
 
 class Optimization:
@@ -86,9 +87,15 @@ class Optimization:
         """
         return self._grid.batch_axis.size if self.loss_scale is None else self.loss_scale.scale.float()
 
-    @torch.no_grad()
     def update(self, step: int, wants_norm: bool) -> Tensor:
-        """Unscales and clips the gradients, steps the optimizer, clears the gradients and updates the EMA.
+        """Updates the weights and their EMA. Returns the gradient's norm, as `update_weights` does."""
+        norm = self.update_weights(step, wants_norm)
+        self.update_averages(step)
+        return norm
+
+    @torch.no_grad()
+    def update_weights(self, step: int, wants_norm: bool) -> Tensor:
+        """Unscales and clips the gradients, steps the optimizer, and clears the gradients.
 
         Returns the gradient's norm before clipping, or 0 if nothing needs it. All ranks see the same norm, so all skip
         an fp16 overflow.
@@ -110,15 +117,22 @@ class Optimization:
         if max_norm is not None:
             multiply_each_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1).to(gradients[0]))
 
-        self._scheduler.step_update((step - 1) // self._steps_per_tick)
-        self.optimizer.update(self.optimizer.param_groups, found_inf)
+        self.optimizer.update(self._groups_at(step), found_inf)
         for slot in with_grad:
             slot.parameter.grad = None
+        return norm
 
+    @torch.no_grad()
+    def update_averages(self, step: int) -> None:
         if self._train.ema_decay is not None:
             decay = min(self._train.ema_decay, step / (9 + step))  # early weights fade fast, however slow the decay
             lerp_each_(self._ema_shards(), self._weight_shards(), 1 - decay)
-        return norm
+
+    def updated_tensors(self) -> list[Tensor]:
+        """Returns this rank's shard of all that `update_weights` changes, the weights first."""
+        state = [local(tensor) for tensor in self.optimizer.tensors().values()]
+        scale = [] if self.loss_scale is None else list(vars(self.loss_scale).values())
+        return [*self._weight_shards(), *state, *scale]
 
     @contextmanager
     def averaged_weights(self) -> Iterator[None]:
@@ -170,6 +184,21 @@ class Optimization:
                 f"can use for {len(reset_parameters)} of {len(self.slots)} parameters. Theirs starts afresh."
             )
         return notices
+
+    def _groups_at(self, step: int) -> list[Group]:
+        """Returns the parameter groups with this step's rates, which a CUDA graph must read from the device."""
+        groups = self.optimizer.param_groups
+        fixed = self._grid.fixed_inputs
+        if fixed is None:
+            self._schedule(step)
+            return groups
+        rates = fixed.get("learning rates", self._schedule).float()
+        return [group | {"lr": rate} for group, rate in zip(groups, rates, strict=True)]
+
+    def _schedule(self, step: int) -> np.ndarray:
+        """Sets each group's rate for this step, and returns them all."""
+        self._scheduler.step_update((step - 1) // self._steps_per_tick)
+        return np.array([group["lr"] for group in self.optimizer.param_groups])
 
     @torch.no_grad()
     def _swap_ema_and_weights(self) -> None:

@@ -21,10 +21,12 @@ from ..tasks import task_for
 from .cadence import Cadence
 from .changes import changed_since, refuse, task_digest, variable_digests
 from .checkpoints import Checkpoints
+from .cuda_graph import refuse_uncapturable
 from .data_summary import data_lines, window_lines
 from .frozen_base import FrozenBase
 from .goal import Goal
 from .hangs import HangWatch
+from .image_sizes import ImageSizes
 from .metrics import MetricsBuffer
 from .optimization import Optimization
 from .rescue import SaveVote
@@ -43,6 +45,7 @@ class Experiment:
     batches: Loader
     validation: EvalLoader
     cadence: Cadence
+    image_sizes: ImageSizes
     goal: Goal
     manifest: Manifest  # as at step 0, and without a base
     data_lines: list[Line]
@@ -97,6 +100,9 @@ def prepare(config: Config) -> Experiment:
         data.labels,
         cadence.schedule_steps,
     )
+    image_sizes = ImageSizes(task_model, cadence.schedule_steps)
+    if config.train.cuda_graph:
+        refuse_uncapturable(task_model)
     batches = build_train_loader(task_model, splits.train, data.order)
     validation = build_eval_loader(task_model, splits.val)
     batches.enable_storage_check()
@@ -114,7 +120,7 @@ def prepare(config: Config) -> Experiment:
         variable_digests(config),
     )
     lines = data_lines(data, task_model.preprocessing) + window_lines(task_model, validation)
-    return Experiment(config, task_model, batches, validation, cadence, goal, manifest, lines)
+    return Experiment(config, task_model, batches, validation, cadence, image_sizes, goal, manifest, lines)
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import replace
 
 import torch
@@ -16,6 +16,7 @@ from ..inference import evaluate
 from ..launch import ask_for_requeue
 from ..monitoring import Record, log, lost_contact_message, tracing
 from .cadence import Due
+from .cuda_graph import StepGraph
 from .metrics import Diverged
 from .run_folder import AVERAGED_WEIGHTS, FINAL_WEIGHTS, as_previous
 from .setup import Run
@@ -39,6 +40,9 @@ class Trainer:
         self._fsdp_groups = fsdp_groups(self._task_model.model)
         self._saved_step = self._progress.step
         self._is_updating = False  # while it is, the weights belong to no step
+        self._graph = None
+        if self._config.cuda_graph:
+            self._graph = StepGraph(self._task_model, run.optimization, run.experiment.batches.order.batch_length(1))
 
     def train(self) -> bool:
         """Trains, and returns whether the run came to its end. If not, a signal stopped it."""
@@ -94,12 +98,19 @@ class Trainer:
         """Runs forward and backward on the micro-batches, and updates the weights."""
         task_model = self._task_model
         optimization = self._run.optimization
-        losses = accumulate_gradients(
-            task_model, self._fsdp_groups, batch, self._config.accumulation, optimization.loss_factor
-        )
-        self._progress.step = batch.step
-        self._is_updating = True
-        norm = optimization.update(batch.step, wants_norm=due.logs)
+        batch = self._experiment.image_sizes.resized(batch)
+        graph = self._graph
+        with nullcontext() if graph is None else graph.own_stream():
+            if graph is not None and graph.prepare(batch):
+                self._begin_update(batch.step)
+                losses, norm = graph.replay(batch)
+            else:
+                accumulation = self._config.accumulation
+                losses = accumulate_gradients(
+                    task_model, self._fsdp_groups, batch, accumulation, optimization.loss_factor
+                )
+                self._begin_update(batch.step)
+                norm = optimization.update(batch.step, wants_norm=due.logs)
         with torch.no_grad():
             task_model.task.after_step(task_model.model, batch.step)
         self._is_updating = False
@@ -108,6 +119,10 @@ class Trainer:
         self._monitor.log(self._metrics.finish_record())
         self._metrics.add(batch, losses, norm)
         self._monitor.advance(batch.step)
+
+    def _begin_update(self, step: int) -> None:
+        self._progress.step = step
+        self._is_updating = True
 
     def _train_and_save(self, stop: StopRequests) -> bool:
         """Runs the loop with the loaders' workers alive, and then writes the final weights."""
@@ -125,6 +140,7 @@ class Trainer:
             experiment.batches.workers_kept(steps_left, stop.is_signalled),
             validation.workers_kept(validation.order.steps_per_epoch, stop.is_signalled),
             tracing(traced_steps, steps_left, self._run.folder / "trace.json") as step_profiler,
+            nullcontext() if self._graph is None else closing(self._graph),
         ):
             finished = self._loop(stop_requested, step_profiler)
         if world.any(not self._run.checkpoints.wait()):

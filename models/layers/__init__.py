@@ -4,13 +4,14 @@ from ..layer_settings import Lora
 from .attention import AttentionContext, ViTSelfAttention2D
 from .block import ATTENTION_BATCH_SIZES, ViTBlock2D
 from .branch import scatter_width
-from .dropout import DropPath
+from .dropout import Dropout2D, DropPath
 from .embedding import ViTPatchEmbedding2D, ViTTokenFuser2D
 from .head import ViTHead2D
 from .linear import RowParallelLinear, SplitLinear, quantize_outline
 from .lora import Adapter, add_adapters
 from .mlp import ViTMLP2D
 from .norm import LayerNorm2D, LayerScale2D, Norm, at_least_fp32, create_norm
+from .patch_dropout import PatchDropout
 from .pooling import AttentionPool, pool, skip_tokens
 from .quantized import Scheme
 from .rotary import Rotary
@@ -22,10 +23,12 @@ __all__ = [
     "AttentionContext",
     "AttentionPool",
     "DropPath",
+    "Dropout2D",
     "LayerNorm2D",
     "LayerScale2D",
     "Lora",
     "Norm",
+    "PatchDropout",
     "Rotary",
     "RowParallelLinear",
     "Scheme",

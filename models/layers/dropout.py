@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..parallel import IN_GRAPH, Grid, PartitionedLayer, RngKey, generator_for, torch_seeded
+from ..parallel import IN_GRAPH, Grid, PartitionedLayer, RngKey, generator_for, to_device, torch_seeded
 from ..parallel.torch_internals import has_hooks
 
 
@@ -43,12 +43,12 @@ class DropPath(PartitionedLayer):
             return x * _per_sample(self._drawn, x) if self.training else x
         if not self.active:
             return x
-        return x * _per_sample(self._factors(self._keep_mask(x, key), x), x)
+        return x * _per_sample(self._all_factors(x, key or self.locate(x)), x)
 
     def draw(self, x: Tensor, key: RngKey) -> None:
         """Draws the mask for the compiled call that follows. A rate of 0 gives ones, so that blocks share one graph."""
         if self.active:
-            self._drawn = self._factors(self._keep_mask(x, key), x)
+            self._drawn = self._all_factors(x, key)
             self._ones_for = None
         elif self.training and self._ones_for != (len(x), x.dtype):
             self._drawn = x.new_ones(len(x))
@@ -63,24 +63,37 @@ class DropPath(PartitionedLayer):
         """
         if key is IN_GRAPH or not self.active or type(self) is not DropPath or has_hooks(self):
             return residual + self(branch(x), key)
-        keep = self._keep_mask(x, key)
+        if self.grid.fixed_inputs is not None:  # a CUDA graph's shapes cannot follow the mask
+            return torch.addcmul(residual, branch(x), _per_sample(self._all_factors(x, key), x))
+        keep = self._keep_mask(len(x), *key)
         count = math.ceil(keep.sum() / multiple) * multiple
         if count >= len(x):
             return torch.addcmul(residual, branch(x), _per_sample(self._factors(keep, x), x))
         chosen = np.argsort(~keep, kind="stable")[:count]  # the kept samples come first
-        indices = _on_device(torch.from_numpy(chosen), x.device)
+        indices = to_device(torch.from_numpy(chosen), x.device)
         added = branch(x.index_select(0, indices)) * _per_sample(self._factors(keep[chosen], x), x)
         return _IndexAdd.apply(residual, indices, added.to(residual.dtype))
 
-    def _keep_mask(self, x: Tensor, key: RngKey | None) -> np.ndarray:
-        """Returns whether each sample of `x` is kept. All rows draw from one stream, each at its own positions."""
-        step, first_sample = key or self.locate(x)
-        draws = generator_for(*self.identity, "drop path", step).random(first_sample + len(x))
+    def _keep_mask(self, samples: int, step: int, first_sample: int) -> np.ndarray:
+        """Returns whether each sample is kept. All rows draw from one stream, each at its own positions."""
+        draws = generator_for(*self.identity, "drop path", step).random(first_sample + samples)
         return draws[first_sample:] >= self.drop_prob
+
+    def _all_factors(self, x: Tensor, key: RngKey) -> Tensor:
+        """Returns the factor of each sample of `x`."""
+        samples = len(x)
+        fixed = self.grid.fixed_inputs
+        if fixed is None:
+            return self._factors(self._keep_mask(samples, *key), x)
+
+        def draw(step: int) -> np.ndarray:
+            return self._keep_mask(samples, step, key.first_sample) / (1 - self.drop_prob)
+
+        return fixed.get((self, key.first_sample, samples), draw).to(x.dtype)
 
     def _factors(self, keep: np.ndarray, like: Tensor) -> Tensor:
         """Returns each sample's factor: 0, or the one that preserves the mean."""
-        return _on_device(torch.from_numpy(keep / (1 - self.drop_prob)).to(like.dtype), like.device)
+        return to_device(torch.from_numpy(keep / (1 - self.drop_prob)).to(like.dtype), like.device)
 
 
 class _IndexAdd(torch.autograd.Function):
@@ -99,11 +112,6 @@ class _IndexAdd(torch.autograd.Function):
 def _per_sample(factors: Tensor, x: Tensor) -> Tensor:
     """Returns `factors` in the shape that broadcasts over the samples of `x`."""
     return factors.view(len(factors), *[1] * (x.ndim - 1))
-
-
-def _on_device(values: Tensor, device: torch.device) -> Tensor:
-    """Copies `values` to `device`. Only a copy from pinned memory is sure not to wait for a GPU's queued work."""
-    return values.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else values.to(device)
 
 
 class Dropout2D(PartitionedLayer):

@@ -3,6 +3,7 @@
 from ..layer_settings import MAX_OVERLAP
 from .collectives import Axis, PendingAllToAll, PendingCollective
 from .cpu import DirectTransport
+from .fixed_inputs import FixedInputs, to_device
 from .fsdp import PRECISIONS, FsdpGroup, ShardOptions
 from .grid import Grid
 from .layout import Declaration, Init, Layout, Use, pack_nibbles, unpack_nibbles
@@ -38,6 +39,7 @@ __all__ = [
     "Axis",
     "Declaration",
     "DirectTransport",
+    "FixedInputs",
     "FsdpGroup",
     "Grid",
     "Init",
@@ -82,6 +84,7 @@ __all__ = [
     "spared_from_decay",
     "squarest",
     "sum_over_ranks",
+    "to_device",
     "torch_seeded",
     "unpack_nibbles",
     "weights_held",

@@ -5,7 +5,7 @@ Columns are tensor-parallel ranks, rows are FSDP's, and replicas are data-parall
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any, Self
 
@@ -16,6 +16,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from ..errors import InputError
 from .collectives import Axis
 from .cpu import DirectTransport, NativeOnGloo, network_identity
+from .fixed_inputs import FixedInputs
 from .loop_checks import MeanLossCheck, OptimizerCheck, PeerExchange
 from .randomness import RngKey, torch_seeded
 from .transport import Transport
@@ -54,6 +55,8 @@ class Mesh:
         self.shares: Sequence[int] | None = None
         self.micro_batches_begun = 0
         self.is_batch_incomplete = False
+        # While a step is prepared for a CUDA graph, or captured: where its layers find what the host draws.
+        self.fixed_inputs: FixedInputs | None = None
 
         self.mean_loss_check: MeanLossCheck | None = None
         self.optimizer_check: OptimizerCheck | None = None
@@ -91,8 +94,9 @@ class Mesh:
         self.rng_key = rng_key
         self.shares = shares
         self.micro_batches_begun += 1
+        seeded = torch_seeded(self.device, seed, "ordinary code", rng_key.step, rng_key.first_sample)
         try:
-            with torch_seeded(self.device, seed, "ordinary code", rng_key.step, rng_key.first_sample):
+            with seeded if self.fixed_inputs is None else nullcontext():  # CUDA refuses a new seed in a capture
                 yield
         finally:
             self.rng_key = None

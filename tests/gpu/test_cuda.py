@@ -138,13 +138,18 @@ def train_on(device, output, settings):
         (f"{RECIPE} optimizer.name=lamb optimizer.eps=1e-3", "train.precision=fp16 train.initial_scale=256", 0.05),
         (RECIPE, "parallel.offload=true", 0.01),
         (
+            f"{RECIPE} optimizer.name=muon optimizer.lr=0.003 optimizer.eps=1e-3 model.patch_drop_rate=0.25",
+            "train.tf32=false train.recompute=selective",
+            0.02,
+        ),
+        (
             f"{RECIPE} model.lora.rank=2 model.rope_type=cat train.batch_size=1 "
             "data.max_train_samples=4 data.max_val_samples=2",
             "train.precision=bf16",
             0.1,
         ),
     ],
-    ids=["fp32", "fp16 and LAMB", "offload", "LoRA on one image"],
+    ids=["fp32", "fp16 and LAMB", "offload", "Muon", "LoRA on one image"],
 )
 @pytest.mark.slow
 @on_gpus_and("4 CPUs", "simulated")
@@ -157,6 +162,13 @@ def test_training_and_resuming_follow_one_cpu(on_device, tmp_path, recipe, setti
 def test_compiled_training_in_bf16_follows_one_cpu(on_device, tmp_path):
     recipe = f"{RECIPE} data.max_train_samples=32 data.max_val_samples=16"
     assert_follows_one_cpu(on_device, tmp_path, recipe, "train.precision=bf16 train.compile=true", 0.05)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("settings", ["", "train.compile=true"], ids=["eager", "compiled"])
+@on_gpus_and()  # test_cuda_graph.py has those for the simulated GPU
+def test_a_cuda_graph_follows_one_cpu(on_device, tmp_path, settings):
+    assert_follows_one_cpu(on_device, tmp_path, RECIPE, f"train.precision=bf16 train.cuda_graph=true {settings}", 0.05)
 
 
 def assert_follows_one_cpu(on_device, tmp_path, recipe, settings, share):

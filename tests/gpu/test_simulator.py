@@ -91,6 +91,62 @@ def test_a_race_is_reported_unless_it_is_ordered(simulator, program):
         simulator(program, False, world=2)
 
 
+def captured(x, work):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        result = work(x)
+    return graph, result
+
+
+def replay_twice():
+    def work(x):
+        x.add_(1)
+        doubled = x * factor
+        dist.all_reduce(doubled)
+        return doubled.clone()
+
+    x = torch.zeros(2, device="cuda")
+    dist.all_reduce(x)
+    factor = 2
+    graph, result = captured(x, work)
+    seen = [x.tolist()]
+    factor = 100
+    for _ in range(2):
+        graph.replay()
+        seen.append(result.tolist())
+    return seen
+
+
+def test_a_capture_runs_nothing_and_a_replay_reads_only_the_devices_memory(simulator):
+    assert simulator(replay_twice, world=2) == [[0, 0], [2, 2], [4, 4]]
+
+
+def fork_without_joining(x):
+    other = torch.cuda.Stream()
+    other.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(other):
+        x.sum()
+
+
+NOT_IN_A_CAPTURE = {
+    "a read": (lambda x: x.sum().item(), "capturing"),
+    "a pageable copy": (lambda x: x.copy_(torch.ones(2)), "captur"),
+    "a stream that is not joined": (fork_without_joining, "unjoined"),
+    "earlier work": (lambda x: torch.cuda.current_stream().wait_stream(torch.cuda.default_stream()), "uncaptured"),
+    "the default stream": (lambda x: torch.cuda.default_stream().wait_stream(torch.cuda.current_stream()), "legacy"),
+}
+
+
+def capture_a_mistake(mistake):
+    captured(torch.zeros(2, device="cuda"), NOT_IN_A_CAPTURE[mistake][0])
+
+
+@pytest.mark.parametrize("mistake", NOT_IN_A_CAPTURE)
+def test_what_a_capture_refuses_is_refused(simulator, mistake):
+    with pytest.raises(RuntimeError, match=f"Error: .*{NOT_IN_A_CAPTURE[mistake][1]}"):
+        simulator(capture_a_mistake, mistake)
+
+
 def attention_and_its_gradient(device):
     x = torch.randn(2, 3, 5, 8, generator=torch.Generator().manual_seed(0)).to(device).requires_grad_()
     output = F.scaled_dot_product_attention(x, x * 2, x.cos())

@@ -48,6 +48,7 @@ VALUES = {
     "attn_pool_mlp_ratio": 2.0,
     "interpolate_offset": 0.1,
     "lora": {"rank": 2},
+    "patch_drop_rate": 0.1,
     **dict.fromkeys(("drop_rate", "attn_drop_rate", "drop_path_rate", "pos_drop_rate", "mlp_drop_rate"), 0.1),
 }
 ROTARY = {"rope_type": "cat"}

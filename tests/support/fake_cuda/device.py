@@ -3,6 +3,7 @@
 import ctypes
 import sys
 import sysconfig
+import traceback
 from collections import Counter
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 HOST = -1  # in the place of a stream
 _NOT_CALLERS = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), str(Path(__file__).parent), "<")
 _WaitCallback = ctypes.CFUNCTYPE(None, ctypes.c_char_p)
+_ReplayCallback = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_long)
 
 
 class Device:
@@ -19,6 +21,10 @@ class Device:
         self._library.fake_touch.argtypes = [ctypes.c_long, pointer, ctypes.c_size_t, ctypes.c_int, ctypes.c_char_p]
         self._library.fake_tick.argtypes = [pointer]
         self._library.fake_take_races.restype = ctypes.c_char_p
+        self._library.fake_is_capturing.argtypes = [ctypes.c_long]
+        self._library.fake_record.argtypes = [_ReplayCallback, ctypes.c_long]
+        self._recorded = []
+        self._replay_callback = _ReplayCallback(self._replay)
         self.races = Counter()
         self.attention_kernels = Counter()
 
@@ -33,6 +39,22 @@ class Device:
     def touch(self, stream, tensor, writes, operator):
         """Records that the stream's latest operation, or the `HOST`, reads or writes the tensor."""
         self._library.fake_touch(stream, tensor.data_ptr(), bytes_spanned(tensor), writes, operator.encode())
+
+    def is_capturing(self, stream):
+        return bool(self._library.fake_is_capturing(stream))
+
+    def record(self, operation):
+        """Adds a function to the graph that is being captured."""
+        self._library.fake_record(self._replay_callback, len(self._recorded))
+        self._recorded.append(operation)
+
+    def _replay(self, number):
+        try:
+            self._recorded[number]()
+        except Exception:  # it cannot pass through the library, which makes the launch fail
+            traceback.print_exc()
+            return False
+        return True
 
     def collect_races(self):
         """Moves the library's new findings into `races`, each with the line that is running."""

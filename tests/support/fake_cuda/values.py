@@ -1,7 +1,9 @@
 """The dispatch mode that gives each CUDA operator its values, and tells the device what it reads and writes."""
 
+from functools import partial
+
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from .cpu_kernels import by_name, compute, leaves, mapped, on_host
 from .device import HOST
@@ -48,7 +50,8 @@ class Values(TorchDispatchMode):
         stream = torch._C._cuda_getCurrentRawStream(torch._C._cuda_getDevice())
         self._device.tick(stream)
         self._touch(stream, given, written, name)
-        seed = _seed(operator)
+        is_captured = self._device.is_capturing(stream)
+        seed = None if is_captured else _seed(operator)
         by_mask = name.startswith("index") and any(t.dtype == torch.bool for t in _tensors(arguments.get("indices")))
         if name in _READING_BACK or (by_mask and not written):
             return _read_back(operator, name, args, kwargs, given[0])
@@ -56,9 +59,13 @@ class Values(TorchDispatchMode):
             outputs = operator(*args, **kwargs)  # all of the host's checks, and no values
         if name.startswith("_scaled_dot_product") and "backward" not in name:
             self._device.attention_kernels[name] += 1
-        results = compute(operator, name, args, kwargs, outputs, seed)
         if not written:
-            self._fill(stream, outputs, results, name)
+            self._touch(stream, _tensors(outputs), _tensors(outputs), name)
+        if is_captured:
+            by_address = mapped(_as_captured, (args, kwargs, outputs))
+            self._device.record(partial(_replay, operator, name, *by_address, not written))
+            return outputs
+        _run(operator, name, args, kwargs, outputs, not written, seed)
         if self._check_finite:
             _require_finite(name, written or _tensors(outputs)[:1])
         return outputs
@@ -67,11 +74,25 @@ class Values(TorchDispatchMode):
         for tensor in tensors:
             self._device.touch(stream, tensor, any(tensor is one for one in written), name)
 
-    def _fill(self, stream, outputs, results, name):
-        for output, result in zip(leaves(outputs), leaves(results), strict=False):
-            if isinstance(output, torch.Tensor) and isinstance(result, torch.Tensor):
-                on_host(output).copy_(result.reshape(output.shape))
-                self._device.touch(stream, output, True, name)
+
+def _run(operator, name, args, kwargs, outputs, fills_outputs, seed=None):
+    results = compute(operator, name, args, kwargs, outputs, seed)
+    if not fills_outputs:
+        return
+    for output, result in zip(leaves(outputs), leaves(results), strict=False):
+        if isinstance(output, torch.Tensor) and isinstance(result, torch.Tensor):
+            on_host(output).copy_(result.reshape(output.shape))
+
+
+def _replay(*arguments):
+    with _disable_current_modes(), torch.no_grad():
+        _run(*arguments)
+
+
+def _as_captured(value):
+    """A graph keeps a tensor's address and not the tensor. A scalar on the host becomes a kernel's argument."""
+    is_host_scalar = isinstance(value, torch.Tensor) and value.is_cpu and not value.is_pinned()
+    return value.clone() if is_host_scalar else on_host(value)
 
 
 def _moves_no_values(operator, name):

@@ -19,6 +19,17 @@ void fake_touch(long stream, void *pointer, size_t bytes, int writes, const char
   touch(stream, pointer, bytes, writes, what);
 }
 
+int fake_is_capturing(long stream) {
+  LOCK;
+  return is_capturing(stream);
+}
+
+// Adds `replay(number)` to the graph that is being captured.
+void fake_record(bool (*replay)(long), long number) {
+  LOCK;
+  device().capture->graph.operations.push_back([=] { return replay(number); });
+}
+
 // One line for each race since the last call.
 const char *fake_take_races() {
   LOCK;

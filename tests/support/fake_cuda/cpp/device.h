@@ -12,9 +12,13 @@
 #include <cstdlib>
 #include <cstring>
 #include <ctime>
+#include <functional>
 #include <map>
+#include <memory>
 #include <mutex>
+#include <set>
 #include <string>
+#include <utility>
 #include <vector>
 
 // For each stream, how many of its operations are known to have finished.
@@ -27,6 +31,7 @@ struct Access {
   char *to;
   bool writes;
   std::string what;
+  bool is_captured;  // and so takes place only in a replay
 };
 
 struct Stream {
@@ -46,6 +51,20 @@ struct Communicator {
   std::string name;
 };
 
+struct Graph {
+  std::vector<std::function<bool()>> operations;  // each returns whether it succeeded
+  std::vector<Access> accesses;
+};
+
+struct Capture {
+  long id;
+  long origin;
+  std::set<long> streams;  // the origin, and those that have waited for an event of one of them
+  Clock last_work;
+  bool is_invalid = false;
+  Graph graph;
+};
+
 struct Device {
   std::recursive_mutex mutex;
   Clock host;
@@ -55,6 +74,8 @@ struct Device {
   size_t used = 0;
   long stream_count = 0;
   long launches = 0;
+  Capture *capture = nullptr;
+  long capture_count = 0;
   int current = 0;
   pid_t owner = 0;  // the process that first allocated
   Communicator next_communicator;
@@ -103,11 +124,26 @@ inline void merge(Clock &into, const Clock &from) {
   for (auto &[stream, time] : from) into[stream] = std::max(into[stream], time);
 }
 
+inline bool is_capturing(long stream) { return device().capture && device().capture->streams.count(stream); }
+
+// Returns the error of a call that a capture does not allow. As in CUDA, the capture is then lost.
+inline int refuse_in_capture(int error) {
+  if (device().capture) device().capture->is_invalid = true;
+  return last_error = error;
+}
+
+// Moves values now, or at each replay if the stream is being captured.
+inline void run_or_record(long stream, std::function<void()> operation) {
+  if (!is_capturing(stream)) return operation();
+  device().capture->graph.operations.push_back([operation] { return operation(), true; });
+}
+
 // Queues one operation on a stream, after all that the host has waited for.
 inline void tick(long stream) {
   Clock &clock = device().streams[stream].clock;
   merge(clock, device().host);
   clock[stream]++;
+  if (is_capturing(stream)) device().capture->last_work[stream] = clock[stream];
 }
 
 inline Block *block_of(const void *pointer) {
@@ -134,7 +170,10 @@ inline void touch(long stream, const void *pointer, size_t bytes, bool writes, c
       break;
     }
   }
-  if (stream != HOST) device().streams[stream].accesses.push_back({own[stream], from, to, writes, what});
+  if (stream == HOST) return;
+  Access access{own[stream], from, to, writes, what, is_capturing(stream)};
+  device().streams[stream].accesses.push_back(access);
+  if (access.is_captured) device().capture->graph.accesses.push_back(access);
 }
 
 inline void host_learns(const Clock &clock) {

@@ -68,11 +68,6 @@ int cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks) {
   return 0;
 }
 
-int cuStreamIsCapturing(void *, int *status) {
-  *status = 0;
-  return 0;
-}
-
 int cuDevicePrimaryCtxGetState(int index, unsigned *flags, int *is_active) {
   *flags = 0;
   *is_active = index == device().current;

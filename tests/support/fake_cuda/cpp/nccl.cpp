@@ -37,11 +37,12 @@ static int echo(const Call &call, const void *input, size_t inputs, void *output
   touch(stream, input, read, false, call.name);
   touch(stream, output, written, true, call.name);
   if (!has_values()) return 0;
-  if (!read) memset(output, 0, written);
-  size_t piece = std::min(read, written);
-  for (size_t at = 0; piece && at < written; at += piece) {
-    memmove((char *)output + at, (char *)input + first * size_of(call.type), piece);
-  }
+  char *source = (char *)input + first * size_of(call.type);
+  run_or_record(stream, [=] {
+    if (!read) memset(output, 0, written);
+    size_t piece = std::min(read, written);
+    for (size_t at = 0; piece && at < written; at += piece) memmove((char *)output + at, source, piece);
+  });
   return 0;
 }
 

@@ -3,7 +3,8 @@
 
 struct Event {
   Clock clock;
-  time_t recorded;
+  time_t recorded = 0;
+  long capture = 0;  // the one in which it was last recorded, if any
 };
 
 struct LaunchShape {
@@ -164,7 +165,6 @@ int cudaGetDriverEntryPointByVersion(const char *name, void **function, int, lon
 // Streams and events. The device is as late as it may be: nothing has finished until the host has waited for it.
 
 DO_NOTHING(cudaStreamDestroy)
-DO_NOTHING(cudaStreamQuery)
 DO_NOTHING(cudaThreadExchangeStreamCaptureMode)
 
 int cudaStreamCreate(void **stream) {
@@ -180,14 +180,9 @@ int cudaStreamGetPriority(void *, int *priority) {
   return 0;
 }
 
-int cudaStreamIsCapturing(void *, int *status) {
-  *status = cudaStreamCaptureStatusNone;
-  return 0;
-}
-
-int cudaStreamGetCaptureInfo(void *, int *status) {
-  *status = cudaStreamCaptureStatusNone;
-  return 0;
+int cudaStreamQuery(void *stream) {
+  LOCK;
+  return is_capturing(stream_id(stream)) ? refuse_in_capture(cudaErrorStreamCaptureUnsupported) : 0;
 }
 
 int cudaEventCreate(Event **event) {
@@ -211,13 +206,26 @@ int cudaEventRecord(Event *event, void *stream) {
   LOCK;
   event->clock = device().streams[stream_id(stream)].clock;
   event->recorded = time(nullptr);
+  event->capture = is_capturing(stream_id(stream)) ? device().capture->id : 0;
   return 0;
 }
 
-int cudaEventRecordWithFlags(Event *event, void *stream) { return cudaEventRecord(event, stream); }
-
-int cudaStreamWaitEvent(void *stream, Event *event) {
+int cudaEventRecordWithFlags(Event *event, void *stream, unsigned flags) {
   LOCK;
+  cudaEventRecord(event, stream);
+  if (flags & cudaEventRecordExternal) event->capture = 0;
+  return 0;
+}
+
+int cudaStreamWaitEvent(void *stream, Event *event, unsigned flags) {
+  LOCK;
+  if (event->capture) {
+    if (!device().capture || device().capture->id != event->capture) return refuse_in_capture(cudaErrorInvalidValue);
+    if (!stream_id(stream)) return refuse_in_capture(cudaErrorStreamCaptureImplicit);
+    device().capture->streams.insert(stream_id(stream));
+  } else if (event->recorded && is_capturing(stream_id(stream)) && !(flags & cudaEventWaitExternal)) {
+    return refuse_in_capture(cudaErrorStreamCaptureIsolation);
+  }
   merge(device().streams[stream_id(stream)].clock, event->clock);
   return 0;
 }
@@ -225,6 +233,7 @@ int cudaStreamWaitEvent(void *stream, Event *event) {
 // Without values there are no races to find, so every event is taken to have passed.
 int cudaEventQuery(Event *event) {
   LOCK;
+  if (event->capture) return refuse_in_capture(cudaErrorCapturedEvent);
   char thread[32];
   pthread_getname_np(pthread_self(), thread, sizeof thread);
   bool is_overdue = strstr(thread, "nccl") && time(nullptr) > event->recorded + SECONDS_UNTIL_THE_WATCHDOG_SEES;
@@ -236,6 +245,7 @@ int cudaEventQuery(Event *event) {
 }
 
 int cudaEventSynchronize(Event *event) {
+  if (event->capture) return refuse_in_capture(cudaErrorCapturedEvent);
   host_learns(event->clock);
   return report_wait("event");
 }
@@ -243,6 +253,7 @@ int cudaEventSynchronize(Event *event) {
 int cudaStreamSynchronize(void *stream) {
   {
     LOCK;
+    if (is_capturing(stream_id(stream))) return refuse_in_capture(cudaErrorStreamCaptureUnsupported);
     host_learns(device().streams[stream_id(stream)].clock);
   }
   return report_wait("stream");
@@ -251,6 +262,7 @@ int cudaStreamSynchronize(void *stream) {
 int cudaDeviceSynchronize() {
   {
     LOCK;
+    if (device().capture) return refuse_in_capture(cudaErrorStreamCaptureUnsupported);
     for (auto &[id, stream] : device().streams) host_learns(stream.clock);
   }
   return report_wait("device");
@@ -292,14 +304,15 @@ int cudaMemcpyAsync(void *to, void *from, size_t bytes, int, void *stream) {
     Block *target = block_of(to);
     is_to_host = !target || target->pinned;
     is_pageable = !target || !block_of(from);
+    if (is_pageable && is_capturing(id)) return refuse_in_capture(cudaErrorStreamCaptureUnsupported);
     if (!is_dry_run) {
       tick(id);
       touch(id, from, bytes, false, "memcpy");
       touch(id, to, bytes, true, "memcpy");
+      if (has_values()) run_or_record(id, [=] { memmove(to, from, bytes); });
     }
     if (!target) host_learns(device().streams[id].clock);
   }
-  if (has_values() && !is_dry_run) memmove(to, from, bytes);
   if (!has_values() && is_to_host) memset(to, bytes == 1, bytes);  // numbers read as 0, and a lone flag as true
   return is_pageable ? report_wait("pageable copy") : 0;
 }
@@ -309,8 +322,9 @@ int cudaMemcpy(void *to, void *from, size_t bytes, int kind) {
   return cudaStreamSynchronize(nullptr);
 }
 
-int cudaMemsetAsync(void *pointer, int value, size_t bytes, void *) {
-  if (has_values() && !is_dry_run) memset(pointer, value, bytes);
+int cudaMemsetAsync(void *pointer, int value, size_t bytes, void *stream) {
+  LOCK;
+  if (has_values() && !is_dry_run) run_or_record(stream_id(stream), [=] { memset(pointer, value, bytes); });
   return 0;
 }
 
