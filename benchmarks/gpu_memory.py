@@ -42,6 +42,13 @@ OUTSIDE_THE_ALLOCATOR_GB = 2  # left to CUDA's context, its libraries and NCCL
 _STEPS = 5
 _BF16 = "data.source=folder train.precision=bf16 model.num_classes=1000"
 _SMALL_FINE_TUNING = "model.img_size=112 train.batch_size=20 train.clip_grad_norm=1"
+_FOR_SPEED = {
+    "automatic recomputation": "train.recompute=auto train.compile=false train.batch_size=256 train.accumulation=1",
+    "automatic recomputation, compiled": "train.recompute=auto train.batch_size=1280 train.accumulation=1",
+    "selective and compiled": "train.recompute=selective",
+    "Muon and patch dropout": "optimizer.name=muon model.patch_drop_rate=0.5 train.compile=false",
+    "CUDA graph": "train.cuda_graph=true train.compile=false",
+}
 _DINOV3 = "rope_type=dinov3 pos_embed=none reg_tokens=4 mlp_layer=swiglu act_layer=silu key_bias=false init_values=1"
 
 
@@ -74,6 +81,10 @@ FOR_TUNING = {
     "7B, LoRA over int8": Job(
         None, f"{_BF16} {_model('vit_7b_2d_patch16_224', 'lora.rank=8 quantization=int8')} train.batch_size=256"
     ),
+    **{
+        f"ViT-L, {name}": Job("vit_large.yaml", f"{settings} parallel.device_memory_gb=24", (1, 8), (24,))
+        for name, settings in _FOR_SPEED.items()
+    },
     "finetune.yaml": Job("finetune.yaml", _SMALL_FINE_TUNING),
     "lora.yaml": Job("lora.yaml", _SMALL_FINE_TUNING),
     **{
@@ -204,9 +215,9 @@ def check(simulator: Simulator | None, name: str, job: Job) -> list[tuple[list[s
             rows.append(([*row, "nothing fits", "-", "-", "-", "-"], True))
             continue
         layout = estimate.layout
-        how = [layout.name, layout.mode, f"{layout.accumulation} x"] + [f"recompute {layout.recompute}"] * bool(
-            layout.recompute
-        )
+        how = [layout.name, layout.mode, f"{layout.accumulation} x"]
+        if layout.recompute:
+            how.append(f"recompute {layout.recompute}")
         row += [", ".join(how), f"{estimate.memory / 1e9:.2f}"]
         free = min(sizes) - OUTSIDE_THE_ALLOCATOR_GB
         if simulator is None:

@@ -8,6 +8,7 @@ from .report import markdown
 
 MODELS = {
     "ViT-L/16": "",
+    "ViT-L/16, CUDA graph": "train.cuda_graph=true",
     "22B": "model.embed_dim=6144 model.depth=48 model.num_heads=48 model.patch_size=14 train.recompute=true",
 }
 COMMON = "model.name=vit_large_2d_patch16_224 model.num_classes=1000 train.batch_size=4096 train.precision=bf16"

@@ -15,6 +15,7 @@ from .errors import InputError, did_you_mean
 from .layers import (
     AttentionContext,
     AttentionPool,
+    DropPath,
     LayerNorm2D,
     PatchDropout,
     Rotary,
@@ -23,6 +24,7 @@ from .layers import (
     ViTPatchEmbedding2D,
     ViTTokenFuser2D,
     create_norm,
+    draw_masks_together,
     pool,
     scatter_width,
 )
@@ -149,6 +151,7 @@ class VisionTransformer2D(PartitionedLayer):
             )
             for rate in spec.drop_path_rates()
         )
+        self._drop_paths = [layer for layer in self.blocks.modules() if isinstance(layer, DropPath)]
         self.norm = norm_if(spec.final_norm and not spec.normalises_after_pooling)
         self.attn_pool = None
         if spec.global_pool == "map":
@@ -282,6 +285,7 @@ class VisionTransformer2D(PartitionedLayer):
         rows = self.grid.token_axis
         if rows.size == 1 and chosen is None and tuple(images.shape[1:]) == self.patch_embed.input_shape:
             x = self.norm_pre(self.token_fuser(self.patch_embed(images), place))
+            draw_masks_together(self._drop_paths, x, place)
             return x, AttentionContext(rope=None if self.rope is None else self.rope.table(layout, x))
 
         shards = self.sequence_shards(layout.count if chosen is None else layout.prefix + chosen.shape[1])
@@ -292,6 +296,7 @@ class VisionTransformer2D(PartitionedLayer):
             # Averages the input's gradient over the rows, as FSDP2 does for the weights' gradients.
             images = images.detach() + (rows.all_reduce_gradient(images) - images.detach()) / rows.size
         x = self.norm_pre(self.token_fuser(self.patch_embed(images, selection), place, selection))
+        draw_masks_together(self._drop_paths, x, place)
         rope = None if self.rope is None else selection.of(self.rope.table(layout, x))
         return x, AttentionContext(rope, shards if rows.size > 1 else None)
 

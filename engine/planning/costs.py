@@ -338,7 +338,8 @@ def _mlp(mlp: ViTMLP2D, partition: Partition, local_tokens: int, needs_grad: boo
 
 def _selective_pass(linear: SplitLinear, partition: Partition, local_tokens: int) -> Cost:
     """Returns the cost of redoing what comes before `linear`. An adapter follows the product, which is then redone."""
-    product = 0 if linear.lora is None else _linear(linear, partition, local_tokens, needs_grad=False).forward
+    is_redone = linear.lora is not None and not partition.compiled
+    product = _linear(linear, partition, local_tokens, needs_grad=False).forward if is_redone else 0
     return Cost(forward=product, selective_calls=1)
 
 

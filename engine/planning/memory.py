@@ -41,13 +41,26 @@ def device_bytes(work: Work) -> float:
         backward_end += _gathered_weights(work)
     update = gradients + _muon_buffers(work)
     persistent = (0 if offloads else work.state_bytes) + work.samples * work.input_bytes
-    tensors = persistent + on_other_streams + max(backward_start, backward_end, update, _sample_buffers(work))
+    tensors = (
+        persistent
+        + on_other_streams
+        + _beside_a_graph(work)
+        + max(backward_start, backward_end, update, _sample_buffers(work))
+    )
     return tensors * (1 + _FRAGMENTATION) + _WORKSPACES if work.hardware.is_gpu else tensors
 
 
 def host_bytes(work: Work) -> float:
     """Returns what offloading keeps in host memory."""
     return work.state_bytes + work.gradient_bytes if work.config.parallel.offload else 0
+
+
+def _beside_a_graph(work: Work) -> float:
+    """Returns the bytes that cannot reuse a CUDA graph's pool: its copy of the batch, the next batch and validation."""
+    if not work.config.train.cuda_graph:
+        return 0
+    validation = work.micro_batch_size * work.cost.temporary + _gathered_weights(work)
+    return work.samples * (2 * work.input_bytes + work.decoded_bytes) + validation
 
 
 def _muon_buffers(work: Work) -> float:

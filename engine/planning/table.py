@@ -65,7 +65,8 @@ def advice(best: Estimate, config: Config) -> str:
         idle = layout.processes * (layout.batch_shards - config.train.batch_size) // layout.batch_shards
         lines.append(f"{idle:,} of the devices get no sample.")
     if best.device_seconds < best.seconds:
-        remedy = "a larger batch" if config.train.compile else "train.compile or a larger batch"
+        untried = [f"train.{key}" for key in ("compile", "cuda_graph") if not getattr(config.train, key)]
+        remedy = " or ".join([*untried, "a larger batch"])
         lines.append(f"The devices would wait for the host. Fewer may be as fast, and {remedy} would help.")
     return "\n".join(lines)
 

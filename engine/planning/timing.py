@@ -17,16 +17,24 @@ class _Device:
     never_hidden: float  # the share of their traffic that cannot, such as the first all-gather and the last reduction
 
 
+@dataclass(frozen=True)
+class _Host:
+    """The seconds that the host takes to issue one of each."""
+
+    block: float
+    compiled_block: float
+    collective: float
+    sharded_parameter: float
+
+
 _GPU = _Device(operations_per_byte=150, latency=10e-6, copy_rate=math.inf, hiding_share=0.8, never_hidden=0.1)
-# Fitted to `python -m benchmarks.planner --tuning`, like the next number.
+# Fitted to `python -m benchmarks.planner --tuning`, like the next line.
 _CPU_RANK = _Device(operations_per_byte=7, latency=0.9e-3, copy_rate=625e6, hiding_share=0.9, never_hidden=0.6)
-_CPU_RANK_HOST_FACTOR = 3.4  # how much longer a CPU rank takes for the host's work
-# The host's seconds, from `python -m benchmarks.host`.
-_SECONDS_PER_BLOCK = 1.6e-3
-_SECONDS_PER_COMPILED_BLOCK = 1.0e-3
-_SECONDS_PER_COLLECTIVE = 1e-4
-_SECONDS_PER_CHECKPOINT = 3e-4
-_SECONDS_PER_SHARDED_PARAMETER = 2e-4
+_CPU_RANK_HOST = _Host(block=5.44e-3, compiled_block=3.4e-3, collective=3.4e-4, sharded_parameter=6.8e-4)
+# These three follow `python -m benchmarks.host`.
+_GPU_HOST = _Host(block=2.7e-3, compiled_block=1.7e-3, collective=1.5e-4, sharded_parameter=1e-4)
+_SECONDS_PER_CHECKPOINT = 8e-4
+_SECONDS_PER_REPLAY = 2e-3
 # Bytes per second, for offloading.
 _DEVICE_TO_HOST_RATE = 25e9
 _HOST_MEMORY_RATE = 20e9
@@ -46,7 +54,7 @@ def step_seconds(work: Work, traffic: Traffic) -> tuple[float, float]:
     on_host = _host_seconds(work)
     if work.hardware.is_gpu:
         return max(on_device, on_host), on_device
-    seconds = on_device + on_host * _CPU_RANK_HOST_FACTOR * work.hardware.ranks_per_core
+    seconds = on_device + on_host * work.hardware.ranks_per_core
     return seconds, seconds
 
 
@@ -153,15 +161,18 @@ def _offload_seconds(work: Work) -> float:
 
 def _host_seconds(work: Work) -> float:
     """Returns the time that the host takes to issue a step."""
+    if work.config.train.cuda_graph:
+        return _SECONDS_PER_REPLAY
+    host = _GPU_HOST if work.hardware.is_gpu else _CPU_RANK_HOST
     cost = work.cost
     column_parts, sequence_parts = _overlap_parts(work)
     parts = column_parts if work.layout.cols > 1 else 1
-    per_block = _SECONDS_PER_COMPILED_BLOCK if work.partition.compiled else _SECONDS_PER_BLOCK
+    per_block = host.compiled_block if work.partition.compiled else host.block
     collectives = parts * (cost.column_collectives + cost.sequence_collectives * sequence_parts)
-    per_micro_batch = cost.block_calls * parts * per_block + collectives * _SECONDS_PER_COLLECTIVE
+    per_micro_batch = cost.block_calls * parts * per_block + collectives * host.collective
     if not work.partition.compiled:
         per_micro_batch += cost.selective_calls * parts * _SECONDS_PER_CHECKPOINT
     seconds = work.layout.accumulation * per_micro_batch
     if work.has_fsdp:
-        seconds += work.gradient_reductions * work.shards.tensors * _SECONDS_PER_SHARDED_PARAMETER
+        seconds += work.gradient_reductions * work.shards.tensors * host.sharded_parameter
     return seconds

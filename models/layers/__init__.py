@@ -4,7 +4,8 @@ from ..layer_settings import Lora
 from .attention import AttentionContext, ViTSelfAttention2D
 from .block import ATTENTION_BATCH_SIZES, ViTBlock2D
 from .branch import scatter_width
-from .dropout import Dropout2D, DropPath
+from .drop_path import DropPath, draw_masks_together
+from .dropout import Dropout2D
 from .embedding import ViTPatchEmbedding2D, ViTTokenFuser2D
 from .head import ViTHead2D
 from .linear import RowParallelLinear, SplitLinear, quantize_outline
@@ -42,6 +43,7 @@ __all__ = [
     "add_adapters",
     "at_least_fp32",
     "create_norm",
+    "draw_masks_together",
     "pool",
     "quantize_outline",
     "scatter_width",

@@ -9,7 +9,7 @@ from ..architecture import PLAIN, BlockStyle
 from ..parallel import Grid, PartitionedLayer, RngKey
 from .attention import AttentionContext, ViTSelfAttention2D
 from .branch import count_parts
-from .dropout import DropPath
+from .drop_path import DropPath
 from .execution import compiled_and_checkpointed
 from .mlp import ViTMLP2D
 from .norm import LayerScale2D, create_norm

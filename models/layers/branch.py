@@ -17,9 +17,7 @@ class Branch:
 
     The input can be cut into parts, so that one part is sent while another is computed. In the saving memory mode, only
     this column's slice of the input is kept for the backward pass, which all-gathers it again.
-
-    Selective recomputation checkpoints the norm with `first`, and an activation with `last`. A product saves its input
-    before it multiplies, so the second pass stops short of both products.
+    Selective recomputation keeps neither the norm's output nor an activation's.
     """
 
     layer: PartitionedLayer
@@ -78,13 +76,22 @@ class Branch:
         if norm is None or not self._norm_follows_gather:
             return self.first(gathered)
         if self._is_selective and not self._gathers_again:  # which redoes the norm anyway
-            return self.layer.recomputed(lambda gathered: self.first(norm(gathered)), gathered)
+            return self._product_of_recomputed(self.first, norm, gathered)
         return self.first(norm(gathered))
 
     def _middle_and_last(self, hidden: Tensor, part: int) -> Tensor:
         if self._is_selective and not self.mixes_tokens:
-            return self.layer.recomputed(lambda hidden: self.last(self.middle(hidden, part)), hidden)
+            return self._product_of_recomputed(self.last, lambda hidden: self.middle(hidden, part), hidden)
         return self.last(self.middle(hidden, part))
+
+    def _product_of_recomputed(
+        self, linear: Callable[[Tensor], Tensor], cheap: Callable[[Tensor], Tensor], x: Tensor
+    ) -> Tensor:
+        """Returns `linear(cheap(x))`. The backward pass runs `cheap` again, so that its output need not be kept."""
+        if torch.compiler.is_compiling():  # the compiler redoes all of a checkpoint that anything later needs
+            return linear(self.layer.recomputed(cheap, x))
+        # A product saves its input before it multiplies, so the second pass stops short of it.
+        return self.layer.recomputed(lambda x: linear(cheap(x)), x)
 
     def _gather_and_first(self, x: Tensor) -> Tensor:
         return self._norm_and_first(self.layer.columns.all_gather(x, self.dim))

@@ -12,7 +12,8 @@ from ..parallel import IN_GRAPH, PartitionedLayer, RngKey, torch_seeded
 from ..parallel.torch_internals import children_of, has_hooks, recompile_limit, silence_compiler_notices
 from .attention import WHOLE_SEQUENCE, AttentionContext
 from .branch import count_parts
-from .dropout import Dropout2D, DropPath
+from .drop_path import DropPath
+from .dropout import Dropout2D
 
 # From a block, its input, `place`, `class_token_only` and `context`.
 Forward = Callable[[Any, Tensor, RngKey, bool, AttentionContext], Tensor]

@@ -35,7 +35,7 @@ class Transport:
 
     def _smallest_part_bytes(self, compiled: bool) -> int:
         # The device must work on a part for longer than the host takes to launch it, which compiling shortens.
-        return (32 if compiled else 96) * 2**20
+        return (64 if compiled else 96) * 2**20
 
     def blocks_per_group(self, elements_per_block: int, blocks: int) -> int:
         """Returns how many blocks form an FSDP group, given one block's elements in a column."""

@@ -89,13 +89,13 @@ def test_ranks_capture_their_collectives_in_one_order_and_never_wait(simulator, 
 
 def train_with_a_value_left_in_the_graph(output, which):
     def masks(self, x, key):
-        kept = self._keep_mask(len(x), *key)
-        return torch.stack([x.new_full((), float(one)) for one in kept])
+        factors = torch.stack([x.new_full((), factor) for factor in self._factors_on_host(len(x), *key)])
+        return self._latest._replace(factors=factors)
 
     def rates(self, step):
         return [group | {"lr": 0.01 * step**2} for group in self.optimizer.param_groups]
 
-    mistakes = {"masks": (DropPath, "_all_factors", masks), "rates": (Optimization, "_groups_at", rates)}
+    mistakes = {"masks": (DropPath, "_mask", masks), "rates": (Optimization, "_groups_at", rates)}
     with patch.object(*mistakes[which]):
         train(output, "model.drop_path_rate=0.5 train.cuda_graph=true")
 

@@ -100,16 +100,18 @@ def test_accumulation_and_recomputation_are_tried_only_when_nothing_fits():
 
 def test_auto_recomputes_as_little_as_the_memory_allows():
     def chosen(gigabytes):
-        settings = "train.batch_size=128 train.recompute=auto parallel.memory=fast"
+        settings = (
+            "train.batch_size=256 train.accumulation=1 train.compile=false train.recompute=auto parallel.memory=fast"
+        )
         (estimate,) = estimates(f"{settings} parallel.device_memory_gb={gigabytes}", 1)
         return estimate
 
-    plenty, less, little = chosen(80), chosen(26), chosen(16)
+    plenty, less, little = chosen(80), chosen(24), chosen(16)
     assert not plenty.layout.recompute
     assert less.layout.recompute.full == 0 < less.layout.recompute.selective < 24
     assert 0 < little.layout.recompute.full < 24
     assert plenty.seconds < less.seconds < little.seconds
-    for estimate, gigabytes in ((less, 26), (little, 16)):
+    for estimate, gigabytes in ((less, 24), (little, 16)):
         assert 0.96 < estimate.memory / (0.92e9 * (gigabytes - 2)) <= 1
 
 
