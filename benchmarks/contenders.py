@@ -143,13 +143,15 @@ def timm_ddp(workload: Workload) -> Contender:
     return Contender(model, _autocast(workload, _on_share(model, world.rank, world.size)))
 
 
-def timm_fsdp2(workload: Workload, cols: int = 1, device: str = "auto", compile: bool = False) -> Contender:
+def timm_fsdp2(
+    workload: Workload, cols: int = 1, device: str = "auto", compile: bool = False, reshard: bool = False
+) -> Contender:
     """With more than one column, PyTorch's tensor parallelism splits each block first."""
     world = World(device)
     mesh = init_device_mesh(world.device.type, (world.size // cols, cols), mesh_dim_names=("rows", "cols"))
     model: Any = workload.timm_model().to(world.device)
     policy = MixedPrecisionPolicy(PRECISIONS[workload.precision], torch.float32)
-    shard = partial(fully_shard, mesh=mesh["rows"], reshard_after_forward=False, mp_policy=policy)
+    shard = partial(fully_shard, mesh=mesh["rows"], reshard_after_forward=reshard, mp_policy=policy)
     for block in model.blocks:
         if cols > 1:
             for tensor in (block.attn.qkv.weight, block.attn.qkv.bias):  # give each column its own q, k and v

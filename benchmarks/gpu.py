@@ -9,7 +9,7 @@ import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -21,7 +21,7 @@ from vit2d.models.parallel import World, squarest
 
 from . import contenders
 from .contenders import Contender, Workload
-from .measuring import matmul_rate
+from .measuring import matmul_rate, trainers_step
 from .report import markdown
 
 ROOT = Path(__file__).parents[1]
@@ -33,6 +33,12 @@ _TESTS = {
     "Four ranks with NCCL": "NCCL and not compiled",
     "Four ranks with NCCL, compiled": "NCCL and compiled",
 }
+_OPTIONS = {
+    "CUDA graph": "train.cuda_graph=true",
+    "selective recomputation": "train.recompute=selective",
+    "full recomputation": "train.recompute=true",
+    "Muon": "optimizer.name=muon",
+}
 TINY = {"embed_dim": 16, "num_heads": 2, "depth": 2, "img_size": 32, "num_classes": 10}
 
 
@@ -40,7 +46,7 @@ TINY = {"embed_dim": 16, "num_heads": 2, "depth": 2, "img_size": 32, "num_classe
 class Entry:
     name: str
     workload: Workload
-    build: Callable[[], Contender]
+    build: Callable[[], Contender] | str  # or the settings for train.py's own step
     against: str | None = None  # the entry whose speed this one is compared with
     processes: int = 1
     simulated: int = 0  # the size of the job, if this is one of its ranks on the fake group
@@ -70,6 +76,10 @@ def entries(device: str, devices: int, base: Workload, large: Workload) -> list[
         timm, shared = f"{base.title}, timm, {mode}", replace(base, batch=4 * base.batch)
         name = f"{base.title}, one rank of 2x2, {mode}"
         found.append(Entry(name, shared, ours(shared, 2, 2, compiled), timm, simulated=4))
+        if not compiled:
+            for option, settings in _OPTIONS.items():
+                if device == "cuda" or "cuda_graph" not in settings:
+                    found.append(Entry(f"{base.title}, train.py, {option}", base, settings, timm))
         shared = replace(base, batch=devices * base.batch)
         for rows, cols in dict.fromkeys([(1, devices), squarest(devices)] if devices > 1 else []):
             name = f"{base.title}, vit2d {rows}x{cols}, {mode}"
@@ -78,16 +88,24 @@ def entries(device: str, devices: int, base: Workload, large: Workload) -> list[
 
 
 def read(entry: Entry, device: str) -> Reading:
+    with ExitStack() as stack:
+        return _read(stack, entry, device)
+
+
+def _read(stack: ExitStack, entry: Entry, device: str) -> Reading:
     if entry.simulated:
         simulate_peers(entry.simulated)
     world, on_gpu = World(device), device == "cuda"
     torch.backends.cuda.matmul.allow_tf32 = True
     timed_steps = _TIMED_STEPS if on_gpu else 1
     wait = torch.cuda.synchronize if on_gpu else lambda: None
-    step = contenders.training_step(entry.build(), *(tensor.to(world.device) for tensor in entry.workload.samples()))
+    if isinstance(entry.build, str):
+        step = trainers_step(stack, entry.workload, entry.build)
+    else:
+        step = contenders.training_step(entry.build(), *(part.to(world.device) for part in entry.workload.samples()))
     # The tiny form traces the graphs and generates no kernels.
     with nullcontext() if on_gpu else torch.compiler.set_stance(force_backend="aot_eager"):
-        losses = [step() for _ in range(_WARM_STEPS)]
+        loss = [step().item() for _ in range(_WARM_STEPS)][-1]
         wait()
         start = time.perf_counter()
         step()
@@ -98,7 +116,7 @@ def read(entry: Entry, device: str) -> Reading:
             step()
         wait()
     seconds = (time.perf_counter() - start) / timed_steps
-    return Reading(seconds, host_seconds, torch.cuda.max_memory_allocated() if on_gpu else 0, losses[-1].item())
+    return Reading(seconds, host_seconds, torch.cuda.max_memory_allocated() if on_gpu else 0, loss)
 
 
 def run_tests() -> tuple[bool, str]:
@@ -138,7 +156,8 @@ def measure(found: list[Entry], device: str, rate: float, deadline: float) -> tu
         if entry.against in readings:
             peers_speed, peer = readings[entry.against]
             ratio = f"{speed / peers_speed:.2f}"
-            if entry.processes == 1 and not entry.simulated and not abs(reading.loss - peer.loss) < 0.05:
+            is_comparable = entry.processes == 1 and not entry.simulated and entry.build != _OPTIONS["Muon"]
+            if is_comparable and not abs(reading.loss - peer.loss) < 0.05:
                 problems.append(f"{entry.name}: its loss is {reading.loss:.4f}, and timm's {peer.loss:.4f}")
         used = speed * entry.workload.architecture.training_flops / rate
         times = (f"{1e3 * seconds:.1f}" for seconds in (reading.seconds, reading.host_seconds))

@@ -8,13 +8,11 @@ steps in turn. First, with values and a tiny model, the command checks that they
 import argparse
 import io
 import math
-import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing, redirect_stderr
 from dataclasses import replace
 from functools import partial
-from itertools import count
 from statistics import median
 from typing import Any
 from unittest.mock import patch
@@ -25,13 +23,10 @@ from torch import Tensor
 from tests.support.fake_cuda import Simulator, what_is_missing
 from tests.support.fake_cuda.device import Device
 from tests.support.processes import collect_garbage_seldom
-from vit2d.engine.monitoring import RunLog
-from vit2d.engine.training.setup import opened_run
-from vit2d.engine.training.trainer import Trainer
 
 from . import contenders
 from .contenders import Workload
-from .measuring import experiment_for
+from .measuring import trainers_step
 from .report import markdown
 
 Step = Callable[[], Tensor]
@@ -66,25 +61,6 @@ def _as_one_product(convolution: Any, images: Tensor) -> Tensor:
     size = convolution.kernel_size[0]
     patches = images.unfold(2, size, size).unfold(3, size, size).movedim(1, 3).flatten(3)
     return F.linear(patches, convolution.weight.flatten(1), convolution.bias).movedim(3, 1)
-
-
-def trainers_step(stack: ExitStack, workload: Workload, settings: str) -> Step:
-    """train.py's step on a batch that is on the device, with its bookkeeping."""
-    folder = stack.enter_context(tempfile.TemporaryDirectory())
-    experiment = experiment_for(workload, folder, "data.workers=0", *settings.split())
-    run = stack.enter_context(opened_run(experiment, stack.enter_context(RunLog())))
-    trainer = Trainer(run)
-    if trainer._graph is not None:
-        stack.callback(trainer._graph.close)
-    batch = next(experiment.batches.between(1, 1))
-    numbers = count(1)
-
-    def step() -> Tensor:
-        number = next(numbers)
-        trainer._train_step(replace(batch, step=number), experiment.cadence.at(number))
-        return run.metrics._latest_losses["loss"]
-
-    return step
 
 
 def first_losses(workload: Workload) -> dict[str, list[float]]:

@@ -7,9 +7,10 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, redirect_stderr, redirect_stdout
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stderr, redirect_stdout
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import count
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -25,8 +26,10 @@ from tests.support.network import bytes_sent
 from tests.support.runs import run_to_end
 from vit2d.engine.config import load_config
 from vit2d.engine.data.loader import Batch
+from vit2d.engine.monitoring import RunLog
 from vit2d.engine.training.metrics import MetricsBuffer
-from vit2d.engine.training.setup import Experiment, prepare
+from vit2d.engine.training.setup import Experiment, opened_run, prepare
+from vit2d.engine.training.trainer import Trainer
 from vit2d.models.parallel import PRECISIONS, World, process_count, squarest
 from vit2d.models.parallel.cpu import tune_for_cpu
 from vit2d.models.parallel.cpu.products import linear
@@ -135,6 +138,25 @@ def experiment_for(workload: Workload, folder: str, *settings: str) -> Experimen
         "output": f"{folder}/run",
     }
     return prepare(load_config(None, settings, given))
+
+
+def trainers_step(stack: ExitStack, workload: Workload, settings: str) -> Callable[[], Tensor]:
+    """train.py's step on a batch that is on the device, with its bookkeeping."""
+    folder = stack.enter_context(tempfile.TemporaryDirectory())
+    experiment = experiment_for(workload, folder, "data.workers=0", *settings.split())
+    run = stack.enter_context(opened_run(experiment, stack.enter_context(RunLog())))
+    trainer = Trainer(run)
+    if trainer._graph is not None:
+        stack.callback(trainer._graph.close)
+    batch = next(experiment.batches.between(1, 1))
+    numbers = count(1)
+
+    def step() -> Tensor:
+        number = next(numbers)
+        trainer._train_step(replace(batch, step=number), experiment.cadence.at(number))
+        return run.metrics._latest_losses["loss"]
+
+    return step
 
 
 def trainer_loop(workload: Workload, turns: Turns) -> None:

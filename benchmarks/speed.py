@@ -155,11 +155,24 @@ def in_groups(entries: dict[str, Loop], together: int) -> list[list[tuple[str, L
 def race(workload: Workload, only: Sequence[str], options: argparse.Namespace, hosts: Sequence[Host]) -> dict[str, Any]:
     (first, first_loop), *others = line_up(workload, options.nproc).items()
     chosen = {name: loop for name, loop in others if not only or any(part in name for part in only)}
-    groups = in_groups(chosen, workload.together)
-    first_steps = ["warm"] if options.short else ["warm", "count"]
+    return race_of(workload, {first: first_loop, **chosen}, options.nproc, options.rounds, options.short, hosts)
+
+
+def race_of(
+    workload: Workload,
+    loops: dict[str, Loop],
+    processes: int,
+    rounds: int,
+    short: bool = False,
+    hosts: Sequence[Host] = (),
+) -> dict[str, Any]:
+    """Returns each contender's record. Its ratios are against the first one's steps."""
+    (first, first_loop), *others = loops.items()
+    groups = in_groups(dict(others), workload.together)
+    first_steps = ["warm"] if short else ["warm", "count"]
     records = {}
     with multiprocessing.get_context("spawn").Manager() as manager:
-        enter = partial(Entrant, processes=options.nproc, hosts=hosts, manager=manager)
+        enter = partial(Entrant, processes=processes, hosts=hosts, manager=manager)
         with enter(first, first_loop) as ours:
             records[first] = ours.record
             for request in first_steps:
@@ -170,8 +183,8 @@ def race(workload: Workload, only: Sequence[str], options: argparse.Namespace, h
                     for entrant in group:
                         for request in first_steps:
                             entrant.step(request)
-                    halved = not options.short and all(report.grid_of(entrant.name) for entrant in group)
-                    for _ in range(math.ceil(options.rounds / 2) if halved else options.rounds):
+                    halved = not short and all(report.grid_of(entrant.name) for entrant in group)
+                    for _ in range(math.ceil(rounds / 2) if halved else rounds):
                         # Ours runs in the middle of each round, so that the machine's drift favours neither side.
                         order = [*group[: len(group) // 2], ours, *group[len(group) // 2 :]]
                         seconds = {entrant.name: entrant.step("time") for entrant in order}

@@ -15,6 +15,7 @@ TINY = Workload("tiny", "vit_base_2d_patch16_224", 4, gpu.TINY, precision="bf16"
 def test_each_kind_of_entry_gives_a_row_and_another_loss_than_timms_is_a_problem():
     entries = {entry.name: entry for entry in gpu.entries("cpu", 2, TINY, replace(TINY, title="large"))}
     kinds = ["timm, eager", "vit2d, eager", "one rank of 2x2, eager", "vit2d 1x2, eager", "vit2d, compiled"]
+    kinds.append("train.py, selective recomputation")
     chosen = [entries[f"tiny, {kind}"] for kind in kinds]
     other = replace(TINY, overrides=gpu.TINY | {"num_classes": 20})
     chosen.append(replace(gpu.entries("cpu", 1, other, other)[1], name="wrong"))
