@@ -109,12 +109,12 @@ def _ways_to_shrink(config: Config | None) -> list[str]:
 
 def estimate_for(model: nn.Module, config: Config, hardware: Hardware, grid: Grid | None = None) -> Estimate:
     """Returns the estimate for a model on this grid, or on the one that it already has."""
-    grid = grid or grid_of(model)
+    mesh = grid or grid_of(model)
     layout = ParallelPlan(
-        replicas=grid.replicas,
-        rows=grid.rows,
-        cols=grid.cols,
-        token_split=grid.token_split,
+        replicas=mesh.replicas,
+        rows=mesh.rows,
+        cols=mesh.cols,
+        token_split=mesh.token_split,
         mode=config.parallel.memory or "fast",
         accumulation=config.train.accumulation,
         recompute=config.train.recomputation,
