@@ -42,7 +42,6 @@ OURS = {
     "vit2d 2x2, Muon": "optimizer.name=muon",
     "vit2d 2x2, CUDA graph": "train.cuda_graph=true",
     "vit2d 2x2, compiled": "train.compile=true",
-    "vit2d 2x2, compiled, overlap 1": "train.compile=true parallel.overlap=1",
     "vit2d 2x2, compiled, CUDA graph": "train.compile=true train.cuda_graph=true",
 }
 _WARM_STEPS = 3

@@ -1,4 +1,4 @@
-# Fashion-MNIST to 87% in the least time: Muon, larger patches and fewer blocks. docs/performance.md has the measurement.
+# Fashion-MNIST to 87%, quickly: Muon, larger patches and fewer blocks. docs/performance.md has the measurement.
 base: fashion_mnist.yaml
 model: {patch_size: 7, depth: 3}
 parallel: {grid: 1x1}
