@@ -79,10 +79,10 @@ class StepGraph:
         An epoch's short last batch takes an ordinary step, which needs the graph's memory.
         """
         if batch.global_size != self._batch_size:
-            self.close()
+            self._free_memory()
             return False
         if self._batch is None or self._batch.inputs.shape != batch.inputs.shape:
-            self.close()
+            self._free_memory()
             self._capture_and_check(batch)
         elif self._graph is None:
             self._capture()
@@ -95,14 +95,22 @@ class StepGraph:
         return outputs
 
     def close(self) -> None:
-        """Frees the graph and its memory. NCCL cannot shut down while a graph holds its kernels."""
-        if self._graph is None:
-            return
-        self._stream.synchronize()
-        self._graph.reset()
+        """Destroys the graph. NCCL cannot shut down while one holds its kernels.
+
+        It does not wait for the device: no timeout covers a replayed collective whose peer is gone.
+        """
+        if self._graph is not None:
+            self._graph.reset()
         self._graph = None
         self._outputs = None
-        torch.cuda.empty_cache()
+
+    def _free_memory(self) -> None:
+        """Destroys the graph once it has run, and returns its pool to the device."""
+        if self._graph is not None:
+            self._grid.world.barrier()  # every peer has launched its replay, or this times out
+            self._stream.synchronize()
+            self.close()
+            torch.cuda.empty_cache()
 
     def _replay(self, batch: Batch) -> tuple[Losses, Tensor]:
         assert self._graph is not None
