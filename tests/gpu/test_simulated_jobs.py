@@ -1,6 +1,7 @@
 """Whole runs on the simulated GPU. Each fails if two streams race, also where a test does not say so."""
 
 import json
+import re
 import threading
 import time
 import warnings
@@ -150,6 +151,18 @@ def test_a_block_compiles_to_triton_whole(simulator):
         assert "all_gather_into_tensor" in program
         assert "reduce_scatter_tensor" in program
         assert "cpp_fused" not in program
+
+
+def products_of_a_compiled_backward_pass():
+    model = create_model("vit_tiny_2d_patch16_224", depth=1, compile=True, precision="bf16", recompute="selective")
+    x = torch.ones(4, 197, 192, device="cuda", requires_grad=True)
+    _, programs = run_and_get_code(lambda: model.blocks[0](x).sum().backward())
+    return len(re.findall(r"extern_kernels\.(add)?mm\(", programs[1]))
+
+
+@pytest.mark.slow
+def test_compiled_selective_recomputation_repeats_no_product(simulator):
+    assert simulator(products_of_a_compiled_backward_pass, values=False, triton=False) == 4 * 2
 
 
 def peaks_under(drop_path):

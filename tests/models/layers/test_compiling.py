@@ -46,12 +46,6 @@ def test_a_block_is_one_graph_and_equals_timm(grid):
 @on_grids("1x2")
 def test_selective_recomputation_is_within_the_graph(grid):
     assert_compiled_matches(grid, {"recompute": "selective"}, global_pool="avg")
-    model = VisionTransformer2D(grid=grid, compile=True, recompute="selective", **AWKWARD)
-    with graphs(1):
-        output = model.blocks[0](torch.ones(2, 3, len(grid.column_axis.span(15)), requires_grad=True))
-        with traced() as trace:
-            output.sum().backward()
-    assert order_of_work(trace).count("x") == 4 * 2 + 1  # two gradients of each product, and attention's
 
 
 @pytest.mark.slow
