@@ -24,8 +24,8 @@ class ShardOptimizer(torch.optim.Optimizer):
     def __init__(self, groups: list[Group], slots: Sequence[Slot], config: OptimizerConfig) -> None:
         super().__init__(groups, {"lr": config.lr, "weight_decay": 0.0})
         self.config = config
-        self._slots: dict[Tensor, Slot] = {slot.parameter: slot for slot in slots}
-        for parameter in self._slots:
+        self.slots: dict[Tensor, Slot] = {slot.parameter: slot for slot in slots}
+        for parameter in self.slots:
             self.state[parameter] = self.init_state(local(parameter))
 
     def update(self, groups: list[Group], found_inf: Tensor | None) -> None:
@@ -44,7 +44,7 @@ class ShardOptimizer(torch.optim.Optimizer):
         """Returns the live state by `PARAMETER.KEY`. All but scalars are sharded like their parameters."""
         return {
             f"{slot.name}.{key}": placed_like(parameter, value) if value.ndim else value
-            for parameter, slot in self._slots.items()
+            for parameter, slot in self.slots.items()
             for key, value in self.state[parameter].items()
         }
 

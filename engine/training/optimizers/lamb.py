@@ -45,5 +45,5 @@ class Lamb(Adam):
         """Returns each parameter's norm over its direction's, both across all ranks, or 1 if either is 0."""
         squares = own_squares(shards_of(parameters) + directions).view(2, len(parameters))
         # An element that several ranks hold counts equally often in both norms, so that cancels.
-        weight_norms, direction_norms = sum_over_ranks(self._slots[parameters[0]].grid, squares).sqrt()
+        weight_norms, direction_norms = sum_over_ranks(self.slots[parameters[0]].grid, squares).sqrt()
         return torch.where((weight_norms > 0) & (direction_norms > 0), weight_norms / direction_norms, 1.0)

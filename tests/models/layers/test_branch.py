@@ -71,9 +71,16 @@ def test_selective_recomputation_keeps_less_and_repeats_no_product_or_collective
             block.recompute(selective=True)
         grid.shard(block, overlap=overlap)
         x = torch.randn(4, 100, 64 // grid.cols, requires_grad=True)
-        with traced(profile_memory=True) as forward:
+        storages = {}
+
+        def note(tensor):
+            if tensor.numel() % 100 == 0:  # which no weight's is
+                storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
             output = block(x)
-        kept = sum(event.nbytes() for event in forward.profiler.kineto_results.events() if event.name() == "[memory]")
+        kept = sum(storages.values())
         with traced() as backward_pass, ProductCounter() as counter:
             output.sum().backward()
         return kept / x.nbytes, (counter.products, collective_calls(backward_pass))
