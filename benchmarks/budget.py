@@ -35,11 +35,11 @@ E = Workload(
 )
 _UNPLANNED = 20e6  # bytes that count here and not in the planner: every rank's copy of the whole batch, and the heap's
 _aten = torch.ops.aten
-_DEAR = (_aten.mm.default, _aten.addmm.default, _aten._scaled_dot_product_flash_attention_for_cpu.default)
+_EXPENSIVE = (_aten.mm.default, _aten.addmm.default, _aten._scaled_dot_product_flash_attention_for_cpu.default)
 
 
-def _keep_what_is_dear(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
-    return CheckpointPolicy.MUST_SAVE if operator in _DEAR else CheckpointPolicy.PREFER_RECOMPUTE
+def _save_products(context: Any, operator: Any, *args: Any, **kwargs: Any) -> CheckpointPolicy:
+    return CheckpointPolicy.MUST_SAVE if operator in _EXPENSIVE else CheckpointPolicy.PREFER_RECOMPUTE
 
 
 def peer(cols: int, full: int, selective: bool, accumulation: int = 1) -> Contender:
@@ -50,7 +50,7 @@ def peer(cols: int, full: int, selective: bool, accumulation: int = 1) -> Conten
         if index < full:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
         elif selective:
-            contexts = partial(create_selective_checkpoint_contexts, _keep_what_is_dear)
+            contexts = partial(create_selective_checkpoint_contexts, _save_products)
             block.forward = partial(checkpoint, block.forward, use_reentrant=False, context_fn=contexts)
     return _accumulating(contender, accumulation)
 

@@ -1,5 +1,5 @@
 # Fashion-MNIST, from Debian's dataset-fashion-mnist package if it is installed, or else downloaded.
-# Expected: above 86% top-1 on the 10,000 test images; docs/results.md has the measurement.
+# Expected: above 86% top-1 on the 10,000 test images; docs/performance.md has the measurement.
 recipe: none
 model: {name: vit_mini_2d_patch4_28, in_chans: 1}
 data: {source: fashion_mnist}

@@ -13,7 +13,7 @@ from ..models import Grid, InputError, VisionTransformer2D
 from ..models.architecture import Architecture
 from ..models.building import Options, build
 from ..models.checkpoint import Description
-from ..models.parallel import World, fsdp_groups, slots, torch_seeded
+from ..models.parallel import World, fsdp_group_of, fsdp_groups, slots, torch_seeded
 from ..models.preprocessing import Preprocessing
 from ..models.weights import Weights
 from .backbones import BackboneFactory
@@ -197,6 +197,6 @@ def _shard(model: M, grid: Grid, options: Options) -> M:
     sharded = {slot.parameter for group in fsdp_groups(model) for slot in group.slots}
     if any(slot.parameter not in sharded for slot in slots(model, grid)):
         build(model, grid, replace(options, bf16_weights=(), freeze_backbone=False))
-    elif vars(model).get("fsdp_group") is None:
+    elif fsdp_group_of(model) is None:
         grid.shard(model)
     return model

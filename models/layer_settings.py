@@ -70,8 +70,6 @@ class Recomputation:
     @classmethod
     def of(cls, setting: object) -> "Recomputation":
         """Reads False, "selective", True, or a dict with the numbers of `full` and `selective` blocks."""
-        if isinstance(setting, cls):
-            return setting
         if setting == "selective":
             return cls(selective=MAX_BLOCKS)
         if setting is None or isinstance(setting, int):

@@ -1,8 +1,10 @@
 import os
+from contextlib import closing
 from importlib.metadata import version
 
 import pytest
 
+from tests.support.fake_cuda import Simulator, what_is_missing
 from tests.support.pool import Pools, pool_size
 from tests.support.processes import collect_garbage_seldom
 
@@ -40,6 +42,14 @@ def ranks():
     pools = Pools()
     yield pools
     pools.close()
+
+
+@pytest.fixture(scope="session")
+def simulator():
+    if missing := what_is_missing():
+        pytest.skip(missing)
+    with closing(Simulator()) as started:
+        yield started
 
 
 def pytest_report_header():

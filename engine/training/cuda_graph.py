@@ -172,6 +172,7 @@ class StepGraph:
 
     @contextmanager
     def _undone(self, start: list[Tensor]) -> Iterator[None]:
+        """Puts the weights, the optimizer's state and the loss scale back to `start` on leaving."""
         try:
             yield
         finally:
@@ -180,10 +181,8 @@ class StepGraph:
                     tensor.copy_(values)
 
     def _outcome(self, losses: Losses, norm: Tensor) -> _Outcome:
-        weights = self._optimization.updated_tensors()[: len(self._optimization.slots)]
-        return _Outcome(
-            losses["loss"].item(), norm.item(), [weight.detach().to("cpu", copy=True) for weight in weights]
-        )
+        weights = [weight.detach().to("cpu", copy=True) for weight in self._optimization.weight_shards()]
+        return _Outcome(losses["loss"].item(), norm.item(), weights)
 
 
 def _difference(ordinary: _Outcome, replayed: _Outcome, start: list[Tensor]) -> str | None:

@@ -124,15 +124,16 @@ class Optimization:
 
     @torch.no_grad()
     def update_averages(self, step: int) -> None:
+        """Moves the EMA, if there is one, towards the weights."""
         if self._train.ema_decay is not None:
             decay = min(self._train.ema_decay, step / (9 + step))  # early weights fade fast, however slow the decay
-            lerp_each_(self._ema_shards(), self._weight_shards(), 1 - decay)
+            lerp_each_(self._ema_shards(), self.weight_shards(), 1 - decay)
 
     def updated_tensors(self) -> list[Tensor]:
         """Returns this rank's shard of all that `update_weights` changes, the weights first."""
-        state = [local(tensor) for tensor in self.optimizer.tensors().values()]
+        state = [tensor for of_parameter in self.optimizer.state.values() for tensor in of_parameter.values()]
         scale = [] if self.loss_scale is None else list(vars(self.loss_scale).values())
-        return [*self._weight_shards(), *state, *scale]
+        return [*self.weight_shards(), *state, *scale]
 
     @contextmanager
     def averaged_weights(self) -> Iterator[None]:
@@ -204,7 +205,7 @@ class Optimization:
     def _swap_ema_and_weights(self) -> None:
         if self._offloads and self._grid.device.type == "cuda":
             torch.cuda.synchronize()  # the GPU may not have fetched the weights that the host is about to overwrite
-        for ema, weight in zip(self._ema_shards(), self._weight_shards(), strict=True):
+        for ema, weight in zip(self._ema_shards(), self.weight_shards(), strict=True):
             original = weight.clone()
             weight.copy_(ema)
             ema.copy_(original)
@@ -212,7 +213,7 @@ class Optimization:
     def _ema_shards(self) -> list[Tensor]:
         return [local(self.averages[slot.name]) for slot in self.slots]
 
-    def _weight_shards(self) -> list[Tensor]:
+    def weight_shards(self) -> list[Tensor]:
         return [local(slot.parameter) for slot in self.slots]
 
 

@@ -15,7 +15,7 @@ from ..parallel.torch_internals import has_hooks
 class _Mask(NamedTuple):
     """One layer's draw for a micro-batch. Each tensor is [samples]."""
 
-    drawn_for: tuple[Any, ...]
+    cache_key: tuple[Any, ...]
     factors: Tensor  # 0, or the one that preserves the mean
     kept: int  # all samples, if none may be skipped
     order: Tensor | None = None  # the samples' indices, the kept ones first
@@ -80,12 +80,12 @@ class DropPath(PartitionedLayer):
         return _IndexAdd.apply(residual, indices, added.to(residual.dtype))
 
     def _mask(self, x: Tensor, key: RngKey) -> _Mask:
-        if self._latest is None or self._latest.drawn_for != self._purpose(x, key):
+        if self._latest is None or self._latest.cache_key != self._cache_key(x, key):
             draw_masks_together([self], x, key)
         assert self._latest is not None
         return self._latest
 
-    def _purpose(self, x: Tensor, key: RngKey) -> tuple[Any, ...]:
+    def _cache_key(self, x: Tensor, key: RngKey) -> tuple[Any, ...]:
         """Returns all that a mask depends on."""
         return key, x.shape[0], x.dtype, self.drop_prob, self.grid.fixed_inputs
 
@@ -118,7 +118,7 @@ def draw_masks_together(layers: Sequence[DropPath], x: Tensor, key: RngKey) -> N
         kept = np.count_nonzero(on_host, 1).tolist()
         each = zip(factors, kept, to_device(torch.from_numpy(orders), x.device), in_order, strict=True)
     for layer, fields in zip(layers, each, strict=True):
-        vars(layer)["_latest"] = _Mask(layer._purpose(x, key), *fields)
+        vars(layer)["_latest"] = _Mask(layer._cache_key(x, key), *fields)
 
 
 class _IndexAdd(torch.autograd.Function):

@@ -4,7 +4,7 @@ from ..layer_settings import MAX_OVERLAP
 from .collectives import Axis, PendingAllToAll, PendingCollective
 from .cpu import DirectTransport
 from .fixed_inputs import FixedInputs, to_device
-from .fsdp import PRECISIONS, FsdpGroup, ShardOptions
+from .fsdp import PRECISIONS, FsdpGroup, ShardOptions, fsdp_group_of
 from .grid import Grid
 from .layout import Declaration, Init, Layout, Use, pack_nibbles, unpack_nibbles
 from .mesh import NeedsWholeBatch, check_token_split, divisors, grid_name, grids_for, replica_count, squarest
@@ -60,6 +60,7 @@ __all__ = [
     "check_token_split",
     "compute_dtype",
     "divisors",
+    "fsdp_group_of",
     "fsdp_groups",
     "generator_for",
     "global_norm",

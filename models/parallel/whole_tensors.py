@@ -120,7 +120,7 @@ def _apply(stack: _Stack, received: Tensor, function: Callable[[Layout, Tensor],
 
 
 def _assign_owners(slots: Sequence[Slot], ranks: int, cost: Callable[[Layout], float]) -> list[list[Slot]]:
-    """Returns each rank's slots, with equal layouts side by side. The dearest go first, each to the least busy rank."""
+    """Returns each rank's slots, with equal layouts side by side. The costliest go first, to the least busy rank."""
     by_layout: dict[Layout, list[Slot]] = {}
     for slot in slots:
         by_layout.setdefault(slot.layout, []).append(slot)

@@ -25,8 +25,8 @@ class ShardOptimizer(torch.optim.Optimizer):
         super().__init__(groups, {"lr": config.lr, "weight_decay": 0.0})
         self.config = config
         self.slots: dict[Tensor, Slot] = {slot.parameter: slot for slot in slots}
-        for parameter in self.slots:
-            self.state[parameter] = self.init_state(local(parameter))
+        for parameter, slot in self.slots.items():
+            self.state[parameter] = self.init_slot_state(slot)
 
     def update(self, groups: list[Group], found_inf: Tensor | None) -> None:
         """Takes a step on the parameters that have a gradient.
@@ -47,6 +47,10 @@ class ShardOptimizer(torch.optim.Optimizer):
             for parameter, slot in self.slots.items()
             for key, value in self.state[parameter].items()
         }
+
+    def init_slot_state(self, slot: Slot) -> dict[str, Tensor]:
+        """Calls `init_state`. Override this one if the state depends on the whole parameter's shape."""
+        return self.init_state(local(slot.parameter))
 
     def init_state(self, shard: Tensor) -> dict[str, Tensor]:
         """Returns a parameter's state, all zeros. Each tensor is a scalar, or has the shard's shape."""

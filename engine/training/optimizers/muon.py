@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache, partial
 
 import torch
 from timm.optim.muon import get_lr_scale, zeropower_via_newtonschulz
 from torch import Tensor
 
-from ....models.parallel import Layout, Slot, WholeTensors, local
+from ....models.parallel import Layout, Slot, WholeTensors, fsdp_group_of, local
 from ...config import OptimizerConfig
 from .base import Group, ShardOptimizer, gradients_of, shards_of, with_grad
 from .elementwise import adam_state, adam_step, sgd_step
@@ -32,16 +33,17 @@ class Muon(ShardOptimizer):
     def __init__(self, groups: list[Group], slots: Sequence[Slot], config: OptimizerConfig) -> None:
         super().__init__(groups, slots, config)
         self._matrices = {slot.parameter: slot for slot in slots if is_matrix(slot.layout)}
-        for parameter in self._matrices:
-            self.state[parameter] = {"momentum_buffer": torch.zeros_like(local(parameter))}
         self._grid = slots[0].grid
+        fsdp_group = fsdp_group_of(slots[0].owner)
+        assert fsdp_group is not None
         # fp16 has too small a range for a momentum that is not normalised yet.
-        self._in_bf16 = vars(slots[0].owner)["fsdp_group"].options.precision == "bf16"
-        self._planned: list[Slot] = []
-        self._whole = WholeTensors(self._grid, [], newton_schulz_flops)
+        self._in_bf16 = fsdp_group.options.precision == "bf16"
+        # The owners are chosen again only if other matrices have gradients.
+        self._whole_tensors = lru_cache(maxsize=1)(partial(WholeTensors, self._grid, cost=newton_schulz_flops))
 
-    def init_state(self, shard: Tensor) -> dict[str, Tensor]:
-        return adam_state(shard)
+    def init_slot_state(self, slot: Slot) -> dict[str, Tensor]:
+        shard = local(slot.parameter)
+        return {"momentum_buffer": torch.zeros_like(shard)} if is_matrix(slot.layout) else adam_state(shard)
 
     def update(self, groups: list[Group], found_inf: Tensor | None) -> None:
         directions = self._directions(found_inf)
@@ -57,15 +59,13 @@ class Muon(ShardOptimizer):
 
     def _directions(self, found_inf: Tensor | None) -> dict[Tensor, Tensor]:
         """Advances the momentum of each matrix that has a gradient, and returns this rank's shard of its update."""
-        slots = [slot for parameter, slot in self._matrices.items() if parameter.grad is not None]
+        slots = tuple(slot for parameter, slot in self._matrices.items() if parameter.grad is not None)
         if not slots:
             return {}
-        if slots != self._planned:
-            self._planned = slots
-            self._whole = WholeTensors(self._grid, slots, newton_schulz_flops)
-        parameters: list[Tensor] = [slot.parameter for slot in self._whole.slots]
-        flat = local(parameters[0]).new_zeros(self._whole.length)
-        directions = self._whole.shards_in(flat)
+        whole = self._whole_tensors(slots)
+        parameters: list[Tensor] = [slot.parameter for slot in whole.slots]
+        flat = local(parameters[0]).new_zeros(whole.length)
+        directions = whole.shards_in(flat)
         # SGD sums the gradients where timm averages them. So this rate turns the zeros into timm's momentum.
         sgd_step(
             directions,
@@ -77,7 +77,7 @@ class Muon(ShardOptimizer):
             nesterov=self.config.nesterov,
         )
         sent = flat.to(self._grid.device, torch.bfloat16 if self._in_bf16 else flat.dtype)
-        flat.copy_(self._whole.map(sent, _orthogonalised))
+        flat.copy_(whole.map(sent, _orthogonalised))
         return dict(zip(parameters, directions, strict=True))
 
 

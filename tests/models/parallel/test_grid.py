@@ -6,7 +6,6 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from tests.gpu.conftest import simulator  # noqa: F401
 from tests.support.fake_cuda.device import Device
 from tests.support.pool import on_grids
 from tests.support.reference import assert_equal
@@ -112,5 +111,5 @@ def waits_of_batch_collectives():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 3])
-def test_the_host_never_waits_for_a_gpu(simulator, rank):  # noqa: F811
+def test_the_host_never_waits_for_a_gpu(simulator, rank):
     assert simulator(waits_of_batch_collectives, world=4, rank=rank) == (5, {})
