@@ -14,6 +14,7 @@ from .build import TaskModel
 from .config import AugmentConfig
 from .data import (
     DamagedSample,
+    DevicePolicy,
     DeviceTransform,
     Fields,
     Loader,
@@ -118,7 +119,11 @@ def _build_loader(
         augment = augment.model_copy(update={"random_erasing": 0})
     seed = config.seed if training else 0
     grid = task_model.grid
-    device_transform = DeviceTransform(task_model.preprocessing, architecture.image_shape, grid.device, augment, seed)
+    preprocessing = task_model.preprocessing
+    policy = None
+    if task_model.setup.image_transform(training).as_bytes and not are_tensors:
+        policy = DevicePolicy.of(architecture, preprocessing, augment, grid.device)
+    device_transform = DeviceTransform(preprocessing, architecture.image_shape, grid.device, augment, seed, policy)
     with host_generators_restored():
         blank = _blank_sample(task_model, read_transformed, fields, order.size, training, are_tensors)
     return Loader(read_transformed, blank, order, grid, config.data, device_transform, training, seed)

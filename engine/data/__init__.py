@@ -4,6 +4,7 @@ from .batch import Batch
 from .class_checks import are_grouped
 from .decode.files import DamagedSample
 from .decode.masks import IGNORED, MaskCoding
+from .device_policy import DevicePolicy
 from .device_transform import DeviceTransform, Targets
 from .fields import FIELDS, Field, Fields, Line, read_labels
 from .loader import Loader
@@ -26,6 +27,7 @@ __all__ = [
     "VIDEO_SUFFIXES",
     "Batch",
     "DamagedSample",
+    "DevicePolicy",
     "DeviceTransform",
     "Field",
     "Fields",

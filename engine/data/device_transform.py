@@ -9,6 +9,7 @@ from ...models.parallel import reseed_host
 from ...models.preprocessing import Preprocessing
 from ..config import AugmentConfig
 from .decode.images import Size
+from .device_policy import DevicePolicy
 
 Targets = dict[str, Tensor]
 _ERASED_ROWS = "erased rows"
@@ -21,8 +22,15 @@ class DeviceTransform:
     """Finishes a batch's images on the device. Samples 2k and 2k+1 of the global batch are partners in a mix."""
 
     def __init__(
-        self, preprocessing: Preprocessing, shape: Size, device: torch.device, augment: AugmentConfig, seed: int = 0
+        self,
+        preprocessing: Preprocessing,
+        shape: Size,
+        device: torch.device,
+        augment: AugmentConfig,
+        seed: int = 0,
+        policy: DevicePolicy | None = None,
     ) -> None:
+        self.policy = policy  # each column applies it to its own samples, before they are all-gathered
         self.mixes = bool(augment.mixup or augment.cutmix)
         self._shape = shape
         self._augment = augment

@@ -20,6 +20,7 @@ from ..config import DataConfig
 from .batch import Batch
 from .cores import cores_of_this_rank
 from .decode.files import DamagedSample
+from .device_policy import Operation
 from .device_transform import DeviceTransform, Targets
 from .order import Order
 from .packing import Segment, pack, unpack
@@ -39,6 +40,7 @@ class _Chunk:
     packed: Tensor  # the targets and the validity, so that they take one copy and one collective
     segments: list[Segment]
     drawn: dict[str, Tensor]
+    operations: list[list[Operation]]  # of the auto-augment policy, for each sample
     damaged: list[str]
 
     def pin_memory(self) -> "_Chunk":
@@ -166,9 +168,13 @@ class Loader(Dataset[_Chunk | InputError]):
 
     def _on_device(self, step: int, chunks: list[_Chunk], waited: float) -> Batch:
         share, decoded = self._positions(step)
-        inputs = self._all_gather([chunk.inputs for chunk in chunks], len(decoded))
-        packed = self._all_gather([chunk.packed for chunk in chunks], len(decoded))
-        targets = unpack(packed, chunks[0].segments)
+        inputs = self._copied([chunk.inputs for chunk in chunks])
+        if self.device_transform.policy is not None:
+            self.device_transform.policy.apply_(inputs, [drawn for chunk in chunks for drawn in chunk.operations])
+        packed = self._copied([chunk.packed for chunk in chunks])
+        columns = self.grid.column_axis
+        inputs = columns.all_gather(inputs, len(decoded), dim=0)
+        targets = unpack(columns.all_gather(packed, len(decoded), dim=0), chunks[0].segments)
         valid = targets.pop(_VALID)
         drawn = {name: tensor.to(self.grid.device, non_blocking=True) for name, tensor in chunks[0].drawn.items()}
         inputs, targets = self.device_transform(inputs, targets, valid, drawn, decoded.start)
@@ -190,11 +196,10 @@ class Loader(Dataset[_Chunk | InputError]):
             samples_before=0 if self.training else (step - 1) * self.order.batch_size,
         )
 
-    def _all_gather(self, chunks: list[Tensor], samples: int) -> Tensor:
-        """Copies this column's chunks to the device, and all-gathers the row's samples."""
+    def _copied(self, chunks: list[Tensor]) -> Tensor:
+        """Returns this column's chunks on the device, joined."""
         copies = [chunk.to(self.grid.device, non_blocking=True) for chunk in chunks]
-        own = copies[0] if len(copies) == 1 else torch.cat(copies)
-        return self.grid.column_axis.all_gather(own, samples, dim=0)
+        return copies[0] if len(copies) == 1 else torch.cat(copies)
 
     def _read_chunk(self, step: int, number: int) -> _Chunk:
         batch = self.order.batch(step)
@@ -209,6 +214,8 @@ class Loader(Dataset[_Chunk | InputError]):
         inputs = blank_input.new_zeros(len(positions), *blank_input.shape)
         each_targets = [blank_targets] * len(positions)
         valid = torch.zeros(len(positions), dtype=torch.bool)
+        policy = self.device_transform.policy
+        operations: list[list[Operation]] = [[] for _ in positions]
         damaged = []
         for row, position in enumerate(positions):
             try:
@@ -219,13 +226,15 @@ class Loader(Dataset[_Chunk | InputError]):
                 if position in share and self.grid.token_axis.index == 0:
                     damaged.append(str(error))
             else:
+                if policy is not None:
+                    operations[row] = policy.draw()
                 each_targets[row] = targets | self.device_transform.draw_for_sample()
                 valid[row] = True
 
         stacked = {name: _stack([one[name] for one in each_targets], blank) for name, blank in blank_targets.items()}
         packed, segments = pack(stacked | {_VALID: valid})
         drawn = self.device_transform.draw_for_step(step, decoded) if number == 0 else {}
-        return _Chunk(inputs, packed, segments, drawn, damaged)
+        return _Chunk(inputs, packed, segments, drawn, operations, damaged)
 
     def _sample_tried_twice(self, step: int, index: int, repeat: int) -> tuple[Tensor, Targets]:
         """Reads a sample, and once more if that fails, since a read error may pass."""

@@ -22,6 +22,7 @@ from .decode.decoder import Decoder, Picture, Region, is_finished
 from .decode.files import File, as_file
 from .decode.images import Box, Size
 from .dense import Aligned, dense_targets, stray_maps, with_dense_targets
+from .device_policy import runs_on_device
 from .splits import Sample
 
 # How an image of another size reaches the model's: as the preprocessing says; at its own scale, as one window of it;
@@ -34,8 +35,8 @@ class ImageTransform:
     """Decodes, augments and normalises a sample's `image`, and moves each `tv_tensors.Mask` of the sample with it.
 
     With `augment` it draws from the global generators, which the caller seeds. All frames of a clip change alike.
-    With `as_bytes` it gives uint8 pixels, for the device to normalise. With `erases` it also does the random erasing,
-    which is otherwise left to the device.
+    With `as_bytes` it gives uint8 pixels, and leaves normalising and most auto-augment policies to the device.
+    With `erases` it also does the random erasing, which is otherwise left to the device.
     """
 
     def __init__(
@@ -70,6 +71,8 @@ class ImageTransform:
         # timm's style resizes with Pillow, and so keeps the PIL image that the colour steps need.
         self._resizing = preprocessing if augment is None else replace(preprocessing, style="timm")
         self._colour_steps = colour_steps(architecture, preprocessing, augment or AugmentConfig())
+        if as_bytes and augment is not None and runs_on_device(architecture, preprocessing, augment):
+            self._colour_steps = []
         if fit != "crop":
             self._refuse_auto_augment()
 
