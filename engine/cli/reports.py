@@ -69,7 +69,7 @@ def plan_parts(run: PlannedRun, all_layouts: bool) -> Iterator[str]:
     yield f"{config.task.name} on {'x'.join(map(str, run.architecture.sample_shape))}, training {trained},"
     yield f"on {run.devices} devices: {run.hardware}\n"
     yield planning.table(run.estimates, config, all_layouts)
-    yield f"\n{planning.advice(planning.recommend(run.estimates, config), config)}"
+    yield f"\n{planning.advice(planning.recommend(run.estimates, config), config, run.can_capture)}"
 
 
 def loading_call(file_format: str, output: str, has_head: bool) -> str:

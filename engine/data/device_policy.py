@@ -25,6 +25,7 @@ from .augment import create_policy, operations_of, warp_interpolation
 
 # These change each level alike wherever it is, so timm's own function shows their table on a ramp.
 _BY_TABLE = (timm_ops.invert, timm_ops.solarize, timm_ops.solarize_add, timm_ops.posterize, timm_ops.brightness)
+_LEVELS = bytes(range(256))
 _BY_STATISTICS = {
     timm_ops.auto_contrast: "auto_contrast",
     timm_ops.equalize: "equalize",
@@ -46,7 +47,9 @@ class DevicePolicy:
 
     def __init__(self, policy: Any, model: Architecture, preprocessing: Preprocessing, device: torch.device) -> None:
         self._policy = policy
-        self._height, self._width = model.image_shape
+        height, width = model.image_shape
+        self._rows = torch.arange(0.5, height, device=device)[:, None, None]  # the pixels' centres
+        self._columns = torch.arange(0.5, width, device=device)[:, None]
         self._interpolation = warp_interpolation(preprocessing)
         self._fill = torch.tensor(preprocessing.mean, device=device).mul(255).round().clamp(0, 255)[:, None, None]
 
@@ -102,11 +105,9 @@ class DevicePolicy:
 
     def _warped(self, images: Tensor, maps: Tensor, interpolation: str) -> Tensor:
         """Returns the images as sampled at `maps` of each pixel's position, with the mean colour outside them."""
-        across = (torch.arange(self._width, device=images.device) * 2 + 1) / self._width - 1
-        down = (torch.arange(self._height, device=images.device)[:, None] * 2 + 1) / self._height - 1
         # affine_grid multiplies matrices, which TF32 would round by a tenth of a pixel.
         maps = maps[:, None, None]
-        grid = maps[..., 0] * across[..., None] + maps[..., 1] * down[..., None] + maps[..., 2]
+        grid = maps[..., 0] * self._columns + maps[..., 1] * self._rows + (maps[..., 2] - 1)
         sampled = F.grid_sample(images.float(), grid, interpolation, "border", align_corners=False)
         is_inside = grid.abs().amax(-1)[:, None] <= 1
         return torch.where(is_inside, sampled.clamp_(0, 255), self._fill).round_().byte()
@@ -128,14 +129,14 @@ def _record(
     if function in _BY_STATISTICS:
         return [*drawn, Operation(_BY_STATISTICS[function], np.array(levels))]
     if function in _BY_TABLE:
-        ramp = Image.frombytes("L", (256, 1), bytes(range(256)))
+        ramp = Image.frombytes("L", (256, 1), _LEVELS)
         return [*drawn, Operation("table", np.frombuffer(function(ramp, *levels).tobytes(), np.uint8))]
     height, width = shape
-    in_pixels = np.array([*_AFFINE_MAPS[function](levels[0], width, height), (0, 0, 1)])
-    to_pixels = np.array([[width / 2, 0, width / 2], [0, height / 2, height / 2], [0, 0, 1]])
-    is_shift = np.array_equal(in_pixels[:2, :2], np.eye(2))
-    from_minus_one_to_one = np.linalg.solve(to_pixels, in_pixels @ to_pixels)
-    return [*drawn, Operation("shift" if is_shift else "warp", from_minus_one_to_one[:2].ravel())]
+    across, down = _AFFINE_MAPS[function](levels[0], width, height)
+    is_shift = across[1] == down[0] == 0
+    # grid_sample takes positions from -1 to 1.
+    scaled = [2 * value / width for value in across] + [2 * value / height for value in down]
+    return [*drawn, Operation("shift" if is_shift else "warp", np.array(scaled))]
 
 
 def _rotation(degrees: float, width: int, height: int) -> list[tuple[float, float, float]]:

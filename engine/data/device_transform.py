@@ -1,5 +1,7 @@
 """What the device does to a batch: normalising, random erasing, mixup and CutMix. The loader draws what is random."""
 
+import random
+
 import torch
 from timm.data import Mixup
 from timm.data.random_erasing import RandomErasing
@@ -36,13 +38,19 @@ class DeviceTransform:
         self._augment = augment
         self._seed = seed
         self._channels = len(preprocessing.mean)
+        self._nothing_erased = {
+            _ERASED_ROWS: torch.zeros(shape[0], dtype=torch.bool),
+            _ERASED_COLUMNS: torch.zeros(shape[1], dtype=torch.bool),
+        }
         self._mean_and_std = torch.tensor([preprocessing.mean, preprocessing.std], device=device)[..., None, None]
 
     def draw_for_sample(self) -> Targets:
         """Draws a sample's erased rectangle from the global generators. timm erases a blank image, which shows it."""
         if not self._augment.random_erasing:
             return {}
-        kept = RandomErasing(self._augment.random_erasing, device="cpu")(torch.ones(1, *self._shape, dtype=torch.uint8))
+        if random.random() >= self._augment.random_erasing:
+            return self._nothing_erased
+        kept = RandomErasing(1.0, device="cpu")(torch.ones(1, *self._shape, dtype=torch.uint8))
         is_erased = kept[0].numpy() == 0
         return {_ERASED_ROWS: torch.from_numpy(is_erased.any(1)), _ERASED_COLUMNS: torch.from_numpy(is_erased.any(0))}
 

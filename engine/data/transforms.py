@@ -191,6 +191,8 @@ class ImageTransform:
         pixels = torch.frombuffer(bytearray(image.tobytes("raw", "RGBX")), dtype=torch.uint8)
         pixels = pixels.view(1, image.height, image.width, 4).permute(0, 3, 1, 2)
         pixels = torch.nn.functional.interpolate(pixels, (height, width), mode=resampling.value, antialias=True)
+        if self.as_bytes and not self._colour_steps:
+            return torch.from_numpy(np.ascontiguousarray(pixels.numpy()[0, :3]))
         return Image.frombytes("RGB", (width, height), pixels.permute(0, 2, 3, 1).contiguous().numpy(), "raw", "RGBX")
 
     def _as_input(self, aligned: Aligned) -> Tensor:

@@ -56,7 +56,7 @@ def _aligned(rows: list[list[str]]) -> list[str]:
     return ["  ".join([name.ljust(name_width), *map(str.rjust, cells, widths)]) for name, *cells in rows]
 
 
-def advice(best: Estimate, config: Config) -> str:
+def advice(best: Estimate, config: Config, can_capture: bool) -> str:
     """Returns the lines that recommend a layout, with warnings about idle devices."""
     layout = best.layout
     kind = " (plain data parallelism)" if layout.rows * layout.cols == 1 < layout.replicas else ""
@@ -65,7 +65,8 @@ def advice(best: Estimate, config: Config) -> str:
         idle = layout.processes * (layout.batch_shards - config.train.batch_size) // layout.batch_shards
         lines.append(f"{idle:,} of the devices get no sample.")
     if best.device_seconds < best.seconds:
-        untried = [f"train.{key}" for key in ("compile", "cuda_graph") if not getattr(config.train, key)]
+        keys = ("compile", "cuda_graph") if can_capture else ("compile",)
+        untried = [f"train.{key}" for key in keys if not getattr(config.train, key)]
         remedy = " or ".join([*untried, "a larger batch"])
         lines.append(f"The devices would wait for the host. Fewer may be as fast, and {remedy} would help.")
     return "\n".join(lines)

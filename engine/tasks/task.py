@@ -76,6 +76,7 @@ class Task(TaskObject):
     # The engine reads these and `default_recipe` from the class, so an instance may use their names for other things.
     predicts_images: ClassVar[bool | None] = None  # whether `predict` gives a `picture` or `mask`; None if unknown
     plans_whole_model: ClassVar[bool] = False  # whether the planner calls `build` on the meta device, or takes the ViT
+    is_capturable: ClassVar[bool] = True  # whether the host does the same in every step, as a CUDA graph needs
     unused_keys: ClassVar[Mapping[str, str]] = {}  # dotted keys that a config may not set, each with the reason
     keys_free_on_resume: ClassVar[Collection[str]] = ()  # dotted keys of its own that do not change what is trained
 

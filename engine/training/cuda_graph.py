@@ -6,13 +6,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ...models import InputError
 from ...models.layers import Dropout2D
 from ...models.parallel import FixedInputs, fsdp_groups
 from ..build import TaskModel
+from ..config import Config
 from ..data import Batch
+from ..tasks import Task
 from .optimization import Optimization
 from .step import Losses, accumulate_gradients
 
@@ -22,19 +24,24 @@ _NORM_TOLERANCE = 1e-2
 _UPDATE_TOLERANCE = 0.2
 
 
-def refuse_uncapturable(task_model: TaskModel) -> None:
-    """Raises InputError if a replay of this job's step could not do what the step does."""
-    config = task_model.config
-    has_dropout = any(isinstance(layer, Dropout2D) and layer.rate for layer in task_model.model.modules())
+def capture_obstacle(config: Config, task: Task, model: nn.Module, is_gpu: bool) -> str | None:
+    """Returns why a replay of this job's step could not do what the step does, or None if it could."""
+    has_dropout = any(isinstance(layer, Dropout2D) and layer.rate for layer in model.modules())
     obstacles = {
-        "it needs a GPU": task_model.grid.device.type != "cuda",
+        "it needs a GPU": not is_gpu,
         "a replay would not run the code of a Task of your own": config.task.own is not None,
+        f"the step of {config.task.name} changes as the run goes on": not type(task).is_capturable,
         "parallel.offload updates the weights on the host": config.parallel.offload,
         "dropout needs a new seed in each layer, which CUDA cannot capture (drop-path is fine)": has_dropout,
     }
-    for reason, applies in obstacles.items():
-        if applies:
-            raise InputError(f"this run cannot use train.cuda_graph: {reason}. Set it to false.")
+    return next((reason for reason, applies in obstacles.items() if applies), None)
+
+
+def refuse_uncapturable(task_model: TaskModel) -> None:
+    is_gpu = task_model.grid.device.type == "cuda"
+    reason = capture_obstacle(task_model.config, task_model.task, task_model.model, is_gpu)
+    if reason is not None:
+        raise InputError(f"this run cannot use train.cuda_graph: {reason}. Set it to false.")
 
 
 @dataclass(frozen=True)

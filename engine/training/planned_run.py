@@ -10,6 +10,7 @@ from ..model_builder import ModelBuilder
 from ..placement import planned_model
 from ..planning import Estimate, Hardware, plan
 from ..tasks import task_for
+from .cuda_graph import capture_obstacle
 from .recipes import choose_recipe
 
 
@@ -22,6 +23,7 @@ class PlannedRun:
     devices: int
     hardware: Hardware
     estimates: list[Estimate]
+    can_capture: bool  # whether train.cuda_graph would be accepted
 
     @classmethod
     def of(cls, config: Config, devices: int) -> "PlannedRun":
@@ -32,5 +34,7 @@ class PlannedRun:
         builder = ModelBuilder.for_training(config)
         task = task_for(config.task)
         builder = builder.with_values(choose_recipe(builder, task, config.data.classes).values)
-        estimates = plan(planned_model(builder, task, []), builder.config, devices, hardware)
-        return cls(builder.config, builder.outline().architecture, devices, hardware, estimates)
+        model = planned_model(builder, task, [])
+        estimates = plan(model, builder.config, devices, hardware)
+        can_capture = capture_obstacle(config, task, model, hardware.is_gpu) is None
+        return cls(builder.config, builder.outline().architecture, devices, hardware, estimates, can_capture)

@@ -75,7 +75,7 @@ def waits_in_steady_steps(output, settings, task=None):
     return found
 
 
-MIXED = "augment.mixup=0.5 augment.random_erasing=0.5"
+MIXED = "augment.mixup=0.5 augment.random_erasing=0.5 augment.auto_augment=rand-m9-n6-p1"
 JOBS = {
     "2x2 in parts, fp16": f"{MIXED} parallel.grid=2x2 parallel.overlap=2 train.precision=fp16 optimizer.name=adamw",
     "replicas, saving, LAMB": "parallel.grid=2x1 parallel.memory=saving train.accumulation=2 optimizer.name=lamb",

@@ -92,6 +92,13 @@ def test_the_hosts_time_does_not_buy_wasted_columns(capsys):
     assert "3x3, cannot run" in output
 
 
+@pytest.mark.parametrize(("dropout", "is_advised"), [(0, True), (0.1, False)])
+def test_a_graph_is_advised_only_where_it_can_run(capsys, dropout, is_advised):
+    output = cli(capsys, "plan", "vit_tiny_2d_patch16_224", "--nproc", 8, "--set", f"model.drop_rate={dropout}")[1]
+    assert "wait for the host" in output
+    assert ("train.cuda_graph" in output) == is_advised
+
+
 def test_accumulation_and_recomputation_are_tried_only_when_nothing_fits():
     assert all(one.layout.accumulation == 1 and not one.layout.recompute for one in estimates("train.batch_size=256"))
     assert choice("train.batch_size=4096", 1).layout.accumulation > 1
