@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 from torch import nn
 
 from ..models import Grid, InputError, VisionTransformer2D
+from ..models.checkpoint import Description
 from ..models.weights import load_opened
 from .config import ModelConfig
 from .model_builder import ModelBuilder
@@ -48,16 +49,28 @@ class BackboneFactory:
             )
         return held[0] if held else None
 
-    def _pretrained(self, weights: str, overrides: dict[str, Any]) -> VisionTransformer2D:
+    def describe(self, weights: str) -> Description:
+        """Returns the model that these weights were made for, without building it."""
+        builder = self._builder_for(weights)
+        opened = builder.weights
+        assert opened is not None
+        preprocessing = opened.preprocessing or opened.family_preprocessing
+        return Description(builder.outline().architecture, preprocessing, opened.class_names, opened.task)
+
+    def _builder_for(self, weights: str) -> ModelBuilder:
         config = self.builder.config
         # Freezing and LoRA are for the config's ViT.
         train = config.train.model_copy(update={"freeze_backbone": False})
         config = config.model_copy(update={"model": ModelConfig(weights=weights), "train": train})
-        builder = ModelBuilder.for_inference(config, self.grid.world)
+        return ModelBuilder.for_inference(config, None if self.grid.device.type == "meta" else self.grid.world)
+
+    def _pretrained(self, weights: str, overrides: dict[str, Any]) -> VisionTransformer2D:
+        builder = self._builder_for(weights)
         assert builder.weights is not None
         options = replace(self.builder.options(), freeze_backbone=False, bf16_weights=())
         backbone = builder.create(self.grid, **(vars(options) | overrides))
-        log.info(str(load_opened(backbone, builder.weights, strict=True, quiet=True)))
+        if self.grid.device.type != "meta":
+            log.info(str(load_opened(backbone, builder.weights, strict=True, quiet=True)))
         return backbone
 
 

@@ -111,6 +111,10 @@ class TaskModel:
             task["masks"] = self.masks.to_json()
             task["fit"] = self.fit
             task["window_overlap"] = self.config.data.window_overlap
+        if type(self.task).learns_features:
+            task["gives_backbone"] = True
+            names = self.task.head_names() or None
+            return Description(architecture, self.preprocessing, names, task, self.backbone_prefix)
         has_class_head = self.fields.main.is_one_of_names and architecture.num_classes
         if self.model is self.backbone and has_class_head and not task["state"]:
             # It is a plain classifier, whatever loss it was trained with.
@@ -147,6 +151,9 @@ def build_task_model(
         training_labels=training_labels,
         preprocessing=preprocessing,
         image_transform=partial(_image_transform, builder, task, architecture, preprocessing),
+        outline=lambda: architecture,
+        describe=backbones.describe,
+        trains=training_labels is not None,
         masks=masks,
         steps=steps,
     )

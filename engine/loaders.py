@@ -21,12 +21,14 @@ from .data import (
     Order,
     Sample,
     Samples,
+    Splits,
     Targets,
     Windows,
+    at_most,
     gives_finished_inputs,
     source_for,
 )
-from .tasks import has_own_transform, targets_for
+from .tasks import has_own_transform, knn_samples, targets_for
 
 _MOST_TRIES_FOR_A_BLANK = 256
 
@@ -38,6 +40,7 @@ class EvalLoader:
     batches: Loader
     samples: int
     windows: Windows | None = None
+    references: "EvalLoader | None" = None  # training samples, which `Task.remember` gets first
 
     def count(self, indices: np.ndarray) -> int:
         """Returns how many of the data's samples these indices stand for."""
@@ -83,6 +86,15 @@ def build_eval_loader(
     order = Order(len(samples if windows is None else windows), batch_size)
     batches = _build_loader(task_model, samples, read, fields, order, training=False, predicting=not labelled)
     return EvalLoader(batches, len(samples), windows)
+
+
+def build_validation_loader(task_model: TaskModel, splits: Splits) -> EvalLoader:
+    """Returns the loader of the scored samples. For a task that learns features, it has labelled references."""
+    loader = build_eval_loader(task_model, splits.val)
+    if not type(task_model.task).learns_features or not task_model.names:
+        return loader
+    references = at_most(splits.train, knn_samples(task_model.config))
+    return replace(loader, references=build_eval_loader(task_model, references, whole_batches=False))
 
 
 def micro_batch_size(task_model: TaskModel) -> int:

@@ -10,6 +10,7 @@ from torch import nn
 from ..models import Grid
 from ..models.parallel import World, divisors, named_by, slots, squarest
 from ..models.preprocessing import Preprocessing
+from .backbones import BackboneFactory
 from .config import Config
 from .data import ImageTransform, MaskCoding
 from .model_builder import ModelBuilder
@@ -58,11 +59,11 @@ def choose_grid(
     return replace(builder, config=config), grid
 
 
-def planned_model(builder: ModelBuilder, task: Task, names: list[str]) -> nn.Module:
+def planned_model(builder: ModelBuilder, task: Task, names: list[str], trains: bool = True) -> nn.Module:
     """Returns the model on the meta device, frozen as the run would be. Of a user's own Task it is one ViT alone."""
     config = builder.of_a_vit().config
     if config.task.own is None and type(task).plans_whole_model:
-        model = type(task)().build(_planning_setup(builder, task, names))
+        model = type(task)().build(_planning_setup(builder, task, names, trains))
     else:
         model = builder.outline()
     for slot in named_by(slots(model), config.train.freeze, "backbone."):
@@ -73,7 +74,7 @@ def planned_model(builder: ModelBuilder, task: Task, names: list[str]) -> nn.Mod
 def _best_layout(
     builder: ModelBuilder, task: Task, names: list[str], trains: bool, devices: int, hardware: Hardware
 ) -> ParallelPlan:
-    model = planned_model(builder, task, names)
+    model = planned_model(builder, task, names, trains)
     if not trains:
         model.requires_grad_(False)
     return recommend(plan(model, builder.config, devices, hardware), builder.config).layout
@@ -94,11 +95,12 @@ def _split_for_idle_rows(config: Config, rows: int, rows_in_all: int) -> int:
     return next(split for split, load in loads.items() if load <= _ABOUT_AS_WELL * min(loads.values()))
 
 
-def _planning_setup(builder: ModelBuilder, task: Task, names: list[str]) -> Setup:
+def _planning_setup(builder: ModelBuilder, task: Task, names: list[str], trains: bool) -> Setup:
     """Returns a Setup on the meta device, which needs no data."""
     config = builder.config
     grid = Grid(device="meta")
     names = names or config.data.classes or [str(index) for index in range(config.model.num_classes or _USUAL_CLASSES)]
+    backbones = BackboneFactory(builder, grid)
     recorded = builder.weights.task if builder.weights else None
 
     def unsharded(model: Any) -> Any:
@@ -111,11 +113,14 @@ def _planning_setup(builder: ModelBuilder, task: Task, names: list[str]) -> Setu
         grid=grid,
         config=config,
         names=names,
-        backbone=partial(builder.create, grid),
+        backbone=backbones,
         shard=unsharded,
         saved=recorded["state"] if recorded and recorded["name"] == task_name(task) else {},
         training_labels=None,
         preprocessing=Preprocessing(),
         image_transform=image_transform,
+        outline=lambda: builder.outline().architecture,
+        describe=backbones.describe,
+        trains=trains,
         masks=MaskCoding.of_indices(len(names)),
     )

@@ -24,4 +24,6 @@ TASKS = {
     "regression": "vit2d.engine.tasks.regression:Regression",
     "segmentation": "vit2d.engine.tasks.segmentation:Segmentation",
     "mae": "vit2d.engine.tasks.mae:MaskedAutoencoding",
+    "dino": "vit2d.engine.tasks.dino:Dino",
+    "distill": "vit2d.engine.tasks.distill:Distill",
 }

@@ -172,17 +172,52 @@ class VisionTransformer2D(PartitionedLayer):
         layout = self._layout_of(x)
         kept = None if self.patch_drop is None else self.patch_drop.kept_patches(len(x), layout.patches, place)
         shards = self.sequence_shards(layout.count if kept is None else layout.prefix + kept.shape[1])
-        x = self._encode(x, place, spec.global_pool == "token", kept)
-        x = self.fc_norm(self._pool(x, place, shards))
-        if self.projection is not None:
-            x = scatter_width(self.columns, F.normalize(self.projection(x), dim=-1))
-        elif spec.cosine_head and spec.num_classes:
-            x = scatter_width(self.columns, F.normalize(self.columns.all_gather_output(x, self.embed_dim), dim=-1))
-        return self.head(x)
+        return self._logits(self._encode(x, place, spec.global_pool == "token", kept), place, shards)
 
-    def forward_features(self, x: Tensor, step: int | None = None, first_sample: int | None = None) -> Tensor:
-        """Returns every token after the last norm, [samples, tokens, whole width]."""
-        return self.own_fsdp_group().run(self._features, x, self.locate(x, step, first_sample))
+    def forward_features(
+        self, x: Tensor, step: int | None = None, first_sample: int | None = None, *, masked: Tensor | None = None
+    ) -> Tensor:
+        """Returns every token after the last norm, [samples, tokens, whole width].
+
+        The mask token stands in for the patches that are true in `masked`, which is [samples, patches].
+        """
+        return self.own_fsdp_group().run(self._features, x, self.locate(x, step, first_sample), masked)
+
+    def features_and_logits(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Returns what `forward_features` does, and from the same pass the logits, if there is a head."""
+        place = self.locate(x)
+        layout = self._layout_of(x)
+
+        def both(x: Tensor) -> tuple[Tensor, Tensor | None]:
+            x = self._encode(x, place, class_token_only=False)
+            logits = self._logits(x, place, self.sequence_shards(layout.count)) if self.num_classes else None
+            return self._all_gather(self.norm(x), layout), logits
+
+        return self.own_fsdp_group().run(both, x)
+
+    def summary(self, x: Tensor, step: int | None = None, first_sample: int | None = None) -> Tensor:
+        """Returns `summary_of(forward_features(x))`, and skips the work that a class token does not depend on."""
+        if not self.architecture.class_token:
+            return self.summary_of(self.forward_features(x, step, first_sample))
+        place = self.locate(x, step, first_sample)
+        shards = self.sequence_shards(self._layout_of(x).count)
+
+        def class_token(x: Tensor) -> Tensor:
+            x = self.norm(pool(self._encode(x, place, class_token_only=True), "token", shards, 0))
+            return self.columns.all_gather_output(x, self.embed_dim)
+
+        return self.own_fsdp_group().run(class_token, x)
+
+    def summary_of(self, tokens: Tensor) -> Tensor:
+        """Returns the class token of [samples, tokens, width], or without one the mean of the patches."""
+        spec = self.architecture
+        return tokens[:, 0] if spec.class_token else spec.tokens.patches_of(tokens).mean(1)
+
+    def freeze_pooling(self) -> None:
+        """Freezes the layers between the last norm and the head, for a model that reads only the tokens."""
+        for layer in (self.attn_pool, self.fc_norm, self.projection):
+            if layer is not None:
+                layer.requires_grad_(False)
 
     def forward_intermediates(
         self,
@@ -270,8 +305,20 @@ class VisionTransformer2D(PartitionedLayer):
         plane = (shape[-2] // spec.patch_size, shape[-1] // spec.patch_size)
         return TokenLayout(spec.tokens.prefix, (spec.tokens.patch_grid[0], *plane))
 
-    def _features(self, images: Tensor, place: RngKey) -> Tensor:
-        x = self.norm(self._encode(images, place, class_token_only=False))
+    def _logits(self, x: Tensor, place: RngKey, shards: SequenceShards) -> Tensor:
+        """Pools the last block's output, and applies the head."""
+        spec = self.architecture
+        x = self.fc_norm(self._pool(x, place, shards))
+        if self.projection is not None:
+            x = scatter_width(self.columns, F.normalize(self.projection(x), dim=-1))
+        elif spec.cosine_head and spec.num_classes:
+            x = scatter_width(self.columns, F.normalize(self.columns.all_gather_output(x, self.embed_dim), dim=-1))
+        return self.head(x)
+
+    def _features(self, images: Tensor, place: RngKey, masked: Tensor | None) -> Tensor:
+        if masked is not None and not self.architecture.mask_token:
+            raise InputError("this model has no mask token: pass mask_token=True when creating it")
+        x = self.norm(self._encode(images, place, class_token_only=False, masked=masked))
         return self._all_gather(x, self._layout_of(images))
 
     def _all_gather(self, x: Tensor, layout: TokenLayout) -> Tensor:
@@ -279,12 +326,14 @@ class VisionTransformer2D(PartitionedLayer):
         x = self.grid.token_axis.all_gather(x, layout.count, dim=1)
         return self.columns.all_gather_output(x, self.embed_dim)
 
-    def _embed(self, images: Tensor, place: RngKey, chosen: Tensor | None = None) -> tuple[Tensor, AttentionContext]:
+    def _embed(
+        self, images: Tensor, place: RngKey, chosen: Tensor | None = None, masked: Tensor | None = None
+    ) -> tuple[Tensor, AttentionContext]:
         """Returns this row's tokens, and attention's context. With `chosen`, the other patches are left out."""
         layout = self._layout_of(images)
         rows = self.grid.token_axis
         if rows.size == 1 and chosen is None and tuple(images.shape[1:]) == self.patch_embed.input_shape:
-            x = self.norm_pre(self.token_fuser(self.patch_embed(images), place))
+            x = self.norm_pre(self.token_fuser(self.patch_embed(images), place, masked=masked))
             draw_masks_together(self._drop_paths, x, place)
             return x, AttentionContext(rope=None if self.rope is None else self.rope.table(layout, x))
 
@@ -295,7 +344,7 @@ class VisionTransformer2D(PartitionedLayer):
         if rows.size > 1 and images.requires_grad:
             # Averages the input's gradient over the rows, as FSDP2 does for the weights' gradients.
             images = images.detach() + (rows.all_reduce_gradient(images) - images.detach()) / rows.size
-        x = self.norm_pre(self.token_fuser(self.patch_embed(images, selection), place, selection))
+        x = self.norm_pre(self.token_fuser(self.patch_embed(images, selection), place, selection, masked))
         draw_masks_together(self._drop_paths, x, place)
         rope = None if self.rope is None else selection.of(self.rope.table(layout, x))
         return x, AttentionContext(rope, shards if rows.size > 1 else None)
@@ -312,9 +361,16 @@ class VisionTransformer2D(PartitionedLayer):
         x, context = self._embed(images, place)
         return outputs_in_order(self.blocks, lambda block, x: block(x, place, False, context), x, blocks)
 
-    def _encode(self, images: Tensor, place: RngKey, class_token_only: bool, chosen: Tensor | None = None) -> Tensor:
+    def _encode(
+        self,
+        images: Tensor,
+        place: RngKey,
+        class_token_only: bool,
+        chosen: Tensor | None = None,
+        masked: Tensor | None = None,
+    ) -> Tensor:
         """Embeds the images and runs all blocks. With `class_token_only`, the last block returns that token alone."""
-        x, context = self._embed(images, place, chosen)
+        x, context = self._embed(images, place, chosen, masked)
         numbers = count(1)
         depth = len(self.blocks)
 

@@ -5,26 +5,43 @@ from .loader import config_for_opening, load_config, shipped_configs
 from .provenance import with_names
 from .schema import AugmentConfig, Config, DataConfig, ModelConfig, OptimizerConfig, ParallelConfig, TrainConfig
 from .task_schema import TaskConfig, TaskObject, is_unset
-from .values import AnyCase, Fraction, NonNegativeFloat, OneOrMany, PositiveFloat, PositiveInt, Section, nfc_normalized
+from .values import (
+    AnyCase,
+    BelowOne,
+    Fraction,
+    NonNegativeFloat,
+    NonNegativeInt,
+    OneOrMany,
+    PositiveFloat,
+    PositiveInt,
+    Probability,
+    Section,
+    Text,
+    nfc_normalized,
+)
 from .yaml_reader import RUN_HEADER, run_config_text
 
 __all__ = [
     "RUN_HEADER",
     "AnyCase",
     "AugmentConfig",
+    "BelowOne",
     "Config",
     "DataConfig",
     "Fraction",
     "ModelConfig",
     "NonNegativeFloat",
+    "NonNegativeInt",
     "OneOrMany",
     "OptimizerConfig",
     "ParallelConfig",
     "PositiveFloat",
     "PositiveInt",
+    "Probability",
     "Section",
     "TaskConfig",
     "TaskObject",
+    "Text",
     "TrainConfig",
     "check_early",
     "config_for_opening",

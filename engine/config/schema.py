@@ -275,6 +275,7 @@ class OptimizerConfig(Section):
     lr: NonNegativeFloat = 1e-3
     head_lr: NonNegativeFloat | None = None
     weight_decay: NonNegativeFloat = 0.05
+    final_weight_decay: NonNegativeFloat | None = None
     decay_everything: bool = False
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
     eps: PositiveFloat = 1e-8

@@ -2,6 +2,7 @@
 
 from .batch import Batch
 from .class_checks import are_grouped
+from .decode.decoder import Picture, is_finished
 from .decode.files import DamagedSample
 from .decode.masks import IGNORED, MaskCoding
 from .device_policy import DevicePolicy
@@ -13,7 +14,7 @@ from .order import Order
 from .preview import TransformedSamples, unreadable_samples, write_sheet
 from .probes import are_other_samples, take_probes
 from .sources import IMAGE_SUFFIXES, SPLIT_NAMES, VIDEO_SUFFIXES, Walk, files_under, source_for, suffixes_for
-from .splits import Files, Relabelled, Sample, Samples, Splits, at_most, known_labels
+from .splits import Files, Relabelled, Sample, Samples, Splits, at_most, known_labels, unwrapped
 from .survey import clipped_share, cropped_share, gives_finished_inputs, survey_pixels
 from .transforms import Fit, ImageTransform, fits_in_bytes
 from .unsettled import Unsettled
@@ -38,6 +39,7 @@ __all__ = [
     "Loader",
     "MaskCoding",
     "Order",
+    "Picture",
     "Relabelled",
     "Sample",
     "Samples",
@@ -58,6 +60,7 @@ __all__ = [
     "files_under",
     "fits_in_bytes",
     "gives_finished_inputs",
+    "is_finished",
     "known_labels",
     "open_data",
     "read_labels",
@@ -68,5 +71,6 @@ __all__ = [
     "take_probes",
     "unreadable_samples",
     "unused_data_keys",
+    "unwrapped",
     "write_sheet",
 ]

@@ -1,6 +1,6 @@
 """Using a model without training it: validation, eval, predict, embed and verify."""
 
-from .evaluation import Evaluation, evaluate
+from .evaluation import Evaluation, evaluate, evaluating
 from .inputs import Inputs
 from .predicting import Prediction
 from .predictor import Predictor
@@ -8,4 +8,4 @@ from .scoring import score
 from .settings import Request
 from .verification import verify
 
-__all__ = ["Evaluation", "Inputs", "Prediction", "Predictor", "Request", "evaluate", "score", "verify"]
+__all__ = ["Evaluation", "Inputs", "Prediction", "Predictor", "Request", "evaluate", "evaluating", "score", "verify"]

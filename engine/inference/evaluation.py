@@ -1,6 +1,7 @@
 """Scoring a model. Each sample counts exactly once, on every grid."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -76,6 +77,13 @@ def evaluate(
     results = []
     damaged = []
     with evaluating(task_model):
+        if loader.references is not None:
+            for batch in batches_of(loader.references, title and "Embedding the training samples"):
+                if interrupted():
+                    return None
+                task_model.task.remember(task_model.model, batch)
+                for damage in batch.damaged:
+                    warnings.warn(f"skipped: {damage}", stacklevel=1)
         for batch in batches_of(loader, title):
             if interrupted():
                 return None
@@ -104,7 +112,7 @@ def _results(task_model: TaskModel, shown: set[int], outputs: Any, batch: Batch)
     samples = {
         "index": torch.arange(batch.first_index, batch.first_index + len(batch.inputs), device=batch.inputs.device),
         "valid": batch.valid.clone(),
-        "weight": torch.ones_like(losses["loss"]) if weights is None else each_sample(task, "weight", weights, batch),
+        "weight": torch.ones_like(batch.valid) if weights is None else each_sample(task, "weight", weights, batch),
     }
     # A target is a view, which would keep all of its batch's targets alive.
     measured = {

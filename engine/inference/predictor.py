@@ -14,7 +14,7 @@ from ..build import TaskModel
 from ..config import Config
 from ..data import ImageTransform, fits_in_bytes
 from ..model_builder import ModelBuilder
-from ..tasks import Attention, Classification, Features, Task, task_for
+from ..tasks import Attention, Classification, Distill, Features, Task, task_for
 from .inputs import Inputs
 from .predicting import Prediction, Record, records_for
 from .settings import CannotPredict, Request
@@ -139,7 +139,7 @@ def _load(config: Config, top: int | None) -> TaskModel:
     world = World(config.parallel.device, config.parallel.timeout)
     builder = ModelBuilder.for_inference(config, world)
     task = Features() if top is None else task_for(config.task)
-    if isinstance(task, Classification) and top is not None:
+    if isinstance(task, Classification | Distill) and top is not None:
         task.top = top
     return trained_task_model(builder, world, task, config.data.classes, replace_names=True)
 

@@ -1,6 +1,5 @@
 """Scoring finished weights on a config's data."""
 
-import warnings
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,12 +13,12 @@ from ...models.weights import Weights, as_two_classes, match_classes, rows_named
 from ..build import TaskModel, build_task_model, saved_masks
 from ..config import Config, DataConfig
 from ..data import Field, Fields, Relabelled, Samples, Scored, Splits, as_recorded, at_most, open_data
-from ..loaders import build_eval_loader
+from ..loaders import EvalLoader, build_eval_loader, build_validation_loader
 from ..model_builder import ModelBuilder, join_world
 from ..monitoring import log
 from ..pretrained import load_pretrained
-from ..tasks import NearestNeighbours, Task, task_for
-from .evaluation import Evaluation, batches_of, evaluate, evaluating
+from ..tasks import NearestNeighbours, Task, open_with_any_classes, task_for
+from .evaluation import Evaluation, evaluate
 from .trained import trained_task_model
 
 
@@ -32,11 +31,15 @@ def score(
     """
     world = join_world(config)
     builder = ModelBuilder.for_inference(config, world)
-    if neighbours is None:
-        task_model, samples = _with_own_head(builder, world, task_for(config.task), split)
+    task = task_for(config.task) if neighbours is None else NearestNeighbours(neighbours)
+    if isinstance(task, NearestNeighbours):
+        task_model, loader = _with_neighbours(builder, world, task, split)
+    elif type(task).learns_features:
+        task_model, loader = _by_features(builder, world, task, split)
     else:
-        task_model, samples = _with_neighbours(builder, world, NearestNeighbours(neighbours), split)
-    evaluation = evaluate(task_model, build_eval_loader(task_model, samples), title="Scoring")
+        task_model, samples = _with_own_head(builder, world, task, split)
+        loader = build_eval_loader(task_model, samples)
+    evaluation = evaluate(task_model, loader, title="Scoring")
     assert evaluation is not None
     if neighbours is not None:
         evaluation.scores.pop("loss", None)  # a class without votes has none
@@ -88,8 +91,8 @@ def _with_own_head(builder: ModelBuilder, world: World, task: Task, split: Score
 
 def _with_neighbours(
     builder: ModelBuilder, world: World, task: NearestNeighbours, split: Scored
-) -> tuple[TaskModel, Samples]:
-    """Returns the ViT with a task that holds the training samples' features, and the validation samples."""
+) -> tuple[TaskModel, EvalLoader]:
+    """Returns the ViT, and the validation samples with all training samples as their references."""
     assert builder.weights is not None
     splits = _open_as_trained(builder.config.data, world, builder.weights, Fields.of(task.labels), None, split)
     if not len(splits.train) or not len(splits.val):
@@ -99,13 +102,25 @@ def _with_neighbours(
     among = f"Looking for the neighbours among {len(splits.train):,} training samples."
     for note in [*splits.notes, _what_is_scored(splits, builder.config.data.source), among]:
         log.info(note)
-    loader = build_eval_loader(task_model, splits.train, whole_batches=False)
-    with evaluating(task_model):
-        for batch in batches_of(loader, "Embedding the training samples"):
-            task.remember(task_model.model, batch)
-            for damage in batch.damaged:
-                warnings.warn(f"skipped: {damage}", stacklevel=1)
-    return task_model, splits.val
+    references = build_eval_loader(task_model, splits.train, whole_batches=False)
+    return task_model, replace(build_eval_loader(task_model, splits.val), references=references)
+
+
+def _by_features(builder: ModelBuilder, world: World, task: Task, split: Scored) -> tuple[TaskModel, EvalLoader]:
+    """Returns the model of a task that learns features, and its validation as in training."""
+    config = builder.config
+    weights = builder.weights
+    assert weights is not None
+    splits = open_with_any_classes(
+        task, config, lambda fields: _open_as_trained(config.data, world, weights, fields, None, split)
+    )
+    if not len(splits.val):
+        raise InputError("the data has no validation samples: see data.val_fraction")
+    for note in [*splits.notes, _what_is_scored(splits, config.data.source)]:
+        log.info(note)
+    task_model = build_task_model(builder, world, task, splits.classes, splits.preprocessing)
+    load_pretrained(task_model, whole=True)
+    return task_model, build_validation_loader(task_model, splits)
 
 
 def _open_as_trained(

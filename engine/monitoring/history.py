@@ -34,7 +34,7 @@ def rewind_metrics(path: Path, step: int) -> None:
 def rewind_events(folder: Path, step: int) -> None:
     """Drops the events that follow `step`. TensorBoard hides them by itself, but other readers of its files do not."""
     for path in folder.glob("events.out.tfevents.*"):
-        if step:
+        if step >= 0:
             _truncate(path, _end_of_events(path, step))
         else:
             path.unlink()

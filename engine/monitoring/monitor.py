@@ -39,11 +39,13 @@ class Monitor:
         on_log: OnLog | None,
         trackers: Sequence[str] = (),
     ) -> None:
-        """Cuts the logs back to `step`, after which the run continues.
+        """Cuts the logs back to `step`, after which the run continues. A new run's is -1.
 
         `settings` is the config as YAML. `best_metric` names the score that chooses the best checkpoint.
         """
         self._active = active
+        kept_step = step
+        step = max(0, step)
         self._first_step = step
         self._last_step = last_step
         self._best_metric = best_metric
@@ -56,8 +58,8 @@ class Monitor:
         from .event_writer import EventWriter  # slow to import, and only this rank needs it
 
         self._metrics = AppendedFile(folder / "metrics.jsonl")
-        rewind_metrics(self._metrics.path, step)
-        rewind_events(folder / "tensorboard", step)
+        rewind_metrics(self._metrics.path, kept_step)
+        rewind_events(folder / "tensorboard", kept_step)
         self._metrics.path.touch()
         self._events = EventWriter(folder / "tensorboard", step)
         self._events.add_text("config", textwrap.indent(settings, "    "), step)  # indented, so it is not Markdown
@@ -96,7 +98,8 @@ class Monitor:
         problem = self._metrics.problem or self._events.file.problem
         if problem:
             warnings.warn(problem, stacklevel=1)
-        self._print_step(record)
+        if "loss" in record:
+            self._print_step(record)
         if "val_samples" in record:
             log.info(_validation_line(record))
         if self._on_log is not None and self.callback_error is None:

@@ -9,6 +9,8 @@ _SPEED = ("images_per_second", "tflops", "peak_memory_mb", "data_wait")
 _PERCENT_TITLES = {
     "top1": "top-1",
     "top5": "top-5",
+    "knn": "kNN",
+    "agreement": "agreement with the teacher",
     "balanced_accuracy": "balanced accuracy",
     "precision": "precision",
     "recall": "recall",
@@ -21,7 +23,13 @@ _PERCENT_TITLES = {
     "dice": "Dice",
     "pixel_accuracy": "pixel accuracy",
 }
-_OTHER_TITLES = {"mae": "MAE", "rmse": "RMSE", "r2": "R2"}
+_OTHER_TITLES = {
+    "mae": "MAE",
+    "rmse": "RMSE",
+    "r2": "R2",
+    "effective_rank": "effective rank",
+    "prototypes_used": "prototypes used",
+}
 
 
 def scalars_of(record: Record, best_metric: str) -> dict[str, float]:

@@ -13,7 +13,8 @@ from typing import Any, cast
 from torch import nn
 
 from ...models import VisionTransformer2D
-from ...models.decoders import MaskedAutoencoder, Segmenter
+from ...models.architecture import Architecture
+from ...models.decoders import LOGITS_PER_CHUNK, Distiller, MaskedAutoencoder, PrototypeHead, Segmenter, SelfDistiller
 from ...models.layer_settings import Recomputation, RecomputationKind
 from ...models.layers import (
     ATTENTION_BATCH_SIZES,
@@ -31,6 +32,10 @@ from ...models.layers import (
 # How often both passes read or write a whole-width tensor outside the products: for the norm, and to pack collectives.
 _COPIES = 10
 _COPIES_WITH_COLUMNS = 16
+# DINO's loss reads or writes its logits so often, and holds so many copies of a chunk of them, and of the prototypes.
+_LOGIT_PASSES = 30
+_LOGIT_COPIES = 4
+_PROTOTYPE_COPIES = 6
 
 
 @dataclass(frozen=True)
@@ -93,6 +98,22 @@ class Cost:
         scaled: dict[str, Any] = {name: share * getattr(self, name) for name in names}
         return replace(self, **scaled, saved_variance=variance * self.saved**2)
 
+    def for_views(self, count: int) -> "Cost":
+        """Returns the cost if so many views of each sample run as one batch."""
+        temporaries = {"temporary": count * self.temporary, "late_temporary": count * self.late_temporary}
+        return replace(self.for_share(count), **temporaries, saved_variance=count * self.saved_variance)
+
+    def without_gradients(self) -> "Cost":
+        """Returns about the cost of the forward pass alone, at a time when little else is kept."""
+        return Cost(
+            forward=self.forward,
+            memory_traffic=self.memory_traffic * self.forward / (self.forward + self.backward),
+            column_bytes=self.column_bytes / (2 if self.backward else 1),
+            sequence_bytes=self.sequence_bytes / (2 if self.backward else 1),
+            column_collectives=self.column_collectives // (2 if self.backward else 1),
+            block_calls=self.block_calls // 2,  # a block's host time is for both of its passes
+        )
+
 
 def model_cost(model: nn.Module, partition: Partition) -> Cost:
     """Returns the cost of a ViT, or of a built-in decoder with its ViT."""
@@ -100,6 +121,10 @@ def model_cost(model: nn.Module, partition: Partition) -> Cost:
         return _segmenter(model, partition)
     if isinstance(model, MaskedAutoencoder):
         return _autoencoder(model, partition)
+    if isinstance(model, SelfDistiller):
+        return _self_distiller(model, partition)
+    if isinstance(model, Distiller):
+        return _distiller(model, partition)
     assert isinstance(model, VisionTransformer2D)
     return _vit(model, partition)
 
@@ -109,6 +134,14 @@ def dense_target_bytes(model: nn.Module) -> int:
     if isinstance(model, Segmenter):
         return 2 * math.prod(model.backbone.architecture.image_shape)  # int16
     return 0
+
+
+def input_bytes(model: nn.Module, spec: Architecture) -> int:
+    """Returns the size of one sample as the model takes it, with all its crops."""
+    image = math.prod(spec.sample_shape)
+    if isinstance(model, SelfDistiller):
+        return 4 * (2 * image + model.crops.local_count * spec.in_chans * math.prod(model.crops.local_shape))
+    return 4 * image
 
 
 def _vit(vit: VisionTransformer2D, partition: Partition) -> Cost:
@@ -169,6 +202,65 @@ def _autoencoder(model: MaskedAutoencoder, partition: Partition) -> Cost:
         # The loss keeps its differences, and cuts the whole image into patches.
         temporary=4 * (2 * pixels + spec.tokens.patches * spec.patch_volume),
     )
+
+
+def _self_distiller(model: SelfDistiller, partition: Partition) -> Cost:
+    spec = model.backbone.architecture
+    crops = model.crops
+    for_teacher = replace(partition, recomputation=Recomputation(), skips_dropped=False)
+    cost = _all_tokens(model.backbone, replace(partition, micro_batch_size=2 * partition.micro_batch_size)).for_views(2)
+    cost += _all_tokens(model.backbone, for_teacher).for_views(2).without_gradients()
+    if crops.local_count:
+        tokens = spec.tokens.prefix + math.prod(crops.local_shape) // spec.patch_size**2
+        for_local = replace(partition, micro_batch_size=crops.local_count * partition.micro_batch_size)
+        cost += _encoder(model.backbone, for_local, tokens, spec.depth, spec.class_token).for_views(crops.local_count)
+    if model.anchor is not None:
+        cost += _all_tokens(model.anchor, for_teacher).for_views(2).without_gradients()
+        cost += Cost(saved=2 * 4 * spec.tokens.patches * (spec.tokens.patches + 2 * spec.embed_dim))
+    cost += _prototype_head(model.head, partition, 2 + crops.local_count)
+    return cost + _prototype_head(model.patch_head or model.head, partition, crops.most_masked)
+
+
+def _prototype_head(head: PrototypeHead, partition: Partition, tokens: int) -> Cost:
+    """Returns the cost for the student and the teacher, with the loss. Rows that split tokens each repeat it."""
+    cost = Cost()
+    for linear in (head.fc1, head.fc2, head.fc3):
+        layer = _linear(linear, partition, tokens, needs_grad=True)
+        cost += layer + layer.without_gradients()
+    size = head.size
+    prototypes = partition.local_width(size.prototypes)
+    logits = tokens * prototypes
+    product = 2 * logits * size.bottleneck
+    kept = partition.itemsize * (4 * partition.local_width(size.hidden) + head.width) + 4 * 4 * size.bottleneck
+    return cost + Cost(
+        forward=3 * product,
+        backward=6 * product,
+        memory_traffic=_LOGIT_PASSES * 4 * logits,
+        saved=tokens * kept,
+        scratch=4 * (_LOGIT_COPIES * LOGITS_PER_CHUNK + _PROTOTYPE_COPIES * prototypes * size.bottleneck),
+        column_collectives=8 if partition.cols > 1 else 0,
+    )
+
+
+def _distiller(model: Distiller, partition: Partition) -> Cost:
+    patches = model.backbone.architecture.tokens.patches
+    cost = _all_tokens(model.backbone, partition) + _linear(model.to_patches, partition, patches, needs_grad=True)
+    # Each cosine keeps both sides, as they are and at unit length.
+    cost += Cost(saved=4 * 4 * patches * model.teacher_width, temporary=2 * 4 * patches * model.teacher_width)
+    if model.teacher is None:
+        return cost
+    teacher = _all_tokens(model.teacher, replace(partition, recomputation=Recomputation()))
+    # The teacher runs first, so its temporaries are gone before the student saves anything.
+    return cost + teacher.without_gradients() + Cost(temporary=teacher.temporary - cost.saved)
+
+
+def _all_tokens(vit: VisionTransformer2D, partition: Partition) -> Cost:
+    """Returns the cost of `forward_features`, which gives every rank all tokens at the whole width."""
+    spec = vit.architecture
+    cost = _encoder(vit, partition, spec.tokens.count, spec.depth)
+    if isinstance(vit.norm, LayerNorm2D):
+        cost += _sharded_norm(vit.norm, partition, partition.local_tokens(spec.tokens.count), bool(cost.backward))
+    return cost + Cost(saved=spec.tokens.count * spec.embed_dim * partition.itemsize)
 
 
 def _encoder(

@@ -12,11 +12,12 @@ from torch import nn
 from ...models import VisionTransformer2D
 from ...models.architecture import Architecture
 from ...models.building import compiles
+from ...models.decoders import Distiller, SelfDistiller
 from ...models.layer_settings import Recomputation
 from ...models.layers import ViTBlock2D
 from ...models.parallel import DirectTransport, Transport, Use, grid_name, slots
 from ..config import Config
-from .costs import Cost, Partition, dense_target_bytes, model_cost
+from .costs import Cost, Partition, dense_target_bytes, input_bytes, model_cost
 from .hardware import Hardware
 
 
@@ -91,7 +92,9 @@ class Work:
     cost: Cost
     shards: Shards
     transport: Transport
+    input_bytes: int  # of one sample, as the model takes it
     target_bytes: int  # per sample
+    has_teacher: bool  # which is a moving average of the trained weights
 
     @property
     def samples(self) -> int:
@@ -103,11 +106,6 @@ class Work:
         return self.layout.micro_batch_size(self.config.train.batch_size)
 
     @property
-    def input_bytes(self) -> int:
-        """The size of one sample as the model takes it."""
-        return 4 * math.prod(self.spec.sample_shape)
-
-    @property
     def decoded_bytes(self) -> int:
         """The size of one sample and its targets as the columns exchange them.
 
@@ -115,7 +113,7 @@ class Work:
         """
         data = self.config.data
         is_plain_image = not self.spec.num_frames and self.spec.in_chans in (1, 3)
-        is_8_bit = is_plain_image and not data.value_range and not _is_dataset(data.train)
+        is_8_bit = is_plain_image and not self.has_teacher and not data.value_range and not _is_dataset(data.train)
         return (self.input_bytes // 4 if is_8_bit else self.input_bytes) + self.target_bytes
 
     @property
@@ -131,7 +129,7 @@ class Work:
             moments = 1 if optimizer.momentum else 0
         elif optimizer.name == "muon":  # all but a few of the elements are in matrices
             moments = 1
-        averages = 0 if self.config.train.ema_decay is None else 1
+        averages = 1 if self.has_teacher or self.config.train.ema_decay is not None else 0
         return self.shards.stored_bytes + (moments + averages) * self.gradient_bytes
 
     @property
@@ -169,6 +167,10 @@ class CostModel:
         self._config = config
         self._hardware = hardware
         self._slots = slots(model)
+        if isinstance(model, Distiller) and model.teacher is not None:
+            self._slots += slots(model.teacher)
+        self._has_teacher = isinstance(model, SelfDistiller)
+        self._input_bytes = input_bytes(model, self.spec)
         self._itemsize = 4 if config.train.precision == "fp32" else 2
         self._target_bytes = dense_target_bytes(model)
         self._cost = cache(partial(model_cost, model))
@@ -185,7 +187,9 @@ class CostModel:
             cost=self._cost(partition),
             shards=self._shards(layout.rows, layout.cols),
             transport=self._transport(layout),
+            input_bytes=self._input_bytes,
             target_bytes=self._target_bytes,
+            has_teacher=self._has_teacher,
         )
 
     def _partition(self, layout: ParallelPlan) -> Partition:

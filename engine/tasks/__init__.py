@@ -3,9 +3,11 @@
 from .. import registry
 from .checks import check_built, each_sample, has_own_transform, named_losses
 from .classification import Classification
+from .distill import Distill
 from .features import Attention, Features
 from .lookup import task_class, task_for, task_name
 from .neighbours import NearestNeighbours
+from .optional_classes import knn_samples, open_with_any_classes
 from .recipe import Hyperparameters, TaskRecipe
 from .task import Example, Rows, Setup, Task, targets_for
 
@@ -13,6 +15,7 @@ __all__ = [
     "TASKS",
     "Attention",
     "Classification",
+    "Distill",
     "Example",
     "Features",
     "Hyperparameters",
@@ -24,7 +27,9 @@ __all__ = [
     "check_built",
     "each_sample",
     "has_own_transform",
+    "knn_samples",
     "named_losses",
+    "open_with_any_classes",
     "targets_for",
     "task_class",
     "task_for",

@@ -45,6 +45,8 @@ def named_losses(task: Task, outputs: Any, batch: Batch) -> dict[str, Tensor]:
     losses = task.loss(outputs, batch)
     if not isinstance(losses, dict):
         return {"loss": each_sample(task, "loss", losses, batch)}
+    if not losses and not batch.training:
+        return {}
     if not losses or not all(isinstance(name, str) and re.fullmatch(r"\w+", name) for name in losses):
         raise InputError(
             f"{type(task).__name__}.loss should name its terms with letters, digits and _, not {list(losses)}"

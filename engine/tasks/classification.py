@@ -144,14 +144,7 @@ class Classification(Task):
         ]
 
     def predict(self, outputs: Tensor, batch: Batch) -> list[dict[str, Any]]:
-        logits = at_least_fp32(outputs)
-        distribution = logits.sigmoid() if logits.shape[1] == 1 else logits.softmax(1)
-        best = distribution.topk(min(self.top, len(self.names)))
-        predictions = []
-        for classes, probabilities in zip(best.indices.tolist(), best.values.tolist(), strict=True):
-            top = [{"label": self.names[c], "probability": p} for c, p in zip(classes, probabilities, strict=True)]
-            predictions.append({**top[0], "top": top})
-        return predictions
+        return top_classes(at_least_fp32(outputs), self.names, self.top)
 
     def pictures(self, examples: list[Example], rows: Rows) -> dict[str, np.ndarray]:
         cells = []
@@ -180,3 +173,14 @@ class Classification(Task):
         targets.scatter_add_(1, labels, (1 - smoothing) * own_weight)
         targets.scatter_add_(1, batch.targets["partner_label"][:, None], (1 - smoothing) * (1 - own_weight))
         return targets
+
+
+def top_classes(logits: Tensor, names: list[str], count: int) -> list[dict[str, Any]]:
+    """Returns each sample's likeliest class, with the `count` likeliest as `top`."""
+    distribution = logits.sigmoid() if logits.shape[1] == 1 else logits.softmax(1)
+    best = distribution.topk(min(count, len(names)))
+    predictions = []
+    for classes, probabilities in zip(best.indices.tolist(), best.values.tolist(), strict=True):
+        top = [{"label": names[c], "probability": p} for c, p in zip(classes, probabilities, strict=True)]
+        predictions.append({**top[0], "top": top})
+    return predictions

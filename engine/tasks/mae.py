@@ -49,7 +49,7 @@ class MaskedAutoencoding(Task):
             values |= {"augment.crop": "resized", "augment.scale": [0.2, 1.0]}
         values["augment.hflip"] = 0.5
         from_scratch = Hyperparameters("from scratch", "MAE", batch_size=4096, lr=2.4e-3, epochs=100)
-        return TaskRecipe(values, from_scratch)
+        return TaskRecipe(values, from_scratch if config.model.weights is None else None)
 
     def build(self, setup: Setup) -> nn.Module:
         keys = setup.task_keys(Keys)

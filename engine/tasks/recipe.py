@@ -18,6 +18,8 @@ class Hyperparameters:
     layer_decay: float | None = None
     weight_decay: float = 0.05
     drop_path_rate: float = 0.0
+    warmup_share: float = 0.05  # of the run
+    follows_model: bool = True  # whether the rate follows the ViT's width, or the size of its loaded weights
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,9 @@ class TaskRecipe:
     """What a task adds to the recipe. The defaults add nothing, since what helps an unknown objective is unknown."""
 
     values: Mapping[str, Any] = field(default_factory=dict)  # by dotted key
-    from_scratch: Hyperparameters | None = None  # in place of DeiT's, for a run without weights
+    job: Hyperparameters | None = None  # in place of those for training from scratch, fine-tuning or LoRA
     head_lr_factor: float = 1.0  # on the rate of a new head
     largest_batch_size: int = 256
     uses_drop_path: bool = False  # at the job's rate, in a ViT that is deep enough
     shrinks_new_head: bool = False  # whether a new head on pretrained weights starts near zero
+    validations: int | None = None  # how many a run has after its start, in place of one for each epoch

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ...models import Grid, InputError, VisionTransformer2D
 from ...models.architecture import Architecture
+from ...models.checkpoint import Description
 from ...models.layers import at_least_fp32
 from ...models.preprocessing import Preprocessing
 from ..config import Config, Section, TaskObject
@@ -38,6 +39,9 @@ class Setup:
     training_labels: Callable[[], np.ndarray] | None  # a row for each sample; None in eval and predict
     preprocessing: Preprocessing
     image_transform: Callable[[bool], ImageTransform]  # for training or not; `Task.transform` builds on it
+    outline: Callable[[], Architecture]  # gives the config's ViT, without building it
+    describe: Callable[[str], Description]  # gives what any other weights record of their model
+    trains: bool  # False in eval and predict
     masks: MaskCoding | None = None
     steps: int = 0  # of the whole run; 0 in eval and predict
     predicting: bool = False  # in `Task.transform`: whether the samples are the user's inputs, and not data to score
@@ -77,6 +81,9 @@ class Task(TaskObject):
     predicts_images: ClassVar[bool | None] = None  # whether `predict` gives a `picture` or `mask`; None if unknown
     plans_whole_model: ClassVar[bool] = False  # whether the planner calls `build` on the meta device, or takes the ViT
     is_capturable: ClassVar[bool] = True  # whether the host does the same in every step, as a CUDA graph needs
+    has_teacher: ClassVar[bool] = False  # whether the weights' moving average gets to `teach`, and is the run's result
+    # Whether its result is the ViT alone. Such a run reads classes if the data has any, and is scored from step 0.
+    learns_features: ClassVar[bool] = False
     unused_keys: ClassVar[Mapping[str, str]] = {}  # dotted keys that a config may not set, each with the reason
     keys_free_on_resume: ClassVar[Collection[str]] = ()  # dotted keys of its own that do not change what is trained
 
@@ -117,6 +124,18 @@ class Task(TaskObject):
         values = label if isinstance(label, dict) else {"label": label}
         return {name: torch.as_tensor(value) for name, value in values.items() if not isinstance(value, str)}
 
+    def teach(self, model: nn.Module, batch: Batch) -> Targets:
+        """With `has_teacher`, returns more targets for a training batch. The model has the teacher's weights."""
+        raise NotImplementedError
+
+    def teacher_momentum(self, step: int) -> float:
+        """With `has_teacher`, returns the share of its weights that the teacher keeps after this step."""
+        raise NotImplementedError
+
+    def rate_factors(self, step: int) -> Mapping[str, float]:
+        """Returns factors on the learning rate, by patterns of parameters' names. Every step has the same patterns."""
+        return {}
+
     def forward(self, model: nn.Module, batch: Batch) -> Any:
         """Returns the outputs that `loss`, `measure` and `predict` get."""
         return model(batch.inputs)
@@ -126,6 +145,7 @@ class Task(TaskObject):
 
         The step's loss is the total over the global batch, divided by that of the weights. A loss that calls
         `grid.gather`, `grid.sum` or `grid.mean` gets the whole batch, also under accumulation.
+        Outside training, {} says that there is none.
         """
         raise NotImplementedError
 
@@ -139,6 +159,9 @@ class Task(TaskObject):
         """
         return None
 
+    def remember(self, model: nn.Module, batch: Batch) -> None:
+        """With `learns_features` and classes, gets training samples before each validation, as that reads its own."""
+
     def measure(self, outputs: Any, batch: Batch) -> dict[str, Tensor]:
         """Returns the tensors [samples, ...] from which `scores` follow. Validation gathers them on rank 0."""
         return {}
@@ -146,6 +169,10 @@ class Task(TaskObject):
     def scores(self, rows: Rows) -> dict[str, float]:
         """Returns the validation's scores, on rank 0. They are logged with `val_` before their names."""
         return {name: float(values.mean()) for name, values in rows.items() if values.ndim == 1}
+
+    def diagnose(self, step: int, scores: Mapping[str, float]) -> str | None:
+        """Returns why the run must stop after a validation with these scores, if it must. All ranks call this."""
+        return None
 
     def by_class(self, rows: Rows) -> list[dict[str, Any]]:
         """Returns the lines of `vit2d eval`'s table, each with a `name`. It runs on rank 0."""
@@ -160,6 +187,10 @@ class Task(TaskObject):
     def pictures(self, examples: list[Example], rows: Rows) -> dict[str, np.ndarray]:
         """Returns images for TensorBoard by name, as bytes [height, width, 3]. It runs on rank 0."""
         return {}
+
+    def head_names(self) -> list[str]:
+        """With `learns_features`, returns the classes of the ViT's head, which need not be the data's."""
+        return []
 
     def state(self) -> dict[str, Any]:
         """Returns JSON that is saved with the weights, and comes back as `Setup.saved`."""

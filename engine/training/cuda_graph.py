@@ -31,6 +31,7 @@ def capture_obstacle(config: Config, task: Task, model: nn.Module, is_gpu: bool)
         "it needs a GPU": not is_gpu,
         "a replay would not run the code of a Task of your own": config.task.own is not None,
         f"the step of {config.task.name} changes as the run goes on": not type(task).is_capturable,
+        "optimizer.final_weight_decay changes the update each step": config.optimizer.final_weight_decay is not None,
         "parallel.offload updates the weights on the host": config.parallel.offload,
         "dropout needs a new seed in each layer, which CUDA cannot capture (drop-path is fine)": has_dropout,
     }
@@ -98,7 +99,7 @@ class StepGraph:
     def replay(self, batch: Batch) -> tuple[Losses, Tensor]:
         """Takes the batch's step. Returns its losses and the gradient's norm, which the next replay overwrites."""
         outputs = self._replay(batch)
-        self._optimization.update_averages(batch.step)
+        self._optimization.average.update(batch.step)
         return outputs
 
     def close(self) -> None:

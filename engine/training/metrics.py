@@ -26,6 +26,10 @@ class Diverged(InputError):
     """The weights can no longer be trusted."""
 
 
+class Collapsed(Diverged):
+    """The weights are finite, and their Task finds them useless."""
+
+
 @dataclass(frozen=True)
 class _PendingRecord:
     """A record whose numbers are on their way to the host."""

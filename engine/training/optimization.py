@@ -1,8 +1,7 @@
 """The update of a step: loss scaling, gradient clipping, the optimizer, its learning rate and the weights' EMA."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections import defaultdict
 from dataclasses import asdict
 from typing import Any
 
@@ -14,9 +13,11 @@ from torch import Tensor, nn
 
 from ...models import InputError
 from ...models.checkpoint import LossScaleState, Manifest
-from ...models.parallel import global_norm, grid_of, local, matching, slots, spared_from_decay
-from ...models.parallel.torch_internals import lerp_each_, multiply_each_
+from ...models.parallel import Slot, global_norm, grid_of, local, matching, named_by, slots, spared_from_decay
+from ...models.parallel.torch_internals import multiply_each_
 from ..config import Config, OptimizerConfig
+from ..tasks import Task
+from .moving_average import MovingAverage
 from .optimizers import OPTIMIZERS, Group
 
 _GROWTH_INTERVAL = 2000  # steps without an overflow, as in torch's GradScaler
@@ -42,12 +43,19 @@ class Optimization:
     """Everything that turns gradients into new weights, with the state that a checkpoint needs."""
 
     def __init__(
-        self, model: nn.Module, config: Config, steps_per_epoch: int, total_steps: int, backbone_prefix: str | None = ""
+        self,
+        model: nn.Module,
+        config: Config,
+        steps_per_epoch: int,
+        total_steps: int,
+        backbone_prefix: str | None = "",
+        task: Task | None = None,
     ) -> None:
         """Freezes what `train.freeze` names. `backbone_prefix` is the ViT's path in the model, or None without one."""
+        self._task = task or Task()
+        self._total_steps = total_steps
         self._grid = grid_of(model)
         self._train = config.train
-        self._offloads = config.parallel.offload
 
         all_slots = slots(model)
         for slot in matching(all_slots, config.train.freeze, backbone_prefix or ""):
@@ -57,6 +65,7 @@ class Optimization:
             raise InputError("every parameter is frozen: see train.freeze and model.bf16_weights")
 
         groups = _param_groups(model, backbone_prefix, config.optimizer)
+        groups = _split_by_patterns(groups, self.slots, list(self._task.rate_factors(1)))
         self.optimizer = OPTIMIZERS[config.optimizer.name](groups, self.slots, config.optimizer)
         self._steps_per_tick = steps_per_epoch if config.schedule.by_epoch else 1
         self._scheduler = _lr_scheduler(self.optimizer, config, steps_per_epoch, total_steps, self._steps_per_tick)
@@ -64,14 +73,7 @@ class Optimization:
         self.loss_scale: LossScale | None = None
         if config.train.precision == "fp16":
             self.loss_scale = LossScale(config.train.initial_scale, self._grid.device)
-        # The EMA by parameter name. A sharded model cannot be deep-copied, so it is kept as shards.
-        self.averages: dict[str, Tensor] = {}
-        self.restart_averages()
-
-    def restart_averages(self) -> None:
-        """Starts the EMA, if there is one, from the present weights."""
-        if self._train.ema_decay is not None:
-            self.averages = {slot.name: slot.parameter.detach().clone() for slot in self.slots}
+        self.average = MovingAverage.of(self.slots, config, self._task)
 
     @property
     def rate(self) -> float:
@@ -90,7 +92,7 @@ class Optimization:
     def update(self, step: int, wants_norm: bool) -> Tensor:
         """Updates the weights and their EMA. Returns the gradient's norm, as `update_weights` does."""
         norm = self.update_weights(step, wants_norm)
-        self.update_averages(step)
+        self.average.update(step)
         return norm
 
     @torch.no_grad()
@@ -122,32 +124,15 @@ class Optimization:
             slot.parameter.grad = None
         return norm
 
-    @torch.no_grad()
-    def update_averages(self, step: int) -> None:
-        """Moves the EMA, if there is one, towards the weights."""
-        if self._train.ema_decay is not None:
-            decay = min(self._train.ema_decay, step / (9 + step))  # early weights fade fast, however slow the decay
-            lerp_each_(self._ema_shards(), self.weight_shards(), 1 - decay)
-
     def updated_tensors(self) -> list[Tensor]:
         """Returns this rank's shard of all that `update_weights` changes, the weights first."""
         state = [tensor for of_parameter in self.optimizer.state.values() for tensor in of_parameter.values()]
         scale = [] if self.loss_scale is None else list(vars(self.loss_scale).values())
         return [*self.weight_shards(), *state, *scale]
 
-    @contextmanager
-    def averaged_weights(self) -> Iterator[None]:
-        """Puts the EMA in the place of the model's weights, for the length of the block."""
-        self._swap_ema_and_weights()
-        try:
-            yield
-        finally:
-            self._swap_ema_and_weights()
-
     def tensors(self) -> dict[str, Tensor]:
         """Returns the live tensors of the EMA and the optimizer, by their keys in a checkpoint."""
-        state = {f"ema.{name}": average for name, average in self.averages.items()}
-        return state | {f"optimizer.{key}": value for key, value in self.optimizer.tensors().items()}
+        return self.average.tensors() | {f"optimizer.{key}": value for key, value in self.optimizer.tensors().items()}
 
     def loss_scale_state(self) -> LossScaleState | None:
         """Returns the loss scale as a manifest stores it, or None outside fp16."""
@@ -166,9 +151,7 @@ class Optimization:
             notices.append(
                 f"The checkpoint is not from fp16, so the loss scale starts at {self._train.initial_scale:g}."
             )
-        for slot in self.slots:
-            if f"ema.{slot.name}" in absent:
-                self.averages[slot.name].copy_(slot.parameter)
+        self.average.finish_restore(absent)
 
         reset_parameters = set()
         for key, tensor in self.optimizer.tensors().items():
@@ -188,30 +171,27 @@ class Optimization:
 
     def _groups_at(self, step: int) -> list[Group]:
         """Returns the parameter groups with this step's rates, which a CUDA graph must read from the device."""
-        groups = self.optimizer.param_groups
         fixed = self._grid.fixed_inputs
-        if fixed is None:
-            self._schedule(step)
-            return groups
-        rates = fixed.get("learning rates", self._schedule).float()
-        return [group | {"lr": rate} for group, rate in zip(groups, rates, strict=True)]
+        rates = self._schedule(step).tolist() if fixed is None else fixed.get("learning rates", self._schedule).float()
+        return [
+            group | {"lr": rate, "weight_decay": self._weight_decay(group, step)}
+            for group, rate in zip(self.optimizer.param_groups, rates, strict=True)
+        ]
+
+    def _weight_decay(self, group: Group, step: int) -> float:
+        """Returns a group's decay, which follows a cosine to optimizer.final_weight_decay if that is set."""
+        first: float = group["weight_decay"]
+        last = self.optimizer.config.final_weight_decay
+        if last is None or not first:
+            return first
+        return last + (first - last) * (1 + math.cos(math.pi * (step - 1) / self._total_steps)) / 2
 
     def _schedule(self, step: int) -> np.ndarray:
-        """Sets each group's rate for this step, and returns them all."""
+        """Returns each group's rate for this step, with the Task's factors."""
         self._scheduler.step_update((step - 1) // self._steps_per_tick)
-        return np.array([group["lr"] for group in self.optimizer.param_groups])
-
-    @torch.no_grad()
-    def _swap_ema_and_weights(self) -> None:
-        if self._offloads and self._grid.device.type == "cuda":
-            torch.cuda.synchronize()  # the GPU may not have fetched the weights that the host is about to overwrite
-        for ema, weight in zip(self._ema_shards(), self.weight_shards(), strict=True):
-            original = weight.clone()
-            weight.copy_(ema)
-            ema.copy_(original)
-
-    def _ema_shards(self) -> list[Tensor]:
-        return [local(self.averages[slot.name]) for slot in self.slots]
+        factors = self._task.rate_factors(step)
+        groups = self.optimizer.param_groups
+        return np.array([group["lr"] * math.prod(map(factors.__getitem__, group["patterns"])) for group in groups])
 
     def weight_shards(self) -> list[Tensor]:
         return [local(slot.parameter) for slot in self.slots]
@@ -241,6 +221,18 @@ def _param_groups(model: nn.Module, backbone_prefix: str | None, config: Optimiz
     if config.decay_everything:  # timm exempts every name that ends in bias
         groups = [group | {"weight_decay": config.weight_decay} for group in groups]
     return [group for group in groups if group["params"]]
+
+
+def _split_by_patterns(groups: list[Group], trained: list[Slot], patterns: list[str]) -> list[Group]:
+    """Returns groups whose parameters all match the same `patterns`, which each lists."""
+    named = {pattern: {slot.parameter for slot in named_by(trained, [pattern])} for pattern in patterns}
+    split = []
+    for group in groups:
+        by_patterns = defaultdict(list)
+        for parameter in group["params"]:
+            by_patterns[tuple(pattern for pattern in patterns if parameter in named[pattern])].append(parameter)
+        split += [group | {"params": parameters, "patterns": matched} for matched, parameters in by_patterns.items()]
+    return split
 
 
 def _separate_head(groups: list[Group], model: nn.Module, backbone_prefix: str | None, scale: float) -> list[Group]:

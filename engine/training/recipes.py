@@ -11,7 +11,6 @@ from ..tasks import Hyperparameters, Task, TaskRecipe
 _SMALLEST_BATCH = 16
 _MIN_STEPS = 500  # the batch grows only while the run keeps this many
 _MIN_STEPS_PER_EPOCH = 16  # the same limit, for a run whose length is given in steps
-_WARMUP_SHARE = 0.05
 _MIN_DEPTH_FOR_DROP_PATH = 12
 _REFERENCE_WIDTH = 768  # from scratch, a narrower backbone bears a higher rate
 # Adam moves each weight by about the rate, so in fine-tuning, small weights need a small rate.
@@ -24,8 +23,10 @@ _FROM_SCRATCH = Hyperparameters("from scratch", "DeiT", batch_size=1024, lr=1e-3
 _FINE_TUNING = Hyperparameters(
     "fine-tuning", "EoMT, DINOv2 and MAE", batch_size=16, lr=3e-5, epochs=20, head_lr=1e-3, layer_decay=0.9
 )
-_LORA = Hyperparameters("LoRA", "PEFT", batch_size=16, lr=9e-4, epochs=20, head_lr=1e-3)
-_FROZEN = Hyperparameters("frozen body", "MAE", batch_size=16, lr=2e-3, epochs=20, weight_decay=0.0)
+_LORA = Hyperparameters("LoRA", "PEFT", batch_size=16, lr=9e-4, epochs=20, head_lr=1e-3, follows_model=False)
+_FROZEN = Hyperparameters(
+    "frozen body", "MAE", batch_size=16, lr=2e-3, epochs=20, weight_decay=0.0, follows_model=False
+)
 
 
 def choose_recipe(
@@ -45,8 +46,12 @@ def choose_recipe(
         values["train.epochs"] = job.epochs
     real_batch_size = min(batch_size, samples or batch_size)
     values |= _optimizer_values(builder, job, real_batch_size, has_new_head, task_recipe.head_lr_factor)
-    if samples is not None and not config.is_set("schedule.warmup_epochs"):
-        values["schedule.warmup_steps"] = round(_WARMUP_SHARE * _total_steps(config, job, samples, batch_size))
+    if samples is not None:
+        steps = _total_steps(config, job, samples, batch_size)
+        if not config.is_set("schedule.warmup_epochs"):
+            values["schedule.warmup_steps"] = round(job.warmup_share * steps)
+        if task_recipe.validations and not config.is_set("train.eval_every_epochs"):
+            values["train.eval_every_steps"] = math.ceil(steps / task_recipe.validations)
     values["train.clip_grad_norm"] = 1.0
     if task_recipe.uses_drop_path:
         values |= _drop_path_values(builder, job)
@@ -59,8 +64,10 @@ def choose_recipe(
 
 
 def _hyperparameters(config: Config, task_recipe: TaskRecipe) -> Hyperparameters:
+    if task_recipe.job is not None:
+        return task_recipe.job
     if config.model.weights is None:
-        return task_recipe.from_scratch or _FROM_SCRATCH
+        return _FROM_SCRATCH
     if config.model.overrides.get("lora"):
         return _LORA
     return _FROZEN if config.train.freeze_backbone else _FINE_TUNING
@@ -108,7 +115,7 @@ def _optimizer_values(
 
 def _model_scale(builder: ModelBuilder, job: Hyperparameters) -> float:
     """Returns the factor by which this backbone's rate differs from the job's."""
-    if not builder.has_vit or job in (_LORA, _FROZEN):
+    if not builder.has_vit or not job.follows_model:
         return 1.0
     architecture = builder.outline().architecture
     if builder.weights is None:

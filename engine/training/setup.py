@@ -14,7 +14,7 @@ from ...models.parallel import World
 from ..build import TaskModel, build_task_model
 from ..config import Config
 from ..data import Line, Loader
-from ..loaders import EvalLoader, build_eval_loader, build_train_loader
+from ..loaders import EvalLoader, build_train_loader, build_validation_loader
 from ..model_builder import join_world
 from ..monitoring import Monitor, OnLog, RunLog, log, require_trackers
 from ..tasks import task_for
@@ -104,7 +104,7 @@ def prepare(config: Config) -> Experiment:
     if config.train.cuda_graph:
         refuse_uncapturable(task_model)
     batches = build_train_loader(task_model, splits.train, data.order)
-    validation = build_eval_loader(task_model, splits.val)
+    validation = build_validation_loader(task_model, splits)
     batches.enable_storage_check()
     validation.batches.enable_storage_check()
     goal = Goal.of(task, config)
@@ -138,7 +138,12 @@ def opened_run(experiment: Experiment, run_log: RunLog, on_log: OnLog | None = N
         try:
             frozen = FrozenBase.load(task_model, candidates[0] if candidates else None, folder.path)
             optimization = Optimization(
-                task_model.model, config, order.steps_per_epoch, cadence.schedule_steps, task_model.backbone_prefix
+                task_model.model,
+                config,
+                order.steps_per_epoch,
+                cadence.schedule_steps,
+                task_model.backbone_prefix,
+                task_model.task,
             )
             checkpoints = Checkpoints(
                 folder.path / "checkpoints", task_model.model, optimization, config.checkpoint.keep, frozen.left_out
@@ -146,7 +151,7 @@ def opened_run(experiment: Experiment, run_log: RunLog, on_log: OnLog | None = N
             resumed, notices = _restore(checkpoints, candidates, warns=world.rank == 0)
             task_model.after_load()
             if resumed is None:
-                optimization.restart_averages()  # the Task may have changed the weights
+                optimization.average.restart()  # the Task may have changed the weights
             progress = _progress(resumed, experiment.goal, notices)
             notices += _length_notices(resumed, progress, cadence, config)
             settings = world.on_first_rank_without_limit(partial(folder.start, resumed, cadence.last_step))
@@ -165,7 +170,8 @@ def opened_run(experiment: Experiment, run_log: RunLog, on_log: OnLog | None = N
         metrics = MetricsBuffer(
             task_model.grid, task_model.training_flops, optimization, order, progress.skipped_samples
         )
-        logged = progress.step if progress.awaiting_validation is None else progress.step - 1
+        is_logged = resumed is not None and progress.awaiting_validation is None
+        logged = progress.step if is_logged else progress.step - 1
         monitor = Monitor(
             folder.path,
             world.rank == 0,

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,10 +12,23 @@ from ...models import InputError
 from ...models.parallel import FsdpGroup, NeedsWholeBatch, sum_over_ranks, weights_held
 from ..build import TaskModel
 from ..data import Batch
+from ..inference import evaluating
 from ..micro_batches import OutputLayout, SavedBuffers, WholeBatchOutputs, forward, running
 from ..tasks import each_sample, named_losses
+from .moving_average import MovingAverage
 
 Losses = dict[str, Tensor]  # `loss`, and `loss_NAME` for each named term: this row's part of the global batch's value
+
+
+def with_teachers_targets(task_model: TaskModel, teacher: MovingAverage, batch: Batch, accumulation: int) -> Batch:
+    """Runs `Task.teach` on each micro-batch with the teacher's weights, and returns the batch with its results."""
+    parts = []
+    with teacher.in_place_of_weights(), evaluating(task_model):
+        for micro_batch in batch.micro_batches(accumulation):
+            with running(task_model, micro_batch, is_part=accumulation > 1):
+                parts.append(task_model.task.teach(task_model.model, micro_batch))
+    taught = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    return replace(batch, targets=batch.targets | taught)
 
 
 def accumulate_gradients(

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from contextlib import closing, nullcontext, suppress
+from contextlib import AbstractContextManager, closing, nullcontext, suppress
 from dataclasses import replace
 
 import torch
@@ -17,10 +17,10 @@ from ..launch import ask_for_requeue
 from ..monitoring import Record, log, lost_contact_message, tracing
 from .cadence import Due
 from .cuda_graph import StepGraph
-from .metrics import Diverged
+from .metrics import Collapsed, Diverged
 from .run_folder import AVERAGED_WEIGHTS, FINAL_WEIGHTS, as_previous
 from .setup import Run
-from .step import accumulate_gradients
+from .step import accumulate_gradients, with_teachers_targets
 from .stopping import StopRequests, stop_requests
 from .summary import closing_lines
 
@@ -99,6 +99,8 @@ class Trainer:
         task_model = self._task_model
         optimization = self._run.optimization
         batch = self._experiment.image_sizes.resized(batch)
+        if optimization.average.is_teacher:
+            batch = with_teachers_targets(task_model, optimization.average, batch, self._config.accumulation)
         graph = self._graph
         with nullcontext() if graph is None else graph.own_stream():
             if graph is not None and graph.prepare(batch):
@@ -155,8 +157,11 @@ class Trainer:
         return finished
 
     def _catch_up(self, stop_requested: Callable[[], bool]) -> bool:
-        """Does what a resumed run owes before its next step. Returns whether to go on."""
+        """Does what a run owes before its next step. Returns whether to go on."""
         progress = self._progress
+        is_scored_first = type(self._task_model.task).learns_features and self._experiment.cadence.validate_every
+        if is_scored_first and progress.step == 0 and not progress.scores:
+            progress.awaiting_validation = {"step": 0}
         if progress.awaiting_validation is not None:
             due = self._experiment.cadence.at(progress.step)
             if not self._validate_and_save(due, progress.awaiting_validation, stop_requested, stop=False):
@@ -184,6 +189,7 @@ class Trainer:
             if due.logs and record is not None:
                 self._monitor.log(record | (scores or {}))
         if scores is not None:
+            self._stop_if_failing(scores)
             progress.scores = scores
             self._update_best(scores, due.is_regular)
             progress.stopped_early = self._is_out_of_patience()
@@ -195,13 +201,14 @@ class Trainer:
     def _validate(self, stop_requested: Callable[[], bool]) -> dict[str, float] | None:
         """Returns the scores of the weights and of their EMA, or None if a signal came first."""
         loader = self._experiment.validation
-        optimization = self._run.optimization
-        evaluation = evaluate(self._task_model, loader, stop_requested)
+        average = self._run.optimization.average
+        with self._resulting_weights():
+            evaluation = evaluate(self._task_model, loader, stop_requested)
         if evaluation is None:
             return None
         scores = {f"val_{name}": value for name, value in evaluation.scores.items()}
-        if optimization.averages:
-            with optimization.averaged_weights():
+        if average and not average.is_teacher:
+            with average.in_place_of_weights():
                 averaged = evaluate(self._task_model, loader, stop_requested)
             if averaged is None:
                 return None
@@ -213,6 +220,17 @@ class Trainer:
                 self._progress.step, lambda: self._task_model.task.pictures(evaluation.examples, evaluation.rows)
             )
         return scores
+
+    def _resulting_weights(self) -> AbstractContextManager[None]:
+        """Returns a context in which the model has the weights that are the run's result: its own, or its teacher's."""
+        average = self._run.optimization.average
+        return average.in_place_of_weights() if average.is_teacher else nullcontext()
+
+    def _stop_if_failing(self, scores: dict[str, float]) -> None:
+        failure = self._task_model.task.diagnose(self._progress.step, scores)
+        if failure is not None:
+            self._run.checkpoints.wait()
+            raise Collapsed(f"{failure} The checkpoint of step {self._progress.best_step} is kept: --best takes it.")
 
     def _is_out_of_patience(self) -> bool:
         return self._config.patience is not None and self._progress.validations_since_best >= self._config.patience
@@ -251,9 +269,11 @@ class Trainer:
         if self._progress.stopped_early:
             best = self._grid.world.on_first_rank(lambda: Checkpoint.open(best_checkpoint(self._run.folder)))
             self._run.checkpoints.restore(best)
-        self._write_weights(FINAL_WEIGHTS)
-        if self._run.optimization.averages:
-            with self._run.optimization.averaged_weights():
+        average = self._run.optimization.average
+        with self._resulting_weights():
+            self._write_weights(FINAL_WEIGHTS)
+        if average and not average.is_teacher:
+            with average.in_place_of_weights():
                 self._write_weights(AVERAGED_WEIGHTS)
 
     def _write_weights(self, name: str) -> None:
@@ -271,7 +291,7 @@ class Trainer:
 
     def _after_failure(self, error: Exception) -> Exception:
         """Records the failure, saves if it can, and returns the error to raise."""
-        if isinstance(error, Diverged) and checkpoint_folders(self._run.folder / "checkpoints"):
+        if type(error) is Diverged and checkpoint_folders(self._run.folder / "checkpoints"):
             error = Diverged(f"{error} Its last checkpoint is kept.")
         lost_peer = lost_contact(error)
         if lost_peer:

@@ -25,7 +25,7 @@ from ..data import (
     take_probes,
 )
 from ..model_builder import ModelBuilder
-from ..tasks import Task
+from ..tasks import Task, open_with_any_classes
 from .changes import refuse_moved_classes
 from .pixel_scale import with_measured_scale
 from .recipes import choose_recipe
@@ -69,16 +69,10 @@ class TrainingData:
 
 def open_training_data(config: Config, world: World, task: Task, resumed: Checkpoint | None) -> TrainingData:
     """Opens the data for a task. A run that is `resumed` follows its record, and `config` has its recipe already."""
-    fields = Fields.of(task.labels)
-    if config.task.balanced_sampling and not fields.main.is_one_of_names:
+    if config.task.balanced_sampling and not Fields.of(task.labels).main.is_one_of_names:
         raise InputError("task.balanced_sampling needs one class for each image. See task.class_weights.")
-    if resumed is None:
-        refuse_unread_root(config)
-        splits = open_data(config.data, world, fields)
-    else:
-        manifest = resumed.manifest
-        coding = saved_masks(manifest.description)
-        splits = open_data(config.data, world, fields, coding, manifest.classes, manifest.splits_for(config.plain()))
+    splits = _open_splits(config, world, task, resumed)
+    fields = Fields.of(task.labels)
     if not len(splits.train):
         raise InputError("the data has no training samples")
     if config.train.patience is not None and not len(splits.val):
@@ -106,6 +100,20 @@ def open_training_data(config: Config, world: World, task: Task, resumed: Checkp
     return TrainingData(splits, task, labels, order, builder, notes, recipe)
 
 
+def _open_splits(config: Config, world: World, task: Task, resumed: Checkpoint | None) -> Splits:
+    if resumed is None:
+        refuse_unread_root(config)
+        if type(task).learns_features:
+            return open_with_any_classes(task, config, partial(open_data, config.data, world))
+        return open_data(config.data, world, Fields.of(task.labels))
+    manifest = resumed.manifest
+    if type(task).learns_features and manifest.classes:
+        task.labels = "class"
+    coding = saved_masks(manifest.description)
+    record = manifest.splits_for(config.plain())
+    return open_data(config.data, world, Fields.of(task.labels), coding, manifest.classes, record)
+
+
 def _settle(
     config: Config, world: World, task: Task, splits: Splits, labels: Callable[[], np.ndarray]
 ) -> tuple[ModelBuilder, list[str], Recipe]:
@@ -120,7 +128,7 @@ def _settle(
             f"the Dataset's masks hold only one class, in the {len(labels()):,} that were read. They should hold "
             "classes' indices: 255 is ignored."
         )
-    head_rows = None if fields.main.is_dense else len(splits.classes)
+    head_rows = None if fields.main.is_dense or type(task).learns_features else len(splits.classes)
     builder = ModelBuilder.for_training(config, head_rows, world)
     recipe = choose_recipe(builder, task, splits.classes, len(splits.train), can_augment=not is_finished)
     if not fields.main.is_dense and not is_finished and _crop_would_lose_most(builder, splits, world):

@@ -1,7 +1,35 @@
 """Models that decode a ViT's tokens into something other than one vector per sample."""
 
 from .autoencoder import DecoderSize, MaskedAutoencoder
+from .distiller import Distiller, ViTFeatures, features_of
 from .segmenter import Segmenter
+from .self_distiller import (
+    LOGITS_PER_CHUNK,
+    Crops,
+    Encoded,
+    HeadSize,
+    Projected,
+    PrototypeHead,
+    SelfDistiller,
+    masked_first,
+)
 from .standalone import StandaloneAutoencoder, StandaloneSegmenter
 
-__all__ = ["DecoderSize", "MaskedAutoencoder", "Segmenter", "StandaloneAutoencoder", "StandaloneSegmenter"]
+__all__ = [
+    "LOGITS_PER_CHUNK",
+    "Crops",
+    "DecoderSize",
+    "Distiller",
+    "Encoded",
+    "HeadSize",
+    "MaskedAutoencoder",
+    "Projected",
+    "PrototypeHead",
+    "Segmenter",
+    "SelfDistiller",
+    "StandaloneAutoencoder",
+    "StandaloneSegmenter",
+    "ViTFeatures",
+    "features_of",
+    "masked_first",
+]

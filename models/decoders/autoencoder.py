@@ -48,9 +48,7 @@ class MaskedAutoencoder(PartitionedLayer):
         self.backbone = backbone
         self.visible = visible
         self.hidden = backbone.sequence_shards(spec.tokens.patches - visible)
-        for unused in (backbone.attn_pool, backbone.fc_norm, backbone.projection):
-            if unused is not None:
-                unused.requires_grad_(False)
+        backbone.freeze_pooling()
         self.decoder = _Decoder(backbone.grid, spec, size)
         self.training_flops = (
             spec.depth * block_flops(spec.tokens.prefix + visible, spec.embed_dim, spec.hidden_dim, spec.mlp_matrices)

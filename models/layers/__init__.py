@@ -8,7 +8,7 @@ from .drop_path import DropPath, draw_masks_together
 from .dropout import Dropout2D
 from .embedding import ViTPatchEmbedding2D, ViTTokenFuser2D
 from .head import ViTHead2D
-from .linear import RowParallelLinear, SplitLinear, quantize_outline
+from .linear import ColumnParallelLinear, RowParallelLinear, SplitLinear, quantize_outline
 from .lora import Adapter, add_adapters
 from .mlp import ViTMLP2D
 from .norm import LayerNorm2D, LayerScale2D, Norm, at_least_fp32, create_norm
@@ -23,6 +23,7 @@ __all__ = [
     "Adapter",
     "AttentionContext",
     "AttentionPool",
+    "ColumnParallelLinear",
     "DropPath",
     "Dropout2D",
     "LayerNorm2D",

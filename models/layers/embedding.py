@@ -107,7 +107,7 @@ class ViTTokenFuser2D(PartitionedLayer):
         if pos_embed == "learn":
             positions = num_patches if no_embed_class else num_patches + sum(counts.values())
             self.declare("pos_embed", Declaration(Layout.along_width(1, positions, embed_dim), Init("normal", 0.02)))
-        if mask_token:  # no output depends on it; it is carried along for masked pretraining elsewhere
+        if mask_token:  # only masked pretraining reads it, and unfreezes it
             self.declare("mask_token", Declaration(Layout.along_width(1, embed_dim)))
             self.get_parameter("mask_token").requires_grad_(False)
         self.patch_grid = patch_grid  # the one that the positions were learnt for
@@ -115,9 +115,21 @@ class ViTTokenFuser2D(PartitionedLayer):
         self.interpolate_offset = interpolate_offset
         self.pos_drop = Dropout2D(drop_rate, grid=grid)
 
-    def forward(self, patches: Tensor, place: RngKey | None = None, selection: Selection | None = None) -> Tensor:
-        """Returns [samples, tokens, this column's width]. A `selection` limits both the patches and the tokens."""
+    def forward(
+        self,
+        patches: Tensor,
+        place: RngKey | None = None,
+        selection: Selection | None = None,
+        masked: Tensor | None = None,
+    ) -> Tensor:
+        """Returns [samples, tokens, this column's width]. A `selection` limits both the patches and the tokens.
+
+        The mask token replaces the patches that are true in `masked`, which is [samples, all patches].
+        """
         tokens = patches
+        if masked is not None:
+            is_masked = masked[..., None] if selection is None else selection.of_patches(masked[..., None])
+            tokens = torch.where(is_masked, self.local("mask_token"), tokens)
         positions = self._positions(selection)
         if torch.is_autocast_enabled(tokens.device.type):
             tokens = tokens.float()  # the residual stream stays in fp32, as it does in timm

@@ -24,7 +24,7 @@ from .parameters import (
     weights_held,
 )
 from .partitioned import PartitionedLayer, compute_dtype, outputs_in_order, run_in_order
-from .randomness import IN_GRAPH, RngKey, generator_for, host_generators_restored, reseed_host, torch_seeded
+from .randomness import IN_GRAPH, RngKey, generator_for, host_generators_restored, reseed_host, seed_for, torch_seeded
 from .sequence_parallel import SequenceShards
 from .slot import Slot
 from .torch_internals import local
@@ -81,6 +81,7 @@ __all__ = [
     "reseed_host",
     "run_in_order",
     "saved_buffers",
+    "seed_for",
     "slots",
     "spared_from_decay",
     "squarest",

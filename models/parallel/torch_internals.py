@@ -33,6 +33,14 @@ multiply_each = torch._foreach_mul
 multiply_each_ = torch._foreach_mul_
 norm_of_each = torch._foreach_norm
 
+
+def swap_each_(tensors: list[Tensor], others: list[Tensor]) -> None:
+    """Exchanges the values of two lists of tensors."""
+    copies = multiply_each(tensors, 1)
+    torch._foreach_copy_(tensors, others)
+    torch._foreach_copy_(others, copies)
+
+
 # These take nested outputs apart and put them together again. They have no public names.
 tree_flatten = _pytree.tree_flatten
 tree_unflatten = _pytree.tree_unflatten

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -130,6 +130,12 @@ class Weights:
     @property
     def parameters(self) -> int:
         return sum(tensor.numel for tensor in self.tensors.values())
+
+    def as_result(self) -> "Weights":
+        """Returns the weights without their task, if its heads served only to train the backbone."""
+        if self.task is None or not self.task.get("gives_backbone"):
+            return self
+        return replace(self, task=None, extra_tensors={})
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,7 @@ def default_format(weights: Weights, output: Path, scheme: str | None) -> str:
     """Returns a format that holds the whole model."""
     if output.suffix.lower() == ".onnx":
         return "onnx"
-    return "vit2d" if scheme or weights.extra_tensors else "timm"
+    return "vit2d" if scheme or weights.as_result().extra_tensors else "timm"
 
 
 def export(
@@ -72,6 +72,8 @@ def export(
     Returns what the user should know.
     """
     require_vit(weights)
+    if target != "vit2d":
+        weights = weights.as_result()
     if target == "onnx":
         if scheme or dtype != "fp32":
             raise InputError("an ONNX file is written in fp32: leave out --dtype and --quantize")

@@ -54,7 +54,7 @@ def load_model(
 def build_and_load(weights: Weights, grid: Grid | None, overrides: Mapping[str, Any]) -> tuple[Any, LoadReport]:
     """Runs `load_model` for weights that are already open."""
     require_vit(weights)
-    weights = in_original_units(weights)
+    weights = in_original_units(weights.as_result())
     add_decoder = _decoder_for(weights) if weights.extra_tensors and "num_classes" not in overrides else None
     weights, arguments = resolve_arguments(weights, overrides)
     backbone = VisionTransformer2D(grid=grid, **arguments)

@@ -122,7 +122,7 @@ def swap_after_a_pass(output):
     run = train(output, f"{RECIPE} parallel.offload=true train.max_steps=1")
     with torch.no_grad():
         run.experiment.task_model.model(torch.zeros(1, 3, 8, 8, device="cuda"))
-    with run.optimization.averaged_weights():
+    with run.optimization.average.in_place_of_weights():
         pass
 
 

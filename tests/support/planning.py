@@ -35,7 +35,9 @@ class Stepper:
         self._experiment = prepare(load_config(None, " ".join(settings).split(), {"data": data, "recipe": "none"}))
         self.task_model = self._experiment.task_model
         self._config = self.task_model.builder.config
-        self._optimization = Optimization(self.task_model.model, self._config, 1, 100, self.task_model.backbone_prefix)
+        self._optimization = Optimization(
+            self.task_model.model, self._config, 1, 100, self.task_model.backbone_prefix, self.task_model.task
+        )
 
     def step(self):
         batch, units = next(self._experiment.batches.between(1, 1)), fsdp_groups(self.task_model.model)

@@ -64,7 +64,7 @@ class StartsAtSeven(Plain):
 
 def test_the_average_starts_from_what_after_load_leaves(tmp_path):
     run = train(tmp_path, "train.ema_decay=0.9 train.max_steps=1", task=StartsAtSeven())
-    assert (run.optimization.averages["head.bias"] - 7).abs().max() < 0.1
+    assert (run.optimization.average.by_name["head.bias"] - 7).abs().max() < 0.1
 
 
 class Taught(Plain):
