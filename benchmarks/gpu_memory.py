@@ -49,6 +49,7 @@ _FOR_SPEED = {
     "Muon and patch dropout": "optimizer.name=muon model.patch_drop_rate=0.5 train.compile=false",
     "CUDA graph": "train.cuda_graph=true train.compile=false",
 }
+_DINO_7B = "task=dino task.centring=sinkhorn task.head_dim=8192 task.bottleneck_dim=512 task.prototypes=262144"
 _DINOV3 = "rope_type=dinov3 pos_embed=none reg_tokens=4 mlp_layer=swiglu act_layer=silu key_bias=false init_values=1"
 
 
@@ -85,6 +86,13 @@ FOR_TUNING = {
         f"ViT-L, {name}": Job("vit_large.yaml", f"{settings} parallel.device_memory_gb=24", (1, 8), (24,))
         for name, settings in _FOR_SPEED.items()
     },
+    "DINO, vit_large_dino.yaml": Job("vit_large_dino.yaml", "", (8, 64), (80,)),
+    "DINO, 7B with LoRA over int8": Job(
+        None,
+        f"{_BF16} {_model('vit_7b_2d_patch16_224', 'lora.rank=8 quantization=int8')} train.batch_size=256 {_DINO_7B}",
+        (4,),
+        (40, 80),
+    ),
     "finetune.yaml": Job("finetune.yaml", _SMALL_FINE_TUNING),
     "lora.yaml": Job("lora.yaml", _SMALL_FINE_TUNING),
     **{
@@ -167,6 +175,8 @@ def peaks(job: Job, options: str) -> tuple[int, int] | None:
     config = job.load(data={"classes": list(map(str, range(classes)))})
     size = config.train.batch_size
     data = {"classes": config.data.classes, "train": _Blanks(config, _STEPS * size), "val": _Blanks(config, size)}
+    if config.task.name == "dino":  # without values, a validation has no neighbours
+        options += " task.knn_samples=0"
     limits = "data.max_train_samples=null data.max_val_samples=null data.root=null data.workers=0"
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -185,6 +195,7 @@ def peaks(job: Job, options: str) -> tuple[int, int] | None:
             for batches in (experiment.batches, experiment.validation.batches):
                 batches.read = lambda _, blank=batches.blank: blank  # type: ignore[misc]
             vars(experiment.task_model.task)["pictures"] = lambda *_: {}
+            vars(experiment.task_model.task)["scores"] = lambda *_: {}
             run_to_end(experiment)
         except torch.OutOfMemoryError:
             return None

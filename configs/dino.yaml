@@ -3,4 +3,4 @@
 task: {name: dino, local_crops: 4}
 model: {weights: facebook/dinov2-small, img_size: 84}
 data: {source: folder, root: "${DATA}"}
-train: {batch_size: 32, max_steps: 150}
+train: {batch_size: 32, max_steps: 100}

@@ -406,5 +406,6 @@ def _with_value(section: S, path: list[str], value: Any) -> S:
     name, *rest = path
     if rest:
         return section.model_copy(update={name: _with_value(getattr(section, name), rest, value)})
-    validated = type(section).model_validate({name: value})
+    context = {"name": section.name} if isinstance(section, TaskConfig) else {}  # which declares the other keys
+    validated = type(section).model_validate(context | {name: value})
     return section.model_copy(update={name: getattr(validated, name)})

@@ -62,6 +62,8 @@ def value_text(name: str, value: object) -> str:
         return str(value)
     if _without_prefixes(name) in _PERCENT_TITLES:
         return f"{value:.2f}%"
+    if _without_prefixes(name) == "prototypes_used":
+        return f"{value:,.0f}"
     return f"{value:.4f}" if 0.01 <= abs(value) < 1000 else f"{value:.5g}"
 
 

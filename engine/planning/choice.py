@@ -58,14 +58,18 @@ def plan(model: nn.Module, config: Config, processes: int, hardware: Hardware) -
     """Returns an estimate for each layout of so many processes.
 
     It tries more accumulation and activation checkpointing only if no layout fits with the config's. Under
-    `train.recompute: auto`, each layout recomputes as little as it must.
+    `train.recompute: auto`, each layout recomputes as little as it must, and accumulation is tried in place of that.
     """
     if not 1 <= processes <= MAX_PROCESSES:
         raise InputError(f"the planner takes from 1 to {MAX_PROCESSES:,} processes")
     cost_model = CostModel(model, config, hardware)
     layouts = list(_layouts(config, processes, cost_model.spec.tokens.count))
     estimates = [_estimate(cost_model, config, layout) for layout in layouts]
-    if any(estimate.fits for estimate in estimates):
+    fitting = [estimate for estimate in estimates if estimate.fits]
+    if fitting and config.train.recompute == "auto" and not config.is_set("train.accumulation"):
+        recomputing = [layout for layout, one in zip(layouts, estimates, strict=True) if one.layout.recompute]
+        return estimates + [_with_enough_accumulation(cost_model, layout) for layout in recomputing]
+    if fitting:
         return estimates
     checkpointed = [replace(layout, recompute=_FULL) for layout in layouts if layout.recompute != _FULL]
     return [_with_enough_accumulation(cost_model, layout) for layout in layouts + checkpointed]
@@ -140,7 +144,10 @@ def _estimate(cost_model: CostModel, config: Config, layout: ParallelPlan) -> Es
     for mixes in (selective_first, full_alone):
         index = bisect_left(mixes, True, key=lambda mix: with_mix(mix).fits)
         least_that_fit.append(with_mix(mixes[index] if index < len(mixes) else _FULL))
-    return min(least_that_fit, key=lambda estimate: (not estimate.fits, estimate.seconds, estimate.device_seconds))
+    fitting = [estimate for estimate in least_that_fit if estimate.fits]
+    if not fitting:
+        return min(as_given, with_mix(Recomputation.of("selective")), with_mix(_FULL), key=attrgetter("memory"))
+    return min(fitting, key=attrgetter("seconds", "device_seconds"))
 
 
 def _layouts(config: Config, processes: int, tokens: int) -> Iterator[ParallelPlan]:

@@ -49,7 +49,7 @@ class Partition:
     recomputation: Recomputation
     compiled: bool
     skips_dropped: bool  # whether a branch leaves out the samples that drop-path drops
-    micro_batch_size: int = 1  # only the share that drop-path skips depends on it
+    micro_batch_size: int = 1  # only the share that drop-path skips, and DINO's chunks, depend on it
     recomputes: RecomputationKind = "none"  # in the block that is being counted
 
     def of_block(self, index: int) -> "Partition":
@@ -230,6 +230,7 @@ def _prototype_head(head: PrototypeHead, partition: Partition, tokens: int) -> C
     size = head.size
     prototypes = partition.local_width(size.prototypes)
     logits = tokens * prototypes
+    chunk = min(LOGITS_PER_CHUNK, partition.micro_batch_size * logits)
     product = 2 * logits * size.bottleneck
     kept = partition.itemsize * (4 * partition.local_width(size.hidden) + head.width) + 4 * 4 * size.bottleneck
     return cost + Cost(
@@ -237,7 +238,7 @@ def _prototype_head(head: PrototypeHead, partition: Partition, tokens: int) -> C
         backward=6 * product,
         memory_traffic=_LOGIT_PASSES * 4 * logits,
         saved=tokens * kept,
-        scratch=4 * (_LOGIT_COPIES * LOGITS_PER_CHUNK + _PROTOTYPE_COPIES * prototypes * size.bottleneck),
+        scratch=4 * (_LOGIT_COPIES * chunk + _PROTOTYPE_COPIES * prototypes * size.bottleneck),
         column_collectives=8 if partition.cols > 1 else 0,
     )
 

@@ -64,6 +64,8 @@ def advice(best: Estimate, config: Config, can_capture: bool) -> str:
     if layout.batch_shards > config.train.batch_size:
         idle = layout.processes * (layout.batch_shards - config.train.batch_size) // layout.batch_shards
         lines.append(f"{idle:,} of the devices get no sample.")
+    if config.train.precision == "fp32" and config.parallel.device != "cpu":
+        lines.append("On a GPU, train.precision=bf16 is faster and needs less memory.")
     if best.device_seconds < best.seconds:
         keys = ("compile", "cuda_graph") if can_capture else ("compile",)
         untried = [f"train.{key}" for key in keys if not getattr(config.train, key)]

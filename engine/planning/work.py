@@ -204,7 +204,8 @@ class CostModel:
             compiled=compiled,
             skips_dropped=not compiled and not train.cuda_graph,
         )
-        if self.spec.drop_path_rate and partition.skips_dropped:  # otherwise, more layouts can share a cached cost
+        # Without a micro-batch's size, more layouts can share a cached cost.
+        if self._has_teacher or (self.spec.drop_path_rate and partition.skips_dropped):
             return replace(partition, micro_batch_size=layout.micro_batch_size(train.batch_size))
         return partition
 

@@ -1,4 +1,4 @@
-"""Self-distillation without labels, with the objective of DINOv2 and DINOv3. docs/self_supervised.md has the recipes."""
+"""Self-distillation without labels, with the objective of DINOv2 and DINOv3. See docs/self_supervised.md."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -139,7 +139,7 @@ class Dino(FeatureLearning):
             "continuation",
             "DINOv2 and ExPLoRA",
             batch_size=32,
-            lr=5e-4 if has_adapters else 5e-5,
+            lr=5e-4 if has_adapters else 1.5e-4,
             epochs=10,
             head_lr=1e-3,
             weight_decay=0.04,
@@ -251,7 +251,7 @@ class Dino(FeatureLearning):
         return super().scores(rows) | {"prototypes_used": len(np.unique(rows["prototype"]))}
 
     def diagnose(self, step: int, scores: Mapping[str, float]) -> str | None:
-        """Compares the features with the best of this run. From scratch their rank first falls, which is no collapse."""
+        """Compares the features with the best of this run. Those of random weights set no standard."""
         if "val_effective_rank" not in scores:
             return None
         health = self._health if step else {}
@@ -312,7 +312,7 @@ class Dino(FeatureLearning):
         return (losses * counts).sum(1) / (2 * counts.sum(1).clamp(min=1))
 
     def _teaching(self, teacher: Projected, counts: Tensor, kind: int, step: int) -> Teaching:
-        """Returns the teacher's distributions, and notes the batch's centre. `kind` is 0 for crops and 1 for patches."""
+        """Returns the teacher's distributions, and notes the batch's centre. `kind` is 0 for crops, 1 for patches."""
         first, last = self._keys.teacher_temperature
         temperature = first + (last - first) * min(1.0, (step - 1) / (_TEMPERATURE_WARMUP * self._steps))
         self._batch_centres[kind] = mean_logits(teacher, counts, self._grid)

@@ -149,13 +149,15 @@ class Distill(FeatureLearning):
         self._teacher_width = own.embed_dim
         self._classes = (source.class_names or list(map(str, range(own.num_classes)))) if has_logits else []
         theirs = source.preprocessing.for_channels(self._teacher.architecture.in_chans)
-        self._scale, self._shift = _renormalisation(setup.preprocessing, theirs, setup.grid.device)
+        both = _renormalisation(setup.preprocessing, theirs)
+        dtype = self._teacher.options["dtype"]
+        self._scale, self._shift = torch.tensor(both, dtype=dtype, device=setup.grid.device)[..., None, None]
         self._patch_grid = student.tokens.patch_grid[1:]
 
     @torch.no_grad()
     def _taught(self, teacher: VisionTransformer2D, inputs: Tensor) -> ViTFeatures:
         """Returns the teacher's features for the same pixels, with its patches on the student's grid."""
-        images = _resized(inputs, teacher.architecture.image_shape) * self._scale + self._shift
+        images = _resized(inputs.to(self._scale.dtype), teacher.architecture.image_shape) * self._scale + self._shift
         features = features_of(teacher, images)
         planes = features.patches.mT.unflatten(2, teacher.architecture.tokens.patch_grid[1:])
         return features._replace(patches=_resized(planes, self._patch_grid).flatten(2).mT)
@@ -174,8 +176,8 @@ def _teacher_shape(
     return height, patch * max(1, round(height / patch * columns / rows))
 
 
-def _renormalisation(own: Preprocessing, theirs: Preprocessing, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Returns the scale and the shift from the student's inputs to the teacher's, each [channels, 1, 1]."""
+def _renormalisation(own: Preprocessing, theirs: Preprocessing) -> np.ndarray:
+    """Returns the scale and the shift from the student's inputs to the teacher's, as [2, channels]."""
     scale = np.array(own.std)
     shift = np.array(own.mean)
     if own.value_range is not None and theirs.value_range is not None:  # through the files' own units
@@ -183,9 +185,7 @@ def _renormalisation(own: Preprocessing, theirs: Preprocessing, device: torch.de
         their_low, their_high = theirs.value_range
         scale = scale * (high - low) / (their_high - their_low)
         shift = (shift * (high - low) + low - their_low) / (their_high - their_low)
-    both = np.stack([scale / theirs.std, (shift - theirs.mean) / theirs.std])
-    scale_tensor, shift_tensor = torch.tensor(both, dtype=torch.float32, device=device)[..., None, None]
-    return scale_tensor, shift_tensor
+    return np.stack([scale / theirs.std, (shift - theirs.mean) / theirs.std])
 
 
 def _resized(planes: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -110,7 +110,7 @@ class MultiCrop:
         if isinstance(view, Image.Image):
             return view.filter(ImageFilter.GaussianBlur(sigma))
         reach = min(math.ceil(2 * sigma), min(view.shape[1:]) - 1)
-        return vision.gaussian_blur(view, [2 * reach + 1], [sigma])
+        return vision.gaussian_blur(view, [2 * reach + 1] * 2, [sigma] * 2)
 
     def _masks(self) -> Tensor:
         """Returns flags [2, patches]. One of the two crops is masked, so half of any batch's crops are."""

@@ -38,9 +38,9 @@ def capture_obstacle(config: Config, task: Task, model: nn.Module, is_gpu: bool)
     return next((reason for reason, applies in obstacles.items() if applies), None)
 
 
-def refuse_uncapturable(task_model: TaskModel) -> None:
-    is_gpu = task_model.grid.device.type == "cuda"
-    reason = capture_obstacle(task_model.config, task_model.task, task_model.model, is_gpu)
+def refuse_uncapturable(config: Config, task: Task, model: nn.Module, is_gpu: bool) -> None:
+    """Raises InputError if the config asks for a graph that cannot be captured."""
+    reason = capture_obstacle(config, task, model, is_gpu) if config.train.cuda_graph else None
     if reason is not None:
         raise InputError(f"this run cannot use train.cuda_graph: {reason}. Set it to false.")
 

@@ -30,7 +30,8 @@ def layout_lines(task_model: TaskModel, as_configured: Config, batch_size: int) 
     hardware = Hardware.of(config.parallel, grid.device, ranks_per_node)
     current = estimate_for(model, config, hardware)
     scope = "" if counts_whole_model else " for the ViT alone"
-    lines.append(("memory", f"about {size_text(current.memory)} a rank{scope}"))
+    excess = "" if current.fits else ", which may not fit: see `vit2d plan`"
+    lines.append(("memory", f"about {size_text(current.memory)} a rank{scope}{excess}"))
     if config.parallel.grid == "auto" or grid.world.size == 1:
         return lines
 

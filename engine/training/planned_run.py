@@ -10,7 +10,7 @@ from ..model_builder import ModelBuilder
 from ..placement import planned_model
 from ..planning import Estimate, Hardware, plan
 from ..tasks import task_for
-from .cuda_graph import capture_obstacle
+from .cuda_graph import capture_obstacle, refuse_uncapturable
 from .recipes import choose_recipe
 
 
@@ -35,6 +35,8 @@ class PlannedRun:
         task = task_for(config.task)
         builder = builder.with_values(choose_recipe(builder, task, config.data.classes).values)
         model = planned_model(builder, task, [])
-        estimates = plan(model, builder.config, devices, hardware)
+        config = builder.config
+        refuse_uncapturable(config, task, model, hardware.is_gpu)
+        estimates = plan(model, config, devices, hardware)
         can_capture = capture_obstacle(config, task, model, hardware.is_gpu) is None
-        return cls(builder.config, builder.outline().architecture, devices, hardware, estimates, can_capture)
+        return cls(config, builder.outline().architecture, devices, hardware, estimates, can_capture)

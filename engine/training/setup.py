@@ -101,8 +101,7 @@ def prepare(config: Config) -> Experiment:
         cadence.schedule_steps,
     )
     image_sizes = ImageSizes(task_model, cadence.schedule_steps)
-    if config.train.cuda_graph:
-        refuse_uncapturable(task_model)
+    refuse_uncapturable(config, task, task_model.model, task_model.grid.device.type == "cuda")
     batches = build_train_loader(task_model, splits.train, data.order)
     validation = build_validation_loader(task_model, splits)
     batches.enable_storage_check()

@@ -34,7 +34,7 @@ def start_up_summary(
     trainable_note = f" ({trainable:,} trainable)" if trainable < whole else ""
     compiled = "compiled" if compiles(config.train.compile, grid.device.type) else "not compiled"
     overlap = "no traffic of activations" if grid.ranks_per_batch_shard == 1 else f"overlap {config.parallel.overlap}"
-    names = f" of {some_of(task_model.names, 4)}" if task_model.names else ""
+    names = f" of {some_of(task_model.names, 4)}" if _predicts_names(task_model) else ""
     lines = [
         ("task", f"{task_name(task_model.task)}{names}; the best checkpoint goes by {goal.name}"),
         ("model", _model(task_model)),
@@ -42,6 +42,9 @@ def start_up_summary(
         ("transport", f"{grid.transport.name}, {overlap}, blocks {compiled}"),
         ("parameters", f"{whole:,}{trainable_note}; {own:,} on rank 0"),
     ]
+    speed_options = _speed_options(task_model)
+    if speed_options:
+        lines.append(("speed", ", ".join(speed_options)))
     if task_model.architecture.lora is not None:
         lines.append(("adapters", str(task_model.architecture.lora)))
     if config.model.weights is None and (task_model.architecture.lora is not None or config.train.freeze_backbone):
@@ -95,6 +98,18 @@ def closing_lines(progress: Progress, goal: Goal, folder: Path, finished: bool) 
     return "\n".join(lines)
 
 
+def _speed_options(task_model: TaskModel) -> list[str]:
+    train = task_model.config.train
+    patch_drop_rate = task_model.architecture.patch_drop_rate
+    is_on = {
+        "a CUDA graph": train.cuda_graph,
+        f"recompute={train.recomputation}": train.recomputation,
+        f"{patch_drop_rate:.0%} of the patches dropped": patch_drop_rate,
+        f"image heights {list(train.image_sizes)} in turn": train.image_sizes,
+    }
+    return [option for option, value in is_on.items() if value]
+
+
 def _model(task_model: TaskModel) -> str:
     spec = task_model.architecture
     settings = task_model.config.model
@@ -103,4 +118,8 @@ def _model(task_model: TaskModel) -> str:
         return f"{type(task_model.model).__name__.removeprefix('FSDP')}: input {shape}"
     sizes = f"width {spec.embed_dim}, {spec.depth} blocks, {spec.num_heads} heads, input {shape}"
     outputs = f", {len(task_model.names)} {task_model.fields.main.outputs}"
-    return f"{settings.name or settings.weights}: {sizes}{outputs if task_model.names else ''}"
+    return f"{settings.name or settings.weights}: {sizes}{outputs if _predicts_names(task_model) else ''}"
+
+
+def _predicts_names(task_model: TaskModel) -> bool:
+    return bool(task_model.names) and not type(task_model.task).learns_features

@@ -16,7 +16,7 @@ from torch._inductor.utils import run_and_get_code
 from tests.support.fake_cuda import compare_nccl_logs
 from tests.support.fake_cuda.device import Device
 from tests.support.runs import losses, metrics, prepared, run_to_end, train, train_in_two_goes
-from tests.support.tasks import TASKS
+from tests.support.tasks import DINO, TASKS
 from tests.support.tasks import settings as task_settings
 from vit2d.engine.training.hangs import HangWatch
 from vit2d.models import Grid, create_model
@@ -99,6 +99,26 @@ def test_ranks_issue_nccl_calls_in_one_order_and_never_wait(simulator, tmp_path,
 def test_no_task_makes_the_host_wait(simulator, tmp_path, task):
     weighted = "" if task in ("regression", "mae") else "task.class_weights=balanced"
     assert simulator(waits_in_steady_steps, tmp_path, weighted, task, world=4) == {3: {}, 4: {}}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings",
+    [
+        "parallel.grid=2x2 train.accumulation=2 task.centring=sinkhorn",
+        "parallel.grid=2x2 parallel.token_split=2 parallel.memory=saving model.lora.rank=2",
+    ],
+)
+def test_dino_never_makes_the_host_wait(simulator, tmp_path, settings):
+    settings = f"{DINO} {settings} train.ema_decay=null task.knn_samples=0"
+    assert simulator(waits_in_steady_steps, tmp_path, settings, world=4) == {3: {}, 4: {}}
+
+
+@pytest.mark.slow
+def test_distill_never_makes_the_host_wait(simulator, tmp_path):
+    train(tmp_path / "teacher", f"{RECIPE} train.max_steps=1 model.img_size=12")
+    settings = f"task.name=distill task.teacher={tmp_path}/teacher task.knn_samples=0 parallel.grid=2x2"
+    assert simulator(waits_in_steady_steps, tmp_path / "run", settings, world=4) == {3: {}, 4: {}}
 
 
 def stop_and_resume(output):

@@ -9,6 +9,7 @@ from .reference import AWKWARD, randomised
 MODEL = {name: value for name, value in AWKWARD.items() if name != "num_classes"}
 NAMES = ["a", "b", "c", "d", "e"]
 TASKS = ["classification", "multilabel", "regression", "segmentation", "mae"]
+DINO = "task.name=dino task.prototypes=64 task.head_dim=16 task.bottleneck_dim=8 task.local_crops=2"
 SMALL_DECODER = {"decoder_dim": 10, "decoder_depth": 2, "decoder_heads": 2, "decoder_mlp_ratio": 1.5}
 
 

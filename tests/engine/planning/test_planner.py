@@ -97,6 +97,8 @@ def test_a_graph_is_advised_only_where_it_can_run(capsys, dropout, is_advised):
     output = cli(capsys, "plan", "vit_tiny_2d_patch16_224", "--nproc", 8, "--set", f"model.drop_rate={dropout}")[1]
     assert "wait for the host" in output
     assert ("train.cuda_graph" in output) == is_advised
+    settings = ["--set", f"model.drop_rate={dropout}", "--set", "train.cuda_graph=true"]
+    assert cli(capsys, "plan", "vit_tiny_2d_patch16_224", *settings)[0] == (not is_advised)
 
 
 def test_accumulation_and_recomputation_are_tried_only_when_nothing_fits():
@@ -120,6 +122,18 @@ def test_auto_recomputes_as_little_as_the_memory_allows():
     assert plenty.seconds < less.seconds < little.seconds
     for estimate, gigabytes in ((less, 24), (little, 16)):
         assert 0.96 < estimate.memory / (0.92e9 * (gigabytes - 2)) <= 1
+
+
+def test_auto_is_never_slower_than_the_accumulation_that_it_replaces():
+    def seconds(recompute):
+        settings = (
+            f"model.name=vit_7b_2d_patch16_224 train.precision=bf16 train.batch_size=4096 train.recompute={recompute}"
+        )
+        config = load_config(None, [*settings.split(), "parallel.device_memory_gb=40"])
+        model = ModelBuilder.for_training(config).outline()
+        return recommend(plan(model, config, 64, Hardware.of(config.parallel))).seconds
+
+    assert seconds("auto") <= 1.02 * seconds("false")
 
 
 def test_a_run_takes_the_planners_mix_and_has_the_same_losses(tmp_path, capsys):
