@@ -83,7 +83,7 @@ def lightlys(root: str, seed: int, output: str) -> list[float]:
         terms, _ = criterion(
             student, teacher, batch.inputs, batch.targets["local_crops"], batch.targets["masked"], 0.04
         )
-        sum(terms.values()).backward()
+        torch.stack(list(terms.values())).sum().backward()
         torch.nn.utils.clip_grad_norm_(student.parameters(), 3.0)
         optimizer.step()
         optimizer.zero_grad()

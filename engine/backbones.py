@@ -1,16 +1,17 @@
 """`setup.backbone`: making the ViTs that a Task asks for."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NoReturn
 
 from torch import nn
 
 from ..models import Grid, InputError, VisionTransformer2D
-from ..models.checkpoint import Description
-from ..models.weights import load_opened
+from ..models.weights import fingerprint, load_opened
 from .config import ModelConfig
 from .model_builder import ModelBuilder
 from .monitoring import log
+from .tasks import Pretrained
 
 
 @dataclass
@@ -49,13 +50,17 @@ class BackboneFactory:
             )
         return held[0] if held else None
 
-    def describe(self, weights: str) -> Description:
-        """Returns the model that these weights were made for, without building it."""
+    def describe(self, weights: str) -> Pretrained:
         builder = self._builder_for(weights)
         opened = builder.weights
         assert opened is not None
-        preprocessing = opened.preprocessing or opened.family_preprocessing
-        return Description(builder.outline().architecture, preprocessing, opened.class_names, opened.task)
+        return Pretrained(
+            builder.outline().architecture,
+            opened.preprocessing,
+            opened.class_names,
+            opened.task["name"] if opened.task else None,
+            partial(fingerprint, opened.as_saved, self.grid.world),
+        )
 
     def _builder_for(self, weights: str) -> ModelBuilder:
         config = self.builder.config

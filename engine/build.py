@@ -155,6 +155,7 @@ def build_task_model(
         describe=backbones.describe,
         trains=training_labels is not None,
         masks=masks,
+        resumes=builder.record is not None,
         steps=steps,
     )
 

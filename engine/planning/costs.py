@@ -100,8 +100,7 @@ class Cost:
 
     def for_views(self, count: int) -> "Cost":
         """Returns the cost if so many views of each sample run as one batch."""
-        temporaries = {"temporary": count * self.temporary, "late_temporary": count * self.late_temporary}
-        return replace(self.for_share(count), **temporaries, saved_variance=count * self.saved_variance)
+        return replace(self.for_share(count), temporary=count * self.temporary, late_temporary=count * self.late_temporary, saved_variance=count * self.saved_variance)
 
     def without_gradients(self) -> "Cost":
         """Returns about the cost of the forward pass alone, at a time when little else is kept."""

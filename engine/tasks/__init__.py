@@ -9,7 +9,7 @@ from .lookup import task_class, task_for, task_name
 from .neighbours import NearestNeighbours
 from .optional_classes import knn_samples, open_with_any_classes
 from .recipe import Hyperparameters, TaskRecipe
-from .task import Example, Rows, Setup, Task, targets_for
+from .task import Example, Pretrained, Rows, Setup, Task, targets_for
 
 __all__ = [
     "TASKS",
@@ -20,6 +20,7 @@ __all__ = [
     "Features",
     "Hyperparameters",
     "NearestNeighbours",
+    "Pretrained",
     "Rows",
     "Setup",
     "Task",

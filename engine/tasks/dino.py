@@ -45,6 +45,8 @@ from .prototype_losses import Teaching, balanced, centred, cross_entropies, kole
 from .recipe import Hyperparameters, TaskRecipe
 from .task import Example, Rows, Setup, require_whole_patches
 
+_PROTOTYPES = 65_536
+_PROTOTYPES_WITH_WEIGHTS = 4096  # a new head must be fitted in few steps
 _CENTRE_MOMENTUM = 0.9
 _LOCAL_SHARE = 96 / 224  # of a global crop's side
 _PATCH_EMBEDDING_RATE = 0.2
@@ -55,6 +57,7 @@ _BODY_WARMUP = 0.1
 # A run has collapsed if it keeps less than this share of its best effective rank, or of its best kNN above chance.
 _COLLAPSED_RANK = 0.2
 _COLLAPSED_KNN = 0.5
+_STEPS_TO_SPREAD = 2000  # after which even features that began alike must have an effective rank of 2
 _KNN_NOISE = 20  # points above chance, below which a fall may be luck
 _AtLeast64 = Annotated[PositiveInt, Field(ge=64)]
 
@@ -73,7 +76,7 @@ class Keys(Section):
     mask_share: tuple[Fraction, Fraction] = (0.1, 0.5)
     head_dim: PositiveInt = 2048
     bottleneck_dim: PositiveInt = 256
-    prototypes: _AtLeast64 = 65_536
+    prototypes: _AtLeast64 | None = None
     patch_prototypes: _AtLeast64 | None = None
     weight_norm: bool = True
     centring: Literal["mean", "sinkhorn"] = "mean"
@@ -98,6 +101,7 @@ class Dino(FeatureLearning):
     """The student's crops predict the prototypes that its own moving average assigns to the global crops."""
 
     score_names = ("knn", "effective_rank", "prototypes_used")
+    predicts_images = True
     has_teacher = True
     is_capturable = False
     unused_keys = CLASSIFICATION_KEYS | {
@@ -130,7 +134,7 @@ class Dino(FeatureLearning):
                 follows_model=False,
             )
             return TaskRecipe(values, job, validations=10)
-        values |= {"task.centring": "sinkhorn", "task.teacher_temperature": [0.04, 0.04], "task.prototypes": 4096}
+        values |= {"task.centring": "sinkhorn", "task.teacher_temperature": [0.04, 0.04]}
         values |= {"task.head_warmup": 0.1, "task.grayscale": 0.0, "task.solarize": 0.0, "task.jitter": 0.2}
         has_adapters = bool(config.model.overrides.get("lora"))
         if not has_adapters:
@@ -149,27 +153,28 @@ class Dino(FeatureLearning):
 
     def build(self, setup: Setup) -> nn.Module:
         keys = setup.task_keys(Keys)
+        self._starts_from_weights = setup.config.model.weights is not None
+        prototypes = keys.prototypes or (_PROTOTYPES_WITH_WEIGHTS if self._starts_from_weights else _PROTOTYPES)
         backbone = setup.backbone(num_classes=0, mask_token=True)
         architecture = backbone.architecture
         require_whole_patches(architecture, "dino")
         _choose_trained_layers(backbone, keys.trained_share)
         anchor = None
         if keys.gram_weight:
-            if setup.config.model.weights is None:
+            if not self._starts_from_weights:
                 raise InputError("task.gram_weight anchors the patches to the first weights: set model.weights")
             anchor = setup.backbone(num_classes=0, mask_token=True, drop_path_rate=0.0).requires_grad_(False)
 
         most_masked = max(1, int(architecture.tokens.patches * keys.mask_share[1]))
         crops = Crops(keys.local_crops, _local_shape(architecture, keys.local_size), most_masked)
-        head = HeadSize(keys.head_dim, keys.bottleneck_dim, keys.prototypes, keys.weight_norm)
+        head = HeadSize(keys.head_dim, keys.bottleneck_dim, prototypes, keys.weight_norm)
         patch_head = None
         if keys.patch_prototypes is not None:
             patch_head = HeadSize(keys.head_dim, keys.bottleneck_dim, keys.patch_prototypes, keys.weight_norm)
         self._model = SelfDistiller(backbone, crops, head, patch_head, anchor)
-        self._keys = keys
+        self._keys = keys.model_copy(update={"prototypes": prototypes})
         self._grid = setup.grid
         self._steps = setup.steps
-        self._starts_from_weights = setup.config.model.weights is not None
         self._health: dict[str, float] = setup.saved.get("health", {})
         self._classes = len(setup.names)
         self.set_up_scores(setup, backbone)
@@ -262,6 +267,8 @@ class Dino(FeatureLearning):
         best_lead = health.get("knn_lead", lead) if "val_knn" in scores else 0
         if rank < _COLLAPSED_RANK * best_rank:
             cause = f"their effective rank fell from {best_rank:.1f} to {rank:.1f}"
+        elif step >= _STEPS_TO_SPREAD and rank < min(2, scores["val_samples"] / 4):
+            cause = f"their effective rank is only {rank:.2f}"
         elif best_lead > _KNN_NOISE and lead < _COLLAPSED_KNN * best_lead:
             cause = f"kNN fell from {chance + best_lead:.1f}% to {chance + lead:.1f}%"
         else:
@@ -270,7 +277,7 @@ class Dino(FeatureLearning):
                 self._health |= {"effective_rank": max(rank, best_rank), "knn_lead": max(lead, best_lead)}
             return None
         return (
-            f"the features have collapsed at step {step}: {cause}. They were last good at step {health['step']}. "
+            f"the features have collapsed at step {step}: {cause}. They were last good at step {health.get('step', 0)}. "
             "Start a new run with a lower optimizer.lr or a larger train.batch_size."
         )
 

@@ -55,7 +55,8 @@ class Distill(FeatureLearning):
         """Outside training there is no teacher, and the weights tell what is needed of it."""
         keys = setup.task_keys(Keys)
         self._keys = keys
-        self._teacher = None
+        self._teacher: VisionTransformer2D | None = None
+        self._fingerprint: str | None = setup.saved.get("teacher_fingerprint")
         if setup.trains:
             self._load_teacher(setup)
         elif setup.saved:
@@ -77,7 +78,8 @@ class Distill(FeatureLearning):
         return Distiller(backbone, self._teacher_width, self._teacher)
 
     def state(self) -> dict[str, Any]:
-        return dict(self._keys) | {"teacher_width": self._teacher_width, "classes": self._classes}
+        of_teacher = {"teacher_width": self._teacher_width, "teacher_fingerprint": self._fingerprint}
+        return dict(self._keys) | of_teacher | {"classes": self._classes}
 
     def head_names(self) -> list[str]:
         return self._classes
@@ -131,14 +133,16 @@ class Distill(FeatureLearning):
         if own.num_frames:
             raise InputError(f"task.teacher {keys.teacher} is a video model, and distill works on images")
         if source.preprocessing is None:
-            raise InputError(f"task.teacher {keys.teacher} does not record the mean and deviation of its pixels")
+            raise InputError(f"task.teacher {keys.teacher} does not record the mean and deviation of its pixels. Name a folder with its config files, or its id on the hub.")
         has_logits = (
-            bool(own.num_classes and keys.logit_weight) and (source.task or {}).get("name") in _TASKS_WITH_SOFTMAX
+            bool(own.num_classes and keys.logit_weight) and source.task_name in _TASKS_WITH_SOFTMAX
         )
         if has_logits and own.num_classes == 1:
             raise InputError(
                 f"task.teacher {keys.teacher} has one logit. For its features alone, set task.logit_weight=0."
             )
+        if setup.grid.device.type != "meta":
+            self._note_fingerprint(source.fingerprint(), setup)
         overrides: dict[str, Any] = {"img_size": _teacher_shape(own, student, keys.teacher_size, has_logits)}
         overrides |= {"quantization": keys.teacher_quantization, "recompute": False}
         if not has_logits:
@@ -153,6 +157,15 @@ class Distill(FeatureLearning):
         dtype = self._teacher.options["dtype"]
         self._scale, self._shift = torch.tensor(both, dtype=dtype, device=setup.grid.device)[..., None, None]
         self._patch_grid = student.tokens.patch_grid[1:]
+
+    def _note_fingerprint(self, fingerprint: str, setup: Setup) -> None:
+        may_change = "task.teacher" in setup.config.checkpoint.allow_changes
+        if setup.resumes and fingerprint != self._fingerprint and not may_change:
+            raise InputError(
+                f"task.teacher {self._keys.teacher} has other weights than when the run began. Restore them, or go on "
+                "with these with --set checkpoint.allow_changes=task.teacher."
+            )
+        self._fingerprint = fingerprint
 
     @torch.no_grad()
     def _taught(self, teacher: VisionTransformer2D, inputs: Tensor) -> ViTFeatures:

@@ -24,7 +24,6 @@ class FeatureLearning(Task):
     labels = "none"
     learns_features = True
     plans_whole_model = True
-    predicts_images = True
 
     def set_up_scores(self, setup: Setup, backbone: VisionTransformer2D) -> None:
         """Call this in `build`."""

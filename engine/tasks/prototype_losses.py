@@ -5,6 +5,7 @@ A teacher's distribution is `softmax(logits / temperature + bias)`. Centring and
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -81,9 +82,9 @@ def cross_entropies(student: Projected, teaching: Teaching, pairs: Tensor, grid:
         return _logsumexp(F.linear(vectors, prototypes), columns) @ pairs.sum(1) - columns.all_reduce_output(agreements)
 
     vectors = student.vectors / STUDENT_TEMPERATURE
-    options = {"use_reentrant": False, "preserve_rng_state": False, "early_stop": False}
+    recomputed = partial(checkpoint, of_chunk, use_reentrant=False, preserve_rng_state=False, early_stop=False)
     losses = [
-        checkpoint(of_chunk, vectors[chunk], student.prototypes, teaching.vectors[chunk], **options)
+        recomputed(vectors[chunk], student.prototypes, teaching.vectors[chunk])
         for chunk in _chunks(student, grid)
     ]
     return torch.cat(losses)

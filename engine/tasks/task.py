@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from ...models import Grid, InputError, VisionTransformer2D
 from ...models.architecture import Architecture
-from ...models.checkpoint import Description
 from ...models.layers import at_least_fp32
 from ...models.preprocessing import Preprocessing
 from ..config import Config, Section, TaskObject
@@ -27,6 +26,17 @@ class _Shard(Protocol):
 
 
 @dataclass(frozen=True)
+class Pretrained:
+    """What some weights record of their model."""
+
+    architecture: Architecture
+    preprocessing: Preprocessing | None
+    class_names: list[str] | None
+    task_name: str | None
+    fingerprint: Callable[[], str]  # reads all of their bytes. All ranks call it
+
+
+@dataclass(frozen=True)
 class Setup:
     """What `Task.build` and `Task.transform` get."""
 
@@ -40,9 +50,10 @@ class Setup:
     preprocessing: Preprocessing
     image_transform: Callable[[bool], ImageTransform]  # for training or not; `Task.transform` builds on it
     outline: Callable[[], Architecture]  # gives the config's ViT, without building it
-    describe: Callable[[str], Description]  # gives what any other weights record of their model
+    describe: Callable[[str], Pretrained]  # opens any other weights, without building their model
     trains: bool  # False in eval and predict
     masks: MaskCoding | None = None
+    resumes: bool = False  # whether `saved` is from this same run
     steps: int = 0  # of the whole run; 0 in eval and predict
     predicting: bool = False  # in `Task.transform`: whether the samples are the user's inputs, and not data to score
 

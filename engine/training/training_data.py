@@ -25,7 +25,7 @@ from ..data import (
     take_probes,
 )
 from ..model_builder import ModelBuilder
-from ..tasks import Task, open_with_any_classes
+from ..tasks import Task, knn_samples, open_with_any_classes
 from .changes import refuse_moved_classes
 from .pixel_scale import with_measured_scale
 from .recipes import choose_recipe
@@ -107,7 +107,7 @@ def _open_splits(config: Config, world: World, task: Task, resumed: Checkpoint |
             return open_with_any_classes(task, config, partial(open_data, config.data, world))
         return open_data(config.data, world, Fields.of(task.labels))
     manifest = resumed.manifest
-    if type(task).learns_features and manifest.classes:
+    if type(task).learns_features and manifest.classes and knn_samples(config):
         task.labels = "class"
     coding = saved_masks(manifest.description)
     record = manifest.splits_for(config.plain())

@@ -208,6 +208,10 @@ def test_a_distilled_classifier_stands_without_its_teacher(tmp_path, capsys):
     assert last["val_top1"] > 30
 
     (tmp_path / "teacher").rename(tmp_path / "gone")
+    fit(tmp_path / "teacher", f"{longer} train.max_steps=1")
+    with pytest.raises(InputError, match="other weights than when the run began"):
+        prepared(tmp_path / "student", settings)
+    (tmp_path / "teacher").rename(tmp_path / "gone too")
     assert cli(capsys, "eval", tmp_path / "student", "--output", tmp_path / "scores.json")[0] == 0
     assert json.loads((tmp_path / "scores.json").read_text())["top1"] == last["val_top1"]
     assert Predictor(tmp_path / "student")([Image.new("RGB", (8, 8))])[0]["label"] in set("0123456789")
