@@ -14,11 +14,20 @@ from torch import nn
 
 from ...models import VisionTransformer2D
 from ...models.architecture import Architecture
-from ...models.decoders import LOGITS_PER_CHUNK, Distiller, MaskedAutoencoder, PrototypeHead, Segmenter, SelfDistiller
+from ...models.decoders import (
+    LOGITS_PER_CHUNK,
+    Distiller,
+    Dpt,
+    MaskedAutoencoder,
+    PrototypeHead,
+    Segmenter,
+    SelfDistiller,
+)
 from ...models.layer_settings import Recomputation, RecomputationKind
 from ...models.layers import (
     ATTENTION_BATCH_SIZES,
     AttentionPool,
+    BandConv,
     LayerNorm2D,
     LayerScale2D,
     Norm,
@@ -100,7 +109,12 @@ class Cost:
 
     def for_views(self, count: int) -> "Cost":
         """Returns the cost if so many views of each sample run as one batch."""
-        return replace(self.for_share(count), temporary=count * self.temporary, late_temporary=count * self.late_temporary, saved_variance=count * self.saved_variance)
+        return replace(
+            self.for_share(count),
+            temporary=count * self.temporary,
+            late_temporary=count * self.late_temporary,
+            saved_variance=count * self.saved_variance,
+        )
 
     def without_gradients(self) -> "Cost":
         """Returns about the cost of the forward pass alone, at a time when little else is kept."""
@@ -161,22 +175,50 @@ def _segmenter(model: Segmenter, partition: Partition) -> Cost:
     spec = model.backbone.architecture
     patches = partition.local_tokens(spec.tokens.patches)
     cost = _encoder(model.backbone, partition, spec.tokens.count, depth=max(model.layers) + 1)
-    for norm, linear in zip(model.decoder.norms, model.decoder.linears, strict=True):
-        norm_cost = _sharded_norm(cast(Norm, norm), partition, patches, needs_grad=True)
-        cost += norm_cost + _linear(cast(SplitLinear, linear), partition, patches, needs_grad=True)
-        cost += Cost(saved=patches * partition.local_width(spec.embed_dim) * partition.itemsize)
-
     _, height, width = spec.tokens.patch_grid
     band_height = partition.local_width(partition.local_tokens(height))
     logit_bytes = 4 * model.classes * band_height * width * spec.patch_size**2
+    cost += Cost(memory_traffic=12 * logit_bytes, saved=logit_bytes, temporary=2 * logit_bytes)
+    decoder = model.decoder
+    linears = decoder.projections if isinstance(decoder, Dpt) else decoder.linears
+    for norm, linear in zip(decoder.norms, linears, strict=True):
+        norm_cost = _sharded_norm(cast(Norm, norm), partition, patches, needs_grad=True)
+        cost += norm_cost + _linear(cast(SplitLinear, linear), partition, patches, needs_grad=True)
+        cost += Cost(saved=patches * partition.local_width(spec.embed_dim) * partition.itemsize)
+    if isinstance(decoder, Dpt):
+        row_logits = Cost(temporary=2 * partition.cols * logit_bytes)  # every column resizes all of its row's band
+        return cost + _dpt(decoder, partition, partition.local_tokens(height) * width) + row_logits
+
     outputs = model.classes * model.detail**2
     return cost + Cost(
-        memory_traffic=12 * logit_bytes,
-        saved=logit_bytes,
-        temporary=2 * logit_bytes,
         column_bytes=4 * (partition.cols - 1) / partition.cols * patches * outputs * partition.itemsize,
         sequence_bytes=4 * width * outputs * partition.itemsize if partition.token_split > 1 else 0,  # the margins
     )
+
+
+def _dpt(dpt: Dpt, partition: Partition, patches: int) -> Cost:
+    """Returns the cost of the convolutions. Each saves its all-gathered input, and the ReLU before it its own slice."""
+    cells = [16 * patches, 4 * patches, patches, patches / 4]  # of each level's map
+    convolutions = [(dpt.resizers[3], patches), *zip(dpt.convs, cells, strict=True), (dpt.conv, 64 * patches)]
+    for fusion, count in zip(dpt.fusions, reversed(cells), strict=True):
+        convolutions += [(layer, count) for layer in fusion.modules() if isinstance(layer, BandConv)]
+    last_bytes = 64 * patches * partition.local_width(dpt.width) * partition.itemsize
+    cost = Cost(saved=last_bytes, temporary=3 * last_bytes)
+    for conv, count in convolutions:
+        assert isinstance(conv, BandConv)
+        operations = 2 * count * conv.inputs * conv.kernel**2 * partition.local_width(conv.outputs) / conv.stride**2
+        gathered = count * conv.inputs * partition.itemsize
+        has_columns = partition.cols > 1
+        cost += Cost(
+            forward=operations,
+            backward=2 * operations,
+            memory_traffic=_COPIES * gathered,
+            saved=gathered * (1 + has_columns / partition.cols),
+            column_bytes=2 * gathered * (partition.cols - 1) / partition.cols,
+            column_collectives=2 * has_columns,
+            sequence_collectives=2 * (partition.token_split > 1),
+        )
+    return cost
 
 
 def _autoencoder(model: MaskedAutoencoder, partition: Partition) -> Cost:

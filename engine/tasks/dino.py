@@ -277,8 +277,8 @@ class Dino(FeatureLearning):
                 self._health |= {"effective_rank": max(rank, best_rank), "knn_lead": max(lead, best_lead)}
             return None
         return (
-            f"the features have collapsed at step {step}: {cause}. They were last good at step {health.get('step', 0)}. "
-            "Start a new run with a lower optimizer.lr or a larger train.batch_size."
+            f"the features have collapsed at step {step}: {cause}. They were last good at step "
+            f"{health.get('step', 0)}. Start a new run with a lower optimizer.lr or a larger train.batch_size."
         )
 
     def predict(self, outputs: tuple[ViTFeatures, Tensor], batch: Batch) -> list[dict[str, Any]]:

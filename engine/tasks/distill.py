@@ -133,10 +133,11 @@ class Distill(FeatureLearning):
         if own.num_frames:
             raise InputError(f"task.teacher {keys.teacher} is a video model, and distill works on images")
         if source.preprocessing is None:
-            raise InputError(f"task.teacher {keys.teacher} does not record the mean and deviation of its pixels. Name a folder with its config files, or its id on the hub.")
-        has_logits = (
-            bool(own.num_classes and keys.logit_weight) and source.task_name in _TASKS_WITH_SOFTMAX
-        )
+            raise InputError(
+                f"task.teacher {keys.teacher} does not record the mean and deviation of its pixels. Name a "
+                "folder with its config files, or its id on the hub."
+            )
+        has_logits = bool(own.num_classes and keys.logit_weight) and source.task_name in _TASKS_WITH_SOFTMAX
         if has_logits and own.num_classes == 1:
             raise InputError(
                 f"task.teacher {keys.teacher} has one logit. For its features alone, set task.logit_weight=0."

@@ -84,8 +84,7 @@ def cross_entropies(student: Projected, teaching: Teaching, pairs: Tensor, grid:
     vectors = student.vectors / STUDENT_TEMPERATURE
     recomputed = partial(checkpoint, of_chunk, use_reentrant=False, preserve_rng_state=False, early_stop=False)
     losses = [
-        recomputed(vectors[chunk], student.prototypes, teaching.vectors[chunk])
-        for chunk in _chunks(student, grid)
+        recomputed(vectors[chunk], student.prototypes, teaching.vectors[chunk]) for chunk in _chunks(student, grid)
     ]
     return torch.cat(losses)
 

@@ -1,7 +1,7 @@
 """A class for each pixel."""
 
 import math
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -10,8 +10,8 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from ...models import InputError
-from ...models.decoders import Segmenter
-from ..config import Config, OneOrMany, PositiveInt, Section
+from ...models.decoders import DPT_LEVELS, Segmenter
+from ..config import Config, NonNegativeFloat, OneOrMany, PositiveInt, Section
 from ..data import IGNORED, Batch, Targets
 from . import figures
 from .class_weights import ClassWeights, class_weight_tensor, inverse_frequencies
@@ -20,6 +20,8 @@ from .recipe import TaskRecipe
 from .task import Example, Rows, Setup, Task, require_whole_patches
 
 _DEFAULT_LAYER_COUNT = 4
+_DICE_SMOOTHING = 1e-5  # as in MONAI
+_WIDEST_DEFAULT_DPT = 256
 _IGNORED_COLOUR = (255, 255, 255)
 
 
@@ -28,15 +30,21 @@ class Keys(Section):
     # The blocks that the head reads. By default, they are evenly spaced.
     layers: Annotated[list[int], OneOrMany] = Field(default_factory=list)
     detail: PositiveInt = 4  # the cells that a token predicts along each side of its patch
+    decoder: Literal["linear", "dpt"] = "linear"
+    dpt_width: Annotated[PositiveInt, Field(ge=2)] | None = None
+    dice_weight: NonNegativeFloat = 0.0
 
 
 class _Outputs(NamedTuple):
-    logits: Tensor  # [samples, classes, this rank's band of the height, width]
+    """Sums over each sample's pixels. Dice needs the whole batch's outputs at once, and logits would be too many."""
+
+    cross_entropy: Tensor | None  # [samples]; None without masks
+    overlaps: Tensor | None  # [samples, 2, classes]: Dice's numerators and denominators
     predicted: Tensor | None  # [samples, height, width]; None in training
 
 
 class Segmentation(Task):
-    """Cross-entropy over the labelled pixels, with a linear head on several blocks' outputs."""
+    """Cross-entropy, and optionally Dice, over the labelled pixels, with a decoder on several blocks' outputs."""
 
     labels = "mask"
     best = "val_miou"
@@ -63,39 +71,77 @@ class Segmentation(Task):
         architecture = backbone.architecture
         require_whole_patches(architecture, "segmentation")
         self._layers = _block_indices(keys.layers, architecture.depth)
+        self._dpt_width = None
+        if keys.decoder == "dpt":
+            if len(self._layers) != DPT_LEVELS:
+                raise InputError(
+                    f"task.decoder dpt reads {DPT_LEVELS} different blocks, and task.layers is {self._layers}"
+                )
+            self._dpt_width = keys.dpt_width or min(_WIDEST_DEFAULT_DPT, 16 * math.ceil(architecture.embed_dim / 96))
+        unread = "detail" if keys.decoder == "dpt" else "dpt_width"
+        if unread in setup.config.task.given_keys:
+            raise InputError(f"task.{unread} would have no effect with task.decoder {keys.decoder}. Leave it out.")
+        self._dice_weight = keys.dice_weight
+        self._grid = setup.grid
         self._detail = min(keys.detail, architecture.patch_size)
         self._names = setup.names
         self._colours = setup.masks.shown_colours()
         self._smoothing = setup.config.train.label_smoothing
         self._class_weights = class_weight_tensor(keys.class_weights, setup, _balanced_by_pixels)
-        self._model = Segmenter(backbone, len(setup.names), self._layers, self._detail)
+        self._model = Segmenter(backbone, len(setup.names), self._layers, self._detail, self._dpt_width)
         return self._model
 
     def state(self) -> dict[str, Any]:
-        return {"layers": self._layers, "detail": self._detail}
+        state: dict[str, Any] = {"layers": self._layers, "detail": self._detail}
+        return state if self._dpt_width is None else state | {"decoder": "dpt", "dpt_width": self._dpt_width}
 
     def targets(self, label: Tensor) -> Targets:
         return {"mask": label}
 
     def forward(self, model: nn.Module, batch: Batch) -> _Outputs:
         logits = model(batch.inputs)
+        cross_entropy = self._cross_entropy(logits, batch) if "mask" in batch.targets else None
         if batch.training:
-            return _Outputs(logits, None)
-        return _Outputs(logits, self._model.all_gather_bands(logits.argmax(1).int()))
+            return _Outputs(cross_entropy, self._overlaps(logits, batch) if self._dice_weight else None, None)
+        return _Outputs(cross_entropy, None, self._model.all_gather_bands(logits.argmax(1).int()))
 
-    def loss(self, outputs: _Outputs, batch: Batch) -> Tensor:
+    def loss(self, outputs: _Outputs, batch: Batch) -> Tensor | dict[str, Tensor]:
+        assert outputs.cross_entropy is not None
+        if outputs.overlaps is None:
+            return outputs.cross_entropy
+        numerators, denominators = self._grid.sum(outputs.overlaps) + _DICE_SMOOTHING
+        dice = 1 - (numerators / denominators).mean()
+        # The step divides by the sum of the weights, which leaves the batch's one value.
+        return {"cross_entropy": outputs.cross_entropy, "dice": self._dice_weight * dice * self.weight(batch)}
+
+    def _cross_entropy(self, logits: Tensor, batch: Batch) -> Tensor:
         class_weights = None
         if batch.training and self._class_weights is not None:
-            class_weights = self._class_weights.to(outputs.logits.dtype)
+            class_weights = self._class_weights.to(logits.dtype)
         losses = F.cross_entropy(
-            outputs.logits.flatten(2),
-            batch.targets["mask"][:, self._model.band].flatten(1).long(),
+            logits.flatten(2),
+            self._own_pixels(batch),
             class_weights,
             ignore_index=IGNORED,
             reduction="none",
             label_smoothing=self._smoothing if batch.training else 0.0,
         )
         return self._model.all_reduce_bands(losses.sum(1))
+
+    def _overlaps(self, logits: Tensor, batch: Batch) -> Tensor:
+        true = self._own_pixels(batch)
+        is_labelled = (true != IGNORED).to(logits.dtype)
+        true = true.clamp(min=0)
+        probabilities = logits.flatten(2).softmax(1)
+        of_true_class = probabilities.gather(1, true[:, None])[:, 0] * is_labelled
+        blank = logits.new_zeros(logits.shape[:2])
+        numerators = 2 * blank.scatter_add(1, true, of_true_class)
+        denominators = (probabilities @ is_labelled[..., None])[..., 0] + blank.scatter_add(1, true, is_labelled)
+        return self._model.all_reduce_bands(torch.stack([numerators, denominators], dim=1))
+
+    def _own_pixels(self, batch: Batch) -> Tensor:
+        """Returns the classes of this rank's band, [samples, pixels]."""
+        return batch.targets["mask"][:, self._model.band].flatten(1).long()
 
     def weight(self, batch: Batch) -> Tensor:
         mask = batch.targets["mask"]

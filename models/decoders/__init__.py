@@ -2,6 +2,7 @@
 
 from .autoencoder import DecoderSize, MaskedAutoencoder
 from .distiller import Distiller, ViTFeatures, features_of
+from .dpt import DPT_LEVELS, Dpt
 from .segmenter import Segmenter
 from .self_distiller import (
     LOGITS_PER_CHUNK,
@@ -16,10 +17,12 @@ from .self_distiller import (
 from .standalone import StandaloneAutoencoder, StandaloneSegmenter
 
 __all__ = [
+    "DPT_LEVELS",
     "LOGITS_PER_CHUNK",
     "Crops",
     "DecoderSize",
     "Distiller",
+    "Dpt",
     "Encoded",
     "HeadSize",
     "MaskedAutoencoder",

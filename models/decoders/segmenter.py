@@ -1,4 +1,4 @@
-"""A class for every pixel, from a light head on some of a ViT's blocks."""
+"""A class for every pixel, from a linear head or a DPT decoder on some of a ViT's blocks."""
 
 from collections.abc import Sequence
 
@@ -8,18 +8,27 @@ from torch import Tensor, nn
 from ..layers import LayerNorm2D, RowParallelLinear, at_least_fp32, skip_tokens
 from ..parallel import Grid, PartitionedLayer, compute_dtype
 from ..vit import VisionTransformer2D
+from .dpt import Dpt
 
 
 class Segmenter(PartitionedLayer):
     """Takes images and returns logits [samples, classes, `band` of the height, width].
 
     The ranks that share a sample each have a horizontal band of the image, in whole patches.
-    A token predicts `detail` x `detail` cells of its patch, and the cells are enlarged bilinearly.
+    With the linear head, a token predicts `detail` x `detail` cells of its patch, which are enlarged bilinearly.
+    A `dpt_width` gives a DPT decoder instead.
     """
 
     gathered_as_one = False
 
-    def __init__(self, backbone: VisionTransformer2D, classes: int, layers: Sequence[int], detail: int) -> None:
+    def __init__(
+        self,
+        backbone: VisionTransformer2D,
+        classes: int,
+        layers: Sequence[int],
+        detail: int,
+        dpt_width: int | None = None,
+    ) -> None:
         super().__init__(backbone.grid)
         spec = backbone.architecture
         self.backbone = backbone
@@ -29,7 +38,11 @@ class Segmenter(PartitionedLayer):
         for unused in (backbone.norm, backbone.attn_pool, backbone.fc_norm, *backbone.blocks[max(layers) + 1 :]):
             if unused is not None:
                 unused.requires_grad_(False)
-        self.decoder = _Head(backbone.grid, spec.embed_dim, classes * detail**2, len(layers), spec.norm_eps)
+        self.decoder: LinearHead | Dpt
+        if dpt_width is None:
+            self.decoder = LinearHead(backbone.grid, spec.embed_dim, classes * detail**2, len(layers), spec.norm_eps)
+        else:
+            self.decoder = Dpt(backbone.grid, spec.embed_dim, dpt_width, classes, spec.norm_eps)
         of_row = self.grid.token_axis.span(spec.tokens.patch_grid[1])
         of_column = self.columns.span(len(of_row))
         self.own_patches = range(of_row.start + of_column.start, of_row.start + of_column.stop)  # along the height
@@ -42,7 +55,12 @@ class Segmenter(PartitionedLayer):
         prefix = spec.tokens.prefix
         shards = self.backbone.sequence_shards(spec.tokens.count)
         outputs = self.backbone.block_slices(images, self.layers)
-        cells = self.decoder([skip_tokens(output, shards, prefix)[0] for output in outputs])
+        levels = [skip_tokens(output, shards, prefix)[0] for output in outputs]
+        if isinstance(self.decoder, Dpt):
+            of_row = self.decoder(levels, shards.within(prefix), (height, width), spec.patch_size)
+            top = rows.span(height).start * spec.patch_size
+            return of_row[:, :, self.band.start - top : self.band.stop - top]
+        cells = self.decoder(levels)
 
         # A row's tokens need not be those of its band, so the rows exchange cells.
         row_bands = [_with_margin(rows.span(height, row), height) for row in range(rows.size)]
@@ -86,7 +104,7 @@ def _with_margin(span: range, height: int) -> range:
     return range(max(span.start - 1, 0), min(span.stop + 1, height))
 
 
-class _Head(PartitionedLayer):
+class LinearHead(PartitionedLayer):
     """One linear map of the blocks' normalised outputs, as if they were concatenated."""
 
     def __init__(self, grid: Grid, width: int, outputs: int, layers: int, eps: float) -> None:

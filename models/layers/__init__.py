@@ -2,6 +2,7 @@
 
 from ..layer_settings import Lora
 from .attention import AttentionContext, ViTSelfAttention2D
+from .bands import Band, BandConv, BandUpConv
 from .block import ATTENTION_BATCH_SIZES, ViTBlock2D
 from .branch import scatter_width
 from .drop_path import DropPath, draw_masks_together
@@ -23,6 +24,9 @@ __all__ = [
     "Adapter",
     "AttentionContext",
     "AttentionPool",
+    "Band",
+    "BandConv",
+    "BandUpConv",
     "ColumnParallelLinear",
     "DropPath",
     "Dropout2D",

@@ -95,7 +95,8 @@ def _decoder_for(weights: Weights) -> Callable[[VisionTransformer2D, Weights], n
 def _segmenter(backbone: VisionTransformer2D, weights: Weights) -> nn.Module:
     assert weights.task is not None
     state = weights.task["state"]
-    model = StandaloneSegmenter(backbone, len(weights.class_names or []), state["layers"], state["detail"])
+    dpt_width = state["dpt_width"] if state.get("decoder") == "dpt" else None
+    model = StandaloneSegmenter(backbone, len(weights.class_names or []), state["layers"], state["detail"], dpt_width)
     _shard_like_backbone(model, backbone)
     return model
 

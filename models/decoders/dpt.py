@@ -1,0 +1,93 @@
+"""The decoder of DPT (Ranftl et al., 2021), which fuses four blocks' outputs from coarse to fine.
+
+It is transformers' neck and segmentation head, with the class token ignored and without the head's batch norm.
+"""
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..errors import InputError
+from ..layers import Band, BandConv, BandUpConv, LayerNorm2D, RowParallelLinear, at_least_fp32
+from ..parallel import Grid, PartitionedLayer, SequenceShards, compute_dtype
+
+DPT_LEVELS = 4
+
+
+class Dpt(PartitionedLayer):
+    """Takes each level's patches, and returns `outputs` values for each pixel of this row's band, in all columns.
+
+    The levels have half, once, twice and four times the `width` in channels, and are fused at that width.
+    """
+
+    def __init__(self, grid: Grid, embed_dim: int, width: int, outputs: int, eps: float) -> None:
+        super().__init__(grid)
+        if not grid.column_axis.span(width // 2, grid.cols - 1):
+            raise InputError(f"a DPT decoder of width {width} is too narrow for {grid.cols} columns")
+        channels = [width // 2, width, 2 * width, 4 * width]
+        self.width = width
+        self.norms = nn.ModuleList(LayerNorm2D(embed_dim, eps, grid=grid) for _ in channels)
+        self.projections = nn.ModuleList(RowParallelLinear(embed_dim, count, grid=grid) for count in channels)
+        self.resizers = nn.ModuleList(
+            [
+                BandUpConv(channels[0], 4, grid=grid),
+                BandUpConv(channels[1], 2, grid=grid),
+                nn.Identity(),
+                BandConv(channels[3], channels[3], 3, grid=grid, stride=2),
+            ]
+        )
+        self.convs = nn.ModuleList(BandConv(count, width, 3, grid=grid, bias=False) for count in channels)
+        self.fusions = nn.ModuleList(_Fusion(grid, width, has_skip=level > 0) for level in range(DPT_LEVELS))
+        self.conv = BandConv(width, width, 3, grid=grid, bias=False)
+        self.pred = RowParallelLinear(width, outputs, grid=grid)
+
+    def forward(self, levels: list[Tensor], patches: SequenceShards, plane: tuple[int, int], patch_size: int) -> Tensor:
+        """Each level is [samples, this row's `patches`, this column's width], of a `plane` of patches."""
+        height, width = plane
+        bands = SequenceShards.evenly(patches.axis, height)
+        maps = []
+        for tokens, norm, project, resize, conv in zip(
+            levels, self.norms, self.projections, self.resizers, self.convs, strict=True
+        ):
+            x = self.columns.reduce_scatter(project(norm(tokens).to(compute_dtype(tokens))))
+            x = patches.fetch(x, [range(span.start * width, span.stop * width) for span in bands.spans])
+            maps.append(conv(resize(Band(x.mT.unflatten(2, (len(bands.own), width)), bands))))
+
+        fused = self.fusions[0](maps.pop())
+        for fusion in self.fusions[1:]:
+            fused = fusion(fused, maps.pop())
+        fused = self.conv(fused)
+        x = self.columns.all_reduce(self.pred(F.relu(fused.values).movedim(1, -1)))
+        values = fused.holding(at_least_fp32(x).movedim(-1, 1))
+        values = values.resized((2 * values.size[0], 2 * values.size[1]), align_corners=True)
+        in_pixels = SequenceShards(bands.axis, tuple(patch_size * count for count in bands.counts))
+        result: Tensor = values.resized((height * patch_size, width * patch_size), False, in_pixels).values
+        return result
+
+
+class _Residual(PartitionedLayer):
+    def __init__(self, grid: Grid, width: int) -> None:
+        super().__init__(grid)
+        self.conv1 = BandConv(width, width, 3, grid=grid)
+        self.conv2 = BandConv(width, width, 3, grid=grid)
+
+    def forward(self, band: Band) -> Band:
+        x = self.conv1(band.holding(F.relu(band.values)))
+        x = self.conv2(x.holding(F.relu(x.values)))
+        return band.holding(band.values + x.values)
+
+
+class _Fusion(PartitionedLayer):
+    """Adds a finer level to the coarser ones, and doubles the size."""
+
+    def __init__(self, grid: Grid, width: int, has_skip: bool) -> None:
+        super().__init__(grid)
+        self.skip = _Residual(grid, width) if has_skip else None
+        self.residual = _Residual(grid, width)
+        self.projection = BandConv(width, width, 1, grid=grid)
+
+    def forward(self, band: Band, finer: Band | None = None) -> Band:
+        if self.skip is not None and finer is not None:
+            band = band.holding(band.values + self.skip(finer.resized(band.size, align_corners=False)).values)
+        # The projection commutes with the resize, and costs a quarter before it.
+        projected: Band = self.projection(self.residual(band))
+        return projected.resized((2 * band.size[0], 2 * band.size[1]), align_corners=True)
