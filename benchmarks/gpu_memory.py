@@ -91,7 +91,7 @@ FOR_TUNING = {
         None,
         f"{_BF16} {_model('vit_7b_2d_patch16_224', 'lora.rank=8 quantization=int8')} train.batch_size=256 {_DINO_7B}",
         (4,),
-        (40, 80),
+        (40,),
     ),
     "finetune.yaml": Job("finetune.yaml", _SMALL_FINE_TUNING),
     "lora.yaml": Job("lora.yaml", _SMALL_FINE_TUNING),

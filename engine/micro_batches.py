@@ -106,6 +106,10 @@ class WholeBatchOutputs:
         for micro_batch in micro_batches:
             with torch.no_grad(), running(task_model, micro_batch, is_part=True):
                 leaves, structure = tree_flatten(forward(task_model, micro_batch))
+            if micro_batch is not micro_batches[-1]:  # one copy is enough of what all samples share, which may be large
+                leaves = [
+                    leaf if rows else None for leaf, rows in zip(leaves, self._layout.has_sample_rows, strict=True)
+                ]
             each_leaves.append(leaves)
         buffers.restore()  # BatchNorm's statistics are updated when the micro-batches run again
 

@@ -108,9 +108,10 @@ def _with_neighbours(
 
 def _by_features(builder: ModelBuilder, world: World, task: Task, split: Scored) -> tuple[TaskModel, EvalLoader]:
     """Returns the model of a task that learns features, and its validation as in training."""
-    config = builder.config
     weights = builder.weights
     assert weights is not None
+    builder = builder.with_values({"task.knn_samples": builder.saved_task(task).get("state", {}).get("knn_samples")})
+    config = builder.config
     splits = open_with_any_classes(
         task, config, lambda fields: _open_as_trained(config.data, world, weights, fields, None, split)
     )

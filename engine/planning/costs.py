@@ -44,7 +44,7 @@ _COPIES_WITH_COLUMNS = 16
 # DINO's loss reads or writes its logits so often, and holds so many copies of a chunk of them, and of the prototypes.
 _LOGIT_PASSES = 30
 _LOGIT_COPIES = 4
-_PROTOTYPE_COPIES = 6
+_PROTOTYPE_COPIES = 12
 
 
 @dataclass(frozen=True)

@@ -73,6 +73,7 @@ def _as_colours(patches: Tensor) -> np.ndarray:
     """Returns bytes [patches, 3]."""
     centred = (patches - patches.mean(0)).nan_to_num()
     components = torch.linalg.svd(centred, full_matrices=False).U[:, :3]
+    components = components * components.pow(3).sum(0).sign()  # a sign that is alike from one validation to the next
     components = F.pad(components, (0, 3 - components.shape[1]))
     lowest, highest = components.aminmax(dim=0)
     return (255 * (components - lowest) / (highest - lowest).clamp(min=1e-9)).byte().numpy()

@@ -9,6 +9,7 @@ from ..data import Fields, Splits, Unsettled, source_for, unwrapped
 from .task import Task
 
 KNN_SAMPLES = 10_000
+_PURPOSE = "The labels serve only val_knn. If they are no classes, but slides or patients, set task.knn_samples=0."
 
 
 def knn_samples(config: Config) -> int:
@@ -27,14 +28,17 @@ def open_with_any_classes(task: Task, config: Config, open_with: Callable[[Field
         labelled = open_with(fields)
         source_for(config.data.source).check(labelled, config.data, fields)
     except Unsettled as doubt:
-        problem = f"{doubt.problem} The classes are only for val_knn, which task.knn_samples=0 turns off."
-        raise Unsettled(problem, doubt.choices) from None
+        if not any("skip_damaged" in choice for choice in doubt.choices):  # which would pass over unlabelled images
+            raise Unsettled(f"{doubt.problem} {_PURPOSE}", doubt.choices) from None
+        reason = "some rows have none"
     except InputError as error:
         reason = str(error)
     else:
         missing = len(unwrapped(images.train)[0]) - len(unwrapped(labelled.train)[0])
         if missing <= 0 and len(labelled.classes) > 1:
             task.labels = "class"
-            return labelled
+            return replace(labelled, notes=[*labelled.notes, _PURPOSE])
         reason = f"{missing:,} images have none" if missing > 0 else "there is only one"
-    return replace(images, notes=[*images.notes, f"no val_knn, since no classes were read: {reason}"])
+    return replace(
+        images, notes=[*images.notes, f"all images are used, without val_knn, which needs a class for each ({reason})"]
+    )

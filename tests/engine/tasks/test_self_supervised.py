@@ -68,7 +68,9 @@ def test_the_teacher_is_the_moving_average_and_the_result(tmp_path, capsys):
 
 
 def test_knn_is_scikit_learns_from_step_0_and_in_eval(tmp_path, capsys):
-    experiment = prepared(tmp_path, f"{DINO} train.epochs=1 data.max_train_samples=90 train.batch_size=45", True)
+    experiment = prepared(
+        tmp_path, f"{DINO} train.epochs=1 data.max_train_samples=90 train.batch_size=45 task.knn_samples=50", True
+    )
     run_to_end(experiment)
     first, *_, last = metrics(tmp_path)
     assert first.keys() == {"step", "val_knn", "val_effective_rank", "val_prototypes_used", "val_samples"}
@@ -153,6 +155,16 @@ def test_every_image_is_used_and_classes_only_if_all_have_one(tmp_path, capsys, 
     train(tmp_path / "run", f"{settings} train.max_steps=2")
     assert all(("val_knn" in record) == has_classes for record in metrics(tmp_path / "run"))
     assert cli(capsys, "eval", tmp_path / "run")[0] == 0
+
+
+def test_a_partly_labelled_list_loses_no_image(tmp_path):
+    root = write_images(tmp_path / "data", {".": 30})
+    (root / "list.csv").write_text(
+        "path,label\n" + "".join(f"{n}.png,{['cat', 'dog', ''][n % 3]}\n" for n in range(30))
+    )
+    experiment = prepared(tmp_path / "run", f"{DINO} data.source=list data.root={root} data.train=list.csv")
+    assert experiment.batches.order.size + experiment.validation.samples == 30
+    assert experiment.validation.references is None
 
 
 def test_views_of_deep_bands_keep_their_levels(tmp_path):
