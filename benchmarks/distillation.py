@@ -2,6 +2,7 @@
 
 One small ViT is distilled, or pretrained as a masked autoencoder, or left random, and then fine-tuned on the same few
 labels. The other two get as many seconds of steps as the distillation took, its teacher included.
+All stages use distill.yaml's optimizer.
 """
 
 import argparse
@@ -16,7 +17,7 @@ from .report import markdown
 
 _LABELS = 200
 _TUNING_STEPS = 300
-_RATES = (1e-4, 3e-4, 1e-3)  # each start gets its best
+_RATES = (3e-4, 1e-3, 4e-3)  # each start gets its best
 _DECODER = {"decoder_dim": 64, "decoder_depth": 1, "decoder_heads": 4}
 
 
@@ -33,6 +34,7 @@ def run(task: Any, steps: int, output: Path, overrides: dict[str, Any]) -> tuple
     length = {"train.max_steps": steps, "train.eval_every_steps": steps, "train.log_every": steps}
     records: list[dict[str, Any]] = []
     settings = {"train.batch_size": batch_size, "output": str(output), "data.max_val_samples": 2000}
+    settings |= {"optimizer.name": shipped.optimizer.name, "optimizer.lr": shipped.optimizer.lr}
     result = train(config, overrides=settings | length | overrides, on_log=records.append)
     return steps * batch_size / records[-1]["images_per_second"], result.scores
 
@@ -62,7 +64,7 @@ def _compare(folder: Path, common: dict[str, Any]) -> list[list[str]]:
         spent[name], scores = run(task, round(200 * budget / trial), folder / name, settings)
 
     rows = [["random, with that time spent on the labels", str(common["seed"]), f"{spent['random']:.0f}"]]
-    rows[0] += [f"{scores['val_top1']:.1f} at its default rate", "", ""]
+    rows[0] += [f"{scores['val_top1']:.1f} at the shipped rate", "", ""]
     for name in ("distilled", "autoencoder", "random"):
         start = {} if name == "random" else {"model.weights": str(folder / name)}
         top1 = [

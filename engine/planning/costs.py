@@ -1,4 +1,4 @@
-"""What each layer costs the busiest rank in operations, memory and traffic, and the sum for a model.
+"""What each layer costs the busiest rank in operations, memory and traffic.
 
 In all formulas, `needs_grad` tells whether the backward pass goes through the layer.
 """
@@ -10,24 +10,11 @@ from itertools import pairwise
 from statistics import NormalDist
 from typing import Any, cast
 
-from torch import nn
-
 from ...models import VisionTransformer2D
-from ...models.architecture import Architecture
-from ...models.decoders import (
-    LOGITS_PER_CHUNK,
-    Distiller,
-    Dpt,
-    MaskedAutoencoder,
-    PrototypeHead,
-    Segmenter,
-    SelfDistiller,
-)
 from ...models.layer_settings import Recomputation, RecomputationKind
 from ...models.layers import (
     ATTENTION_BATCH_SIZES,
     AttentionPool,
-    BandConv,
     LayerNorm2D,
     LayerScale2D,
     Norm,
@@ -39,12 +26,8 @@ from ...models.layers import (
 )
 
 # How often both passes read or write a whole-width tensor outside the products: for the norm, and to pack collectives.
-_COPIES = 10
+COPIES = 10
 _COPIES_WITH_COLUMNS = 16
-# DINO's loss reads or writes its logits so often, and holds so many copies of a chunk of them, and of the prototypes.
-_LOGIT_PASSES = 30
-_LOGIT_COPIES = 4
-_PROTOTYPE_COPIES = 12
 
 
 @dataclass(frozen=True)
@@ -128,207 +111,30 @@ class Cost:
         )
 
 
-def model_cost(model: nn.Module, partition: Partition) -> Cost:
-    """Returns the cost of a ViT, or of a built-in decoder with its ViT."""
-    if isinstance(model, Segmenter):
-        return _segmenter(model, partition)
-    if isinstance(model, MaskedAutoencoder):
-        return _autoencoder(model, partition)
-    if isinstance(model, SelfDistiller):
-        return _self_distiller(model, partition)
-    if isinstance(model, Distiller):
-        return _distiller(model, partition)
-    assert isinstance(model, VisionTransformer2D)
-    return _vit(model, partition)
-
-
-def dense_target_bytes(model: nn.Module) -> int:
-    """Returns the size of a sample's targets if the model predicts each pixel. Other targets are too small to count."""
-    if isinstance(model, Segmenter):
-        return 2 * math.prod(model.backbone.architecture.image_shape)  # int16
-    return 0
-
-
-def input_bytes(model: nn.Module, spec: Architecture) -> int:
-    """Returns the size of one sample as the model takes it, with all its crops."""
-    image = math.prod(spec.sample_shape)
-    if isinstance(model, SelfDistiller):
-        return 4 * (2 * image + model.crops.local_count * spec.in_chans * math.prod(model.crops.local_shape))
-    return 4 * image
-
-
-def _vit(vit: VisionTransformer2D, partition: Partition) -> Cost:
-    spec = vit.architecture
-    patches = spec.tokens.patches
-    tokens = spec.tokens.prefix + (patches if vit.patch_drop is None else vit.patch_drop.count_kept(patches))
-    class_token_only = spec.global_pool == "token"
-    needs_grad = any(layer.trains for layer in (vit.patch_embed, vit.token_fuser, *vit.blocks))
-    cost = _encoder(vit, partition, tokens, spec.depth, class_token_only)
-    if not class_token_only and isinstance(vit.norm, LayerNorm2D):
-        cost += _sharded_norm(vit.norm, partition, partition.local_tokens(tokens), needs_grad)
-    if vit.attn_pool is not None:
-        cost += _attention_pool(vit.attn_pool, partition, tokens, needs_grad)
-    return cost
-
-
-def _segmenter(model: Segmenter, partition: Partition) -> Cost:
-    spec = model.backbone.architecture
-    patches = partition.local_tokens(spec.tokens.patches)
-    cost = _encoder(model.backbone, partition, spec.tokens.count, depth=max(model.layers) + 1)
-    _, height, width = spec.tokens.patch_grid
-    band_height = partition.local_width(partition.local_tokens(height))
-    logit_bytes = 4 * model.classes * band_height * width * spec.patch_size**2
-    cost += Cost(memory_traffic=12 * logit_bytes, saved=logit_bytes, temporary=2 * logit_bytes)
-    decoder = model.decoder
-    linears = decoder.projections if isinstance(decoder, Dpt) else decoder.linears
-    for norm, linear in zip(decoder.norms, linears, strict=True):
-        norm_cost = _sharded_norm(cast(Norm, norm), partition, patches, needs_grad=True)
-        cost += norm_cost + _linear(cast(SplitLinear, linear), partition, patches, needs_grad=True)
-        cost += Cost(saved=patches * partition.local_width(spec.embed_dim) * partition.itemsize)
-    if isinstance(decoder, Dpt):
-        row_logits = Cost(temporary=2 * partition.cols * logit_bytes)  # every column resizes all of its row's band
-        return cost + _dpt(decoder, partition, partition.local_tokens(height) * width) + row_logits
-
-    outputs = model.classes * model.detail**2
-    return cost + Cost(
-        column_bytes=4 * (partition.cols - 1) / partition.cols * patches * outputs * partition.itemsize,
-        sequence_bytes=4 * width * outputs * partition.itemsize if partition.token_split > 1 else 0,  # the margins
-    )
-
-
-def _dpt(dpt: Dpt, partition: Partition, patches: int) -> Cost:
-    """Returns the cost of the convolutions. Each saves its all-gathered input, and the ReLU before it its own slice."""
-    cells = [16 * patches, 4 * patches, patches, patches / 4]  # of each level's map
-    convolutions = [(dpt.resizers[3], patches), *zip(dpt.convs, cells, strict=True), (dpt.conv, 64 * patches)]
-    for fusion, count in zip(dpt.fusions, reversed(cells), strict=True):
-        convolutions += [(layer, count) for layer in fusion.modules() if isinstance(layer, BandConv)]
-    last_bytes = 64 * patches * partition.local_width(dpt.width) * partition.itemsize
-    cost = Cost(saved=last_bytes, temporary=3 * last_bytes)
-    for conv, count in convolutions:
-        assert isinstance(conv, BandConv)
-        operations = 2 * count * conv.inputs * conv.kernel**2 * partition.local_width(conv.outputs) / conv.stride**2
-        gathered = count * conv.inputs * partition.itemsize
-        has_columns = partition.cols > 1
-        cost += Cost(
-            forward=operations,
-            backward=2 * operations,
-            memory_traffic=_COPIES * gathered,
-            saved=gathered * (1 + has_columns / partition.cols),
-            column_bytes=2 * gathered * (partition.cols - 1) / partition.cols,
-            column_collectives=2 * has_columns,
-            sequence_collectives=2 * (partition.token_split > 1),
-        )
-    return cost
-
-
-def _autoencoder(model: MaskedAutoencoder, partition: Partition) -> Cost:
-    spec = model.backbone.architecture
-    width = model.decoder.norm.dim
-    visible = spec.tokens.prefix + model.visible
-    hidden = partition.local_tokens(spec.tokens.patches - model.visible)
-    blocks = cast(Sequence[ViTBlock2D], model.decoder.blocks)
-    cost = _encoder(model.backbone, partition, visible, spec.depth)
-    cost += _sharded_norm(model.decoder.norm, partition, hidden, needs_grad=True)
-    each = [_block(block, partition.of_block(index), spec.tokens.count, True) for index, block in enumerate(blocks)]
-    cost += _stack(each, partition)
-
-    pixels = hidden * spec.patch_volume
-    prediction = 2 * pixels * partition.local_width(width)
-    reduced = pixels + partition.local_tokens(visible) * width
-    return cost + Cost(
-        forward=prediction,
-        backward=2 * prediction,
-        saved=4 * pixels,
-        column_bytes=2 * (partition.cols - 1) / partition.cols * reduced * partition.itemsize,
-        # The loss keeps its differences, and cuts the whole image into patches.
-        temporary=4 * (2 * pixels + spec.tokens.patches * spec.patch_volume),
-    )
-
-
-def _self_distiller(model: SelfDistiller, partition: Partition) -> Cost:
-    spec = model.backbone.architecture
-    crops = model.crops
-    for_teacher = replace(partition, recomputation=Recomputation(), skips_dropped=False)
-    cost = _all_tokens(model.backbone, replace(partition, micro_batch_size=2 * partition.micro_batch_size)).for_views(2)
-    cost += _all_tokens(model.backbone, for_teacher).for_views(2).without_gradients()
-    if crops.local_count:
-        tokens = spec.tokens.prefix + math.prod(crops.local_shape) // spec.patch_size**2
-        for_local = replace(partition, micro_batch_size=crops.local_count * partition.micro_batch_size)
-        cost += _encoder(model.backbone, for_local, tokens, spec.depth, spec.class_token).for_views(crops.local_count)
-    if model.anchor is not None:
-        cost += _all_tokens(model.anchor, for_teacher).for_views(2).without_gradients()
-        cost += Cost(saved=2 * 4 * spec.tokens.patches * (spec.tokens.patches + 2 * spec.embed_dim))
-    cost += _prototype_head(model.head, partition, 2 + crops.local_count)
-    return cost + _prototype_head(model.patch_head or model.head, partition, crops.most_masked)
-
-
-def _prototype_head(head: PrototypeHead, partition: Partition, tokens: int) -> Cost:
-    """Returns the cost for the student and the teacher, with the loss. Rows that split tokens each repeat it."""
-    cost = Cost()
-    for linear in (head.fc1, head.fc2, head.fc3):
-        layer = _linear(linear, partition, tokens, needs_grad=True)
-        cost += layer + layer.without_gradients()
-    size = head.size
-    prototypes = partition.local_width(size.prototypes)
-    logits = tokens * prototypes
-    chunk = min(LOGITS_PER_CHUNK, partition.micro_batch_size * logits)
-    product = 2 * logits * size.bottleneck
-    kept = partition.itemsize * (4 * partition.local_width(size.hidden) + head.width) + 4 * 4 * size.bottleneck
-    return cost + Cost(
-        forward=3 * product,
-        backward=6 * product,
-        memory_traffic=_LOGIT_PASSES * 4 * logits,
-        saved=tokens * kept,
-        scratch=4 * (_LOGIT_COPIES * chunk + _PROTOTYPE_COPIES * prototypes * size.bottleneck),
-        column_collectives=8 if partition.cols > 1 else 0,
-    )
-
-
-def _distiller(model: Distiller, partition: Partition) -> Cost:
-    patches = model.backbone.architecture.tokens.patches
-    cost = _all_tokens(model.backbone, partition) + _linear(model.to_patches, partition, patches, needs_grad=True)
-    # Each cosine keeps both sides, as they are and at unit length.
-    cost += Cost(saved=4 * 4 * patches * model.teacher_width, temporary=2 * 4 * patches * model.teacher_width)
-    if model.teacher is None:
-        return cost
-    teacher = _all_tokens(model.teacher, replace(partition, recomputation=Recomputation()))
-    # The teacher runs first, so its temporaries are gone before the student saves anything.
-    return cost + teacher.without_gradients() + Cost(temporary=teacher.temporary - cost.saved)
-
-
-def _all_tokens(vit: VisionTransformer2D, partition: Partition) -> Cost:
-    """Returns the cost of `forward_features`, which gives every rank all tokens at the whole width."""
-    spec = vit.architecture
-    cost = _encoder(vit, partition, spec.tokens.count, spec.depth)
-    if isinstance(vit.norm, LayerNorm2D):
-        cost += _sharded_norm(vit.norm, partition, partition.local_tokens(spec.tokens.count), bool(cost.backward))
-    return cost + Cost(saved=spec.tokens.count * spec.embed_dim * partition.itemsize)
-
-
-def _encoder(
+def encoder_cost(
     vit: VisionTransformer2D, partition: Partition, tokens: int, depth: int, class_token_only: bool = False
 ) -> Cost:
     """Returns the cost of embedding a sequence of `tokens`, and of the first `depth` blocks."""
     local_tokens = partition.local_tokens(tokens)
-    cost = _linear(vit.patch_embed.proj, partition, local_tokens, needs_grad=False)
+    cost = linear_cost(vit.patch_embed.proj, partition, local_tokens, needs_grad=False)
     if _saves_input(vit.patch_embed.proj):
         cost += Cost(saved=local_tokens * vit.architecture.patch_volume * partition.itemsize)
     needs_grad = vit.patch_embed.trains or vit.token_fuser.trains
     for norm in (vit.patch_embed.norm, vit.norm_pre):
         if isinstance(norm, LayerNorm2D):
-            cost += _sharded_norm(norm, partition, local_tokens, needs_grad)
+            cost += sharded_norm_cost(norm, partition, local_tokens, needs_grad)
     has_rope = vit.rope is not None
     each = []
     for index, block in enumerate(cast(Sequence[ViTBlock2D], vit.blocks)[:depth]):
         is_last = index == depth - 1
         each.append(
-            _block(block, partition.of_block(index), tokens, needs_grad, class_token_only and is_last, has_rope)
+            block_cost(block, partition.of_block(index), tokens, needs_grad, class_token_only and is_last, has_rope)
         )
         needs_grad = needs_grad or block.trains
-    return cost + _stack(each, partition)
+    return cost + stack_cost(each, partition)
 
 
-def _stack(blocks: list[Cost], partition: Partition) -> Cost:
+def stack_cost(blocks: list[Cost], partition: Partition) -> Cost:
     """Adds up blocks. Those that are recomputed in full run again only after the later ones have freed their memory."""
     count = partition.recomputation.full
     full = sum(blocks[:count], Cost())
@@ -336,7 +142,7 @@ def _stack(blocks: list[Cost], partition: Partition) -> Cost:
     return replace(full, temporary=full.temporary - later.saved, late_temporary=full.temporary) + later
 
 
-def _block(
+def block_cost(
     block: ViTBlock2D,
     partition: Partition,
     tokens: int,
@@ -372,7 +178,7 @@ def _block(
     recomputed = _attention(block.attn, partition, tokens, class_token_only, has_rope, needs_grad=False)
     recomputed += _mlp(block.mlp, partition, output_tokens, needs_grad=False)
     if not trained_scales:  # the second forward pass ends before the MLP's last product, unless LayerScale needs that
-        last_product = _linear(block.mlp.fc2, partition, output_tokens, needs_grad=False).forward
+        last_product = linear_cost(block.mlp.fc2, partition, output_tokens, needs_grad=False).forward
         recomputed += Cost(forward=-last_product, column_bytes=-(partition.cols - 1) * output_bytes)
     cost += recomputed.for_share(1 - drop_rate) + Cost(block_calls=1)
     temporary = attention.saved + mlp.saved + cost.temporary
@@ -407,10 +213,10 @@ def _attention(
     local_tokens = partition.local_tokens(tokens)
     queries = 1 if class_token_only else local_tokens
     cost = _branch(partition, attn.dim, local_tokens, queries, attn.qkv, needs_grad)
-    cost += _linear(attn.proj, partition, queries, needs_grad)
+    cost += linear_cost(attn.proj, partition, queries, needs_grad)
     if class_token_only and not has_rope and partition.token_split == 1 and attn.can_fold():
         return cost
-    cost += _linear(attn.qkv, partition, local_tokens, needs_grad)
+    cost += linear_cost(attn.qkv, partition, local_tokens, needs_grad)
 
     local_width = partition.local_width(attn.dim, attn.dim // attn.head_dim)
     token_bytes = local_width * partition.itemsize
@@ -424,7 +230,7 @@ def _attention(
         if _saves_input(attn.proj):
             saved += queries * token_bytes
     if attn.norm is not None:
-        cost += _sharded_norm(attn.norm, partition, queries, needs_grad)
+        cost += sharded_norm_cost(attn.norm, partition, queries, needs_grad)
 
     operations = 4 * queries * tokens * local_width
     cost += Cost(forward=operations, memory_traffic=6 * local_tokens * token_bytes + 8 * rewritten)
@@ -433,13 +239,13 @@ def _attention(
     return cost
 
 
-def _attention_pool(pool: AttentionPool, partition: Partition, tokens: int, needs_grad: bool) -> Cost:
+def attention_pool_cost(pool: AttentionPool, partition: Partition, tokens: int, needs_grad: bool) -> Cost:
     """Returns the cost for a sequence of `tokens`. What follows for the one query is too small to count."""
     needs_grad = needs_grad or pool.trains
     local_tokens = partition.local_tokens(tokens)
     local_width = partition.local_width(pool.dim, pool.dim // pool.head_dim)
     cost = _branch(partition, pool.dim, local_tokens, 1, pool.kv, needs_grad)
-    cost += _linear(pool.kv, partition, local_tokens, needs_grad)
+    cost += linear_cost(pool.kv, partition, local_tokens, needs_grad)
     if partition.token_split > 1:
         cost += _all_to_all(partition, local_width // pool.head_dim, pool.head_dim, local_tokens, 1, needs_grad)
     elif needs_grad:
@@ -449,10 +255,10 @@ def _attention_pool(pool: AttentionPool, partition: Partition, tokens: int, need
 
 def _mlp(mlp: ViTMLP2D, partition: Partition, local_tokens: int, needs_grad: bool) -> Cost:
     cost = _branch(partition, mlp.dim, local_tokens, local_tokens, mlp.fc1, needs_grad)
-    cost += _linear(mlp.fc1, partition, local_tokens, needs_grad)
-    cost += _linear(mlp.fc2, partition, local_tokens, needs_grad)
+    cost += linear_cost(mlp.fc1, partition, local_tokens, needs_grad)
+    cost += linear_cost(mlp.fc2, partition, local_tokens, needs_grad)
     if mlp.norm is not None:
-        cost += _sharded_norm(mlp.norm, partition, local_tokens, needs_grad)
+        cost += sharded_norm_cost(mlp.norm, partition, local_tokens, needs_grad)
 
     layout = mlp.fc2.declarations["weight"].layout
     hidden_bytes = local_tokens * partition.local_width(layout.shape[1], layout.stored_shape[1]) * partition.itemsize
@@ -473,7 +279,7 @@ def _mlp(mlp: ViTMLP2D, partition: Partition, local_tokens: int, needs_grad: boo
 def _selective_pass(linear: SplitLinear, partition: Partition, local_tokens: int) -> Cost:
     """Returns the cost of redoing what comes before `linear`. An adapter follows the product, which is then redone."""
     is_redone = linear.lora is not None and not partition.compiled
-    product = _linear(linear, partition, local_tokens, needs_grad=False).forward if is_redone else 0
+    product = linear_cost(linear, partition, local_tokens, needs_grad=False).forward if is_redone else 0
     return Cost(forward=product, selective_calls=1)
 
 
@@ -502,7 +308,7 @@ def _branch(
     else:
         saved = (2 if _saves_input(first) else 1) * gathered_bytes  # the norm's input, and its output
     return cost + Cost(
-        memory_traffic=(_COPIES_WITH_COLUMNS if has_columns else _COPIES) * gathered_bytes,
+        memory_traffic=(_COPIES_WITH_COLUMNS if has_columns else COPIES) * gathered_bytes,
         saved=saved,
         column_bytes=sent * (2 * (input_tokens + output_tokens) + extra_gathers * input_tokens),
         column_collectives=4 + extra_gathers if has_columns else 0,
@@ -538,7 +344,7 @@ def _all_to_all(
     )
 
 
-def _sharded_norm(norm: Norm, partition: Partition, local_tokens: int, needs_grad: bool) -> Cost:
+def sharded_norm_cost(norm: Norm, partition: Partition, local_tokens: int, needs_grad: bool) -> Cost:
     """Returns the cost of a norm on a column's slice. Across columns, several fp32 kernels each save their input."""
     needs_grad = needs_grad or norm.trains
     elements = local_tokens * partition.local_width(norm.dim, norm.groups)
@@ -551,7 +357,7 @@ def _sharded_norm(norm: Norm, partition: Partition, local_tokens: int, needs_gra
     return Cost(memory_traffic=5 * size, saved=size if needs_grad else 0, column_collectives=collectives)
 
 
-def _linear(linear: SplitLinear, partition: Partition, local_tokens: int, needs_grad: bool) -> Cost:
+def linear_cost(linear: SplitLinear, partition: Partition, local_tokens: int, needs_grad: bool) -> Cost:
     """Returns the cost of the matrix product alone. Here `needs_grad` is about the input, not the weight."""
     layout = linear.declarations["weight"].layout
     weight = linear.get_parameter("weight")

@@ -17,8 +17,9 @@ from ...models.layer_settings import Recomputation
 from ...models.layers import ViTBlock2D
 from ...models.parallel import DirectTransport, Transport, Use, grid_name, slots
 from ..config import Config
-from .costs import Cost, Partition, dense_target_bytes, input_bytes, model_cost
+from .costs import Cost, Partition
 from .hardware import Hardware
+from .model_costs import dense_target_bytes, input_bytes, model_cost
 
 
 @dataclass(frozen=True)

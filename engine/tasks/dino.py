@@ -38,6 +38,7 @@ from ..config import (
 from ..data import Batch, Sample, Targets
 from . import figures
 from .classification import CLASSIFICATION_KEYS
+from .collapse import CollapseWatch
 from .feature_learning import FeatureLearning
 from .multi_crop import Distortion, MultiCrop
 from .optional_classes import KNN_SAMPLES
@@ -54,11 +55,8 @@ _PATCH_EMBEDDING_RATE = 0.2
 _TEMPERATURE_WARMUP = 0.3
 _FROZEN_PROTOTYPES = 0.01
 _BODY_WARMUP = 0.1
-# A run has collapsed if it keeps less than this share of its best effective rank, or of its best kNN above chance.
-_COLLAPSED_RANK = 0.2
-_COLLAPSED_KNN = 0.5
-_STEPS_TO_SPREAD = 2000  # after which even features that began alike must have an effective rank of 2
-_KNN_NOISE = 20  # points above chance, below which a fall may be luck
+_CROPS = 0  # the two kinds of token, as rows of a head's centre
+_PATCHES = 1
 _AtLeast64 = Annotated[PositiveInt, Field(ge=64)]
 
 
@@ -141,7 +139,7 @@ class Dino(FeatureLearning):
             values["task.trained_share"] = 0.33
         job = Hyperparameters(
             "continuation",
-            "DINOv2 and ExPLoRA",
+            "DINOv2",
             batch_size=32,
             lr=5e-4 if has_adapters else 1.5e-4,
             epochs=10,
@@ -175,14 +173,13 @@ class Dino(FeatureLearning):
         self._keys = keys.model_copy(update={"prototypes": prototypes})
         self._grid = setup.grid
         self._steps = setup.steps
-        self._health: dict[str, float] = setup.saved.get("health", {})
-        self._classes = len(setup.names)
+        self._watch = CollapseWatch(setup.saved.get("health", {}), len(setup.names), not self._starts_from_weights)
         self.set_up_scores(setup, backbone)
         self.best = "val_knn" if self.labels == "class" else "val_effective_rank"
         return self._model
 
     def state(self) -> dict[str, Any]:
-        return dict(self._keys) | {"health": self._health}
+        return dict(self._keys) | {"health": self._watch.record}
 
     def transform(self, setup: Setup, training: bool) -> Callable[[Sample], Sample]:
         keys = self._keys
@@ -256,30 +253,7 @@ class Dino(FeatureLearning):
         return super().scores(rows) | {"prototypes_used": len(np.unique(rows["prototype"]))}
 
     def diagnose(self, step: int, scores: Mapping[str, float]) -> str | None:
-        """Compares the features with the best of this run. Those of random weights set no standard."""
-        if "val_effective_rank" not in scores:
-            return None
-        health = self._health if step else {}
-        rank = scores["val_effective_rank"]
-        best_rank = health.get("effective_rank", rank)
-        chance = 100 / max(1, self._classes)
-        lead = scores.get("val_knn", chance) - chance
-        best_lead = health.get("knn_lead", lead) if "val_knn" in scores else 0
-        if rank < _COLLAPSED_RANK * best_rank:
-            cause = f"their effective rank fell from {best_rank:.1f} to {rank:.1f}"
-        elif step >= _STEPS_TO_SPREAD and rank < min(2, scores["val_samples"] / 4):
-            cause = f"their effective rank is only {rank:.2f}"
-        elif best_lead > _KNN_NOISE and lead < _COLLAPSED_KNN * best_lead:
-            cause = f"kNN fell from {chance + best_lead:.1f}% to {chance + lead:.1f}%"
-        else:
-            self._health = {"step": step}
-            if step or self._starts_from_weights:
-                self._health |= {"effective_rank": max(rank, best_rank), "knn_lead": max(lead, best_lead)}
-            return None
-        return (
-            f"the features have collapsed at step {step}: {cause}. They were last good at step "
-            f"{health.get('step', 0)}. Start a new run with a lower optimizer.lr or a larger train.batch_size."
-        )
+        return self._watch.check(step, scores)
 
     def predict(self, outputs: tuple[ViTFeatures, Tensor], batch: Batch) -> list[dict[str, Any]]:
         return self.predict_patches(outputs[0])
@@ -302,7 +276,7 @@ class Dino(FeatureLearning):
     def _crop_losses(self, student: Projected, batch: Batch) -> Tensor:
         """Returns the mean cross-entropy over all pairs of different crops."""
         teacher = self._taught.of_crops._replace(vectors=batch.targets["taught_crops"])
-        teaching = self._teaching(teacher, batch.valid[:, None].expand(-1, 2), 0, batch.step)
+        teaching = self._teaching(teacher, batch.valid[:, None].expand(-1, 2), _CROPS, batch.step)
         crops = student.vectors.shape[1]
         pairs = 1 - torch.eye(crops, 2, dtype=student.vectors.dtype, device=student.vectors.device)
         return cross_entropies(student, teaching, pairs / (2 * crops - 2), self._grid)
@@ -313,13 +287,13 @@ class Dino(FeatureLearning):
         samples, slots, _ = student.vectors.shape
         counts = masked.flatten(1).gather(1, masked_first(masked, slots)) & batch.valid[:, None]
         teacher = self._taught.of_masked._replace(vectors=batch.targets["taught_patches"].flatten(0, 1)[:, None])
-        teaching = self._teaching(teacher, counts.flatten()[:, None], 1, batch.step)
+        teaching = self._teaching(teacher, counts.flatten()[:, None], _PATCHES, batch.step)
         student = student._replace(vectors=student.vectors.flatten(0, 1)[:, None])
         losses = cross_entropies(student, teaching, student.vectors.new_ones(1, 1), self._grid).view(samples, slots)
         return (losses * counts).sum(1) / (2 * counts.sum(1).clamp(min=1))
 
     def _teaching(self, teacher: Projected, counts: Tensor, kind: int, step: int) -> Teaching:
-        """Returns the teacher's distributions, and notes the batch's centre. `kind` is 0 for crops, 1 for patches."""
+        """Returns the teacher's distributions, and notes the batch's centre."""
         first, last = self._keys.teacher_temperature
         temperature = first + (last - first) * min(1.0, (step - 1) / (_TEMPERATURE_WARMUP * self._steps))
         self._batch_centres[kind] = mean_logits(teacher, counts, self._grid)
@@ -329,12 +303,12 @@ class Dino(FeatureLearning):
 
     def _centre(self, kind: int) -> Tensor:
         model = self._model
-        return (model.patch_head if kind and model.patch_head is not None else model.head).centre[kind]
+        return (model.patch_head if kind == _PATCHES and model.patch_head is not None else model.head).centre[kind]
 
     def _nearest_prototypes(self, summaries: Tensor) -> Tensor:
         columns = self._grid.column_axis
         vectors, prototypes, total = self._model.head(summaries[:, None])
-        logits = vectors[:, 0] @ prototypes.T - columns.part(self._centre(0)).to(vectors.dtype)
+        logits = vectors[:, 0] @ prototypes.T - columns.part(self._centre(_CROPS)).to(vectors.dtype)
         values, indices = logits.max(1, keepdim=True)
         best_column = columns.all_gather(values, columns.size).argmax(1, keepdim=True)
         return columns.all_gather(indices + columns.span(total).start, columns.size).gather(1, best_column)[:, 0]

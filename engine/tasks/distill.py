@@ -75,7 +75,10 @@ class Distill(FeatureLearning):
             self.best = "val_top1"
         elif self.labels == "class":
             self.best = "val_knn"
-        return Distiller(backbone, self._teacher_width, self._teacher)
+        self._grid = setup.grid
+        self._step_means: list[Tensor] = []  # of each micro-batch: [samples, 2, the teacher's width and a 1 if valid]
+        self._model = Distiller(backbone, self._teacher_width, self._teacher)
+        return self._model
 
     def state(self) -> dict[str, Any]:
         of_teacher = {"teacher_width": self._teacher_width, "teacher_fingerprint": self._fingerprint}
@@ -94,14 +97,28 @@ class Distill(FeatureLearning):
         if taught is None:
             return {}
         keys = self._keys
-        terms = {"summary": 1 - F.cosine_similarity(predicted.summaries, taught.summaries, dim=1)}
-        terms["patches"] = keys.patch_weight * (1 - F.cosine_similarity(predicted.patches, taught.patches, 2).mean(1))
+        if batch.training:
+            means = torch.stack([taught.summaries, taught.patches.mean(1)], dim=1)
+            self._step_means.append(F.pad(means, (0, 1), value=1) * batch.valid[:, None, None])
+        # Within one domain a teacher's features have much in common. A student would first learn just that, by making
+        # its own features all alike.
+        of_summaries, of_patches = self._model.centre.to(taught.patches.dtype)
+        terms = {"summary": 1 - F.cosine_similarity(predicted.summaries, taught.summaries - of_summaries, dim=1)}
+        cosines = F.cosine_similarity(predicted.patches, taught.patches - of_patches, dim=2)
+        terms["patches"] = keys.patch_weight * (1 - cosines.mean(1))
         if predicted.logits is not None and taught.logits is not None:
             own = (predicted.logits / keys.temperature).log_softmax(1)
             wanted = (taught.logits / keys.temperature).log_softmax(1)
             divergences = F.kl_div(own, wanted, reduction="none", log_target=True).sum(1)
             terms["logits"] = keys.logit_weight * keys.temperature**2 * divergences
         return terms
+
+    def after_step(self, model: nn.Module, step: int) -> None:
+        """Takes the batch into the mean of the teacher's features."""
+        sums, counts = self._grid.sum(torch.cat(self._step_means)).double().split([self._teacher_width, 1], dim=1)
+        self._step_means.clear()
+        centre = self._model.centre
+        centre.lerp_(torch.where(counts > 0, sums / counts, centre), 1 / step)
 
     def measure(self, outputs: Outputs, batch: Batch) -> dict[str, Tensor]:
         own, _, taught = outputs

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..layers import ColumnParallelLinear, at_least_fp32
@@ -18,9 +19,13 @@ class ViTFeatures(NamedTuple):
 
 
 class Distiller(PartitionedLayer):
-    """Predicts the teacher's features from the student's. The teacher is no submodule, and so is not saved."""
+    """Predicts the teacher's features from the student's. The teacher is no submodule, and so is not saved.
+
+    `centre` is the mean of the teacher's features so far: of its summaries, and of its patches.
+    """
 
     gathered_as_one = False
+    centre: Tensor
     teacher: VisionTransformer2D | None
 
     def __init__(
@@ -31,6 +36,7 @@ class Distiller(PartitionedLayer):
         self.teacher_width = teacher_width
         self.to_summary = ColumnParallelLinear((backbone.embed_dim,), teacher_width, grid=backbone.grid)
         self.to_patches = ColumnParallelLinear((backbone.embed_dim,), teacher_width, grid=backbone.grid)
+        self.register_buffer("centre", torch.zeros(2, teacher_width, dtype=torch.float64))
         vars(self)["teacher"] = teacher
         if not backbone.num_classes:
             backbone.freeze_pooling()

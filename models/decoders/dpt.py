@@ -1,4 +1,4 @@
-"""The decoder of DPT (Ranftl et al., 2021), which fuses four blocks' outputs from coarse to fine.
+"""The decoder of the Dense Prediction Transformer (DPT), which fuses four blocks' outputs from coarse to fine.
 
 It is transformers' neck and segmentation head, with the class token ignored and without the head's batch norm.
 """

@@ -142,7 +142,11 @@ def test_dino(ranks, tmp_path, in_float64, processes, parallel, accumulation, ke
 def distill_step(teacher, parallel):
     experiment = job({"name": "distill", "teacher": teacher}, parallel, 2)
     state = randomise(slots(experiment.task_model.model), 1)
-    return step_of(experiment.task_model, next(experiment.batches.between(1, 1)), 2) | {"state": state}
+    model = experiment.task_model.model
+    model.centre.copy_(torch.tensor([[0.25], [-0.5]]))
+    found = step_of(experiment.task_model, next(experiment.batches.between(1, 1)), 2)
+    experiment.task_model.task.after_step(model, 1)
+    return found | {"state": state, "centre": model.centre}
 
 
 @pytest.mark.parametrize(
@@ -167,14 +171,15 @@ def test_distill_from_a_classifier_of_another_shape(ranks, tmp_path, processes, 
     patches = F.linear(tokens[:, 1:], state["to_patches.weight"], state["to_patches.bias"])
     wanted = (teacher.forward_head(taught).detach() / 2).softmax(1)
     terms = {
-        "summary": 1 - F.cosine_similarity(summaries, taught[:, 0]).mean(),
-        "patches": 1 - F.cosine_similarity(patches.mT, planes.flatten(2)).mean(),
+        "summary": 1 - F.cosine_similarity(summaries, taught[:, 0] - 0.25).mean(),
+        "patches": 1 - F.cosine_similarity(patches.mT, planes.flatten(2) + 0.5).mean(),
         "logits": 4 * F.kl_div((student.forward_head(tokens) / 2).log_softmax(1), wanted, reduction="batchmean"),
     }
     terms["loss"] = sum(terms.values())
     terms["loss"].backward()
 
     assert_equal(found["terms"], {name: term.detach() for name, term in terms.items()})
+    assert_equal(found["centre"], torch.stack([taught[:, 0].mean(0), planes.mean((0, 2, 3))]))
     expected = {name: tensor.grad for name, tensor in state.items()}
     expected |= {f"backbone.{name}": parameter.grad for name, parameter in student.named_parameters()}
     assert_equal(found["gradients"], expected)
