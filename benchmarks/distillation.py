@@ -23,7 +23,7 @@ _DECODER = {"decoder_dim": 64, "decoder_depth": 1, "decoder_heads": 4}
 
 def run(task: Any, steps: int, output: Path, overrides: dict[str, Any]) -> tuple[float, dict[str, float]]:
     """Trains distill.yaml's model with this task. Returns the seconds of its steps, and its last scores."""
-    shipped = load_config("distill.yaml", [f"data.root={overrides['data.root']}"])
+    shipped = load_config("distill.yaml")
     model = {"name": shipped.model.name, **shipped.model.overrides}
     batch_size = shipped.train.batch_size
     config = {
@@ -54,7 +54,7 @@ def main() -> None:
 def _compare(folder: Path, common: dict[str, Any]) -> list[list[str]]:
     few = common | {"data.max_train_samples": _LABELS, "augment.hflip": 0.5}
     mae = {"name": "mae", **_DECODER}
-    steps = load_config("distill.yaml", [f"data.root={common['data.root']}"]).train.max_steps
+    steps = load_config("distill.yaml").train.max_steps
     assert steps is not None
     budget, _ = run(None, steps, folder / "distilled", common | {"task.knn_samples": 0, "data.max_val_samples": 32})
     spent = {"distilled": budget}

@@ -101,7 +101,6 @@ class Dino(FeatureLearning):
     score_names = ("knn", "effective_rank", "prototypes_used")
     predicts_images = True
     has_teacher = True
-    is_capturable = False
     unused_keys = CLASSIFICATION_KEYS | {
         "train.label_smoothing": "dino has no labels to smooth",
         "train.ema_decay": "dino's result is its teacher, which is a moving average: see task.teacher_momentum",
@@ -275,7 +274,7 @@ class Dino(FeatureLearning):
 
     def _crop_losses(self, student: Projected, batch: Batch) -> Tensor:
         """Returns the mean cross-entropy over all pairs of different crops."""
-        teacher = self._taught.of_crops._replace(vectors=batch.targets["taught_crops"])
+        teacher = self._taught.of_crops.of(batch.targets["taught_crops"])
         teaching = self._teaching(teacher, batch.valid[:, None].expand(-1, 2), _CROPS, batch.step)
         crops = student.vectors.shape[1]
         pairs = 1 - torch.eye(crops, 2, dtype=student.vectors.dtype, device=student.vectors.device)
@@ -286,9 +285,9 @@ class Dino(FeatureLearning):
         masked = batch.targets["masked"]
         samples, slots, _ = student.vectors.shape
         counts = masked.flatten(1).gather(1, masked_first(masked, slots)) & batch.valid[:, None]
-        teacher = self._taught.of_masked._replace(vectors=batch.targets["taught_patches"].flatten(0, 1)[:, None])
+        teacher = self._taught.of_masked.of(batch.targets["taught_patches"].flatten(0, 1)[:, None])
         teaching = self._teaching(teacher, counts.flatten()[:, None], _PATCHES, batch.step)
-        student = student._replace(vectors=student.vectors.flatten(0, 1)[:, None])
+        student = student.of(student.vectors.flatten(0, 1)[:, None])
         losses = cross_entropies(student, teaching, student.vectors.new_ones(1, 1), self._grid).view(samples, slots)
         return (losses * counts).sum(1) / (2 * counts.sum(1).clamp(min=1))
 

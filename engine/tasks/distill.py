@@ -191,7 +191,7 @@ class Distill(FeatureLearning):
         images = _resized(inputs.to(self._scale.dtype), teacher.architecture.image_shape) * self._scale + self._shift
         features = features_of(teacher, images)
         planes = features.patches.mT.unflatten(2, teacher.architecture.tokens.patch_grid[1:])
-        return features._replace(patches=_resized(planes, self._patch_grid).flatten(2).mT)
+        return ViTFeatures(features.summaries, _resized(planes, self._patch_grid).flatten(2).mT, features.logits)
 
 
 def _teacher_shape(

@@ -24,6 +24,7 @@ class FeatureLearning(Task):
     labels = "none"
     learns_features = True
     plans_whole_model = True
+    is_capturable = False
 
     def set_up_scores(self, setup: Setup, backbone: VisionTransformer2D) -> None:
         """Call this in `build`."""

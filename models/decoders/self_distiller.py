@@ -39,6 +39,10 @@ class Projected(NamedTuple):
     prototypes: Tensor  # [this column's prototypes, bottleneck]
     total: int  # of the prototypes in all columns
 
+    def of(self, vectors: Tensor) -> "Projected":
+        """Returns other vectors with the same prototypes."""
+        return Projected(vectors, self.prototypes, self.total)
+
 
 class Encoded(NamedTuple):
     """What a pass over a batch's crops gives."""
@@ -108,8 +112,8 @@ class SelfDistiller(PartitionedLayer):
         if self.patch_head is None:
             both = self.head(torch.cat([all_summaries, chosen], dim=1))
             count = all_summaries.shape[1]
-            of_crops = both._replace(vectors=both.vectors[:, :count].clone())
-            of_masked = both._replace(vectors=both.vectors[:, count:].clone())
+            of_crops = both.of(both.vectors[:, :count].clone())
+            of_masked = both.of(both.vectors[:, count:].clone())
         else:
             of_crops = self.head(all_summaries)
             of_masked = self.patch_head(chosen)

@@ -233,7 +233,7 @@ def small_world(tmp_path, monkeypatch):
 
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("DATA", raising=False)
-    for root in ("data/imagenet", "pets"):
+    for root in ("data/imagenet", "data/images", "pets"):
         write_images(tmp_path / root, {"train/a": 4, "train/b": 4, "val/a": 2}, size=(40, 40))
     settings = transformers.Dinov2Config(hidden_size=12, num_hidden_layers=1, num_attention_heads=3)
     transformers.Dinov2Model(settings).save_pretrained(tmp_path / "facebook/dinov2-small")
@@ -252,9 +252,9 @@ def test_every_shipped_config_takes_a_step(small_world, tmp_path, monkeypatch):
     for name in sorted(set(shipped_configs()) - {"image_text.py"}):  # which tasks/test_examples.py runs
         settings = f"{small_world} {stand_ins.get(load_config(name).data.source, '')}"
         result = run_config(load_config(name, [*settings.split(), "train.log_every=1"]))
-        (record,) = metrics(result.folder)
+        (record,) = (record for record in metrics(result.folder) if record["step"])
         assert 0 < record["grad_norm"] < math.inf, name
-        assert 0 < result.scores["val_loss"] < math.inf, name
+        assert 0 < result.scores["val_effective_rank" if "dino" in name else "val_loss"] < math.inf, name
     assert "$DATA is not set" in load_config("vit_base_2d.py").notice
     monkeypatch.setenv("DATA", "pets")
     assert (load_config("vit_base_2d.py").data.root, load_config("vit_base_2d.py").augment.mixup) == ("pets", 0.8)
