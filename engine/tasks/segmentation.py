@@ -62,6 +62,8 @@ class Segmentation(Task):
             # The body's gradient grows with the new decoder. Clipping would scale the decoder's down with it, and Adam,
             # which remembers the first steps, would then hardly move the decoder.
             values["train.clip_grad_norm"] = None
+        if config.task.given_keys.get("decoder") == "dpt":  # with the linear head's recipe it learns nothing
+            return TaskRecipe(values, largest_batch_size=16, uses_drop_path=True)
         return TaskRecipe(values, head_lr_factor=8, largest_batch_size=16, uses_drop_path=True, shrinks_new_head=True)
 
     def build(self, setup: Setup) -> nn.Module:

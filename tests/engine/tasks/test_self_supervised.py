@@ -53,7 +53,7 @@ def test_the_teacher_is_the_moving_average_and_the_result(tmp_path, capsys):
     student = full_state_dict(train(tmp_path / "run", settings).experiment.task_model.model)
     teacher = {name: start[name].lerp(student[name], 0.25) for name in start if name.startswith("backbone.")}
     assert not torch.equal(student["backbone.mask_token"], start["backbone.mask_token"])
-    for source in (tmp_path / "run", tmp_path / "run/checkpoints/step-00000001"):
+    for source in (tmp_path / "run/model.safetensors", tmp_path / "run/checkpoints/step-00000001"):
         model, _ = load_model(source, quiet=True)
         found = {f"backbone.{name}": tensor for name, tensor in full_state_dict(model, mask_token=True).items()}
         torch.testing.assert_close(found, teacher)
