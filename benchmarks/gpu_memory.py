@@ -122,13 +122,6 @@ HELD_OUT = {
         f"{_BF16} {_model('vit_base_2d_patch16_224', 'img_size=1024 num_classes=19')} task=segmentation "
         "train.batch_size=16",
     ),
-    "ViT-L with DPT and Dice at 512 pixels": Job(
-        None,
-        f"{_BF16} {_model('vit_large_2d_patch16_224', 'img_size=512 num_classes=19')} task=segmentation "
-        "task.decoder=dpt task.dice_weight=1 train.batch_size=16",
-        (1, 8),
-        (24, 80),
-    ),
     "ViT-L MAE": Job(None, f"{_BF16} {_model('vit_large_2d_patch16_224')} task=mae train.batch_size=2048"),
     "ViT-B in fp32, SGD": Job(
         None,
