@@ -8,7 +8,7 @@ from .features import Attention, Features
 from .lookup import task_class, task_for, task_name
 from .neighbours import NearestNeighbours
 from .optional_classes import knn_samples, open_with_any_classes
-from .recipe import Hyperparameters, TaskRecipe
+from .recipe import Hyperparameters, TaskRecipe, cosine_schedule
 from .task import Example, Pretrained, Rows, Setup, Task, targets_for
 
 __all__ = [
@@ -26,6 +26,7 @@ __all__ = [
     "Task",
     "TaskRecipe",
     "check_built",
+    "cosine_schedule",
     "each_sample",
     "has_own_transform",
     "knn_samples",

@@ -1,6 +1,5 @@
 """Self-distillation without labels, with the objective of DINOv2 and DINOv3. See docs/self_supervised.md."""
 
-import math
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal, cast
 
@@ -43,7 +42,7 @@ from .feature_learning import FeatureLearning
 from .multi_crop import Distortion, MultiCrop
 from .optional_classes import KNN_SAMPLES
 from .prototype_losses import Teaching, balanced, centred, cross_entropies, koleo, mean_logits
-from .recipe import Hyperparameters, TaskRecipe
+from .recipe import Hyperparameters, TaskRecipe, cosine_schedule
 from .task import Example, Rows, Setup, require_whole_patches
 
 _PROTOTYPES = 65_536
@@ -189,12 +188,12 @@ class Dino(FeatureLearning):
         return self._multi_crop if training else super().transform(setup, training)
 
     def teacher_momentum(self, step: int) -> float:
-        """Follows a cosine. By default a short run starts lower than 0.992, or its teacher would hardly move."""
+        """Returns a value on a cosine. A short run starts below 0.992 by default, or its teacher would hardly move."""
         first, last = self._keys.teacher_momentum or (min(0.992, max(0.5, 1 - 20 / self._steps)), 1.0)
-        return last + (first - last) * (1 + math.cos(math.pi * (step - 1) / self._steps)) / 2
+        return cosine_schedule(first, last, step, self._steps)
 
     def rate_factors(self, step: int) -> Mapping[str, float]:
-        """The body waits for the heads, and then warms up. From scratch, the prototypes wait instead."""
+        """Returns factors by which the body waits for the heads, or from scratch the prototypes for the rest."""
         body = 1.0
         if self._keys.head_warmup:
             since = step - self._keys.head_warmup * self._steps

@@ -52,7 +52,7 @@ class Distill(FeatureLearning):
         return TaskRecipe(values, validations=10)
 
     def build(self, setup: Setup) -> nn.Module:
-        """Outside training there is no teacher, and the weights tell what is needed of it."""
+        """Returns the student. Outside training no teacher is loaded, and the weights tell what is needed of it."""
         keys = setup.task_keys(Keys)
         self._keys = keys
         self._teacher: VisionTransformer2D | None = None

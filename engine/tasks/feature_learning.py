@@ -1,5 +1,6 @@
 """What the tasks share whose result is a backbone: they are scored by their features, since a loss tells little."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from .neighbours import NeighbourBank
 from .task import Example, Rows, Setup, Task
 
 _NEIGHBOURS = 20
-_MOST_FOR_THE_RANK = 8192  # validation samples whose features go to rank 0
+_MOST_FOR_THE_RANK = 8192  # validation samples that enter the singular value decomposition
 
 
 class FeatureLearning(Task):
@@ -27,7 +28,7 @@ class FeatureLearning(Task):
     is_capturable = False
 
     def set_up_scores(self, setup: Setup, backbone: VisionTransformer2D) -> None:
-        """Call this in `build`."""
+        """Names the ViT whose features are scored. Call it in `build`."""
         self._backbone = backbone
         self._bank = NeighbourBank(setup.grid, len(setup.names), _NEIGHBOURS) if self.labels == "class" else None
 
@@ -63,7 +64,7 @@ class FeatureLearning(Task):
 
 def effective_rank(features: np.ndarray) -> float:
     """Returns the exponential of the entropy of the singular values, which is 1 if all samples are alike."""
-    some = torch.from_numpy(features[:: -(-len(features) // _MOST_FOR_THE_RANK)]).float()
+    some = torch.from_numpy(features[:: math.ceil(len(features) / _MOST_FOR_THE_RANK)]).float()
     if not some.isfinite().all():
         return 1.0
     values = torch.linalg.svdvals(some)

@@ -32,15 +32,12 @@ class NeighbourBank:
         The ranks that hold the same samples share them out.
         """
         if batch.step == 1:
-            self.clear()
+            self._features = []
+            self._labels = []
         ranks = self._grid.ranks_per_batch_shard
         own = slice(self._grid.rank % ranks, None, ranks)
         self._features.append(_unit(features)[batch.valid][own].clone())
         self._labels.append(batch.targets["label"][batch.valid][own].clone())
-
-    def clear(self) -> None:
-        self._features = []
-        self._labels = []
 
     def votes(self, features: Tensor) -> Tensor:
         """Returns each class's share of the votes, [samples, classes]. All ranks call this."""

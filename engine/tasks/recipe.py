@@ -1,5 +1,6 @@
 """A task's part of the recipe, which gives values to the keys that a config leaves unset."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -33,3 +34,8 @@ class TaskRecipe:
     uses_drop_path: bool = False  # at the job's rate, in a ViT that is deep enough
     shrinks_new_head: bool = False  # whether a new head on pretrained weights starts near zero
     validations: int | None = None  # how many a run has after its start, in place of one for each epoch
+
+
+def cosine_schedule(first: float, last: float, step: int, steps: int) -> float:
+    """Returns the value at `step` of half a cosine from `first`, at step 1, towards `last`."""
+    return last + (first - last) * (1 + math.cos(math.pi * (step - 1) / steps)) / 2

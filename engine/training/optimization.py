@@ -16,7 +16,7 @@ from ...models.checkpoint import LossScaleState, Manifest
 from ...models.parallel import Slot, global_norm, grid_of, local, matching, named_by, slots, spared_from_decay
 from ...models.parallel.torch_internals import multiply_each_
 from ..config import Config, OptimizerConfig
-from ..tasks import Task
+from ..tasks import Task, cosine_schedule
 from .moving_average import MovingAverage
 from .optimizers import OPTIMIZERS, Group
 
@@ -184,7 +184,7 @@ class Optimization:
         last = self.optimizer.config.final_weight_decay
         if last is None or not first:
             return first
-        return last + (first - last) * (1 + math.cos(math.pi * (step - 1) / self._total_steps)) / 2
+        return cosine_schedule(first, last, step, self._total_steps)
 
     def _schedule(self, step: int) -> np.ndarray:
         """Returns each group's rate for this step, with the Task's factors."""

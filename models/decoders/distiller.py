@@ -56,5 +56,5 @@ def features_of(vit: VisionTransformer2D, images: Tensor) -> ViTFeatures:
     """Returns a ViT's features, and its logits if it has a head, from one pass."""
     tokens, logits = vit.features_and_logits(images)
     tokens = at_least_fp32(tokens)
-    prefix = vit.architecture.tokens.prefix
-    return ViTFeatures(vit.summary_of(tokens), tokens[:, prefix:], None if logits is None else at_least_fp32(logits))
+    patches = vit.architecture.tokens.patches_of(tokens)
+    return ViTFeatures(vit.summary_of(tokens), patches, None if logits is None else at_least_fp32(logits))
