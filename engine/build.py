@@ -138,8 +138,7 @@ def build_task_model(
     options = builder.options()
     architecture = builder.outline().architecture
     preprocessing = builder.preprocessing(data_preprocessing, architecture.in_chans, builder.fit(task))
-    if Fields.of(task.labels).main.is_dense:
-        masks = masks or MaskCoding.of_indices(len(names))
+    masks = masks or Fields.of(task.labels).main.default_coding(names)
     backbones = BackboneFactory(builder, grid)
     setup = Setup(
         grid=grid,

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -21,16 +22,22 @@ from .data import (
     Order,
     Sample,
     Samples,
+    Scenes,
     Splits,
     Targets,
+    TrainingWindows,
     Windows,
+    WindowsInBlocks,
     at_most,
     gives_finished_inputs,
     source_for,
 )
-from .tasks import has_own_transform, knn_samples, targets_for
+from .tasks import DenseTask, has_own_transform, knn_samples, targets_for
 
 _MOST_TRIES_FOR_A_BLANK = 256
+# Blending keeps the values of at most so many windows, and where possible at most so many bytes, by the device's type.
+_MOST_WINDOWS_ACROSS = 64
+_MOST_BLENDED_BYTES = {"cpu": 2**28, "cuda": 2**31}
 
 
 @dataclass(frozen=True)
@@ -40,16 +47,20 @@ class EvalLoader:
     batches: Loader
     samples: int
     windows: Windows | None = None
+    blocks: WindowsInBlocks | None = None  # the order of the windows, if they are blended
     references: "EvalLoader | None" = None  # training samples, which `Task.remember` gets first
 
     def count(self, indices: np.ndarray) -> int:
         """Returns how many of the data's samples these indices stand for."""
-        if self.windows is None:
+        if self.windows is None or self.blocks is not None:
             return len(indices)
         return len(np.unique(self.windows.images_of(indices)))
 
 
-def build_train_loader(task_model: TaskModel, samples: Samples, order: Order) -> Loader:
+def build_train_loader(
+    task_model: TaskModel, samples: Samples, order: Order, window_counts: np.ndarray | None = None
+) -> Loader:
+    """Returns the loader of the training steps. With `window_counts`, `order` is of so many windows of each sample."""
     augment = task_model.config.augment
     if (augment.mixup or augment.cutmix) and not task_model.task.mixes:
         raise InputError(
@@ -57,10 +68,10 @@ def build_train_loader(task_model: TaskModel, samples: Samples, order: Order) ->
             "Set both to 0."
         )
     fields = task_model.fields
-
-    def read(index: int) -> Sample:
-        return fields.checked(samples[index], task_model.names, index)
-
+    scenes = Scenes(samples, fields, task_model.names, task_model.setup.image_transform(True))
+    read: Callable[[int], Sample] = scenes.whole
+    if window_counts is not None:
+        read = TrainingWindows(scenes, window_counts, cuts=not has_own_transform(task_model.task)).__getitem__
     return _build_loader(task_model, samples, read, fields, order, training=True)
 
 
@@ -70,22 +81,22 @@ def build_eval_loader(
     """Returns a loader of the samples in order, in batches of the training's size or of one micro-batch of it."""
     config = task_model.config
     fields = task_model.fields if labelled else Fields()
-
-    def check(sample: Sample, index: int) -> Sample:
-        return fields.checked(sample, task_model.names, index)
-
-    windows = None
     transform = task_model.setup.image_transform(False)
-    if transform.fit != "crop":
-        windows = Windows(samples, check, transform, config.data.window_overlap, task_model.grid.world)
-
-    def read(index: int) -> Sample:
-        return check(samples[index], index) if windows is None else windows[index]
-
+    scenes = Scenes(samples, fields, task_model.names, transform)
     batch_size = config.train.batch_size if whole_batches else micro_batch_size(task_model)
-    order = Order(len(samples if windows is None else windows), batch_size)
-    batches = _build_loader(task_model, samples, read, fields, order, training=False, predicting=not labelled)
-    return EvalLoader(batches, len(samples), windows)
+    build = partial(_build_loader, task_model, samples, training=False, predicting=not labelled)
+    if transform.fit == "crop":
+        return EvalLoader(build(scenes.whole, fields, Order(len(samples), batch_size)), len(samples))
+    windows = Windows(scenes, config.data.window_overlap, task_model.grid.world)
+    if not (windows.need_blending and isinstance(task_model.task, DenseTask)):
+        return EvalLoader(build(windows.__getitem__, fields, Order(len(windows), batch_size)), len(samples), windows)
+
+    grid = task_model.grid
+    window_bytes = 4 * (len(task_model.names) + 1) * math.prod(transform.window_shape)
+    most_across = min(_MOST_WINDOWS_ACROSS, _MOST_BLENDED_BYTES[grid.device.type] // window_bytes)
+    blocks = WindowsInBlocks(windows, grid.batch_axis.size, micro_batch_size(task_model), most_across)
+    batches = build(blocks.__getitem__, Fields(), Order(len(blocks), blocks.batch_size))
+    return EvalLoader(batches, len(samples), windows, blocks)
 
 
 def build_validation_loader(task_model: TaskModel, splits: Splits) -> EvalLoader:
@@ -171,7 +182,7 @@ def _blank_sample(
     image = torch.zeros(architecture.sample_shape, dtype=torch.uint8 if as_bytes else torch.float32)
     if not count:
         return image, {}
-    values = {field.key: field.blank(task_model.names, architecture.image_shape) for field in fields}
+    values = {field.key: field.blank(task_model.names, architecture.sample_shape[1:]) for field in fields}
     if not has_own_transform(task) and all(value is not None for value in values.values()):
         is_unlabelled = len(fields) < len(task_model.fields)
         return image, {} if is_unlabelled else targets_for(task, values)

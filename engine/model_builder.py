@@ -187,7 +187,8 @@ class ModelBuilder:
                 require_preprocessing(self.weights)
         default = replace(saved or data_default or Preprocessing(), **self.measured)
 
-        given = {name: getattr(data, name) for name in ("mean", "std", "crop_pct", "interpolation", "value_range")}
+        keys = ("mean", "std", "crop_pct", "interpolation", "value_range", *(["spacing"] if default.spacing else []))
+        given = {name: getattr(data, name) for name in keys}
         value_range = data.value_range or default.value_range
         if value_range and not all(0 <= mean <= 1 for mean in data.mean):
             low, high = value_range  # the mean and the deviation are in the files' own units

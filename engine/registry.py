@@ -23,6 +23,7 @@ TASKS = {
     "multilabel": "vit2d.engine.tasks.multilabel:Multilabel",
     "regression": "vit2d.engine.tasks.regression:Regression",
     "segmentation": "vit2d.engine.tasks.segmentation:Segmentation",
+    "pixel_regression": "vit2d.engine.tasks.pixel_regression:PixelRegression",
     "mae": "vit2d.engine.tasks.mae:MaskedAutoencoding",
     "dino": "vit2d.engine.tasks.dino:Dino",
     "distill": "vit2d.engine.tasks.distill:Distill",

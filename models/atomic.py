@@ -1,6 +1,7 @@
 """Writing a file so that it is either whole or as it was."""
 
 import os
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,3 +32,8 @@ def replacing(path: Path) -> Iterator[Path]:
     finally:
         if partial.exists():
             partial.unlink()
+
+
+def is_partial(path: Path) -> bool:
+    """Returns whether `replacing` gave a file its name."""
+    return bool(re.fullmatch(r"\.[0-9a-f]{8}\.partial", path.name))

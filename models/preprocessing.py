@@ -38,6 +38,9 @@ class Preprocessing:
     `value_range` has the values of deep pixels that become 0 and 1, the scale of `mean` and `std`. Without one
     they are refused, unless `assumed_range` has a rule. By `type`, unsigned integers span their type, and others stay
     as they are. By `picture`, integers span 16 bits, and an image's floats span 0 to 255 if any is above 1.
+
+    A model of volumes has a `spacing` in millimetres, along the frames, the height and the width, and the
+    `orientation` in which those run. If it `standardises`, each volume is scaled by its own mean and deviation.
     """
 
     mean: tuple[float, ...] = (0.485, 0.456, 0.406)
@@ -49,11 +52,15 @@ class Preprocessing:
     border: bool = False
     value_range: tuple[float, float] | None = None
     assumed_range: Literal["type", "picture"] | None = None
+    spacing: tuple[float, ...] | None = None
+    orientation: str | None = None
+    standardises: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "mean", tuple(self.mean))
         object.__setattr__(self, "std", tuple(self.std))
         object.__setattr__(self, "value_range", self.value_range and tuple(self.value_range))
+        object.__setattr__(self, "spacing", self.spacing and tuple(self.spacing))
 
     @property
     def takes_deep_pixels(self) -> bool:
@@ -184,6 +191,10 @@ class Preprocessing:
         elif self.squash:
             manner = "; squashed"
         values = "values from {:g} to {:g}; ".format(*self.value_range) if self.value_range else ""
+        if self.spacing is not None:
+            spacing = " x ".join(f"{side:.3g}" for side in self.spacing)
+            scale = "each volume standardised" if self.standardises else f"{values}mean {mean}; deviation {std}"
+            return f"{scale}; voxels of {spacing} mm; orientation {self.orientation}"
         return f"{values}mean {mean}; deviation {std}; {self.interpolation}; crop {self.crop_pct:.3g}{manner}"
 
 

@@ -22,9 +22,9 @@ def request_from(options: Namespace) -> Request:
 
 
 def inputs_from(options: Namespace, request: Request, config: Config, world: World) -> Inputs:
-    """Returns the files to run the model on: videos for a video model, and otherwise images."""
+    """Returns the files to run the model on: images, videos or volumes, whichever it takes."""
     frames = (request.recorded.known_fields | config.model.overrides).get("num_frames")
-    return Inputs.of(options.inputs, world, is_video=bool(frames))
+    return Inputs.of(options.inputs, world, frames, request.recorded.preprocessing)
 
 
 def weights_from(options: Namespace) -> tuple[Weights, dict[str, Any]]:

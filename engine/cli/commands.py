@@ -11,7 +11,7 @@ from ...models.weights import export as export_weights
 from .. import inference
 from ..config import load_config
 from ..model_builder import join_world
-from ..monitoring import launched_rank
+from ..monitoring import launched_rank, log
 from ..printable import printable, printable_lines
 from ..tasks import Features
 from ..training import PlannedRun, Preview, run_config
@@ -87,7 +87,13 @@ def predict(options: Namespace) -> None:
     inputs = arguments.inputs_from(options, request, config, world)
     # Lines of results on a terminal show progress themselves, and a bar would tear them.
     title = None if options.output is None and sys.stdout.isatty() else "Predicting"
-    predictions = inference.Predictor.for_command(config, options.top).stream(inputs, title)
+    predictor = inference.Predictor.for_command(config, options.top)
+    if predictor.gives_maps:
+        folder = world.on_first_rank(lambda: outputs.picture_folder(options.output))
+        count = predictor.write_maps(inputs, folder, title)
+        log.info(f"Wrote {count:,} {'file' if count == 1 else 'files'} to {folder}")
+        return
+    predictions = predictor.stream(inputs, title)
     if _is_first_rank():
         write_predictions(predictions, options.output, options.format)
     else:

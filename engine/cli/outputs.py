@@ -13,6 +13,7 @@ from typing import Any
 import yaml
 
 from ...models import InputError
+from ...models.atomic import is_partial
 from ..config import Config
 from ..data import SPLIT_NAMES
 from ..tasks import task_class
@@ -65,9 +66,14 @@ def picture_folder(output: str | None) -> Path:
     if output is None or Path(output).suffix.lower() in (*TABLE_FORMATS, ".png"):
         raise InputError("this model gives a picture for each file: name a folder for them with --output")
     folder = Path(output)
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):  # a predicted mask has the true one's name
+    if folder.exists() and (not folder.is_dir() or _holds_finished_files(folder)):  # a mask has the true one's name
         raise InputError(f"{folder} already exists: predict into a new or empty folder")
     return folder
+
+
+def _holds_finished_files(folder: Path) -> bool:
+    """Returns whether a folder holds more than the unfinished files of a command that was killed."""
+    return any(not is_partial(path) for path in folder.iterdir())
 
 
 def require_replaceable(output: Path, command: str, is_own: Callable[[Path], bool], config: Config) -> None:

@@ -28,7 +28,7 @@ def scores_as_text(evaluation: Evaluation, classes: list[dict[str, Any]]) -> str
     main = [name for name in scores if not is_classifier or name in _MAIN_CLASSIFIER_SCORES]
     others = [name for name in scores if name not in main]
 
-    lines = _class_table(classes)
+    lines = _case_table(evaluation.cases) + _class_table(classes)
     lines += [f"skipped: {printable(damage)}" for damage in evaluation.damaged]
     if others:
         lines.append("  ".join(score_text(name, scores[name]) for name in others))
@@ -38,9 +38,10 @@ def scores_as_text(evaluation: Evaluation, classes: list[dict[str, Any]]) -> str
 
 
 def write_scores(evaluation: Evaluation, classes: list[dict[str, Any]], output: Path) -> None:
-    """Writes the overall scores and those of each class as JSON."""
+    """Writes the overall scores and those of each case and class as JSON."""
     with replacing(output) as partial:
-        partial.write_text(json.dumps({**evaluation.scores, "classes": classes}, indent=2) + "\n")
+        cases = {"cases": evaluation.cases} if evaluation.cases else {}
+        partial.write_text(json.dumps({**evaluation.scores, **cases, "classes": classes}, indent=2) + "\n")
 
 
 def model_lines() -> Iterator[str]:
@@ -83,6 +84,17 @@ def loading_call(file_format: str, output: str, has_head: bool) -> str:
         "vit2d": f"vit2d.models.load_model({output!r})",
     }
     return calls[file_format]
+
+
+def _case_table(cases: list[dict[str, Any]]) -> list[str]:
+    """Returns each volume's Dice for each class."""
+    if not cases:
+        return []
+    rows = [["Dice", *(printable(name)[:_MAX_NAME_LENGTH] for name in cases[0]["dice"])]]
+    for case in cases:
+        name = printable(case["name"])[-_MAX_NAME_LENGTH:]
+        rows.append([name, *(value_text("dice", dice) for dice in case["dice"].values())])
+    return [*table_lines(rows), ""]
 
 
 def _class_table(classes: list[dict[str, Any]]) -> list[str]:

@@ -130,8 +130,10 @@ def _mask_value(value: Any) -> Any:
     text = str(value).lower()
     if re.fullmatch(r"-?\d+", text):
         return int(text)
+    if re.fullmatch(r"-?\d+\.\d+", text):
+        return int(float(text)) if float(text).is_integer() else float(text)
     if not re.fullmatch(r"#[0-9a-f]{6}", text):
-        raise ValueError("should hold whole numbers, or colours such as '#ff0000' in quotes or [255, 0, 0]")
+        raise ValueError("should hold numbers, or colours such as '#ff0000' in quotes or [255, 0, 0]")
     return text
 
 
@@ -160,6 +162,19 @@ def _check_range(bounds: list[float] | None) -> list[float] | None:
     return bounds
 
 
+def _check_spacing(spacing: list[float] | None) -> list[float] | None:
+    if spacing is not None and len(spacing) != 3:
+        raise ValueError("should be millimetres along the model's [frames, height, width]")
+    return spacing
+
+
+def _orientation(letters: str) -> str:
+    letters = letters.upper()
+    if len(letters) != 3 or not all(set(pair) & set(letters) for pair in ("LR", "AP", "SI")):
+        raise ValueError("should be one letter each of L or R, A or P, and S or I, such as SPL")
+    return letters
+
+
 class DataConfig(Section):
     source: SourceName = "digits"
     root: Text | None = None
@@ -184,9 +199,12 @@ class DataConfig(Section):
     tag_separator: Annotated[str, Field(min_length=1)] | None = None
     tag_values: Annotated[dict[str, Literal["present", "absent", "unknown"]], BeforeValidator(_tag_values)] = {}
     mask_values: Annotated[list[Annotated[int | str, BeforeValidator(_mask_value)]], OneOrMany] = []
-    ignore_value: Annotated[int | str | list[int | str], BeforeValidator(_ignore_value)] = "auto"
+    ignore_value: Annotated[int | float | str | list[int | float | str], BeforeValidator(_ignore_value)] = "auto"
     fit: Annotated[Literal["windows", "resize", "crop", "squash", "pad"], AnyCase] | None = None
     window_overlap: Annotated[float, Field(ge=0, le=0.9)] = 0.25
+    rare_class_windows: Probability | None = None
+    spacing: Annotated[list[PositiveFloat] | None, AfterValidator(_check_spacing)] = None
+    orientation: Annotated[str, AfterValidator(_orientation)] | None = None
     value_range: Annotated[list[float] | None, AfterValidator(_check_range)] = None
     mean: Annotated[list[float], OneOrMany] = []
     std: Annotated[list[PositiveFloat], OneOrMany] = []

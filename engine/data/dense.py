@@ -58,6 +58,20 @@ class Aligned:
             targets.append(crop)
         return replace(self, image=vision.crop(self.image, top, left, height, width), targets=targets)
 
+    def padded(self, before: tuple[int, ...], shape: tuple[int, ...]) -> "Aligned":
+        """Returns an image or a volume of this shape, which holds this one after so many pixels along each side."""
+        plane = self if self.size == shape[-2:] else self.cropped(-before[-2], -before[-1], *shape[-2:])
+        if len(shape) == 2:
+            return plane
+        assert isinstance(plane.image, Tensor)
+        frames = slice(before[0], before[0] + len(plane.image))
+        image = plane.image.new_zeros(shape[0], *plane.image.shape[1:])
+        image[frames] = plane.image
+        targets = [without_data(target, shape) for target in plane.targets]
+        for target, inside in zip(targets, plane.targets, strict=True):
+            target[..., frames, :, :] = inside
+        return replace(self, image=image, targets=targets)
+
     def resized(self, size: Size, resampling: InterpolationMode) -> "Aligned":
         """Resizes the targets by the nearest pixel, which neither mixes classes nor smears a no-data value."""
         if self.size == size:
@@ -81,14 +95,14 @@ class Aligned:
         return replace(self, image=preprocessing.fit(self.image, size), targets=targets)
 
 
-def without_data(target: Tensor, size: Size) -> Tensor:
+def without_data(target: Tensor, size: tuple[int, ...]) -> Tensor:
     """Returns a target of this size that holds only "no data": -1 for signed integers, 255 for bytes, and else 0."""
     value = 0
     if target.dtype == torch.uint8:
         value = 255
     elif target.dtype.is_signed and not target.is_floating_point():
         value = IGNORED
-    return target.new_full((*target.shape[:-2], *size), value)
+    return target.new_full((*target.shape[: -len(size)], *size), value)
 
 
 def dense_targets(sample: Sample) -> list[Tensor]:

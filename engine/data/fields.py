@@ -16,7 +16,8 @@ from torchvision import tv_tensors
 from ...models.errors import InputError, some_of
 from ...models.parallel import World, generator_for, host_generators_restored, reseed_host
 from .decode.files import DamagedSample
-from .decode.masks import IGNORED, as_mask
+from .decode.masks import IGNORED, MaskCoding, as_mask
+from .decode.number_masks import as_numbers, mean_and_std, moments_of
 from .splits import Sample, Samples, known_labels
 
 Line = tuple[str, str]  # of a summary: a title, and its text
@@ -43,7 +44,7 @@ class Field:
         """Returns the value of sample `index` in the form that a Task gets, or raises InputError."""
         return value
 
-    def blank(self, names: list[str], image_shape: tuple[int, int]) -> Any:
+    def blank(self, names: list[str], image_shape: tuple[int, ...]) -> Any:
         """Returns a harmless value for a damaged sample, or None if only the data knows the form."""
         return None
 
@@ -67,6 +68,10 @@ class Field:
         """Returns what to say if the data lacks some of a model's names, or raises if it cannot be scored then."""
         return None
 
+    def default_coding(self, names: list[str]) -> MaskCoding | None:
+        """Returns how mask files are read and written for a model that was not trained on any."""
+        return None
+
 
 class _Class(Field):
     """The index of one class."""
@@ -81,7 +86,7 @@ class _Class(Field):
             raise InputError(f"sample {index} has the label {value!r}, which is not from 0 to {len(names) - 1}")
         return torch.tensor(int(value))
 
-    def blank(self, names: list[str], image_shape: tuple[int, int]) -> Tensor:
+    def blank(self, names: list[str], image_shape: tuple[int, ...]) -> Tensor:
         return torch.tensor(0)
 
     def summary(self, labels: np.ndarray, names: list[str], most: int) -> list[Line]:
@@ -123,7 +128,7 @@ class _Tags(_Vector):
             raise InputError(f"sample {index} has the label {value!r}, and should have {wanted}")
         return flags.float()
 
-    def blank(self, names: list[str], image_shape: tuple[int, int]) -> Tensor:
+    def blank(self, names: list[str], image_shape: tuple[int, ...]) -> Tensor:
         return torch.zeros(len(names))
 
     def summary(self, labels: np.ndarray, names: list[str], most: int) -> list[Line]:
@@ -148,7 +153,7 @@ class _Numbers(_Vector):
             raise InputError(f"sample {index} has the label {value!r}, and should have {len(names)} finite numbers")
         return numbers
 
-    def blank(self, names: list[str], image_shape: tuple[int, int]) -> Tensor:
+    def blank(self, names: list[str], image_shape: tuple[int, ...]) -> Tensor:
         return torch.zeros(len(names), dtype=torch.float64)
 
     def summary(self, labels: np.ndarray, names: list[str], most: int) -> list[Line]:
@@ -173,7 +178,7 @@ class _Mask(Field):
     def checked(self, value: Any, names: list[str], index: int) -> Tensor:
         return tv_tensors.Mask(as_mask(value, len(names), index))
 
-    def blank(self, names: list[str], image_shape: tuple[int, int]) -> Tensor:
+    def blank(self, names: list[str], image_shape: tuple[int, ...]) -> Tensor:
         return torch.full(image_shape, IGNORED, dtype=torch.int16)
 
     def statistic(self, value: Tensor, names: list[str]) -> np.ndarray:
@@ -183,6 +188,50 @@ class _Mask(Field):
 
     def caption(self, value: Tensor, names: list[str]) -> str:
         return some_of([names[index] for index in value.unique().tolist() if index != IGNORED])
+
+    def default_coding(self, names: list[str]) -> MaskCoding:
+        return MaskCoding.of_indices(len(names))
+
+
+class _PixelNumbers(Field):
+    """Numbers for each pixel: `numbers` and `has_data`, each [numbers, height, width]. Without data, a number is 0."""
+
+    has_names = True
+    has_units = True
+    is_dense = True
+    most_read = 1024
+
+    def checked(self, value: Any, names: list[str], index: int) -> dict[str, Tensor]:
+        numbers = as_numbers(value, index)
+        if len(numbers) != len(names):
+            raise InputError(
+                f"the mask of sample {index} has the shape {list(numbers.shape)}, and should start with the count of "
+                f"numbers, {len(names)}"
+            )
+        return {"numbers": tv_tensors.Mask(np.nan_to_num(numbers)), "has_data": tv_tensors.Mask(~np.isnan(numbers))}
+
+    def blank(self, names: list[str], image_shape: tuple[int, ...]) -> dict[str, Tensor]:
+        numbers = torch.zeros(len(names), *image_shape)
+        return {"numbers": numbers, "has_data": numbers.bool()}
+
+    def statistic(self, value: dict[str, Tensor], names: list[str]) -> np.ndarray:
+        """Returns each number's count of pixels, sum and sum of squares."""
+        return moments_of(np.where(value["has_data"], value["numbers"], np.nan))
+
+    def summary(self, labels: np.ndarray, names: list[str], most: int) -> list[Line]:
+        columns = zip(names, *mean_and_std(labels), labels.sum(0)[:, 0], strict=True)
+        texts = [
+            f"{name}: mean {mean:.4g}, deviation {std:.4g}, in {count:,.0f} pixels"
+            for name, mean, std, count in columns
+        ]
+        return [("numbers", some_of(texts, most))]
+
+    def caption(self, value: dict[str, Tensor], names: list[str]) -> str:
+        first = value["numbers"][0][value["has_data"][0]]
+        return f"{names[0]} {first.min():.4g} to {first.max():.4g}" if len(first) else "no data"
+
+    def default_coding(self, names: list[str]) -> MaskCoding:
+        return MaskCoding("numbers", [], [])
 
 
 class _Text(Field):
@@ -199,6 +248,7 @@ _BUILT_IN = (
     _Tags("tags", description="tags"),
     _Numbers("numbers", description="numbers"),
     _Mask("mask", description="a mask"),
+    _PixelNumbers("pixel_numbers", "mask", "a mask of numbers"),
     _Text("text", description="text"),
     Field("any", "label", "a label of its own"),
 )

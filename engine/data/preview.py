@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from torch.utils.data import Dataset
@@ -19,9 +20,8 @@ from ..printable import printable
 from .cores import cores_of_the_job
 from .decode.files import DamagedSample
 from .decode.masks import IGNORED
-from .fields import Fields
+from .scenes import Scenes
 from .splits import Sample, Samples
-from .transforms import ImageTransform
 from .workers import Workers
 
 _SAMPLES_PER_CHUNK = 16
@@ -35,16 +35,14 @@ _LETTERS_PER_LINE = 26
 class TransformedSamples:
     """Samples whose fields are checked, and whose image has been through a transform."""
 
-    samples: Samples
-    fields: Fields
-    names: list[str]
-    transform: ImageTransform
+    scenes: Scenes
+    windows: Samples | None = None  # to take in place of the whole samples
 
     def __len__(self) -> int:
-        return len(self.samples)
+        return len(self.scenes if self.windows is None else self.windows)
 
     def __getitem__(self, index: int) -> Sample:
-        return self.transform(self.fields.checked(self.samples[index], self.names, index))
+        return self.scenes.transform(self.scenes.whole(index) if self.windows is None else self.windows[index])
 
 
 @dataclass(frozen=True)
@@ -79,22 +77,35 @@ def write_sheet(samples: TransformedSamples, seed: int, file: Path) -> None:
 
     if file.suffix.lower() != ".png":
         raise InputError(f"--sheet should be a file that ends in .png, not {file}")
+    scenes = samples.scenes
     size = (_SHEET_COLUMNS * _INCHES_PER_IMAGE, _SHEET_ROWS * (_INCHES_PER_IMAGE + 0.4))
     figure = Figure(figsize=size, layout="constrained")
     for number, sample in enumerate(islice(_readable(samples, seed), _SHEET_ROWS * _SHEET_COLUMNS), start=1):
         axes = figure.add_subplot(_SHEET_ROWS, _SHEET_COLUMNS, number)
         axes.set_axis_off()
-        axes.imshow(samples.transform.preprocessing.to_rgb_bytes(sample["image"]), interpolation="nearest")
-        for field in samples.fields:
+        axes.imshow(scenes.transform.preprocessing.to_rgb_bytes(sample["image"]), interpolation="nearest")
+        for field in scenes.fields:
             if field.is_dense:
-                colours = np.ma.masked_equal(sample[field.key].numpy(), IGNORED) % 20
-                axes.imshow(colours, cmap="tab20", vmin=0, vmax=19, alpha=0.5, interpolation="nearest")
-        caption = "; ".join(field.caption(sample[field.key], samples.names) for field in samples.fields)
+                _draw_mask(axes, sample[field.key], scenes.transform.takes_volumes)
+        caption = "; ".join(field.caption(sample[field.key], scenes.names) for field in scenes.fields)
         caption = textwrap.fill(printable(caption), _LETTERS_PER_LINE, max_lines=2, placeholder=" ...")
         axes.set_title(caption, size=9, parse_math=False)
     with replacing(file) as partial, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph|Matplotlib currently does not support")
         figure.savefig(partial, format="png")
+
+
+def _draw_mask(axes: Any, mask: Any, is_volume: bool) -> None:
+    """Lays classes, or the first number, over an image or a volume's middle frame."""
+    values: Any
+    style: dict[str, Any]
+    if isinstance(mask, dict):
+        values = np.ma.masked_array(mask["numbers"][0].numpy(), ~mask["has_data"][0].numpy())
+        style = {"cmap": "viridis"}
+    else:
+        values = np.ma.masked_equal(mask.numpy(), IGNORED) % 20
+        style = {"cmap": "tab20", "clim": (0, 19)}
+    axes.imshow(values[len(values) // 2] if is_volume else values, alpha=0.5, interpolation="nearest", **style)
 
 
 def _readable(samples: Samples, seed: int) -> Iterator[Sample]:

@@ -23,6 +23,7 @@ from .decode.files import File, as_file
 from .decode.images import Box, Size
 from .dense import Aligned, dense_targets, stray_maps, with_dense_targets
 from .device_policy import runs_on_device
+from .scaled_volume import ScaledVolume
 from .splits import Sample
 
 # How an image of another size reaches the model's: as the preprocessing says; at its own scale, as one window of it;
@@ -57,6 +58,8 @@ class ImageTransform:
         self.erases = erases
         self._whole_fit = data.fit if data.fit in ("squash", "pad") else None
         self.shape = architecture.image_shape
+        self.window_shape = architecture.sample_shape[1:]  # with a volume's frames
+        self.takes_volumes = preprocessing.spacing is not None
         self.decoder = Decoder(architecture.in_chans, preprocessing, data.max_pixels, as_bytes)
         self._clips = None
         if architecture.num_frames:
@@ -88,7 +91,7 @@ class ImageTransform:
         else:
             self._refuse_auto_augment()
             self._refuse_stray_maps(sample)
-            aligned = self._fitted(self.aligned(sample))
+            aligned = self._fitted(self.aligned(sample), is_window=isinstance(image, Aligned))
         if self.augment is not None:
             aligned = self._shifted_and_flipped(aligned, self.augment)
         return with_dense_targets(sample, aligned.targets) | {"image": self._as_input(aligned)}
@@ -99,18 +102,28 @@ class ImageTransform:
         targets = dense_targets(sample)
         if isinstance(image, Aligned):
             return replace(image, targets=targets)
+        self.check_channels(image)
+        pixels = image.float() if is_finished(image) else self.decode(image)
+        self.check_targets(sample, tuple(vision.get_size(pixels)))
+        return Aligned(pixels, targets, is_normalised=is_finished(image))
+
+    def check_channels(self, image: Any) -> None:
+        """Refuses a Dataset's float tensor that is no image for this model."""
         channels = self.decoder.channels
         if is_finished(image) and (image.ndim != 3 or len(image) != channels):
             raise InputError(f"the Dataset gives tensors {list(image.shape)}; the model takes {channels} channels")
-        pixels = image.float() if is_finished(image) else self.decode(image)
-        height, width = vision.get_size(pixels)
-        for target in targets:
-            if target.shape[-2:] != (height, width):
-                sizes = f"is {width}x{height}, and its mask is {target.shape[-1]}x{target.shape[-2]}"
-                if isinstance(image, File):
-                    raise InputError(f"{image} {sizes}")
+
+    def check_targets(self, sample: Sample, size: tuple[int, ...]) -> None:
+        """Refuses dense targets of another size than their image's."""
+        for target in dense_targets(sample):
+            if target.shape[-2:] != size:
+                sizes = f"is {size[1]}x{size[0]}, and its mask is {target.shape[-1]}x{target.shape[-2]}"
+                if isinstance(sample["image"], File):
+                    raise InputError(f"{sample['image']} {sizes}")
                 raise InputError(f"an image of the Dataset {sizes}. `vit2d data --check` names the sample.")
-        return Aligned(pixels, targets, is_normalised=is_finished(image))
+
+    def open_volume(self, image: Any) -> ScaledVolume:
+        return ScaledVolume(image, self.preprocessing, self.decoder.channels, self.decoder.max_pixels)
 
     def decode(self, image: Any, region: Region | None = None) -> Picture:
         """Returns the pixels of an image or a clip, or those of one region of it."""
@@ -118,6 +131,8 @@ class ImageTransform:
             return image.image
         if self._clips is None:
             return self.decoder.decode(image, region)
+        if self.takes_volumes:
+            return self.open_volume(image).central_frames(self.window_shape[0])
         if isinstance(image, Image.Image):  # a clip of one frame
             image = np.asarray(image if is_deep(image) else with_channels(image, self.architecture.in_chans))[None]
         if isinstance(image, Tensor):
@@ -142,9 +157,9 @@ class ImageTransform:
         whole = self.decode(image, (lambda size: (0, 0, *size), (longest, longest)))
         return Aligned(self._resizing.fit(whole, self.shape))
 
-    def _fitted(self, aligned: Aligned) -> Aligned:
+    def _fitted(self, aligned: Aligned, is_window: bool) -> Aligned:
         """Brings a decoded image and its dense targets to the model's size."""
-        if self.fit == "windows":
+        if self.fit == "windows" and not is_window:
             top, left = self._window_corner(aligned.size)
             aligned = aligned.cropped(top, left, *self.shape)
         if self.augment is not None and self.augment.crop == "resized":

@@ -5,22 +5,20 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from ...models import InputError
 from ...models.parallel import fsdp_groups, weights_held
 from ..build import TaskModel
 from ..data import Batch
 from ..loaders import EvalLoader
-from ..micro_batches import map_outputs
 from ..monitoring import with_progress
-from ..tasks import Example, Rows, Task, each_sample, named_losses
-
-_EXAMPLES = 6
+from ..tasks import Example, Rows, Task
+from .results import Results
+from .scorers import PieceScorer, Report, SampleScorer
 
 
 @dataclass(frozen=True)
@@ -32,16 +30,8 @@ class Evaluation:
     examples: list[Example] = field(default_factory=list)
     damaged: list[str] = field(default_factory=list)
     names: list[str] = field(default_factory=list)  # of the model's classes, also those that the data lacks
-
-
-@dataclass(frozen=True)
-class _Results:
-    """What was found for some samples. Each column has a row for each, as a tensor and later as an array."""
-
-    samples: dict[str, Any]  # `index`, `valid` and `weight`
-    losses: dict[str, Any]
-    measured: dict[str, Any]  # by `Task.measure`
-    examples: dict[int, Example]
+    indices: list[int] = field(default_factory=list)  # of the sample behind each row
+    cases: list[dict[str, Any]] = field(default_factory=list)  # `Task.by_sample`, with each sample's `name`
 
 
 @contextmanager
@@ -70,12 +60,8 @@ def evaluate(
     task_model: TaskModel, loader: EvalLoader, interrupted: Callable[[], bool] = lambda: False, title: str | None = None
 ) -> Evaluation | None:
     """Scores the loader's samples. Returns None once all ranks are `interrupted`. With a `title`, progress is shown."""
-    grid = task_model.grid
-    shown: set[int] = set()
-    if type(task_model.task).pictures is not Task.pictures:
-        shown = set(np.linspace(0, loader.batches.order.size - 1, _EXAMPLES).astype(int).tolist())
-    results = []
-    damaged = []
+    world = task_model.grid.world
+    scorer = (SampleScorer if loader.blocks is None else PieceScorer)(task_model, loader)
     with evaluating(task_model):
         if loader.references is not None:
             for batch in batches_of(loader.references, title and "Embedding the training samples"):
@@ -87,80 +73,31 @@ def evaluate(
         for batch in batches_of(loader, title):
             if interrupted():
                 return None
-            results += map_outputs(task_model, batch, partial(_results, task_model, shown))
-            damaged += batch.damaged
+            scorer.add(batch)
 
-    # Ranks with the same samples have the same results, so one of them reports.
-    own_results = _joined(results, _on_host) if grid.is_shard_leader else None
-    reports = grid.world.collect_on_first((own_results, damaged))
+    reports = world.collect_on_first(scorer.report())
     evaluations: list[Evaluation] = []
 
     def score_on_first_rank() -> dict[str, float]:
-        all_results = _joined([found for found, _ in reports if found is not None], np.concatenate)
-        all_damaged = list(dict.fromkeys(damage for _, found in reports for damage in found))
-        evaluations.append(_scored(task_model.task, loader, all_results, all_damaged))
+        evaluations.append(_scored(task_model.task, loader, reports))
         return evaluations[0].scores
 
-    scores = grid.world.on_first_rank(score_on_first_rank)
+    scores = world.on_first_rank(score_on_first_rank)
     return replace(evaluations[0], names=task_model.names) if evaluations else Evaluation(scores)
 
 
-def _results(task_model: TaskModel, shown: set[int], outputs: Any, batch: Batch) -> _Results:
-    task = task_model.task
-    losses = named_losses(task, outputs, batch)
-    weights = task.weight(batch)
-    samples = {
-        "index": torch.arange(batch.first_index, batch.first_index + len(batch.inputs), device=batch.inputs.device),
-        "valid": batch.valid.clone(),
-        "weight": torch.ones_like(batch.valid) if weights is None else each_sample(task, "weight", weights, batch),
-    }
-    # A target is a view, which would keep all of its batch's targets alive.
-    measured = {
-        name: each_sample(task, "measure", rows, batch).clone() for name, rows in task.measure(outputs, batch).items()
-    }
-    examples = _examples(task_model, outputs, batch, shown) if task_model.grid.is_shard_leader else {}
-    return _Results(samples, losses, measured, examples)
-
-
-def _examples(task_model: TaskModel, outputs: Any, batch: Batch, shown: set[int]) -> dict[int, Example]:
-    """Returns those of the batch's samples whose indices are to be `shown`."""
-    rows = [index - batch.first_index for index in shown]
-    rows = [row for row in rows if 0 <= row < len(batch.inputs) and batch.valid[row]]
-    predictions = task_model.task.predict(outputs, batch) if rows else []
-    return {
-        batch.first_index + row: Example(
-            task_model.preprocessing.to_rgb_bytes(batch.inputs[row].cpu()),
-            {name: _as_array(target[row]) for name, target in batch.targets.items()},
-            predictions[row],
-        )
-        for row in rows
-    }
-
-
-def _joined(parts: list[_Results], concatenate: Callable[[list[Any]], np.ndarray]) -> _Results:
-    def columns(tables: list[dict[str, Any]]) -> Rows:
-        return {name: concatenate([table[name] for table in tables]) for name in tables[0]}
-
-    return _Results(
-        samples=columns([part.samples for part in parts]),
-        losses=columns([part.losses for part in parts]),
-        measured=columns([part.measured for part in parts]),
-        examples={index: example for part in parts for index, example in part.examples.items()},
-    )
-
-
-def _on_host(tensors: list[Tensor]) -> np.ndarray:
-    return _as_array(torch.cat(tensors))
-
-
-def _as_array(tensor: Tensor) -> np.ndarray:
-    if tensor.dtype == torch.bfloat16:
-        tensor = tensor.float()
-    return tensor.cpu().numpy().copy()
-
-
-def _scored(task: Task, loader: EvalLoader, results: _Results, damaged: list[str]) -> Evaluation:
+def _scored(task: Task, loader: EvalLoader, reports: list[Report]) -> Evaluation:
     """Returns the scores of the valid samples, taken in the data's order."""
+    for report in reports:
+        if report.failure is not None:
+            raise InputError(report.failure)
+    damaged = list(dict.fromkeys(damage for report in reports for damage in report.damaged))
+    parts = [report.results for report in reports if report.results is not None]
+    if not parts:
+        return Evaluation({"samples": 0, "skipped": loader.samples}, damaged=damaged)
+    results = Results.joined(parts, np.concatenate)
+    if loader.blocks is not None:
+        results = results.summed_by_index({image for report in reports for image in report.invalid_images})
     in_order = np.argsort(results.samples["index"])
     kept = in_order[results.samples["valid"][in_order]]
     rows = {name: values[kept] for name, values in results.measured.items()}
@@ -172,7 +109,9 @@ def _scored(task: Task, loader: EvalLoader, results: _Results, damaged: list[str
         for name, losses in results.losses.items():
             scores[name] = float(losses[kept].sum(dtype=np.float64) / total_weight)
     scores = {name: value for name, value in scores.items() if math.isfinite(value)}
-    scores["samples"] = loader.count(results.samples["index"][kept])
+    indices = results.samples["index"][kept]
+    scores["samples"] = loader.count(indices)
     if damaged:
         scores["skipped"] = loader.samples - scores["samples"]
-    return Evaluation(scores, rows, [results.examples[index] for index in sorted(results.examples)], damaged)
+    examples = {index: example for report in reports for index, example in report.examples.items()}
+    return Evaluation(scores, rows, [examples[index] for index in sorted(examples)], damaged, indices=indices.tolist())

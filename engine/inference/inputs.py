@@ -12,8 +12,8 @@ from PIL import Image
 
 from ...models import InputError
 from ...models.parallel import World
-from ...models.preprocessing import upright
-from ..data import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Files, Sample, Walk, files_under, suffixes_for
+from ...models.preprocessing import Preprocessing, upright
+from ..data import IMAGE_SUFFIXES, VIDEO_SUFFIXES, VOLUME_SUFFIXES, Files, Sample, Walk, files_under, suffixes_for
 from ..monitoring import log
 
 
@@ -25,10 +25,15 @@ class Inputs:
     in_memory: dict[int, Any]
 
     @classmethod
-    def of(cls, given: Any, world: World, is_video: bool) -> "Inputs":
-        """Takes a list, or one item. All ranks call this with the same, and rank 0 lists the folders."""
-        items = [item if _is_path(item) else _checked(item) for item in _as_list(given, is_video)]
-        suffixes = VIDEO_SUFFIXES if is_video else IMAGE_SUFFIXES
+    def of(cls, given: Any, world: World, frames: int | None, preprocessing: Preprocessing | None) -> "Inputs":
+        """Takes a list, or one item, for a model with these frames and this preprocessing.
+
+        All ranks call this with the same, and rank 0 lists the folders.
+        """
+        items = [item if _is_path(item) else _checked(item) for item in _as_list(given, bool(frames))]
+        suffixes: tuple[str, ...] = VIDEO_SUFFIXES if frames else IMAGE_SUFFIXES
+        if preprocessing is not None and preprocessing.spacing is not None:
+            suffixes = VOLUME_SUFFIXES
         files = world.on_first_rank(lambda: Files.of(Path(), _entries(items, suffixes)))
         places = np.flatnonzero(files.labels == 0).tolist()
         return cls(files, dict(zip(places, (item for item in items if not _is_path(item)), strict=True)))

@@ -4,6 +4,8 @@ import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from operator import itemgetter
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -12,10 +14,12 @@ from ...models import Grid, InputError
 from ...models.parallel import DirectTransport, World, host_generators_restored
 from ..build import TaskModel
 from ..config import Config
-from ..data import ImageTransform, fits_in_bytes
+from ..data import ImageTransform, Shape, fits_in_bytes
 from ..model_builder import ModelBuilder
 from ..tasks import Attention, Classification, Distill, Features, Task, task_for
 from .inputs import Inputs
+from .map_sinks import MapFolder, MapSink, record_sink
+from .maps import maps_for
 from .predicting import Prediction, Record, records_for
 from .settings import CannotPredict, Request
 from .trained import trained_task_model
@@ -81,14 +85,20 @@ class Predictor:
         """The names of the classes, tags or numbers, in the model's order."""
         return list(self._task_model.names)
 
+    @property
+    def gives_maps(self) -> bool:
+        """Whether the model has an answer for each pixel."""
+        return self._task_model.fields.main.is_dense
+
     def __call__(self, images: Any) -> list[Record]:
         """Returns a dict for each image, as `vit2d predict` writes it. That of a file starts with its `path`."""
         if self._refusal is not None:
             raise InputError(self._refusal)
         inputs = self._inputs(images)
+        records = self._all_maps(inputs) if self.gives_maps else _all_records(self._task_model, inputs)
         return [
             record if index in inputs.in_memory else {"path": str(inputs.path(index)), **record}
-            for index, record in _all_records(self._task_model, inputs)
+            for index, record in records
         ]
 
     def features(self, images: Any, patches: bool = False) -> np.ndarray:
@@ -111,8 +121,25 @@ class Predictor:
         for index, record in records_for(task_model, inputs, on_all_ranks=False, title=title):
             yield Prediction(inputs.path(index), inputs.name(index), record)
 
+    def write_maps(self, inputs: Inputs, folder: Path, title: str | None) -> int:
+        """Has rank 0 write a file for each input as its parts are made, and returns their number there."""
+        files = MapFolder(self._task_model, folder)
+
+        def open_sink(index: int, size: Shape) -> MapSink:
+            return files.sink(inputs.path(index), inputs.name(index), size)
+
+        return sum(1 for _ in maps_for(self._task_model, inputs, open_sink, on_all_ranks=False, title=title))
+
+    def _all_maps(self, inputs: Inputs) -> list[tuple[int, Record]]:
+        def open_sink(index: int, size: Shape) -> MapSink:
+            return record_sink(self._task_model, None if index in inputs.in_memory else inputs.path(index), size)
+
+        with host_generators_restored():
+            return sorted(maps_for(self._task_model, inputs, open_sink, on_all_ranks=True), key=itemgetter(0))
+
     def _inputs(self, images: Any) -> Inputs:
-        return Inputs.of(images, self._task_model.grid.world, is_video=bool(self._task_model.architecture.num_frames))
+        task_model = self._task_model
+        return Inputs.of(images, task_model.grid.world, task_model.architecture.num_frames, task_model.preprocessing)
 
     def _backbone_with(self, task: Task) -> TaskModel:
         """Returns the ViT alone with `task`. It sees one view of each image, where a segmenter's sees windows."""

@@ -43,8 +43,13 @@ def score(
     assert evaluation is not None
     if neighbours is not None:
         evaluation.scores.pop("loss", None)  # a class without votes has none
-    has_table = world.rank == 0 and evaluation.scores["samples"]
-    return evaluation, task_model.task.by_class(evaluation.rows) if has_table else []
+    if world.rank != 0 or not evaluation.scores["samples"]:
+        return evaluation, []
+    cases = []
+    if loader.windows is not None:
+        lines = zip(evaluation.indices, task_model.task.by_sample(evaluation.rows), strict=False)
+        cases = [{"name": str(loader.windows.scenes.samples[index]["image"]), **line} for index, line in lines]
+    return replace(evaluation, cases=cases), task_model.task.by_class(evaluation.rows)
 
 
 def _with_own_head(builder: ModelBuilder, world: World, task: Task, split: Scored) -> tuple[TaskModel, Samples]:

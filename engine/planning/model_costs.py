@@ -58,10 +58,11 @@ def model_cost(model: nn.Module, partition: Partition) -> Cost:
     return _vit(model, partition)
 
 
-def dense_target_bytes(model: nn.Module) -> int:
+def dense_target_bytes(model: nn.Module, task: str) -> int:
     """Returns the size of a sample's targets if the model predicts each pixel. Other targets are too small to count."""
     if isinstance(model, Segmenter):
-        return 2 * math.prod(model.backbone.architecture.image_shape)  # int16
+        per_pixel = 5 * model.outputs if task == "pixel_regression" else 2  # float32 and a flag, or int16
+        return per_pixel * math.prod(model.backbone.architecture.sample_shape[1:])
     return 0
 
 
@@ -91,9 +92,10 @@ def _segmenter(model: Segmenter, partition: Partition) -> Cost:
     spec = model.backbone.architecture
     patches = partition.local_tokens(spec.tokens.patches)
     cost = encoder_cost(model.backbone, partition, spec.tokens.count, depth=max(model.layers) + 1)
-    _, height, width = spec.tokens.patch_grid
+    height = model.patch_grid[0]  # or a volume's layers of patches, which are `width` each
+    width = math.prod(model.patch_grid[1:])
     band_height = partition.local_width(partition.local_tokens(height))
-    logit_bytes = 4 * model.classes * band_height * width * spec.patch_size**2
+    logit_bytes = 4 * model.outputs * band_height * width * math.prod(model.kernel)
     cost += Cost(memory_traffic=12 * logit_bytes, saved=logit_bytes, temporary=2 * logit_bytes)
     decoder = model.decoder
     linears = decoder.projections if isinstance(decoder, Dpt) else decoder.linears
@@ -105,7 +107,7 @@ def _segmenter(model: Segmenter, partition: Partition) -> Cost:
         row_logits = Cost(temporary=2 * partition.cols * logit_bytes)  # every column resizes all of its row's band
         return cost + _dpt(decoder, partition, partition.local_tokens(height) * width) + row_logits
 
-    outputs = model.classes * model.detail**2
+    outputs = model.outputs * math.prod(model.cells)
     return cost + Cost(
         column_bytes=4 * (partition.cols - 1) / partition.cols * patches * outputs * partition.itemsize,
         sequence_bytes=4 * width * outputs * partition.itemsize if partition.token_split > 1 else 0,  # the margins
@@ -122,8 +124,8 @@ def _dpt(dpt: Dpt, partition: Partition, patches: int) -> Cost:
     cost = Cost(saved=last_bytes, temporary=3 * last_bytes)
     for conv, count in convolutions:
         assert isinstance(conv, BandConv)
-        operations = 2 * count * conv.inputs * conv.kernel**2 * partition.local_width(conv.outputs) / conv.stride**2
-        gathered = count * conv.inputs * partition.itemsize
+        operations = 2 * count * dpt.width * conv.kernel**2 * partition.local_width(dpt.width) / conv.stride**2
+        gathered = count * dpt.width * partition.itemsize
         has_columns = partition.cols > 1
         cost += Cost(
             forward=operations,

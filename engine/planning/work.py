@@ -173,7 +173,7 @@ class CostModel:
         self._has_teacher = isinstance(model, SelfDistiller)
         self._input_bytes = input_bytes(model, self.spec)
         self._itemsize = 4 if config.train.precision == "fp32" else 2
-        self._target_bytes = dense_target_bytes(model)
+        self._target_bytes = dense_target_bytes(model, config.task.name)
         self._cost = cache(partial(model_cost, model))
         self._shards = cache(self._count_shards)
 

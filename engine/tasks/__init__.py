@@ -3,6 +3,7 @@
 from .. import registry
 from .checks import check_built, each_sample, has_own_transform, named_losses
 from .classification import Classification
+from .dense import DenseTask
 from .distill import Distill
 from .features import Attention, Features
 from .lookup import task_class, task_for, task_name
@@ -15,6 +16,7 @@ __all__ = [
     "TASKS",
     "Attention",
     "Classification",
+    "DenseTask",
     "Distill",
     "Example",
     "Features",

@@ -18,7 +18,7 @@ from .classification import CLASSIFICATION_KEYS
 from .recipe import TaskRecipe
 from .task import Example, Rows, Setup, Task
 
-_LOSSES: dict[str, Callable[..., Tensor]] = {"squared": F.mse_loss, "absolute": F.l1_loss, "huber": F.huber_loss}
+LOSSES: dict[str, Callable[..., Tensor]] = {"squared": F.mse_loss, "absolute": F.l1_loss, "huber": F.huber_loss}
 _MAX_SCATTER_PLOTS = 4
 
 
@@ -64,7 +64,7 @@ class Regression(Task):
     def loss(self, outputs: Tensor, batch: Batch) -> Tensor:
         outputs = at_least_fp32(outputs)
         targets = (batch.targets["numbers"] - self._mean) / self._std
-        return _LOSSES[self._error](outputs, targets.to(outputs.dtype), reduction="none").mean(1)
+        return LOSSES[self._error](outputs, targets.to(outputs.dtype), reduction="none").mean(1)
 
     def measure(self, outputs: Tensor, batch: Batch) -> dict[str, Tensor]:
         return {"true": batch.targets["numbers"], "predicted": self._in_units(outputs)}

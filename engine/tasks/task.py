@@ -97,6 +97,7 @@ class Task(TaskObject):
     learns_features: ClassVar[bool] = False
     unused_keys: ClassVar[Mapping[str, str]] = {}  # dotted keys that a config may not set, each with the reason
     keys_free_on_resume: ClassVar[Collection[str]] = ()  # dotted keys of its own that do not change what is trained
+    recipe_keys: ClassVar[Collection[str]] = ()  # its own keys that `default_recipe` reads, also from the weights
 
     @classmethod
     def default_recipe(cls, config: Config) -> TaskRecipe:
@@ -189,6 +190,10 @@ class Task(TaskObject):
         """Returns the lines of `vit2d eval`'s table, each with a `name`. It runs on rank 0."""
         return []
 
+    def by_sample(self, rows: Rows) -> list[dict[str, Any]]:
+        """Returns more lines for `vit2d eval` of a dense task: one for each sample, or none. It runs on rank 0."""
+        return []
+
     def predict(self, outputs: Any, batch: Batch) -> list[dict[str, Any]]:
         """Returns what `vit2d predict` writes for each sample: numbers, text and lists, or a `picture` as bytes."""
         if not isinstance(outputs, Tensor):
@@ -217,9 +222,9 @@ def targets_for(task: Task, values: dict[str, Any]) -> Targets:
     return targets
 
 
-def require_whole_patches(architecture: Architecture, task: str) -> None:
-    """Refuses a ViT whose patches do not tile one image, as a task with a value for each pixel needs."""
-    if architecture.num_frames:
+def require_whole_patches(architecture: Architecture, task: str, allows_frames: bool = False) -> None:
+    """Refuses a ViT whose patches do not tile its input, as a task with a value for each pixel needs."""
+    if architecture.num_frames and not allows_frames:
         raise InputError(f"{task} works on images, and model.num_frames makes this a video model")
     patch_size = architecture.patch_size
     if any(side % patch_size for side in architecture.image_shape):

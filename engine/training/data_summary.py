@@ -29,6 +29,8 @@ def data_lines(data: TrainingData, preprocessing: Preprocessing, max_names: int 
         if origin and len(samples)
     ]
     notes += splits.notes
+    if data.order.size > len(splits.train):
+        notes.append(f"an epoch takes {data.order.size:,} windows, from each sample in proportion to its size")
     if splits.shards is not None and data.order.shards is None and data.order.shuffle:
         notes.append("the shards are sorted by class, so samples are drawn from all at once. Mixed ones read faster")
     return [
@@ -44,8 +46,10 @@ def window_lines(task_model: TaskModel, val: EvalLoader) -> list[Line]:
     """Returns a note if the images are much smaller than the model's input, or need several windows."""
     if val.windows is None or not val.samples or task_model.fit == "resize":
         return []
-    height, width = task_model.architecture.image_shape
-    filled = np.mean([min(1, rows / height) * min(1, columns / width) for rows, columns in val.windows.sizes])
+    shape = task_model.architecture.sample_shape[1:]
+    filled = np.minimum(1, np.divide([sizes.scaled for sizes in val.windows.sizes], shape)).prod(1).mean()
+    if len(shape) == 3:
+        return [("", f"volumes fill {filled:.0%} of a window, and validation takes {len(val.windows):,} windows")]
     if filled < _MOSTLY_PADDING:
         return [("", f"images fill {filled:.0%} of the model's input: lower model.img_size, or set data.fit=resize")]
     if len(val.windows) > val.samples:

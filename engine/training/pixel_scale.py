@@ -10,6 +10,8 @@ from ..model_builder import ModelBuilder
 
 _MIN_OVERLAP = 0.5  # of two ranges, as a share of their union
 _MOST_CLIPPED = 0.01  # of the values, by a range that the user did not set
+# What the weights' own data settled says nothing of this run's.
+_UNMEASURED = {"value_range": None, "assumed_range": None, "spacing": None, "orientation": None, "standardises": False}
 
 
 def with_measured_scale(builder: ModelBuilder, splits: Splits, world: World) -> tuple[ModelBuilder, list[str]]:
@@ -30,7 +32,7 @@ def with_measured_scale(builder: ModelBuilder, splits: Splits, world: World) -> 
         notes = []
         if data.value_range:
             notes.append("data.value_range is for deep pixels, and those that were read have 8 bits")
-        return replace(builder, measured={"value_range": None, "assumed_range": None}), notes
+        return replace(builder, measured=_UNMEASURED), notes
 
     pretrained = builder.weights.preprocessing if builder.weights else None
     if data.value_range is not None:
@@ -42,7 +44,7 @@ def with_measured_scale(builder: ModelBuilder, splits: Splits, world: World) -> 
         if pretrained and pretrained.value_range and _overlap(span, pretrained.value_range) >= _MIN_OVERLAP:
             span = pretrained.value_range
             reason = "that of the weights"
-    measured: dict[str, Any] = {"value_range": span, "assumed_range": None}
+    measured: dict[str, Any] = _UNMEASURED | {"value_range": span}
     is_rescaled = pretrained is not None and pretrained.value_range not in (None, span)
     if pretrained is None or is_rescaled or len(pretrained.mean) != spec.in_chans:
         measured["mean"], measured["std"] = found.mean_and_std(span)

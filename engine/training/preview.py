@@ -5,7 +5,16 @@ from pathlib import Path
 
 from ...models.preprocessing import Preprocessing
 from ..config import AugmentConfig, Config
-from ..data import ImageTransform, Samples, TransformedSamples, unreadable_samples, write_sheet
+from ..data import (
+    EveryWindow,
+    ImageTransform,
+    Samples,
+    Scenes,
+    TrainingWindows,
+    TransformedSamples,
+    unreadable_samples,
+    write_sheet,
+)
 from ..model_builder import join_world
 from ..tasks import task_for
 from .changes import changed_since
@@ -47,17 +56,24 @@ class Preview:
         Samples are read as in evaluation, which decodes all of an image, where a training crop may not need to.
         """
         splits = self.data.splits
-        problems = unreadable_samples(self._transformed(splits.train, None), "checking training")
-        return problems + unreadable_samples(self._transformed(splits.val, None), "checking validation")
+        problems = unreadable_samples(self._all_pixels(splits.train), "checking training")
+        return problems + unreadable_samples(self._all_pixels(splits.val), "checking validation")
 
     def write_sheet(self, file: Path) -> None:
         """Draws training samples as the model gets them, but for mixup and CutMix."""
         config = self.data.builder.config
-        write_sheet(self._transformed(self.data.splits.train, config.augment), config.seed, file)
+        scenes = self._scenes(self.data.splits.train, config.augment)
+        counts = self.data.window_counts
+        samples = TransformedSamples(scenes, None if counts is None else TrainingWindows(scenes, counts))
+        write_sheet(samples, config.seed, file)
 
-    def _transformed(self, samples: Samples, augment: AugmentConfig | None) -> TransformedSamples:
+    def _all_pixels(self, samples: Samples) -> Samples:
+        scenes = self._scenes(samples, None)
+        return TransformedSamples(scenes) if self.data.window_counts is None else EveryWindow(scenes)
+
+    def _scenes(self, samples: Samples, augment: AugmentConfig | None) -> Scenes:
         builder = self.data.builder
         architecture = builder.outline().architecture
         fit = builder.fit(self.data.task)
         transform = ImageTransform(architecture, self.preprocessing, builder.config.data, augment, fit=fit, erases=True)
-        return TransformedSamples(samples, self.data.fields, self.data.splits.classes, transform)
+        return Scenes(samples, self.data.fields, self.data.splits.classes, transform)

@@ -36,7 +36,9 @@ def choose_recipe(
     config = builder.config
     if config.recipe == "none":
         return Recipe("none")
-    task_recipe = type(task).default_recipe(config)
+    saved = builder.saved_task(task).get("state", {})
+    inherited = {f"task.{key}": saved[key] for key in type(task).recipe_keys if key in saved}
+    task_recipe = type(task).default_recipe(config.with_values(inherited))
     job = _hyperparameters(config, task_recipe)
     has_new_head = config.model.weights is not None and builder.has_new_head(task, names)
     batch_size = _batch_size(config, job, samples, task_recipe.largest_batch_size)

@@ -102,7 +102,7 @@ def prepare(config: Config) -> Experiment:
     )
     image_sizes = ImageSizes(task_model, cadence.schedule_steps)
     refuse_uncapturable(config, task, task_model.model, task_model.grid.device.type == "cuda")
-    batches = build_train_loader(task_model, splits.train, data.order)
+    batches = build_train_loader(task_model, splits.train, data.order, data.window_counts)
     validation = build_validation_loader(task_model, splits)
     batches.enable_storage_check()
     validation.batches.enable_storage_check()

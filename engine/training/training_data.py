@@ -23,6 +23,7 @@ from ..data import (
     refuse_unread_root,
     source_for,
     take_probes,
+    window_counts,
 )
 from ..model_builder import ModelBuilder
 from ..tasks import Task, knn_samples, open_with_any_classes
@@ -30,6 +31,7 @@ from .changes import refuse_moved_classes
 from .pixel_scale import with_measured_scale
 from .recipes import choose_recipe
 from .unused_keys import refuse_unused_keys
+from .volume_scale import volumes_in, with_volume_scale
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,8 @@ class TrainingData:
     builder: ModelBuilder  # with the data's classes and scale, and the recipe's values
     pixel_notes: list[str]
     recipe: Recipe
+    window_counts: np.ndarray | None  # of each training sample in an epoch, for a task that takes windows
+    covers_area: bool
 
     @property
     def fields(self) -> Fields:
@@ -63,6 +67,7 @@ class TrainingData:
             val_fingerprint=splits.val_fingerprint,
             val_groups=splits.val_groups,
             shares_images=splits.shares_images,
+            covers_area=self.covers_area,
             probes=probes,
         )
 
@@ -87,17 +92,20 @@ def open_training_data(config: Config, world: World, task: Task, resumed: Checkp
         recipe = resumed.manifest.recipe
 
     config = builder.config
+    covers_area = resumed is None or resumed.manifest.splits.covers_area
+    counts = _window_counts(builder, task, splits, covers_area)
+    shards = None if splits.shards is None or are_grouped(splits) else splits.shards
     order = Order(
-        len(splits.train),
+        len(splits.train) if counts is None else int(counts.sum()),
         config.train.batch_size,
         config.seed,
         config.train.shuffle,
         config.augment.repeats,
         config.train.drop_last,
         balance=labels() if config.task.balanced_sampling else None,
-        shards=None if splits.shards is None or are_grouped(splits) else splits.shards,
+        shards=shards if shards is None or counts is None else shards.repeat(counts),
     )
-    return TrainingData(splits, task, labels, order, builder, notes, recipe)
+    return TrainingData(splits, task, labels, order, builder, notes, recipe, counts, covers_area)
 
 
 def _open_splits(config: Config, world: World, task: Task, resumed: Checkpoint | None) -> Splits:
@@ -123,18 +131,41 @@ def _settle(
     is_finished = source.wraps_dataset and gives_finished_inputs(splits.train)
     refuse_unused_keys(config, task, is_finished)
     source.check(splits, config.data, fields)
-    if fields.main.is_dense and source.wraps_dataset and np.count_nonzero(labels().sum(0)) < 2:
+    if fields.main.name == "mask" and source.wraps_dataset and np.count_nonzero(labels().sum(0)) < 2:
         raise InputError(
             f"the Dataset's masks hold only one class, in the {len(labels()):,} that were read. They should hold "
             "classes' indices: 255 is ignored."
         )
     head_rows = None if fields.main.is_dense or type(task).learns_features else len(splits.classes)
     builder = ModelBuilder.for_training(config, head_rows, world)
-    recipe = choose_recipe(builder, task, splits.classes, len(splits.train), can_augment=not is_finished)
+    has_volumes = volumes_in(splits.train) is not None
+    notes: list[str] = []
+    if has_volumes:
+        builder, notes = with_volume_scale(builder, splits.train, world)
+    elif config.data.spacing or config.data.orientation:
+        raise InputError("data.spacing and data.orientation are for NIfTI volumes with masks. Leave them out.")
+    elif fields.main.is_dense and builder.outline().architecture.num_frames:
+        raise InputError("model.num_frames makes this a model of volumes, and the data has no NIfTI files with masks")
+    counts = _window_counts(builder, task, splits)
+    epoch_length = len(splits.train) if counts is None else int(counts.sum())
+    recipe = choose_recipe(builder, task, splits.classes, epoch_length, can_augment=not is_finished)
     if not fields.main.is_dense and not is_finished and _crop_would_lose_most(builder, splits, world):
         recipe = replace(recipe, values=recipe.values | {"data.fit": "squash"})
-    builder, notes = with_measured_scale(builder.with_values(recipe.values), splits, world)
+    builder = builder.with_values(recipe.values)
+    if not has_volumes:
+        builder, notes = with_measured_scale(builder, splits, world)
     return builder, notes, recipe
+
+
+def _window_counts(builder: ModelBuilder, task: Task, splits: Splits, covers_area: bool = True) -> np.ndarray | None:
+    """Returns how many windows an epoch takes of each training sample, or None if the task takes none."""
+    if builder.fit(task) != "windows":
+        return None
+    if not covers_area:
+        return np.ones(len(splits.train), dtype=np.int64)
+    recorded = builder.record and builder.record.preprocessing
+    spacing = recorded.spacing if recorded else builder.measured.get("spacing")
+    return window_counts(splits.train, builder.outline().architecture.sample_shape[1:], spacing)
 
 
 def _crop_would_lose_most(builder: ModelBuilder, splits: Splits, world: World) -> bool:

@@ -8,7 +8,7 @@ from ..data import Fields, unused_data_keys
 from ..tasks import Task
 from .optimizers import OPTIMIZERS
 
-_DENSE_KEYS = ("data.window_overlap", "data.mask_values", "data.ignore_value")
+_DENSE_KEYS = ("data.window_overlap", "data.mask_values", "data.ignore_value", "data.rare_class_windows")
 _DENSE_FITS = ("windows", "resize")
 _IMAGE_AUGMENTATION_KEYS = (
     "augment.crop",
@@ -42,6 +42,8 @@ def _unused_keys(config: Config, task: Task, has_finished_inputs: bool) -> dict[
             reasons["data.crop_pct"] = "segmentation does not crop"
         if config.data.fit not in _DENSE_FITS:
             reasons["data.fit"] = "segmentation takes windows or resize"
+        if config.data.fit == "resize":
+            reasons["data.rare_class_windows"] = "data.fit resize shows whole images"
     else:
         reasons |= dict.fromkeys(_DENSE_KEYS, "it is for segmentation")
         if config.data.fit in _DENSE_FITS:

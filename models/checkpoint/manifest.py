@@ -36,6 +36,7 @@ class SplitRecord:
     val_fingerprint: str = ""  # what `fingerprint` was when those files were chosen
     val_groups: str = ""  # base64 of a hash of each held-out group
     shares_images: bool = False  # whether training files may have the same bytes as validation files
+    covers_area: bool = False  # whether an epoch takes windows in proportion to an image's area, or one of each
     probes: dict[str, list[list[float] | None]] = field(default_factory=dict)  # by split: a few samples in brief
 
 

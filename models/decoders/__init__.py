@@ -3,6 +3,7 @@
 from .autoencoder import DecoderSize, MaskedAutoencoder
 from .distiller import Distiller, ViTFeatures, features_of
 from .dpt import DPT_LEVELS, Dpt
+from .pixel_bands import PixelBands
 from .segmenter import Segmenter
 from .self_distiller import (
     LOGITS_PER_CHUNK,
@@ -26,6 +27,7 @@ __all__ = [
     "Encoded",
     "HeadSize",
     "MaskedAutoencoder",
+    "PixelBands",
     "Projected",
     "PrototypeHead",
     "Segmenter",

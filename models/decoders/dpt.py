@@ -3,44 +3,48 @@
 It is transformers' neck and segmentation head, with the class token ignored and without the head's batch norm.
 """
 
+from collections.abc import Sequence
+
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..errors import InputError
 from ..layers import Band, BandConv, BandUpConv, LayerNorm2D, RowParallelLinear, at_least_fp32
-from ..parallel import Grid, PartitionedLayer, SequenceShards, compute_dtype
+from ..parallel import Grid, Init, PartitionedLayer, SequenceShards, compute_dtype
 
 DPT_LEVELS = 4
+_IDENTITY = Init("identity")
 
 
 class Dpt(PartitionedLayer):
     """Takes each level's patches, and returns `outputs` values for each pixel of this row's band, in all columns.
 
-    The levels have half, once, twice and four times the `width` in channels, and are fused at that width.
+    All levels have `width` channels. The convolutions start as the identity, and the residual branches at zero, so the
+    decoder starts nearly linear and learns about as fast as a linear head.
     """
 
     def __init__(self, grid: Grid, embed_dim: int, width: int, outputs: int, eps: float) -> None:
         super().__init__(grid)
-        if not grid.column_axis.span(width // 2, grid.cols - 1):
+        if not grid.column_axis.span(width, grid.cols - 1):
             raise InputError(f"a DPT decoder of width {width} is too narrow for {grid.cols} columns")
-        channels = [width // 2, width, 2 * width, 4 * width]
+        levels = range(DPT_LEVELS)
         self.width = width
-        self.norms = nn.ModuleList(LayerNorm2D(embed_dim, eps, grid=grid) for _ in channels)
-        self.projections = nn.ModuleList(RowParallelLinear(embed_dim, count, grid=grid) for count in channels)
+        self.norms = nn.ModuleList(LayerNorm2D(embed_dim, eps, grid=grid) for _ in levels)
+        self.projections = nn.ModuleList(RowParallelLinear(embed_dim, width, grid=grid) for _ in levels)
         self.resizers = nn.ModuleList(
             [
-                BandUpConv(channels[0], 4, grid=grid),
-                BandUpConv(channels[1], 2, grid=grid),
+                BandUpConv(width, 4, grid=grid),
+                BandUpConv(width, 2, grid=grid),
                 nn.Identity(),
-                BandConv(channels[3], channels[3], 3, grid=grid, stride=2),
+                BandConv(width, 3, _IDENTITY, grid=grid, stride=2),
             ]
         )
-        self.convs = nn.ModuleList(BandConv(count, width, 3, grid=grid, bias=False) for count in channels)
-        self.fusions = nn.ModuleList(_Fusion(grid, width, has_skip=level > 0) for level in range(DPT_LEVELS))
-        self.conv = BandConv(width, width, 3, grid=grid, bias=False)
+        self.convs = nn.ModuleList(BandConv(width, 3, _IDENTITY, grid=grid, bias=False) for _ in levels)
+        self.fusions = nn.ModuleList(_Fusion(grid, width, has_skip=level > 0) for level in levels)
+        self.conv = BandConv(width, 3, _IDENTITY, grid=grid, bias=False)
         self.pred = RowParallelLinear(width, outputs, grid=grid)
 
-    def forward(self, levels: list[Tensor], patches: SequenceShards, plane: tuple[int, int], patch_size: int) -> Tensor:
+    def forward(self, levels: list[Tensor], patches: SequenceShards, plane: Sequence[int], patch_size: int) -> Tensor:
         """Each level is [samples, this row's `patches`, this column's width], of a `plane` of patches."""
         height, width = plane
         bands = SequenceShards.evenly(patches.axis, height)
@@ -67,8 +71,8 @@ class Dpt(PartitionedLayer):
 class _Residual(PartitionedLayer):
     def __init__(self, grid: Grid, width: int) -> None:
         super().__init__(grid)
-        self.conv1 = BandConv(width, width, 3, grid=grid)
-        self.conv2 = BandConv(width, width, 3, grid=grid)
+        self.conv1 = BandConv(width, 3, Init("normal", (9 * width) ** -0.5), grid=grid)
+        self.conv2 = BandConv(width, 3, Init(), grid=grid)
 
     def forward(self, band: Band) -> Band:
         x = self.conv1(band.holding(F.relu(band.values)))
@@ -83,7 +87,7 @@ class _Fusion(PartitionedLayer):
         super().__init__(grid)
         self.skip = _Residual(grid, width) if has_skip else None
         self.residual = _Residual(grid, width)
-        self.projection = BandConv(width, width, 1, grid=grid)
+        self.projection = BandConv(width, 1, _IDENTITY, grid=grid)
 
     def forward(self, band: Band, finer: Band | None = None) -> Band:
         if self.skip is not None and finer is not None:

@@ -16,17 +16,17 @@ _VARIANCE_EPS = 1e-6
 
 
 class StandaloneSegmenter(Segmenter):
-    """Returns logits [samples, classes, height, width] for this row's samples."""
+    """Returns [samples, outputs, (frames,) height, width] for this row's samples: logits, or numbers in their units."""
+
+    units: tuple[list[float], list[float]] | None = None  # each number's mean and deviation
 
     def forward(self, images: Tensor) -> Tensor:
         _require_own_size(self.backbone, images)
-        spec = self.backbone.architecture
-        height = spec.tokens.patch_grid[1]
-        rows = self.grid.token_axis
-        band = super().forward(images).unflatten(2, (len(self.own_patches), spec.patch_size))
-        # Every column computes the same loss from the result, so this all-gather's backward pass is a slice.
-        of_row = self.columns.all_gather_output(band.movedim(2, -1), len(rows.span(height))).movedim(-1, 2)
-        return rows.all_gather(of_row, height, dim=2).flatten(2, 3)
+        values = self.bands.all_gather(super().forward(images), 2)
+        if self.units is None:
+            return values
+        mean, std = values.new_tensor(self.units).view(2, -1, *[1] * len(self.kernel))
+        return values * std + mean
 
 
 class StandaloneAutoencoder(MaskedAutoencoder):

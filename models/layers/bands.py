@@ -62,21 +62,19 @@ class Band(NamedTuple):
 
 
 class BandConv(PartitionedLayer):
-    """`nn.Conv2d` with a padding of half its kernel. It all-gathers the input's channels."""
+    """`nn.Conv2d` that keeps the number of channels, padded by half its kernel. It all-gathers the input's channels."""
 
     def __init__(
-        self, inputs: int, outputs: int, kernel: int, *, grid: Grid, stride: int = 1, bias: bool = True
+        self, channels: int, kernel: int, init: Init, *, grid: Grid, stride: int = 1, bias: bool = True
     ) -> None:
         super().__init__(grid)
-        self.inputs = inputs
-        self.outputs = outputs
+        self.channels = channels
         self.kernel = kernel
         self.stride = stride
-        shape = (outputs, inputs, kernel, kernel)
-        init = Init("uniform", (inputs * kernel**2) ** -0.5)
+        shape = (channels, channels, kernel, kernel)
         self.declare("weight", Declaration(Layout(shape, shape, (1, 0, 2, 3)), init, decays=True))
         if bias:
-            self.declare("bias", Declaration(Layout.along_width(outputs), init))
+            self.declare("bias", Declaration(Layout.along_width(channels)))
 
     def forward(self, band: Band) -> Band:
         weight = self.local("weight").transpose(0, 1)
@@ -87,7 +85,7 @@ class BandConv(PartitionedLayer):
         height = band.size[0]
         shards = SequenceShards.evenly(axis, (height - 1) // self.stride + 1)
         if axis.size == 1:
-            x = _all_channels(self.columns, band.values, self.inputs)
+            x = _all_channels(self.columns, band.values, self.channels)
             return Band(F.conv2d(x, weight, bias, self.stride, margin), shards)
 
         def sources(span: range) -> range:
@@ -99,7 +97,7 @@ class BandConv(PartitionedLayer):
         lines = band.lines([range(max(0, span.start), min(height, span.stop)) for span in wanted])
         own = wanted[axis.index]
         lines = F.pad(lines, (0, 0, max(0, -own.start), max(0, own.stop - height)))
-        x = F.conv2d(_all_channels(self.columns, lines, self.inputs), weight, bias, self.stride, (0, margin))
+        x = F.conv2d(_all_channels(self.columns, lines, self.channels), weight, bias, self.stride, (0, margin))
         return Band(x[:, :, : len(shards.own)], shards)
 
 
@@ -111,7 +109,7 @@ class BandUpConv(PartitionedLayer):
         self.channels = channels
         self.factor = factor
         shape = (channels, channels, factor, factor)
-        init = Init("uniform", channels**-0.5)
+        init = Init("normal", channels**-0.5)
         self.declare("weight", Declaration(Layout(shape, shape, (0, 1, 2, 3)), init, decays=True))
         self.declare("bias", Declaration(Layout.along_width(channels)))
 

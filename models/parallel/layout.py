@@ -73,9 +73,12 @@ def unpack_nibbles(packed: Tensor, count: int) -> Tensor:
 
 @dataclass(frozen=True)
 class Init:
-    """A constant, a normal distribution with this deviation, or a uniform one with this bound."""
+    """A constant, a normal distribution with this deviation, or a uniform one with this bound.
 
-    kind: Literal["constant", "normal", "uniform"] = "constant"
+    `identity` is for a convolution that is stored as [inputs, outputs, height, width], and passes each channel on.
+    """
+
+    kind: Literal["constant", "normal", "uniform", "identity"] = "constant"
     value: float = 0.0
 
     def fill(self, shard: Tensor, shape: tuple[int, ...], rows: range, columns: slice, *purpose: int | str) -> None:
@@ -85,6 +88,9 @@ class Init:
         """
         if self.kind == "constant" or not shard.numel():
             shard.fill_(self.value)
+            return
+        if self.kind == "identity":
+            shard.zero_()[:, :, shape[2] // 2, shape[3] // 2] = torch.eye(*shape[:2])[rows.start : rows.stop, columns]
             return
         for start in range(rows.start - rows.start % _ROWS_PER_STREAM, rows.stop, _ROWS_PER_STREAM):
             stop = min(start + _ROWS_PER_STREAM, rows.stop)

@@ -178,7 +178,7 @@ def _metadata(
     is_segmenter = isinstance(model, StandaloneSegmenter)
     if not is_segmenter and not spec.num_classes:
         output = "features"
-    elif has_regression_head(weights):
+    elif has_regression_head(weights) or task["name"] == "pixel_regression":
         output = "values"
     else:
         output = "logits"
@@ -193,9 +193,9 @@ def _metadata(
     if metadata["task"] == "multilabel":
         metadata["threshold"] = task["state"].get("threshold", _DEFAULT_THRESHOLD)
     if is_segmenter:
-        masks = task["masks"]
-        metadata["mask_values"] = masks["values"]
-        metadata["mask_type"] = "colours" if masks["reading"] == "colours" else "numbers"
+        if output == "logits":
+            metadata["mask_values"] = task["masks"]["values"]
+            metadata["mask_type"] = "colours" if task["masks"]["reading"] == "colours" else "numbers"
         metadata["fit"] = task["fit"]
         metadata["window_overlap"] = task.get("window_overlap", _DEFAULT_WINDOW_OVERLAP)
     return metadata

@@ -61,7 +61,7 @@ def build_and_load(weights: Weights, grid: Grid | None, overrides: Mapping[str, 
     if add_decoder is None:
         return backbone, load_opened(backbone, weights, quiet=True)
 
-    if backbone.architecture.num_frames:
+    if backbone.architecture.num_frames and not weights.known_fields.get("num_frames"):
         raise InputError(f"the decoder of {weights.origin} is for images. For the ViT alone, pass num_classes=0.")
     model = add_decoder(backbone, weights)
     report = load_opened(backbone, replace(weights, extra_tensors={}), quiet=True)
@@ -78,7 +78,7 @@ def build_and_load(weights: Weights, grid: Grid | None, overrides: Mapping[str, 
 def _decoder_for(weights: Weights) -> Callable[[VisionTransformer2D, Weights], nn.Module]:
     """Returns the function that wraps a backbone in the model of the weights' task."""
     name = weights.task["name"] if weights.task else None
-    if name == "segmentation":
+    if name in ("segmentation", "pixel_regression"):
         return _segmenter
     if name == "mae":
         return _autoencoder
@@ -97,6 +97,8 @@ def _segmenter(backbone: VisionTransformer2D, weights: Weights) -> nn.Module:
     state = weights.task["state"]
     dpt_width = state["dpt_width"] if state.get("decoder") == "dpt" else None
     model = StandaloneSegmenter(backbone, len(weights.class_names or []), state["layers"], state["detail"], dpt_width)
+    if "mean" in state:
+        model.units = (state["mean"], state["deviation"])
     _shard_like_backbone(model, backbone)
     return model
 

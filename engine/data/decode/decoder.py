@@ -1,8 +1,10 @@
 """Decodes a sample's image, whether it is a file, a PIL image or an array, to pixels with the model's channels."""
 
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -12,13 +14,19 @@ from torch import Tensor
 
 from ....models.errors import InputError
 from ....models.preprocessing import Preprocessing, is_deep, upright, with_channels
+from .extents import Extent
 from .files import DamagedSample, File, as_file
 from .images import Box, Size, header_of, open_stream, upright_size
 from .jpeg import jpeg_region
+from .raster_file import RasterFile
 from .rasters import Raster, raster_in
 
 Picture = Image.Image | Tensor  # 8-bit grey or RGB; or floats [channels, height, width] on the scale of 0 to 1
 Region = tuple[Callable[[Size], Box], Size]  # how to choose a box, and how many pixels of it are needed
+BoxReader = Callable[[Extent], Picture]
+_MOST_SURVEYED = 2**24  # pixels. Of a larger TIFF, a survey reads a lattice of boxes
+_SURVEYED_BOXES = 8  # along each side
+_SURVEYED_SIDE = 128
 
 
 def is_finished(item: Any) -> bool:
@@ -64,6 +72,27 @@ class Decoder:
         # Outside `open_stream`, which would take a refusal of deep pixels for damage, and let it be skipped.
         return _cropped(self._picture(pixels), region)
 
+    def box_reader(self, item: Any) -> BoxReader:
+        """Returns a function that gives the pixels in a box of the image. A TIFF is decoded only there."""
+        item = as_file(item)
+        file = None
+        if isinstance(item, File):
+            with open_stream(item) as stream:
+                raster = raster_in(stream)
+                if raster is not None:
+                    file = RasterFile(item, raster, self.channels, self.max_pixels)
+        if file is None:
+            picture = item.float() if is_finished(item) else self.decode(item)
+            return lambda extent: _within(picture, *extent)
+
+        def read(extent: Extent) -> Picture:
+            pixels = file.raster.interpreted(file.stored(extent), self.channels, self._background)
+            if pixels.dtype.kind == "f" and np.isnan(pixels).all():  # as in a scene's corner, which needs no warning
+                return self.preprocessing.scaled(pixels)
+            return self._picture(pixels)
+
+        return read
+
     def size(self, item: Any) -> Size:
         """Returns an image's height and width. Of a file, only the header is read."""
         item = as_file(item)
@@ -78,7 +107,7 @@ class Decoder:
                 return upright_size(image)
 
     def stored_values(self, item: Any) -> np.ndarray | None:
-        """Returns the stored values as [height, width, channels], or None for an ordinary 8-bit image."""
+        """Returns stored values as [height, width, channels], or None for an ordinary 8-bit image."""
         item = as_file(item)
         if not isinstance(item, File):
             pixels = self._in_memory(item)
@@ -86,7 +115,9 @@ class Decoder:
             with open_stream(item) as stream:
                 raster = raster_in(stream)
                 if raster is not None:
-                    return raster.read(self.channels, self.max_pixels)
+                    file = RasterFile(item, raster, self.channels, self.max_pixels)
+                    boxes = [file.stored(extent) for extent in _surveyed(file.size, self.max_pixels)]
+                    return raster.interpreted(np.concatenate(boxes), self.channels)
                 with header_of(stream, self.max_pixels) as image:
                     if self.channels in (1, 3) and not is_deep(image):
                         return None
@@ -143,6 +174,22 @@ def _cropped(picture: Picture, region: Region | None) -> Picture:
     choose_box, _ = region
     height, width = vision.get_size(picture)
     return vision.crop(picture, *choose_box((height, width)))
+
+
+def _within(picture: Picture, rows: slice, columns: slice) -> Picture:
+    return vision.crop(picture, rows.start, columns.start, rows.stop - rows.start, columns.stop - columns.start)
+
+
+def _surveyed(size: Size, max_pixels: int) -> list[Extent]:
+    """Returns the whole image, or equal boxes that are spread evenly over a large one."""
+    if math.prod(size) <= min(_MOST_SURVEYED, max_pixels):
+        return [(slice(0, size[0]), slice(0, size[1]))]
+    spans = []
+    for side in size:
+        length = min(side, _SURVEYED_SIDE)
+        starts = np.linspace(0, side - length, _SURVEYED_BOXES).astype(int).tolist()
+        spans.append([slice(start, start + length) for start in starts])
+    return list(product(*spans))
 
 
 def _warn_if_off_the_scale(pixels: np.ndarray, value_range: Sequence[float] | None) -> None:

@@ -1,7 +1,9 @@
 """Reads and writes mask files, and translates between their values and classes."""
 
-from dataclasses import asdict, dataclass
-from typing import Any, Literal
+import math
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, Literal, Self
 
 import numpy as np
 from matplotlib import colormaps
@@ -9,9 +11,12 @@ from PIL import Image
 
 from ....models.errors import InputError
 from ....models.preprocessing import upright
-from .files import File, as_file
+from .extents import Extent, whole
+from .files import DamagedSample, File, as_file
 from .images import open_stream, opened
+from .raster_file import RasterFile
 from .rasters import Raster, load_npy, tiff_in
+from .volumes import USUAL_ORIENTATION, Volume, is_volume
 
 IGNORED = -1
 MOST_CLASSES = 32_767
@@ -20,28 +25,22 @@ GREY = 0x010101  # a grey level times this is its colour as 0xRRGGBB
 # What counts as a pixel's value: the stored number, its grey level in the palette, or its colour.
 ValueKind = Literal["numbers", "shades", "colours"]
 _MOST_RINGING = 64  # how far a JPEG of black and white strays from them, except at the very edges
+_MOST_ROUNDING = 0.01
+NUMBERS_ADVICE = "For a number at each pixel, such as a height, set task.name to pixel_regression."
 
 
 @dataclass(frozen=True)
 class MaskFile:
     """The pixels of a mask file, before they are given classes."""
 
-    numbers: np.ndarray | None  # [height, width]: indices or grey levels, or None for an image in colour
+    numbers: np.ndarray | None  # [height, width] or a volume: indices or grey levels, or None for an image in colour
     colours: np.ndarray | None  # 0xRRGGBB; None if `numbers` say it all
     palette: np.ndarray | None = None  # each index's colour
     no_data: float | None = None  # the value that the file marks so
 
     @classmethod
-    def open(cls, path: File, max_pixels: int) -> "MaskFile":
-        if path.suffix.lower() == ".npy":
-            return cls(_whole_numbers(_load_array(path), path), None)
-        with open_stream(path) as stream:
-            tiff = tiff_in(stream)
-            if tiff is not None and not tiff.is_in_colour:
-                return cls._of_one_band(tiff, path, max_pixels)
-            pixels = None if tiff is None else tiff.read(3, max_pixels, background=(0, 0, 0))
-        if pixels is not None:
-            return cls._of_colours(pixels, path)
+    def of_image(cls, path: File, max_pixels: int) -> "MaskFile":
+        """Reads a mask in one of Pillow's formats."""
         with opened(path, max_pixels) as stored:
             image = upright(stored).copy()
         if image.mode == "P":
@@ -56,14 +55,11 @@ class MaskFile:
         if len(image.getbands()) == 1:
             return cls(_whole_numbers(np.asarray(image), path), None)
         pixels = np.asarray(image.convert("RGBA"))
-        return cls._of_colours(pixels[..., :3] * (pixels[..., 3:] > 0), path)  # unpainted pixels are the background
+        return cls.of_colours(pixels[..., :3] * (pixels[..., 3:] > 0), path)  # unpainted pixels are the background
 
     @classmethod
-    def _of_one_band(cls, tiff: Raster, path: File, max_pixels: int) -> "MaskFile":
-        """Returns a TIFF's stored values, though a viewer may show them inverted or through a palette."""
-        if len(tiff.shape) > 2 and not (tiff.has_alpha and tiff.bands == 2):
-            raise ValueError(f"it has {tiff.bands} pages or bands, and a mask has one value for each pixel")
-        values = tiff.stored(1, max_pixels)[..., 0]
+    def of_one_band(cls, tiff: Raster, values: np.ndarray, path: File) -> "MaskFile":
+        """Takes a TIFF's stored values, though a viewer may show them inverted or through a palette."""
         numbers = values * np.uint8(WHITE) if values.dtype == np.bool_ else values
         if numbers.dtype.kind == "f":
             numbers = np.where(np.isnan(numbers) | (numbers == tiff.no_data), IGNORED, numbers)
@@ -71,12 +67,18 @@ class MaskFile:
         return cls(_whole_numbers(numbers, path), None, palette, tiff.no_data)
 
     @classmethod
-    def _of_colours(cls, pixels: np.ndarray, path: File) -> "MaskFile":
+    def of_colours(cls, pixels: np.ndarray, path: File) -> "MaskFile":
         if (pixels == pixels[..., :1]).all():
             return cls(_whole_numbers(pixels[..., 0], path), None)
         if pixels.dtype != np.uint8:
             raise InputError(f"{path} is in colour with {pixels.dtype} values, and a mask's colours have 8 bits")
         return cls(None, _packed(pixels))
+
+    def within(self, extent: Extent) -> "MaskFile":
+        if self.numbers is not None:
+            return replace(self, numbers=self.numbers[extent])
+        assert self.colours is not None
+        return replace(self, colours=self.colours[extent])
 
     def values(self, reading: ValueKind) -> np.ndarray | None:
         """Returns each pixel's value of this kind, or None if numbers are asked of a mask in colour."""
@@ -87,13 +89,61 @@ class MaskFile:
         return self.numbers.astype(np.int32) * GREY if reading == "colours" else self.numbers
 
 
+class MaskReader:
+    """A mask file from which boxes are read. A TIFF with one band is decoded only there."""
+
+    def __init__(self, path: File, max_pixels: int, orientation: str = USUAL_ORIENTATION) -> None:
+        self.path = path
+        self.size: tuple[int, ...]
+        self._source = self._open(max_pixels, orientation)
+        if isinstance(self._source, MaskFile):
+            self.size = np.shape(self._source.colours if self._source.numbers is None else self._source.numbers)  # type: ignore[arg-type]
+        else:
+            self.size = self._source.size
+
+    def read(self, extent: Extent) -> MaskFile:
+        source = self._source
+        if isinstance(source, MaskFile):
+            return source.within(extent)
+        if isinstance(source, RasterFile):
+            return MaskFile.of_one_band(source.raster, source.stored(extent)[..., 0], self.path)
+        values = source.read(extent)[..., 0]
+        if values.dtype.kind == "f":  # a slope in the header leaves classes a little off
+            values = np.where(np.abs(values - values.round()) < _MOST_ROUNDING, values.round(), values)
+        return MaskFile(_whole_numbers(values, self.path), None)
+
+    def _open(self, max_pixels: int, orientation: str) -> MaskFile | RasterFile | Volume:
+        path = self.path
+        if isinstance(path, Path) and is_volume(path):
+            volume = Volume(path, orientation, max_pixels)
+            if volume.channels > 1:
+                raise DamagedSample(f"{path} has {volume.channels} channels, and a mask has one value for each voxel")
+            return volume
+        if path.suffix.lower() == ".npy":
+            array = _load_array(path)
+            if array.ndim != 2:
+                raise InputError(f"{path} should hold one number for each pixel, not {list(array.shape)}")
+            return MaskFile(_whole_numbers(array, path), None)
+        with open_stream(path) as stream:
+            tiff = tiff_in(stream)
+            if tiff is not None and not tiff.is_in_colour:
+                if len(tiff.shape) > 2 and not (tiff.has_alpha and tiff.bands == 2):
+                    raise ValueError(f"it has {tiff.bands} pages or bands, and a mask has one value for each pixel")
+                return RasterFile(path, tiff, 1, max_pixels)
+            pixels = None if tiff is None else tiff.read(3, max_pixels, background=(0, 0, 0))
+        return MaskFile.of_image(path, max_pixels) if pixels is None else MaskFile.of_colours(pixels, path)
+
+
 @dataclass(frozen=True)
 class MaskCoding:
-    """Maps a mask's values to classes. It is saved with the weights, so that predictions look like the masks."""
+    """Maps a mask's values to classes. It is saved with the weights, so that predictions look like the masks.
+
+    Masks of numbers have no `values`, and only say which are `ignored`.
+    """
 
     reading: ValueKind
     values: list[int]  # one for each class
-    ignored: list[int]
+    ignored: list[Any]  # whole numbers, except in masks of numbers
     palette: list[int] | None = None  # each class's colour, if the masks' indices had one
     ignores_rest: bool = False  # whether every value that is no class's is ignored
 
@@ -112,9 +162,9 @@ class MaskCoding:
         """Returns a value as a config would give it."""
         return f"#{value:06x}" if self.reading == "colours" else str(value)
 
-    def decode(self, path: File, max_pixels: int) -> np.ndarray:
-        """Returns each pixel's class, or IGNORED, as [height, width]."""
-        values = MaskFile.open(path, max_pixels).values(self.reading)
+    def decode(self, file: MaskFile, path: File) -> np.ndarray:
+        """Returns each pixel's class, or IGNORED."""
+        values = file.values(self.reading)
         if values is None:
             raise InputError(f"{path} is in colour, and the other masks hold numbers")
         known = np.array([*self.values, *self.ignored])
@@ -135,12 +185,13 @@ class MaskCoding:
 
     def encode(self, classes: np.ndarray) -> Image.Image:
         """Returns classes as a mask image. Small indices get a palette, so that a viewer shows more than black."""
-        values = np.array(self.values)[classes]
+        storable = [value for value in self.ignored if 0 <= value <= max(WHITE, *self.values)]
+        values = np.array([*self.values, (*storable, *self.values)[0]])  # IGNORED is -1
         if self.reading == "colours":
-            return Image.fromarray(_unpacked(values))
+            return Image.fromarray(_unpacked(values)[classes])
         if min(self.values) < 0 or max(self.values) > WHITE:
-            return Image.fromarray(values.astype(np.uint16))
-        image = Image.fromarray(values.astype(np.uint8))
+            return Image.fromarray(values.astype(np.uint16)[classes])
+        image = Image.fromarray(values.astype(np.uint8)[classes])
         if self.reading == "numbers" and WHITE not in self.values:
             palette = np.zeros((256, 3), np.uint8)
             palette[self.values] = self.shown_colours()
@@ -161,11 +212,26 @@ class MaskCoding:
 
 @dataclass(frozen=True)
 class StoredMask:
-    """A sample's mask file, which is decoded only when it is needed."""
+    """A sample's mask file, or one box of it, which is decoded only when it is needed."""
 
     path: File
     coding: MaskCoding
     max_pixels: int
+    reader: Any = None  # once it is `opened`
+    extent: Extent | None = None
+
+    def opened(self, size: tuple[int, ...] | None = None, orientation: str = USUAL_ORIENTATION) -> Self:
+        """Returns the mask with a reader, which all of its boxes share. `size` is that of its image."""
+        return replace(self, reader=MaskReader(self.path, self.max_pixels, orientation))
+
+    def read(self) -> np.ndarray:
+        reader = self.reader or self.opened().reader
+        if self.extent is None and math.prod(reader.size) > self.max_pixels:
+            raise DamagedSample(f"{self.path} is past the limit data.max_pixels={self.max_pixels:,}")
+        return self.decode(reader.read(self.extent or whole(reader.size)))
+
+    def decode(self, stored: Any) -> np.ndarray:
+        return self.coding.decode(stored, self.path)
 
 
 def as_mask(label: Any, classes: int, index: int) -> np.ndarray:
@@ -174,10 +240,11 @@ def as_mask(label: Any, classes: int, index: int) -> np.ndarray:
     A Dataset's mask holds the classes' indices, and -1 or 255 for such pixels.
     """
     if isinstance(label, StoredMask):
-        return label.coding.decode(label.path, label.max_pixels)
+        return label.read()
     file = as_file(label)
     if isinstance(file, File):
-        label = MaskFile.open(file, max_pixels=2**31).values("numbers")
+        reader = MaskReader(file, max_pixels=2**31)
+        label = reader.read(whole(reader.size)).values("numbers")
     mask = np.asarray(label)
     if mask.ndim == 3 and len(mask) == 1:
         mask = mask[0]
@@ -210,10 +277,10 @@ def _load_array(path: File) -> np.ndarray:
 
 
 def _whole_numbers(values: np.ndarray, path: File) -> np.ndarray:
-    if values.ndim != 2 or values.dtype.kind not in "biuf":
+    if values.dtype.kind not in "biuf":
         raise InputError(f"{path} should hold one number for each pixel, not {values.dtype} {list(values.shape)}")
     if values.dtype.kind == "f" and not (np.isfinite(values) & (values == values.round())).all():
-        raise InputError(f"{path} holds numbers that are not whole, and so are no classes")
+        raise InputError(f"{path} holds numbers that are not whole, and so are no classes. {NUMBERS_ADVICE}")
     return values if values.dtype == np.uint8 else values.astype(np.int32)
 
 

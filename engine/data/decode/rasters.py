@@ -7,6 +7,7 @@ import struct
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import IO, Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from PIL import Image
 
 from .files import check_size
 from .images import Size
+from .tiff_segments import TiffSegments
 
 _TIFF_MARKS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 NPY_MARK = b"\x93NUMPY"
@@ -39,6 +41,7 @@ class Raster:
     palette: np.ndarray | None = None  # bytes [values, 3], if the values stand for colours
     bits: int = 0  # of a value, if the file says
     is_negative: bool = False  # whether zero is white
+    segments: Callable[[], TiffSegments] | None = None  # if it can be decoded in parts
 
     @classmethod
     def of(cls, array: np.ndarray, band_axis: int | None = None) -> "Raster":
@@ -72,11 +75,14 @@ class Raster:
         return _upright(values[..., None] if values.ndim == 2 else np.moveaxis(values, axis, -1), self.orientation)
 
     def read(self, channels: int, max_pixels: int, background: Sequence[int] | None = None) -> np.ndarray:
-        """Returns the upright image as [height, width, channels].
+        """Returns the upright image as [height, width, channels]: see `interpreted`."""
+        return self.interpreted(self.stored(channels, max_pixels), channels, background)
+
+    def interpreted(self, values: np.ndarray, channels: int, background: Sequence[int] | None = None) -> np.ndarray:
+        """Returns stored values as a viewer shows them, with so many channels.
 
         Where the file marks "no data", deep pixels are NaN, and bytes have the `background`, which has one per channel.
         """
-        values = self.stored(channels, max_pixels)
         is_missing: Any = np.False_
         has_alpha = self.has_alpha and values.shape[2] != channels
         if has_alpha:
@@ -167,7 +173,7 @@ def raster_in(stream: IO[bytes]) -> Raster | None:
     if start.startswith(NPY_MARK):
         return _npy(stream)
     if start.startswith(_TIFF_MARKS):
-        return _guarded(_tiff, stream)
+        return guarded(_tiff, stream)
     if start.startswith(_PNG_MARK) and len(start) == 26 and start[24] == 16 and start[25] in _PNG_BANDS:
         return _png(stream, start)
     return None
@@ -175,9 +181,13 @@ def raster_in(stream: IO[bytes]) -> Raster | None:
 
 def tiff_in(stream: IO[bytes]) -> Raster | None:
     """Returns the raster in a TIFF. Other files give None."""
-    is_tiff = stream.read(4).startswith(_TIFF_MARKS)
+    return guarded(_tiff, stream) if is_tiff(stream) else None
+
+
+def is_tiff(stream: IO[bytes]) -> bool:
+    start = stream.read(4)
     stream.seek(0)
-    return _guarded(_tiff, stream) if is_tiff else None
+    return start.startswith(_TIFF_MARKS)
 
 
 def load_npy(stream: IO[bytes]) -> np.ndarray:
@@ -209,7 +219,7 @@ def _png(stream: IO[bytes], start: bytes) -> Raster:
     return Raster(
         shape=(height, width, bands),
         dtype=np.dtype(np.uint16),
-        decode=lambda: _guarded(decode),
+        decode=lambda: guarded(decode),
         band_axis=2,
         has_alpha=bands in (2, 4),
     )
@@ -249,10 +259,11 @@ def _tiff(stream: IO[bytes]) -> Raster:
         values = np.stack([series.asarray(maxworkers=1) for series in alike])
         return values if mode is None else _as_rgb(np.moveaxis(values.reshape(shape), band_axis or 0, -1), mode)
 
+    is_one_plain_page = len(alike) == len(first) == page.imagedepth == 1 and mode is None and band_axis is not None
     return Raster(
         shape=shape if mode is None else (page.imagelength, page.imagewidth, 3),
         dtype=first.dtype,
-        decode=lambda: _guarded(decode),
+        decode=lambda: guarded(decode),
         band_axis=band_axis if mode is None else 2,
         has_alpha=has_alpha and mode is None,
         orientation=int(orientation) if orientation in range(1, 9) else 1,
@@ -261,6 +272,7 @@ def _tiff(stream: IO[bytes]) -> Raster:
         palette=palette,
         bits=page.bitspersample if isinstance(page.bitspersample, int) else 0,
         is_negative=page.tags.valueof("PhotometricInterpretation") == 0,
+        segments=partial(TiffSegments, page) if is_one_plain_page and orientation not in range(2, 9) else None,
     )
 
 
@@ -270,7 +282,7 @@ def _as_rgb(values: np.ndarray, mode: str) -> np.ndarray:
     return np.asarray(Image.frombytes(mode, values.shape[1::-1], values.tobytes()).convert("RGB"))
 
 
-def _guarded(read: Callable[..., Any], *arguments: Any) -> Any:
+def guarded(read: Callable[..., Any], *arguments: Any) -> Any:
     """Calls `read`, and turns the many kinds of error that a damaged file causes in tifffile into ValueError."""
     try:
         return read(*arguments)

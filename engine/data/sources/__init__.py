@@ -2,6 +2,7 @@
 
 from .file_search import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Walk, files_under, suffixes_for
 from .indexing_progress import share_out_counted
+from .mask_pairs import MaskedImages
 from .source import Request, Source, source_for
 from .split_names import SCORED_NAMES, SPLIT_NAMES, TEST_NAMES, VALIDATION_NAMES
 
@@ -12,6 +13,7 @@ __all__ = [
     "TEST_NAMES",
     "VALIDATION_NAMES",
     "VIDEO_SUFFIXES",
+    "MaskedImages",
     "Request",
     "Source",
     "Walk",

@@ -10,6 +10,7 @@ from torch.utils.data import IterableDataset
 from ....models.errors import InputError, some_of
 from ....models.parallel import host_generators_restored
 from ...config import DataConfig
+from ..decode.number_masks import as_numbers
 from ..fields import Field
 from ..splits import Sample, Samples, Splits, number_names
 from .dict_rows import DictRows, open_dict_rows
@@ -40,6 +41,8 @@ class UserDataset(Source):
             val = None if data.val is None else _as_samples(data.val, request, names)
             if not names and main.name == "numbers" and len(train):
                 names = number_names(np.asarray(train[0][main.key]).size)
+            if not names and main.name == "pixel_numbers" and len(train):
+                names = number_names(len(as_numbers(train[0][main.key], 0)))
         if not names and main.has_names:
             raise InputError("the Dataset has no `classes`: list their names in data.classes")
         splits = request.split(train, val, names, ("data.train", "data.val"))
@@ -48,7 +51,8 @@ class UserDataset(Source):
 
     def unused_keys(self) -> dict[str, str]:
         reason = "a Dataset's masks should hold the classes' indices, and 255 where a pixel is ignored"
-        return super().unused_keys() | dict.fromkeys(("data.mask_values", "data.ignore_value"), reason)
+        reasons = dict.fromkeys(("data.mask_values", "data.ignore_value"), f"{reason}; or numbers, and NaN")
+        return super().unused_keys() | reasons
 
     def as_recorded(self, data: DataConfig, recorded: dict[str, Any]) -> None:
         """Returns None, since a run records only a Dataset's type."""

@@ -172,7 +172,7 @@ def _text_column(row: Row, named: str | None) -> str:
 def _label_columns(row: Row, free: list[str], field: Field) -> list[str]:
     if field.name == "any":
         return free
-    usual = _MASK_COLUMNS if field.name == "mask" else _LABEL_COLUMNS
+    usual = _MASK_COLUMNS if field.is_dense else _LABEL_COLUMNS
     by_name = [column for column in usual if column in free]
     found = by_name[:1] or free
     if len(found) != 1:

@@ -7,9 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ....models.errors import InputError, some_of
+from ..decode.volumes import VOLUME_SUFFIXES
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
 VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".npy")
+MASK_SUFFIXES = (*IMAGE_SUFFIXES, ".npy", *VOLUME_SUFFIXES)
 MOST_FILES_SEARCHED = 300_000  # for the settings that a refusal proposes
 _LITTER = ("__macosx", "__pycache__", "@eadir", "$recycle.bin", "lost+found", "thumbs.db", "desktop.ini")
 
@@ -63,6 +65,12 @@ def suffixes_for(folder: Path, suffixes: tuple[str, ...]) -> tuple[str, ...]:
     if ".npy" in suffixes or any(files_under(folder, suffixes)) or not any(files_under(folder, (".npy",))):
         return suffixes
     return (".npy",)
+
+
+def split_suffix(name: str) -> tuple[str, str]:
+    """Returns a path without its ending, and the ending. That of a compressed volume is .nii.gz."""
+    stem, suffix = os.path.splitext(name)
+    return (name[:-7], name[-7:]) if name.lower().endswith(".nii.gz") else (stem, suffix)
 
 
 def subfolders(folder: Path) -> list[str]:

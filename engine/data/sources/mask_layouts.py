@@ -10,9 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from ....models.errors import InputError
-from ..decode.masks import MaskFile
+from ..decode.extents import slabs
+from ..decode.masks import MaskReader
 from ..unsettled import Choice
-from .file_search import IMAGE_SUFFIXES, MOST_FILES_SEARCHED, files_under
+from .file_search import MASK_SUFFIXES, MOST_FILES_SEARCHED, files_under, split_suffix
 from .mask_patterns import listed_ids
 from .split_names import TEST_NAMES, TRAINING_NAMES, with_split_placeholder
 
@@ -27,7 +28,7 @@ def possible_layouts(root: Path, max_pixels: int) -> list[Choice]:
     """Returns values for data.images, data.masks and perhaps data.ids, with those that pair the most files first."""
     files: dict[str, dict[Key, str]] = defaultdict(dict)  # by pattern
     patterns_with: dict[Key, set[str]] = defaultdict(set)
-    for name in islice(files_under(root, (*IMAGE_SUFFIXES, ".npy")), MOST_FILES_SEARCHED):
+    for name in islice(files_under(root, MASK_SUFFIXES), MOST_FILES_SEARCHED):
         for pattern, key in _readings(name):
             files[pattern][key] = name
             patterns_with[key].add(pattern)
@@ -64,7 +65,7 @@ def possible_layouts(root: Path, max_pixels: int) -> list[Choice]:
 
 def _readings(name: str) -> Iterator[tuple[str, Key]]:
     """Yields each pattern that a path could follow, with its split and id under that pattern."""
-    path, ending = os.path.splitext(name)
+    path, ending = split_suffix(name)
     *folders, stem = path.split("/")
     marked = [with_split_placeholder(folder) for folder in folders]
     split = next((split for _, split in marked if split), "")
@@ -81,7 +82,9 @@ def _readings(name: str) -> Iterator[tuple[str, Key]]:
 def _variety(path: Path, max_pixels: int) -> tuple[int, int]:
     """Returns what is less for a mask than for its image: whether it is in colour, and how many values it has."""
     try:
-        file = MaskFile.open(path, max_pixels)
+        reader = MaskReader(path, max_pixels)
+        parts = list(slabs(reader.size))
+        file = reader.read(parts[len(parts) // 2])
     except InputError:
         return 2, 0
     is_in_colour = file.numbers is None

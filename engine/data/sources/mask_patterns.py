@@ -9,7 +9,7 @@ from typing import NamedTuple
 from ....models.errors import InputError, some_of
 from ...text_files import read_text
 from ..patterns import compile_pattern, fixed_folder
-from .file_search import IMAGE_SUFFIXES, files_under
+from .file_search import MASK_SUFFIXES, files_under
 from .indexing_progress import counted
 from .source import Request
 from .split_names import TRAINING_NAMES, unused_note
@@ -103,7 +103,7 @@ def _matching(root: Path, key: str, pattern: str, excluded: set[str]) -> ByKey:
 def _matches(root: Path, key: str, pattern: str, required: str) -> list[re.Match[str]]:
     expression = compile_pattern(key, pattern, required, optional=["split"])
     folder = fixed_folder(pattern)
-    suffixes = (*IMAGE_SUFFIXES, ".npy") if required == "id" else ("",)
+    suffixes = MASK_SUFFIXES if required == "id" else ("",)
     below = files_under(root / folder, suffixes) if (root / folder).is_dir() else []
     matches = [match for name in counted(below, f"indexing {key}") if (match := expression.fullmatch(folder + name))]
     if not matches:

@@ -1,67 +1,20 @@
-"""Counts the values in all masks, and decides which are classes and which is ignored."""
+"""Decides which of the values in all masks are classes, and which are ignored."""
 
-import zlib
 from collections import Counter
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, cast
 
 import numpy as np
 
 from ....models.errors import InputError, some_of
 from ...config import DataConfig
-from ..decode.files import File
-from ..decode.masks import GREY, MOST_CLASSES, WHITE, MaskCoding, MaskFile, ValueKind
+from ..decode.masks import GREY, MOST_CLASSES, NUMBERS_ADVICE, WHITE, MaskCoding, ValueKind
 from ..unsettled import Choice, Unsettled
+from .mask_census import Census, vary_like_numbers
 
-_MOST_VALUES_PER_MASK = 4096
+_FEWEST_NUMBERS = 16  # with fewer values, ordered ones are more likely grades, which are classes
 _MOST_UNNAMED_COLOURS = 64
 _RARE = 0.001  # a share of the pixels. It only shapes refusals, and never chooses a reading
-
-
-@dataclass(frozen=True)
-class Census:
-    """The distinct values in one mask file, and how many pixels have each."""
-
-    path: File
-    size: tuple[int, int]
-    found: MaskFile  # with each value once
-    counts: np.ndarray
-    checksum: int
-
-    def values(self, reading: ValueKind) -> list[int]:
-        values = self.found.values(reading)
-        if values is None:
-            raise InputError(f"{self.path} is in colour, and numbers were expected. See data.mask_values.")
-        return values.tolist()
-
-    def pixels(self, coding: MaskCoding) -> np.ndarray:
-        """Returns the number of pixels in each class."""
-        pixels = np.zeros(len(coding.values), dtype=np.int64)
-        for value, count in zip(self.values(coding.reading), self.counts, strict=True):
-            if value in coding.values:
-                pixels[coding.values.index(value)] += count
-            elif not coding.ignores(value):
-                raise coding.unknown_value_error(self.path, value)
-        return pixels
-
-
-def take_census(path: File, max_pixels: int) -> Census:
-    """Reads a mask, and counts its values."""
-    file = MaskFile.open(path, max_pixels)
-    stored = file.colours if file.numbers is None else file.numbers
-    assert stored is not None
-    if stored.dtype == np.uint8:  # far quicker than sorting
-        counts = np.bincount(stored.ravel())
-        values = np.flatnonzero(counts)
-        counts = counts[values]
-    else:
-        values, counts = np.unique(stored, return_counts=True)
-    if len(values) > _MOST_VALUES_PER_MASK:
-        raise InputError(f"{path} has {len(values):,} different values, and so is a picture and not a mask")
-    found = MaskFile(None, values) if file.numbers is None else replace(file, numbers=values)
-    height, width = stored.shape
-    checksum = zlib.crc32(np.ascontiguousarray(stored).data)
-    return Census(path, (height, width), found, counts, checksum)
 
 
 def choose_coding(
@@ -125,12 +78,14 @@ def _value_kind(censuses: list[Census]) -> ValueKind:
     return "shades" if entries and is_grey and len(with_palette) < len(censuses) else "numbers"
 
 
-def _number(value: int | str, reading: ValueKind) -> int:
+def _number(value: int | float | str, reading: ValueKind) -> int:
     """Returns a value from the config as `MaskCoding` holds it."""
     if isinstance(value, str) and reading != "colours":
         raise InputError(f"data.ignore_value is the colour {value}, and the masks hold numbers")
     if isinstance(value, str):
         return int(value[1:], 16)
+    if isinstance(value, float):
+        raise InputError(f"{value} is no whole number, and so none of the masks' values. {NUMBERS_ADVICE}")
     return value * GREY if reading == "colours" else value
 
 
@@ -168,6 +123,8 @@ def _as_found(training: list[Census], everything: list[Census], data: DataConfig
     reading = _value_kind(everything)
     found = sorted({value for census in training for value in census.values(reading)})
     ignored = _ignored_values(data, reading, everything)
+    if not data.classes:
+        _refuse_numbers(training, reading, found, ignored)
     if data.ignore_value == "auto" and WHITE in ignored and _is_white_a_class(training, reading, found, data.classes):
         ignored.remove(WHITE)
     coding = MaskCoding(reading, [value for value in found if value not in ignored], ignored)
@@ -175,7 +132,7 @@ def _as_found(training: list[Census], everything: list[Census], data: DataConfig
     named = len(data.classes)
     listing = some_of([coding.spell(value) for value in values], 8)
     shares, common = _commonest(training, reading)
-    has_stray_shades = not named and values[-1:] == [WHITE] and len(values) > 2 * len(common)
+    has_stray_shades = not named and _is_smoothed(training, reading, values)
     if has_stray_shades or (reading == "colours" and len(values) > _MOST_UNNAMED_COLOURS):
         problem = f"the masks have {len(values):,} values, as if their edges were smoothed: {shares}."
         raise Unsettled(
@@ -191,6 +148,24 @@ def _as_found(training: list[Census], everything: list[Census], data: DataConfig
             f"the training masks hold only the value {listing or found[0]}, so there is nothing to learn.{advice}"
         )
     return coding
+
+
+def _refuse_numbers(censuses: list[Census], reading: ValueKind, found: list[int], ignored: list[int]) -> None:
+    """Raises if the masks' values seem to be measurements, such as heights in whole metres."""
+    if len(found) < _FEWEST_NUMBERS or not vary_like_numbers(censuses) or _is_smoothed(censuses, reading, found):
+        return
+    problem = (
+        f"the masks hold {len(found):,} values from {found[0]} to {found[-1]}, which vary like measurements. "
+        f"{NUMBERS_ADVICE} If they are classes, list them"
+    )
+    if len(found) > WHITE:
+        raise InputError(f"{problem} in data.mask_values.")
+    raise Unsettled(f"{problem}.", [{"mask_values": [value for value in found if value not in ignored]}])
+
+
+def _is_smoothed(censuses: list[Census], reading: ValueKind, values: list[int]) -> bool:
+    """Returns whether most values are rare shades below white, as at the edges of masks that were resized."""
+    return values[-1:] == [WHITE] and len(values) > 2 * len(_commonest(censuses, reading)[1])
 
 
 def _indices_for(count: int, found: list[int], ignored: list[int]) -> list[int]:

@@ -6,9 +6,10 @@ from functools import partial
 from pathlib import Path, PurePosixPath
 
 from ....models.errors import InputError, some_of
+from ..decode.volumes import VOLUME_SUFFIXES
 from ..splits import Files, Splits, digest
 from ..unsettled import Choice, Unsettled
-from .file_search import IMAGE_SUFFIXES, Walk, files_under, subfolders, suffixes_for
+from .file_search import IMAGE_SUFFIXES, MASK_SUFFIXES, Walk, files_under, split_suffix, subfolders, suffixes_for
 from .indexing_progress import counted
 from .mask_layouts import possible_layouts
 from .mask_pairs import with_masks
@@ -16,8 +17,8 @@ from .mask_patterns import Pairs, pairs_by_patterns
 from .source import Request, Source
 from .split_names import TEST_NAMES, TRAINING_NAMES, folder_named, split_in
 
-_IMAGE_FOLDERS = ("images", "image", "imgs", "img")
-_MASK_FOLDERS = ("masks", "mask", "labels", "annotations")
+_IMAGE_FOLDERS = ("images", "image", "imgs", "img", "imagestr")
+_MASK_FOLDERS = ("masks", "mask", "labels", "annotations", "labelstr")
 _MASK_ENDINGS = ("", "_mask", "-mask", "_seg", "_segmentation", "_label", "_gt")
 
 
@@ -27,7 +28,8 @@ class _OtherLayout(InputError):
 
 class MaskFolders(Source):
     has_split_paths = True
-    fields = ("mask",)
+    has_mask_files = True
+    fields = ("mask", "pixel_numbers")
     patterns = ("images", "masks", "ids")
 
     def open(self, request: Request) -> Splits:
@@ -82,8 +84,12 @@ def _only_layout(request: Request, problem: str) -> Choice:
     data = request.data
     subfolders(request.root)  # raises if the folder is missing
     layouts = possible_layouts(request.root, data.max_pixels)
+    if request.fields.main.has_units:  # a mask of numbers has as many values as an image, so either could be the mask
+        layouts += [layout | {"images": layout["masks"], "masks": layout["images"]} for layout in layouts]
     given = data.model_dump(include={"images", "masks", "ids"}, exclude_none=True)
     layouts = list({str(layout | given): layout | given for layout in layouts}.values())
+    if request.fields.main.has_units:
+        layouts = [layout for layout in layouts if layout["images"] != layout["masks"]]
     if not layouts:
         raise InputError(f"{problem}, and no names in {request.root} pair up. See data.images and data.masks.")
     if len(layouts) > 1:
@@ -121,15 +127,15 @@ def _folders_in(parent: Path, request: Request) -> tuple[Path, Path] | None:
     images = folder_named(parent, _IMAGE_FOLDERS)
     masks = [folder for name in _MASK_FOLDERS if (folder := folder_named(parent, [name]))]
     if len(masks) > 1 and request.settled is None:  # a run goes on with the earliest
-        masks = [folder for folder in masks if any(files_under(folder, (*IMAGE_SUFFIXES, ".npy")))]
+        masks = [folder for folder in masks if any(files_under(folder, MASK_SUFFIXES))]
         if len(masks) > 1:
             raise _OtherLayout(f"both {masks[0]} and {masks[1]} could hold the masks")
     return (images, masks[0]) if images and masks else None
 
 
 def _match_by_name(image_folder: Path, mask_folder: Path, notes: list[str]) -> Pairs:
-    images = _files_by_stem(image_folder, suffixes_for(image_folder, IMAGE_SUFFIXES), notes)
-    masks = _files_by_stem(mask_folder, (*IMAGE_SUFFIXES, ".npy"), notes)
+    images = _files_by_stem(image_folder, suffixes_for(image_folder, IMAGE_SUFFIXES + VOLUME_SUFFIXES), notes)
+    masks = _files_by_stem(mask_folder, MASK_SUFFIXES, notes)
     names = []
     for stem, image in images.items():
         # A name that another image has belongs to that image's mask.
@@ -149,7 +155,7 @@ def _files_by_stem(folder: Path, suffixes: tuple[str, ...], notes: list[str]) ->
     files: dict[str, str] = {}
     walk = Walk()
     for name in counted(files_under(folder, suffixes, walk), f"indexing {folder.name}"):
-        stem = unicodedata.normalize("NFC", str(PurePosixPath(name).with_suffix("")))
+        stem = unicodedata.normalize("NFC", split_suffix(name)[0])
         if stem in files:
             raise InputError(
                 f"{folder / files[stem]} and {folder / name} differ only in their ending, so neither can be matched"

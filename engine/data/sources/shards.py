@@ -27,9 +27,10 @@ from .source import Request, Source
 
 
 class Shards(Source):
-    fields = ("class", "tags", "numbers", "mask", "text")
+    fields = ("class", "tags", "numbers", "mask", "pixel_numbers", "text")
     has_split_paths = True
     has_columns = True
+    has_mask_files = True
 
     def open(self, request: Request) -> Splits:
         if request.data.train is None and request.data.root is None:
@@ -114,7 +115,7 @@ class ShardTexts:
 
 def _wanted(request: Request) -> Wanted:
     main = request.fields.main
-    mask = request.find("mask")
+    mask = main if main.is_dense else None
     text = request.find("text")
     mask_columns = request.columns_of(mask) if mask else []
     return Wanted(

@@ -104,6 +104,7 @@ class Source:
     is_video = False  # whether its samples need a video model
     has_split_paths = False  # whether it reads data.train, data.val and data.test
     patterns: tuple[str, ...] = ()  # which of data.images, data.masks and data.ids it reads
+    has_mask_files = False  # whether it gives `MaskedImages`
     has_columns = False  # whether it reads data.columns, data.tag_separator and data.tag_values
     may_have_deep_pixels = True  # False spares the survey of its pixel values
     wraps_dataset = False  # whether its samples come from the user's code, which may decode and transform them
@@ -134,6 +135,8 @@ class Source:
         if not self.has_columns:
             keys = ("data.columns", "data.tag_separator", "data.tag_values")
             reasons |= dict.fromkeys(keys, f"data.source {self.name} has no columns")
+        if not self.has_mask_files:
+            reasons["data.rare_class_windows"] = f"data.source {self.name} has no files of masks"
         for key in ("images", "masks", "ids"):
             if key not in self.patterns:
                 reasons[f"data.{key}"] = f"data.source {self.name} does not read it"

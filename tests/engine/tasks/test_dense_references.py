@@ -35,7 +35,7 @@ def transformers_dpt(state):
     from transformers import DPTConfig
     from transformers.models.dpt.modeling_dpt import DPTNeck, DPTSemanticSegmentationHead
 
-    sizes = {"hidden_size": 15, "neck_hidden_sizes": [3, 6, 12, 24], "fusion_hidden_size": WIDTH, "num_labels": 5}
+    sizes = {"hidden_size": 15, "neck_hidden_sizes": [WIDTH] * 4, "fusion_hidden_size": WIDTH, "num_labels": 5}
     config = DPTConfig(**sizes, readout_type="ignore", semantic_classifier_dropout=0.0)
     decoder = torch.nn.ModuleDict({"neck": DPTNeck(config), "head": DPTSemanticSegmentationHead(config)}).double()
     decoder["head"].head[1] = torch.nn.Identity()
