@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from tests.support.reference import (
 )
 from tests.support.runs import SAMPLES, cli, losses, without_pictures
 from vit2d.engine import train
+from vit2d.engine.data import Windows
 from vit2d.engine.data.builtin import all_digits
 from vit2d.models import InputError, load_model
 
@@ -85,6 +87,7 @@ def test_a_run_that_the_release_stopped_gets_the_releases_losses(ranks, tmp_path
 
 
 @pytest.mark.parametrize("task", ["multilabel", "regression", "segmentation", "mae"])
+@patch.object(Windows, "need_blending", False)  # the scores were taken from each pixel's nearest window
 def test_format_2_still_predicts_and_resumes(tmp_path, monkeypatch, capsys, task):
     """Each run was stopped at step 2 of 4. expected.json has its scores then, and the losses of an unbroken run."""
     monkeypatch.chdir(shutil.copytree(SAMPLES / "format-2", tmp_path / "sample"))

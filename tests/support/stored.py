@@ -41,7 +41,7 @@ def write_segmenter(path, **recorded):
     """Returns the reference. Every rank writes a file of its own, so `path` must differ between them."""
     reference = PlainSegmenter().eval()
     task = {"name": "segmentation", "state": {"layers": [0, 1], "detail": 2}, "fit": "windows"}
-    task["masks"] = {"reading": "numbers", "values": MASK_VALUES, "ignored": 255, "palette": None}
+    task["masks"] = {"reading": "numbers", "values": MASK_VALUES, "ignored": [255], "palette": None}
     spec = Architecture(**AWKWARD | {"num_classes": 0})
     task |= recorded
     preprocessing = replace(PREPROCESSING, squash=task["fit"] == "resize")

@@ -20,6 +20,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.support import faults
+from tests.support.dense import write_scenes, write_volumes
 from tests.support.network import can_make_namespaces, cluster
 from tests.support.processes import children_of, on_ranks, wait_until
 from tests.support.reference import assert_close_in_norm, gradients
@@ -249,8 +250,13 @@ def test_every_shipped_config_takes_a_step(small_world, tmp_path, monkeypatch):
     stand_ins = {"cifar10": f"data.root={write_cifar(tmp_path)}", "fashion_mnist": f"data.root={tmp_path}/idx"}
     stand_ins["fashion_mosaics"] = stand_ins["fashion_mnist"]
     write_idx(tmp_path / "idx", compress=False)
+    write_scenes(tmp_path / "data/scenes")
+    write_scenes(tmp_path / "data/depth", numbers=True)
+    write_volumes(tmp_path / "data/volumes")
     for name in sorted(set(shipped_configs()) - {"image_text.py"}):  # which tasks/test_examples.py runs
         settings = f"{small_world} {stand_ins.get(load_config(name).data.source, '')}"
+        if name == "pixel_regression.yaml":  # DPT reads four blocks
+            settings += " model.depth=4 model.strict=false"
         result = run_config(load_config(name, [*settings.split(), "train.log_every=1"]))
         (record,) = (record for record in metrics(result.folder) if record["step"])
         assert 0 < record["grad_norm"] < math.inf, name

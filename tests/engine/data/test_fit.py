@@ -6,6 +6,7 @@ from PIL import Image
 
 from tests.support.runs import train
 from vit2d.engine.config import load_config
+from vit2d.engine.data import TransformedSamples
 from vit2d.engine.training import Preview
 from vit2d.models import InputError, load_model
 
@@ -29,7 +30,7 @@ def preview(tmp_path, data):
 def test_the_end_of_a_strip_is_seen_in_training_and_validation(tmp_path, fit, white_rows):
     found = preview(tmp_path, strips(tmp_path / "data", 72) | ({"fit": fit} if fit else {}))
     for augment in (None, found.data.builder.config.augment):
-        samples = found._transformed(found.data.splits.train, augment)
+        samples = TransformedSamples(found._scenes(found.data.splits.train, augment))
         for index in range(4):
             assert int((samples[index]["image"][0, :, 0] > 1.5).sum()) in white_rows
 

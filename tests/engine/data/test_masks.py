@@ -10,9 +10,9 @@ from torchvision import tv_tensors
 
 from tests.support.tasks import write_masks
 from vit2d.engine.config import AugmentConfig, DataConfig
-from vit2d.engine.data import IGNORED, Fields, ImageTransform, Windows, open_data
+from vit2d.engine.data import IGNORED, Fields, ImageTransform, Scenes, Windows, open_data
 from vit2d.engine.data.decode.decoder import Decoder
-from vit2d.engine.data.decode.masks import as_mask
+from vit2d.engine.data.decode.masks import StoredMask, as_mask
 from vit2d.models import InputError
 from vit2d.models.architecture import Architecture
 from vit2d.models.parallel import World, reseed_host
@@ -72,7 +72,7 @@ def test_masks_as_people_save_them(tmp_path, form):
     # What predict writes reads back as the same classes.
     classes = decoded(splits).clip(min=0)
     splits.coding.encode(classes).save(tmp_path / "written.png")
-    assert (splits.coding.decode(tmp_path / "written.png", 10**6) == classes).all()
+    assert (StoredMask(tmp_path / "written.png", splits.coding, 10**6).read() == classes).all()
 
 
 def test_jpeg_masks_of_two_classes_and_arrays(tmp_path):
@@ -221,7 +221,7 @@ def test_windows_cover_each_pixel_once():
     for overlap in (0, 0.25, 0.9):
         pairs = [numbered(generator) for _ in range(12)]
         samples = [{"image": image, "mask": mask} for image, mask in pairs]
-        windows = Windows(samples, lambda sample, index: MASK.checked(sample, names, index), plain, overlap, World())
+        windows = Windows(Scenes(samples, MASK, names, plain), overlap, World())
         covered = [np.zeros(mask.shape, dtype=int) for _, mask in pairs]
         for index in range(len(windows)):
             window = windows.window(index)

@@ -21,7 +21,7 @@ from vit2d.models import load_model
 from vit2d.models.weights import onnx_export
 
 SCRIPT = re.findall(r"```python\n(.*?)```", (ROOT / "docs/inference.md").read_text(), re.S)[-1]
-COLOURS = {"reading": "colours", "values": [0, 0x00C800, 0xFF0009], "ignored": None}
+COLOURS = {"reading": "colours", "values": [0, 0x00C800, 0xFF0009], "ignored": []}
 
 
 @pytest.fixture(autouse=True)

@@ -1,8 +1,6 @@
 """The DPT decoder against transformers', and Dice against MONAI's, in float64."""
 
 import re
-import warnings
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,6 +8,7 @@ import torch.nn.functional as F
 from timm.models import VisionTransformer
 
 from tests.engine.tasks.test_references import step_and_validation
+from tests.support.dense import import_monai
 from tests.support.reference import assert_equal
 from tests.support.runs import cli, train
 from tests.support.tasks import MODEL, settings
@@ -62,10 +61,6 @@ def transformers_dpt(state):
 )
 def test_dpt_with_dice(ranks, processes, parallel, size):
     """Seven samples in three micro-batches. An odd number of patches makes DPT resize its levels."""
-    # MONAI imports all of its networks, and one of them needs a decorator that torch 2.16 lacks.
-    with patch.object(torch.jit, "interface", lambda cls: cls, create=True), warnings.catch_warnings(action="ignore"):
-        from monai.losses import MaskedDiceLoss
-
     shape = MODEL | {"img_size": size, "depth": 4}
     given = settings("segmentation", size=size, decoder="dpt", dpt_width=WIDTH, dice_weight=0.5)
     given["model"] = {"name": "vit_micro_2d_patch4_8", **shape, "arguments": {"dtype": torch.float64}}
@@ -86,7 +81,7 @@ def test_dpt_with_dice(ranks, processes, parallel, size):
     logits = F.interpolate(logits, size, mode="bilinear")
     masks = found["targets"]["mask"].long()
     one_hot = F.one_hot(masks.clamp(min=0), 5).movedim(-1, 1)
-    dice = MaskedDiceLoss(batch=True)(logits.softmax(1), one_hot, (masks >= 0)[:, None])
+    dice = import_monai().losses.MaskedDiceLoss(batch=True)(logits.softmax(1), one_hot, (masks >= 0)[:, None])
     loss = F.cross_entropy(logits, masks, ignore_index=-1) + 0.5 * dice
     loss.backward()
 
