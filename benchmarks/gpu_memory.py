@@ -122,6 +122,13 @@ HELD_OUT = {
         f"{_BF16} {_model('vit_base_2d_patch16_224', 'img_size=1024 num_classes=19')} task=segmentation "
         "train.batch_size=16",
     ),
+    "ViT-L, DPT for depth at 512 pixels": Job(
+        None,
+        f"{_BF16} {_model('vit_large_2d_patch16_224', 'img_size=512 num_classes=1')} task=pixel_regression "
+        "task.decoder=dpt train.batch_size=32",
+        gpus=(1, 8),
+        gigabytes=(24, 80),
+    ),
     "ViT-L MAE": Job(None, f"{_BF16} {_model('vit_large_2d_patch16_224')} task=mae train.batch_size=2048"),
     "ViT-B in fp32, SGD": Job(
         None,
@@ -150,6 +157,7 @@ class _Blanks:
     def __getitem__(self, index: int) -> tuple[np.ndarray, Any]:
         labels = {
             "segmentation": np.arange(64, dtype=np.uint8).reshape(8, 8) % 2,
+            "pixel_regression": np.arange(64.0).reshape(8, 8),
             "multilabel": np.arange(self._classes) % 2 == index % 2,
             "regression": np.full(self._classes, float(index)),
         }

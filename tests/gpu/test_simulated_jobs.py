@@ -8,16 +8,19 @@ import warnings
 from contextlib import nullcontext
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.utils import counters
 from torch._inductor.utils import run_and_get_code
 
+from tests.support.dense import VOLUME_MODEL, write_scenes, write_volumes
 from tests.support.fake_cuda import compare_nccl_logs
 from tests.support.fake_cuda.device import Device
 from tests.support.runs import losses, metrics, prepared, run_to_end, train, train_in_two_goes
 from tests.support.tasks import DINO, TASKS
 from tests.support.tasks import settings as task_settings
+from vit2d.engine import Predictor
 from vit2d.engine.training.hangs import HangWatch
 from vit2d.models import Grid, create_model
 from vit2d.models.parallel import World
@@ -55,9 +58,9 @@ def test_lora_over_int8_stops_and_resumes(simulator, tmp_path):
     assert losses(tmp_path / "gpu") == pytest.approx(losses(tmp_path / "cpu"), abs=0.02)
 
 
-def waits_in_steady_steps(output, settings, task=None):
+def waits_in_steady_steps(output, settings, task=None, given=None):
     """Runs five steps and validates. Returns where the host waited in steps 3 and 4, with their loading and logging."""
-    given = {} if task is None else task_settings(task, train=40, val=8) | {"model": {"img_size": 12}}
+    given = given or ({} if task is None else task_settings(task, train=40, val=8) | {"model": {"img_size": 12}})
     experiment = prepared(output, f"{SHORT} train.precision=bf16 train.log_every=4 {settings}", **given)
     between = experiment.batches.between
     found = {}
@@ -119,6 +122,40 @@ def test_distill_never_makes_the_host_wait(simulator, tmp_path):
     train(tmp_path / "teacher", f"{RECIPE} train.max_steps=1 model.img_size=12")
     settings = f"task.name=distill task.teacher={tmp_path}/teacher task.knn_samples=0 parallel.grid=2x2"
     assert simulator(waits_in_steady_steps, tmp_path / "run", settings, world=4) == {3: {}, 4: {}}
+
+
+def dense_job(root, kind):
+    """Returns the sections for DPT on scenes of numbers or on volumes, with at least five steps."""
+    if kind == "scenes":
+        write_scenes(root, [(60, 100), (7, 14)], numbers=True)
+    else:
+        write_volumes(root, [(48, 16, 15), (12, 8, 6), (5, 14, 9)], [(1, 1, 2), (1, 1, 1), (1.5, 1, 1)])
+    return {
+        "task": {"name": "pixel_regression" if kind == "scenes" else "segmentation", "decoder": "dpt"},
+        "model": {"img_size": 12} | (VOLUME_MODEL if kind == "volumes" else {}),
+        "data": {"source": "masks", "root": root, "val": None},
+        "train": {"label_smoothing": 0, "max_steps": 5},
+    }
+
+
+def train_and_predict(output, given, settings):
+    train(output, f"{SHORT} model.depth=4 {settings}", **given)
+    return Predictor(output)(given["data"]["root"] / "val/images")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["scenes", "volumes"])
+def test_dpt_and_blending_equal_the_cpus_and_training_never_waits(simulator, tmp_path, kind):
+    given = dense_job(tmp_path / "data", kind)
+    on_gpu = simulator(train_and_predict, tmp_path / "gpu", given, "train.precision=bf16")
+    on_cpu = train_and_predict(tmp_path / "cpu", given, "")
+    assert losses(tmp_path / "gpu") == pytest.approx(losses(tmp_path / "cpu"), abs=0.02)
+    scores = [metrics(tmp_path / name)[-1]["val_loss"] for name in ("gpu", "cpu")]
+    assert scores[0] == pytest.approx(scores[1], abs=0.02)
+    key = "values" if kind == "scenes" else "mask"
+    assert np.isclose(on_gpu[0][key], on_cpu[0][key], rtol=0.02).mean() > 0.9
+    settings = "model.depth=4 parallel.grid=2x2 parallel.token_split=2"
+    assert simulator(waits_in_steady_steps, tmp_path / "split", settings, None, given, world=4) == {3: {}, 4: {}}
 
 
 def stop_and_resume(output):

@@ -239,6 +239,7 @@ def small_world(tmp_path, monkeypatch):
     settings = transformers.Dinov2Config(hidden_size=12, num_hidden_layers=1, num_attention_heads=3)
     transformers.Dinov2Model(settings).save_pretrained(tmp_path / "facebook/dinov2-small")
     shutil.copy(tmp_path / "pets/val/a/0.png", tmp_path / "photo.jpg")
+    write_scenes(tmp_path / "data/scenes")
     write_idx(tmp_path / "cache/FashionMNIST/raw", compress=False)
     return (
         "model.embed_dim=12 model.num_heads=3 model.depth=1 train.batch_size=4 train.max_steps=1 data.max_val_samples=4"
@@ -250,7 +251,6 @@ def test_every_shipped_config_takes_a_step(small_world, tmp_path, monkeypatch):
     stand_ins = {"cifar10": f"data.root={write_cifar(tmp_path)}", "fashion_mnist": f"data.root={tmp_path}/idx"}
     stand_ins["fashion_mosaics"] = stand_ins["fashion_mnist"]
     write_idx(tmp_path / "idx", compress=False)
-    write_scenes(tmp_path / "data/scenes")
     write_scenes(tmp_path / "data/depth", numbers=True)
     write_volumes(tmp_path / "data/volumes")
     for name in sorted(set(shipped_configs()) - {"image_text.py"}):  # which tasks/test_examples.py runs

@@ -7,6 +7,7 @@ from unittest.mock import patch
 
 import torch
 
+from .convolutions import without_cudnn
 from .cpu_kernels import on_host
 from .device import Device
 from .peers import one_rank_of
@@ -26,6 +27,7 @@ def simulated_gpu(settings):
         if settings.world > 1:
             stack.enter_context(one_rank_of(settings, device))
         stack.enter_context(_printing_from_the_host())
+        stack.enter_context(without_cudnn())
         if not settings.triton:
             stack.enter_context(_without_triton())
         if settings.values:
