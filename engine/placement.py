@@ -12,7 +12,7 @@ from ..models.parallel import World, divisors, named_by, slots, squarest
 from ..models.preprocessing import Preprocessing
 from .backbones import BackboneFactory
 from .config import Config
-from .data import ImageTransform, MaskCoding
+from .data import Fields, ImageTransform, MaskCoding
 from .model_builder import ModelBuilder
 from .planning import Hardware, ParallelPlan, estimate_for, plan, recommend
 from .tasks import Setup, Task, task_name
@@ -99,7 +99,8 @@ def _planning_setup(builder: ModelBuilder, task: Task, names: list[str], trains:
     """Returns a Setup on the meta device, which needs no data."""
     config = builder.config
     grid = Grid(device="meta")
-    names = names or config.data.classes or [str(index) for index in range(config.model.num_classes or _USUAL_CLASSES)]
+    usual = 1 if Fields.of(task.labels).main.has_units else _USUAL_CLASSES
+    names = names or config.data.classes or [str(index) for index in range(config.model.num_classes or usual)]
     backbones = BackboneFactory(builder, grid)
     recorded = builder.weights.task if builder.weights else None
 

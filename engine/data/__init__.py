@@ -6,7 +6,8 @@ from .decode.decoder import Picture, is_finished
 from .decode.extents import Extent, box, slabs, whole
 from .decode.files import DamagedSample
 from .decode.geotiff import gdal, missing_pixels, place_of
-from .decode.masks import IGNORED, MaskCoding
+from .decode.mask_files import IGNORED
+from .decode.masks import MaskCoding
 from .decode.number_masks import mean_and_std
 from .decode.volumes import USUAL_ORIENTATION, VOLUME_SUFFIXES, Volume
 from .dense import dense_targets, with_dense_targets

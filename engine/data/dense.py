@@ -18,7 +18,7 @@ from torchvision.transforms import InterpolationMode
 from ...models.preprocessing import Preprocessing
 from .decode.decoder import Picture
 from .decode.images import Size
-from .decode.masks import IGNORED
+from .decode.mask_files import IGNORED
 from .splits import Sample
 
 _SMALLEST_SCALED_MAP = 5  # a 3x3 or 4x4 array is more likely a matrix

@@ -16,7 +16,8 @@ from torchvision import tv_tensors
 from ...models.errors import InputError, some_of
 from ...models.parallel import World, generator_for, host_generators_restored, reseed_host
 from .decode.files import DamagedSample
-from .decode.masks import IGNORED, MaskCoding, as_mask
+from .decode.mask_files import IGNORED
+from .decode.masks import MaskCoding, as_mask
 from .decode.number_masks import as_numbers, mean_and_std, moments_of
 from .splits import Sample, Samples, known_labels
 

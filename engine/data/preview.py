@@ -19,7 +19,7 @@ from ..monitoring import with_progress
 from ..printable import printable
 from .cores import cores_of_the_job
 from .decode.files import DamagedSample
-from .decode.masks import IGNORED
+from .decode.mask_files import IGNORED
 from .scenes import Scenes
 from .splits import Sample, Samples
 from .workers import Workers

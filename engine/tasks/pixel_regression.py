@@ -50,11 +50,14 @@ class PixelRegression(DenseTask):
     def build(self, setup: Setup) -> nn.Module:
         keys = setup.task_keys(Keys)
         self._error = keys.error
-        if setup.resumes or setup.training_labels is None:
-            mean = setup.saved.get("mean", [0.0] * len(setup.names))
-            std = setup.saved.get("deviation", [1.0] * len(setup.names))
-        else:
+        if setup.training_labels is not None and not setup.resumes:
             mean, std = (values.tolist() for values in mean_and_std(setup.training_labels()))
+        elif len(setup.saved.get("mean", [])) == len(setup.names):
+            mean = setup.saved["mean"]
+            std = setup.saved["deviation"]
+        else:  # the planner builds the model without the data
+            mean = [0.0] * len(setup.names)
+            std = [1.0] * len(setup.names)
         for name, centre, spread in zip(setup.names, mean, std, strict=True):
             if spread <= _LEAST_DEVIATION * abs(centre):
                 raise InputError(f"{name} is {centre:g}, or has no data, in every pixel of the training masks")

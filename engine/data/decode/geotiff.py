@@ -84,8 +84,8 @@ def missing_pixels(dataset: Any, extent: Extent, channels: int) -> np.ndarray | 
     missing = None
     # A model that takes the last band reads it as a measurement, though the file calls it transparency.
     if flags != {"all_valid"} and not ("alpha" in flags and dataset.count == channels):
-        bands = range(1, min(channels, dataset.count) + 1)
-        missing = ~dataset.read_masks(list(bands), window=window).any(0)
+        bands = [1] if "per_dataset" in flags else dataset.indexes
+        missing = ~dataset.read_masks(bands, window=window).any(0)
     if np.dtype(dataset.dtypes[0]).kind == "f":
         is_nan = np.isnan(dataset.read(window=window)).all(0)
         missing = is_nan if missing is None else missing | is_nan

@@ -9,7 +9,8 @@ import numpy as np
 from ....models.errors import InputError
 from ..decode.extents import slabs
 from ..decode.files import File
-from ..decode.masks import NUMBERS_ADVICE, WHITE, MaskCoding, MaskFile, MaskReader, ValueKind
+from ..decode.mask_files import NUMBERS_ADVICE, WHITE, MaskFile, MaskReader, ValueKind
+from ..decode.masks import MaskCoding
 
 _MOST_VALUES_PER_MASK = 4096
 _PLACES = 8  # of each value, in each part of a mask

@@ -11,7 +11,7 @@ import numpy as np
 
 from ....models.errors import InputError
 from ..decode.extents import slabs
-from ..decode.masks import MaskReader
+from ..decode.mask_files import MaskReader
 from ..unsettled import Choice
 from .file_search import MASK_SUFFIXES, MOST_FILES_SEARCHED, files_under, split_suffix
 from .mask_patterns import listed_ids

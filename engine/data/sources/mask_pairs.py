@@ -12,7 +12,8 @@ from ....models.errors import InputError, some_of
 from ..decode.decoder import possible_sizes
 from ..decode.files import DamagedSample, File
 from ..decode.geotiff import require_same_place
-from ..decode.masks import MaskCoding, MaskReader, StoredMask
+from ..decode.mask_files import MaskReader
+from ..decode.masks import MaskCoding, StoredMask
 from ..decode.number_masks import NumberReader, StoredNumbers
 from ..decode.volumes import USUAL_ORIENTATION, Volume, is_volume
 from ..splits import Files, Labelled, Named, Sample, Splits, Subset, digest, number_names

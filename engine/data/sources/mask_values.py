@@ -8,7 +8,8 @@ import numpy as np
 
 from ....models.errors import InputError, some_of
 from ...config import DataConfig
-from ..decode.masks import GREY, MOST_CLASSES, NUMBERS_ADVICE, WHITE, MaskCoding, ValueKind
+from ..decode.mask_files import GREY, NUMBERS_ADVICE, WHITE, ValueKind
+from ..decode.masks import MOST_CLASSES, MaskCoding
 from ..unsettled import Choice, Unsettled
 from .mask_census import Census, vary_like_numbers
 

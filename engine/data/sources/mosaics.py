@@ -8,7 +8,7 @@ from PIL import Image
 from ....models.parallel import generator_for
 from ....models.preprocessing import Preprocessing
 from ...config import Config
-from ..decode.masks import IGNORED
+from ..decode.mask_files import IGNORED
 from ..splits import ImageArray, Sample, Splits
 from .small_sets import FashionMnist
 from .source import Request, Source

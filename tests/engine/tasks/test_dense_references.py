@@ -8,11 +8,14 @@ import torch.nn.functional as F
 from timm.models import VisionTransformer
 
 from tests.engine.tasks.test_references import step_and_validation
-from tests.support.dense import import_monai
+from tests.support.dense import import_monai, job, run_job, write_scenes
 from tests.support.reference import assert_equal
-from tests.support.runs import cli, train
+from tests.support.runs import cli, train, without_pictures
 from tests.support.tasks import MODEL, settings
-from vit2d.models import load_model
+from vit2d.engine.config import load_config
+from vit2d.engine.training.setup import prepare
+from vit2d.models import full_state_dict, load_model
+from vit2d.models.parallel import named_by, slots
 
 slow = pytest.mark.slow
 WIDTH = 6
@@ -97,3 +100,31 @@ def test_a_dpt_run_loads_and_exports_whole(tmp_path, capsys):
     images = torch.randn(2, 3, 12, 12)
     torch.testing.assert_close(load_model(tmp_path / "run", quiet=True)[0].eval()(images), trained(images))
     assert cli(capsys, "export", tmp_path / "run", tmp_path / "model.onnx")[0] == 0  # which compares their outputs
+
+
+@without_pictures()
+def test_dpt_from_the_weights_gets_its_own_recipe_and_rates(tmp_path):
+    write_scenes(tmp_path)
+    run_job(job(tmp_path, {"name": "segmentation", "decoder": "dpt"}, {"depth": 4}))
+    given = job(tmp_path) | {
+        "model": {"weights": tmp_path / "run"},
+        "data.classes": list("abc"),
+        "output": tmp_path / "b",
+    }
+    experiment = prepare(load_config(None, given=given | {"train.batch_size": 16}))
+    assert (experiment.config.optimizer.head_lr, experiment.config.train.clip_grad_norm) == (1e-3, 1)
+    model = experiment.task_model.model
+    fast = named_by(slots(model), list(experiment.task_model.task.rate_factors(1)))
+    assert len(fast) == 2 * (4 + 1)  # the weights and biases of the projections and of the last layer
+
+
+@pytest.mark.parametrize("grid", ["1x1", "2x2"])
+def test_dpts_convolutions_start_as_the_identity(ranks, tmp_path, grid):
+    write_scenes(tmp_path)
+    given = job(tmp_path, {"name": "segmentation", "decoder": "dpt", "dpt_width": 5}, {"depth": 4})
+    kernel = ranks(4 if grid == "2x2" else 1, first_kernel, given)[0]
+    assert torch.equal(kernel, torch.nn.init.dirac_(torch.empty(5, 5, 3, 3)))
+
+
+def first_kernel(given):
+    return full_state_dict(prepare(load_config(None, given=given)).task_model.model).get("decoder.conv.weight")
