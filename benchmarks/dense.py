@@ -18,7 +18,7 @@ from vit2d.engine.data.tiling import Side
 _WINDOW = 112
 _OVERLAP = 0.25
 _VOID = 11
-_BESIDE = (-4, -3, 3, 4)  # pixels from a join
+_BESIDE = (-14, 14)  # pixels from a join: one patch, since labels change more often at any patch's border
 
 
 def halved(camvid: Path, root: Path) -> None:

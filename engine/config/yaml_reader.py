@@ -49,6 +49,7 @@ def read_assignment(assignment: str) -> Document:
         raise InputError(f"--set {assignment}: expected key=value, such as train.epochs=10")
     # Only brackets, quotes and null are YAML here. A path may hold a colon or a #.
     is_yaml = text.startswith(("[", "{", "'", '"')) or text in ("", "~", "null")
+    is_yaml &= not text.startswith(("{id}", "{split}", "{group}"))  # a pattern of files
     value: Any = _Reader(f"--set {key}").read(text) if is_yaml else text
     value = None if value == "None" else value  # as a Python config would say it
     return Document.of_key(key, value, f"--set {key}")

@@ -5,7 +5,8 @@ from .class_checks import are_grouped
 from .decode.decoder import Picture, is_finished
 from .decode.extents import Extent, box, slabs, whole
 from .decode.files import DamagedSample
-from .decode.geotiff import gdal, missing_pixels, place_of
+from .decode.geotiff import gdal, gdal_tags, place_of
+from .decode.image_boxes import ImageBoxes
 from .decode.mask_files import IGNORED
 from .decode.masks import MaskCoding
 from .decode.number_masks import mean_and_std
@@ -58,6 +59,7 @@ __all__ = [
     "Fields",
     "Files",
     "Fit",
+    "ImageBoxes",
     "ImageTransform",
     "Line",
     "Loader",
@@ -94,11 +96,11 @@ __all__ = [
     "files_under",
     "fits_in_bytes",
     "gdal",
+    "gdal_tags",
     "gives_finished_inputs",
     "is_finished",
     "known_labels",
     "mean_and_std",
-    "missing_pixels",
     "open_data",
     "place_of",
     "read_labels",

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from matplotlib.colors import ListedColormap
 from torch.utils.data import Dataset
 
 from ...models import InputError
@@ -20,6 +21,7 @@ from ..printable import printable
 from .cores import cores_of_the_job
 from .decode.files import DamagedSample
 from .decode.mask_files import IGNORED
+from .decode.masks import MaskCoding
 from .scenes import Scenes
 from .splits import Sample, Samples
 from .workers import Workers
@@ -71,7 +73,7 @@ def unreadable_samples(samples: Samples, title: str) -> list[str]:
     return [problem for problem in problems if problem]
 
 
-def write_sheet(samples: TransformedSamples, seed: int, file: Path) -> None:
+def write_sheet(samples: TransformedSamples, coding: MaskCoding | None, seed: int, file: Path) -> None:
     """Draws a seeded choice of the samples, with their labels, to a PNG file."""
     from matplotlib.figure import Figure  # slow to import
 
@@ -86,7 +88,12 @@ def write_sheet(samples: TransformedSamples, seed: int, file: Path) -> None:
         axes.imshow(scenes.transform.preprocessing.to_rgb_bytes(sample["image"]), interpolation="nearest")
         for field in scenes.fields:
             if field.is_dense:
-                _draw_mask(axes, sample[field.key], scenes.transform.takes_volumes)
+                _draw_mask(
+                    axes,
+                    sample[field.key],
+                    coding or field.default_coding(scenes.names),
+                    scenes.transform.takes_volumes,
+                )
         caption = "; ".join(field.caption(sample[field.key], scenes.names) for field in scenes.fields)
         caption = textwrap.fill(printable(caption), _LETTERS_PER_LINE, max_lines=2, placeholder=" ...")
         axes.set_title(caption, size=9, parse_math=False)
@@ -95,7 +102,7 @@ def write_sheet(samples: TransformedSamples, seed: int, file: Path) -> None:
         figure.savefig(partial, format="png")
 
 
-def _draw_mask(axes: Any, mask: Any, is_volume: bool) -> None:
+def _draw_mask(axes: Any, mask: Any, coding: Any, is_volume: bool) -> None:
     """Lays classes, or the first number, over an image or a volume's middle frame."""
     values: Any
     style: dict[str, Any]
@@ -103,8 +110,8 @@ def _draw_mask(axes: Any, mask: Any, is_volume: bool) -> None:
         values = np.ma.masked_array(mask["numbers"][0].numpy(), ~mask["has_data"][0].numpy())
         style = {"cmap": "viridis"}
     else:
-        values = np.ma.masked_equal(mask.numpy(), IGNORED) % 20
-        style = {"cmap": "tab20", "clim": (0, 19)}
+        values = np.ma.masked_equal(mask.numpy(), IGNORED)
+        style = {"cmap": ListedColormap(coding.shown_colours() / 255), "clim": (-0.5, len(coding.values) - 0.5)}
     axes.imshow(values[len(values) // 2] if is_volume else values, alpha=0.5, interpolation="nearest", **style)
 
 

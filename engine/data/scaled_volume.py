@@ -14,6 +14,8 @@ from .decode.files import DamagedSample, File, as_file
 from .decode.volumes import Volume, is_volume
 from .resampling import Resize
 
+_MOST_RESAMPLING = 100  # beyond that, a header has the wrong unit
+
 
 class ScaledVolume:
     """Gives the pixels in any box of a NIfTI file, resampled trilinearly."""
@@ -31,6 +33,15 @@ class ScaledVolume:
         if self._volume.channels not in (1, channels):
             raise DamagedSample(
                 f"{path} has {self._volume.channels} channels, and the model takes {channels}: see model.in_chans"
+            )
+        ratios = np.divide(self._volume.spacing, preprocessing.spacing)
+        if max(ratios.max(), 1 / ratios.min()) > _MOST_RESAMPLING:
+            own, wanted = (
+                " x ".join(f"{side:.3g}" for side in one) for one in (self._volume.spacing, preprocessing.spacing)
+            )
+            raise DamagedSample(
+                f"{path} has voxels of {own} mm, which differ from the model's {wanted} by more than the limit of "
+                f"{_MOST_RESAMPLING} times"
             )
         self._preprocessing = preprocessing
         self._channels = channels

@@ -4,16 +4,19 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torchvision import tv_tensors
 
 from ...models.errors import InputError
 from ...models.parallel import host_generators_restored, reseed_host
-from .decode.decoder import BoxReader, is_finished
-from .decode.extents import Extent, box
+from .decode.decoder import Picture, is_finished
+from .decode.extents import Extent, box, whole
+from .decode.files import File, as_file
+from .decode.image_boxes import ImageBoxes
 from .decode.masks import StoredMask
 from .decode.volumes import USUAL_ORIENTATION
-from .dense import Aligned, dense_targets, with_dense_targets
+from .dense import Aligned, dense_targets, with_dense_targets, without_data
 from .fields import Fields
 from .resampling import Resize
 from .splits import Sample, Samples
@@ -37,6 +40,7 @@ class Scene:
         self._index = index
         self._scenes = scenes
         self._transform = scenes.transform
+        self._image = ImageBoxes(sample["image"], self._transform.decoder)
         self._volume = self._transform.open_volume(sample["image"]) if self._transform.takes_volumes else None
 
     @cached_property
@@ -57,26 +61,28 @@ class Scene:
         resizes = [Resize(*side) for side in zip(own, scaled, inside, strict=True)]
         sample = self.labels(tuple(resize.sources for resize in resizes))
         targets = [_nearest(target, resizes) for target in dense_targets(sample)]
-        aligned = Aligned(self._read(inside), targets, is_finished(self._sample["image"]))
+        aligned = Aligned(self.read(inside), targets, is_finished(self._sample["image"]))
         aligned = aligned.padded(tuple(max(0, -start) for start in corner), shape)
         return with_dense_targets(sample, [tv_tensors.Mask(target) for target in aligned.targets]) | {"image": aligned}
+
+    def read(self, extent: Extent) -> Picture:
+        """Returns a box of the pixels that the model sees."""
+        if self._volume is not None:
+            return self._volume.read(extent)
+        self._transform.check_channels(self._sample["image"])
+        return self._image.read(extent)
 
     def labels(self, extent: Extent) -> Sample:
         """Returns the checked sample whose dense targets hold only this box of the file's own pixels."""
         if self._mask_files:
-            return self._checked({key: replace(mask, extent=extent) for key, mask in self._mask_files.items()})
-        boxes = [tv_tensors.Mask(target[box(extent)]) for target in dense_targets(self._whole_sample)]
-        return with_dense_targets(self._whole_sample, boxes)
+            sample = self._checked({key: replace(mask, extent=extent) for key, mask in self._mask_files.items()})
+        else:
+            boxes = [tv_tensors.Mask(target[box(extent)]) for target in dense_targets(self._whole_sample)]
+            sample = with_dense_targets(self._whole_sample, boxes)
+        return sample if self._volume else _without_gaps(sample, self._image, extent)
 
     def _checked(self, changed: Sample) -> Sample:
         return self._scenes.fields.checked(self._sample | changed, self._scenes.names, self._index)
-
-    @cached_property
-    def _read(self) -> BoxReader:
-        if self._volume is not None:
-            return self._volume.read
-        self._transform.check_channels(self._sample["image"])
-        return self._transform.decoder.box_reader(self._sample["image"])
 
     @cached_property
     def _mask_files(self) -> dict[str, StoredMask]:
@@ -124,7 +130,23 @@ class Scenes:
 
     def whole(self, index: int) -> Sample:
         """Returns the checked sample, without cutting it."""
-        return self.fields.checked(self.samples[index], self.names, index)
+        sample = self.fields.checked(self.samples[index], self.names, index)
+        if not self.fields.main.is_dense or not isinstance(as_file(sample["image"]), File):
+            return sample
+        size = self.transform.decoder.size(sample["image"])
+        self.transform.check_targets(sample, size)
+        return _without_gaps(sample, ImageBoxes(sample["image"], self.transform.decoder), whole(size))
+
+
+def _without_gaps(sample: Sample, image: ImageBoxes, extent: Extent) -> Sample:
+    """Returns the sample without labels where its image has no data. A model cannot tell what lies there."""
+    targets = dense_targets(sample)
+    missing = image.missing(extent) if targets else None
+    if missing is None:
+        return sample
+    is_missing = torch.from_numpy(missing)
+    kept = [torch.where(is_missing, without_data(target, missing.shape), target) for target in targets]
+    return with_dense_targets(sample, [tv_tensors.Mask(target) for target in kept])
 
 
 def _nearest(target: Tensor, resizes: list[Resize]) -> Tensor:

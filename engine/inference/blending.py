@@ -13,9 +13,7 @@ from ..data import Batch, Block, Extent, Resize, Targets, Window, WindowsInBlock
 from ..micro_batches import running
 from ..tasks import DenseTask
 
-# Both as in MONAI.
-_SIGMA = 0.125  # of a window's side
-_LEAST_WEIGHT = 1e-3
+_SIGMA = 0.125  # of a window's side, as in MONAI
 
 
 class Piece(NamedTuple):
@@ -76,10 +74,13 @@ class Blender:
 
 
 def gaussian_weights(shape: tuple[int, ...]) -> Tensor:
-    """Returns how much each pixel of a window counts, in float32."""
+    """Returns how much each pixel of a window counts, in float32.
+
+    MONAI raises them to at least 0.001. Near the corners, a window's edge then counts fully, and shows.
+    """
     offsets = [torch.arange(side) - (side - 1) / 2 for side in shape]
     profiles = [torch.exp(offset**2 / (-2 * (_SIGMA * len(offset)) ** 2)) for offset in offsets]
-    return reduce(lambda earlier, profile: earlier[..., None] * profile, profiles).clamp(min=_LEAST_WEIGHT)
+    return reduce(lambda earlier, profile: earlier[..., None] * profile, profiles)
 
 
 class _Canvas:

@@ -10,7 +10,7 @@ import numpy as np
 from ...models import InputError
 from ...models.atomic import replacing
 from ..build import TaskModel
-from ..data import IGNORED, Extent, Shape, Volume, box, gdal, missing_pixels, place_of, whole
+from ..data import IGNORED, Extent, ImageBoxes, Shape, Volume, box, gdal_tags, place_of, whole
 from .predicting import Record
 from .tiff_writer import TiffWriter, narrowest
 
@@ -56,10 +56,9 @@ def record_sink(task_model: TaskModel, path: Path | None, size: Shape) -> MapSin
         if path is not None and len(size) == 3:
             stored = _as_stored(_volume(task_model, path), values)
             return {"values": np.moveaxis(stored, 3, 0)} if has_numbers else {"mask": stored}
-        if path is not None and place_of(path):
-            with gdal() as rasterio, rasterio.open(path.absolute(), driver="GTiff") as source:
-                missing = missing_pixels(source, whole(source.shape), task_model.architecture.in_chans)
-            if missing is not None and missing.shape == size:
+        if path is not None and (has_numbers or place_of(path)):
+            missing = _boxes(task_model, path).missing(whole(size))
+            if missing is not None:
                 values[..., missing] = np.nan if has_numbers else IGNORED
         return {"values": values} if has_numbers else {"mask": values, "picture": task_model.masks.encode(values)}
 
@@ -86,7 +85,11 @@ class MapFolder:
         if place or task_model.fields.main.has_units or math.prod(size) > task_model.config.data.max_pixels:
             is_tiff = name.suffix.lower() in (".tif", ".tiff")
             path = self._claim(source, name if is_tiff else name.with_suffix(".tif"))
-            return TiffWriter(path, size, coding, task_model.names, source, place, task_model.architecture.in_chans)
+            shape, tags = gdal_tags(source) if place else (size, {})
+            if shape != size:
+                raise InputError(f"{source} has both coordinates and a tag that turns it, which GDAL does not follow")
+            kept = {name: tags[name] for name in tags.keys() & {"AREA_OR_POINT"}}
+            return TiffWriter(path, size, coding, task_model.names, place, kept, _boxes(task_model, source))
         path = self._claim(source, name.with_suffix(".png"))
 
         def write_png(classes: np.ndarray) -> Record:
@@ -116,6 +119,10 @@ class MapFolder:
         with replacing(path) as partial:
             partial.write_bytes(volume.encode(stored))
         return {}
+
+
+def _boxes(task_model: TaskModel, path: Path) -> ImageBoxes:
+    return ImageBoxes(path, task_model.setup.image_transform(False).decoder)
 
 
 def _volume(task_model: TaskModel, path: Path) -> Volume:

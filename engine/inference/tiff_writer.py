@@ -8,7 +8,7 @@ import numpy as np
 
 from ...models import InputError
 from ...models.atomic import replacing
-from ..data import IGNORED, Extent, MaskCoding, Shape, gdal, missing_pixels, slabs
+from ..data import IGNORED, Extent, ImageBoxes, MaskCoding, Shape, gdal, slabs
 from .predicting import Record
 
 _TILE = 256
@@ -23,42 +23,33 @@ class TiffWriter:
         size: Shape,
         coding: MaskCoding,
         names: list[str],
-        source: Path,
         place: dict[str, Any],
-        channels: int,
+        tags: dict[str, str],
+        source: ImageBoxes,
     ) -> None:
-        """`place` is the `source`'s, which a model with so many `channels` has read."""
         self._path = path
         self._size = size
-        self._channels = channels
+        self._source = source
         self._values = _stored_values(coding) if coding.values else None
         self._checksum = 0
-        self._source = None
         profile = {"count": len(names), "dtype": "float32", "nodata": np.nan, "predictor": 3}
         if self._values is not None:
             profile = {"count": 1, "dtype": self._values.dtype, "nodata": self._values[IGNORED]}
         layout = {"tiled": True, "blockxsize": _TILE, "blockysize": _TILE, "compress": "deflate", "bigtiff": "if_safer"}
         with gdal() as rasterio, ExitStack() as stack:
             self._partial = stack.enter_context(replacing(path))
-            if place:
-                self._source = rasterio.open(source.absolute(), driver="GTiff")
-                stack.callback(self._source.close)
-                if self._source.shape != size:
-                    raise InputError(
-                        f"{source} has both coordinates and a tag that turns it, which GDAL does not follow"
-                    )
             self._file = rasterio.open(self._partial, "w", "GTiff", size[1], size[0], **profile, **layout, **place)
             stack.callback(self._file.close)
+            self._file.update_tags(**tags)
             self._describe(coding, names)
             self._stack = stack.pop_all()
 
     def write(self, extent: Extent, values: np.ndarray) -> None:
+        missing = self._source.missing(extent)
+        if missing is not None:
+            values = np.where(missing, np.nan if self._values is None else IGNORED, values)
+        stored = values.astype(np.float32) if self._values is None else self._values[values][None]
         with gdal():
-            missing = self._source and missing_pixels(self._source, extent, self._channels)
-            if self._values is None:
-                stored = np.where(False if missing is None else missing, np.nan, values).astype(np.float32)
-            else:
-                stored = self._values[values if missing is None else np.where(missing, IGNORED, values)][None]
             try:
                 self._file.write(stored, window=_window(extent))
             except OSError as error:
@@ -79,8 +70,6 @@ class TiffWriter:
             raise _Discarded
 
     def _describe(self, coding: MaskCoding, names: list[str]) -> None:
-        if self._source is not None and self._source.tags().get("AREA_OR_POINT") == "Point":
-            self._file.update_tags(AREA_OR_POINT="Point")
         if self._values is None:
             self._file.descriptions = names
         elif self._values.dtype == np.uint8 and coding.reading != "shades":

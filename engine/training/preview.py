@@ -1,5 +1,6 @@
 """What `vit2d data` shows: a config's data as a run would read it."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from .setup import run_to_continue
 from .training_data import TrainingData, open_training_data
 
 _MAX_NAMES = 1000
+_FEWEST_WINDOWS = 24  # so that a few scenes fill the sheet
 
 
 @dataclass(frozen=True)
@@ -64,8 +66,11 @@ class Preview:
         config = self.data.builder.config
         scenes = self._scenes(self.data.splits.train, config.augment)
         counts = self.data.window_counts
-        samples = TransformedSamples(scenes, None if counts is None else TrainingWindows(scenes, counts))
-        write_sheet(samples, config.seed, file)
+        samples = TransformedSamples(
+            scenes,
+            None if counts is None else TrainingWindows(scenes, counts * math.ceil(_FEWEST_WINDOWS / counts.sum())),
+        )
+        write_sheet(samples, self.data.splits.coding, config.seed, file)
 
     def _all_pixels(self, samples: Samples) -> Samples:
         scenes = self._scenes(samples, None)

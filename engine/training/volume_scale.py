@@ -53,7 +53,8 @@ def with_volume_scale(builder: ModelBuilder, samples: Samples, world: World) -> 
     chosen = generator_for("survey").permutation(indices)[:_SURVEYED].tolist()
     found = [one for one in world.share_out(survey, chosen) if one is not None]
     values = np.concatenate([np.empty((0, channels)), *(values for _, values in found)])
-    is_ct = bool(found) and np.median([lowest for lowest, _ in found]) < _AIR
+    is_one_channel = (values == values[:, :1]).all()  # beside CT, another channel has its own units
+    is_ct = bool(found) and is_one_channel and np.median([lowest for lowest, _ in found]) < _AIR
     if data.value_range is None and not (is_ct and len(values) and np.ptp(values)):
         notes.append("the values have no common unit, as in MRI. If they have one, name its range in data.value_range")
         return replace(builder, measured=measured | {"value_range": None, "standardises": True}), notes

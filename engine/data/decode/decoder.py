@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ....models.errors import InputError
 from ....models.preprocessing import Preprocessing, is_deep, upright, with_channels
-from .extents import Extent
+from .extents import Extent, whole
 from .files import DamagedSample, File, as_file
 from .images import Box, Size, header_of, open_stream, upright_size
 from .jpeg import jpeg_region
@@ -23,7 +23,6 @@ from .rasters import Raster, raster_in
 
 Picture = Image.Image | Tensor  # 8-bit grey or RGB; or floats [channels, height, width] on the scale of 0 to 1
 Region = tuple[Callable[[Size], Box], Size]  # how to choose a box, and how many pixels of it are needed
-BoxReader = Callable[[Extent], Picture]
 _MOST_SURVEYED = 2**24  # pixels. Of a larger TIFF, a survey reads a lattice of boxes
 _SURVEYED_BOXES = 8  # along each side
 _SURVEYED_SIDE = 128
@@ -57,41 +56,21 @@ class Decoder:
         """Returns the whole image, or one `region` of it. A large JPEG's region may come at a reduced scale."""
         item = as_file(item)
         if not isinstance(item, File):
-            return _cropped(self._picture(self._in_memory(item)), region)
+            return _cropped(self.picture(self._in_memory(item)), region)
         with open_stream(item) as stream:
             raster = raster_in(stream)
             if raster is not None:
-                pixels: Image.Image | np.ndarray = raster.read(self.channels, self.max_pixels, self._background)
+                file = RasterFile(item, raster, self.channels, self.max_pixels, in_parts=False)
+                pixels: Image.Image | np.ndarray = file.read(whole(file.size), self.background)
             else:
                 with header_of(stream, self.max_pixels) as image:
                     if region is not None and image.format in ("JPEG", "MPO"):
-                        return self._picture(self._image_or_array(jpeg_region(image, stream, *region)))
+                        return self.picture(self._image_or_array(jpeg_region(image, stream, *region)))
                     pixels = self._image_or_array(upright(image))
             if isinstance(pixels, Image.Image):
-                return _cropped(self._picture(pixels), region)
+                return _cropped(self.picture(pixels), region)
         # Outside `open_stream`, which would take a refusal of deep pixels for damage, and let it be skipped.
-        return _cropped(self._picture(pixels), region)
-
-    def box_reader(self, item: Any) -> BoxReader:
-        """Returns a function that gives the pixels in a box of the image. A TIFF is decoded only there."""
-        item = as_file(item)
-        file = None
-        if isinstance(item, File):
-            with open_stream(item) as stream:
-                raster = raster_in(stream)
-                if raster is not None:
-                    file = RasterFile(item, raster, self.channels, self.max_pixels)
-        if file is None:
-            picture = item.float() if is_finished(item) else self.decode(item)
-            return lambda extent: _within(picture, *extent)
-
-        def read(extent: Extent) -> Picture:
-            pixels = file.raster.interpreted(file.stored(extent), self.channels, self._background)
-            if pixels.dtype.kind == "f" and np.isnan(pixels).all():  # as in a scene's corner, which needs no warning
-                return self.preprocessing.scaled(pixels)
-            return self._picture(pixels)
-
-        return read
+        return _cropped(self.picture(pixels), region)
 
     def size(self, item: Any) -> Size:
         """Returns an image's height and width. Of a file, only the header is read."""
@@ -116,8 +95,8 @@ class Decoder:
                 raster = raster_in(stream)
                 if raster is not None:
                     file = RasterFile(item, raster, self.channels, self.max_pixels)
-                    boxes = [file.stored(extent) for extent in _surveyed(file.size, self.max_pixels)]
-                    return raster.interpreted(np.concatenate(boxes), self.channels)
+                    boxes = [file.read(extent) for extent in _surveyed(file.size, self.max_pixels)]
+                    return boxes[0] if len(boxes) == 1 else np.concatenate(boxes)
                 with header_of(stream, self.max_pixels) as image:
                     if self.channels in (1, 3) and not is_deep(image):
                         return None
@@ -125,7 +104,7 @@ class Decoder:
         return pixels if isinstance(pixels, np.ndarray) else None
 
     @property
-    def _background(self) -> list[int]:
+    def background(self) -> list[int]:
         """The mean colour in bytes, which the model sees as 0."""
         return [round(255 * min(1, max(0, mean))) for mean in self.preprocessing.for_channels(self.channels).mean]
 
@@ -155,7 +134,7 @@ class Decoder:
             return image
         return Raster.of(np.asarray(image), 2).read(self.channels, self.max_pixels)
 
-    def _picture(self, pixels: Image.Image | np.ndarray) -> Picture:
+    def picture(self, pixels: Image.Image | np.ndarray) -> Picture:
         """Returns 8-bit grey or RGB as a PIL image with the model's channels, and all else as floats from 0 to 1."""
         if isinstance(pixels, np.ndarray):
             is_8_bit = pixels.dtype == np.uint8 or (pixels.dtype == np.bool_ and self.as_bytes)
@@ -176,14 +155,10 @@ def _cropped(picture: Picture, region: Region | None) -> Picture:
     return vision.crop(picture, *choose_box((height, width)))
 
 
-def _within(picture: Picture, rows: slice, columns: slice) -> Picture:
-    return vision.crop(picture, rows.start, columns.start, rows.stop - rows.start, columns.stop - columns.start)
-
-
 def _surveyed(size: Size, max_pixels: int) -> list[Extent]:
     """Returns the whole image, or equal boxes that are spread evenly over a large one."""
     if math.prod(size) <= min(_MOST_SURVEYED, max_pixels):
-        return [(slice(0, size[0]), slice(0, size[1]))]
+        return [whole(size)]
     spans = []
     for side in size:
         length = min(side, _SURVEYED_SIDE)

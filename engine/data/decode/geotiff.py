@@ -1,5 +1,6 @@
-"""Where a GeoTIFF lies on the map, and where it has no data, as GDAL reads them."""
+"""Where an image lies on the map, as GDAL reads that."""
 
+import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,13 +10,15 @@ from typing import Any
 import numpy as np
 
 from ....models.errors import InputError
-from .extents import Extent
 from .files import DamagedSample, File
 from .images import open_stream
 from .rasters import is_tiff
 
 _CACHE_BYTES = 2**27  # GDAL's default grows with the machine's memory
 _GRID_TOLERANCE = 0.1  # pixels
+# Other drivers would follow a file's references to other files and to URLs.
+_DRIVERS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
+_WORLD_FILES = (".pgw", ".jgw", ".pngw", ".jpgw", ".wld")
 
 
 @contextmanager
@@ -25,7 +28,7 @@ def gdal() -> Iterator[Any]:
         import rasterio
         import rasterio.warp
     except ImportError:
-        raise InputError("the coordinates of TIFF files need rasterio: pip install rasterio") from None
+        raise InputError("the coordinates of images need rasterio: pip install rasterio") from None
     # Listing a folder of many images would take longer than looking for each file's world file.
     with rasterio.Env(GDAL_CACHEMAX=_CACHE_BYTES, GDAL_DISABLE_READDIR_ON_OPEN=True), warnings.catch_warnings():
         warnings.simplefilter("ignore", rasterio.errors.NotGeoreferencedWarning)
@@ -35,13 +38,12 @@ def gdal() -> Iterator[Any]:
 
 def place_of(file: File) -> dict[str, Any]:
     """Returns the arguments of `rasterio.open` that give a new file this one's coordinates, or none if it has none."""
-    with open_stream(file) as stream:
-        if not is_tiff(stream):
-            return {}
+    driver = _driver_for(file)
+    if driver is None:
+        return {}
     with gdal() as rasterio, open_stream(file) as stream:
         try:
-            # Other drivers would follow a file's references to other files and to URLs.
-            dataset = rasterio.open(file.absolute() if isinstance(file, Path) else stream, driver="GTiff")
+            dataset = rasterio.open(file.absolute() if isinstance(file, Path) else stream, driver=driver)
         except rasterio.RasterioIOError:  # tifffile has codecs that GDAL lacks, as for slides
             return {}
         with dataset:
@@ -52,6 +54,23 @@ def place_of(file: File) -> dict[str, Any]:
             if not dataset.transform.is_identity and not dataset.transform.is_degenerate:
                 return place | {"transform": dataset.transform, "crs": dataset.crs}
             return place
+
+
+def _driver_for(file: File) -> str | None:
+    """Returns GDAL's driver for a file that may have coordinates: a TIFF, or an image with a file of them beside it."""
+    with open_stream(file) as stream:
+        if is_tiff(stream):
+            return "GTiff"
+    if not isinstance(file, Path) or file.suffix.lower() not in _DRIVERS:
+        return None
+    beside = [Path(f"{file}.aux.xml"), *map(file.with_suffix, _WORLD_FILES)]
+    return _DRIVERS[file.suffix.lower()] if any(map(os.path.exists, beside)) else None
+
+
+def gdal_tags(file: Path) -> tuple[tuple[int, int], dict[str, str]]:
+    """Returns the size that GDAL finds for a file with coordinates, and its tags."""
+    with gdal() as rasterio, rasterio.open(file.absolute(), driver=_driver_for(file)) as dataset:
+        return dataset.shape, dataset.tags()
 
 
 def require_same_place(image: File, mask: File, size: tuple[int, ...]) -> None:
@@ -75,18 +94,3 @@ def require_same_place(image: File, mask: File, size: tuple[int, ...]) -> None:
     distance = np.abs(in_image - corners).max()
     if not distance <= _GRID_TOLERANCE:
         raise DamagedSample(f"{problem}: their corners are up to {distance:,.1f} pixels apart")
-
-
-def missing_pixels(dataset: Any, extent: Extent, channels: int) -> np.ndarray | None:
-    """Returns where none of a rasterio dataset's bands has data, as [height, width], or None if all have."""
-    window = tuple((side.start, side.stop) for side in extent)
-    flags = {flag.name for band in dataset.mask_flag_enums for flag in band}
-    missing = None
-    # A model that takes the last band reads it as a measurement, though the file calls it transparency.
-    if flags != {"all_valid"} and not ("alpha" in flags and dataset.count == channels):
-        bands = [1] if "per_dataset" in flags else dataset.indexes
-        missing = ~dataset.read_masks(bands, window=window).any(0)
-    if np.dtype(dataset.dtypes[0]).kind == "f":
-        is_nan = np.isnan(dataset.read(window=window)).all(0)
-        missing = is_nan if missing is None else missing | is_nan
-    return missing

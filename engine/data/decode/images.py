@@ -9,6 +9,7 @@ from typing import IO
 from PIL import ExifTags, Image, ImageFile, PngImagePlugin
 
 from .files import DamagedSample, File, check_size
+from .volumes import VOLUME_SUFFIXES
 
 Size = tuple[int, int]  # height and width
 Box = tuple[int, int, int, int]  # top, left, height and width
@@ -37,6 +38,8 @@ def open_stream(file: File) -> Iterator[IO[bytes]]:
         raise
     except Image.UnidentifiedImageError:
         cause = "empty" if is_empty else "not an image in a format that vit2d reads"
+        if not is_empty and str(file).lower().endswith(VOLUME_SUFFIXES):
+            cause = "a volume, and this model takes images"
         raise DamagedSample(f"{file} is {cause}") from None
     except _DAMAGE as error:
         raise DamagedSample(f"{file} cannot be read: {error}") from None

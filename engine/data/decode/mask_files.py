@@ -9,7 +9,7 @@ from PIL import Image
 
 from ....models.errors import InputError
 from ....models.preprocessing import upright
-from .extents import Extent
+from .extents import Extent, whole
 from .files import DamagedSample, File
 from .images import open_stream, opened
 from .raster_file import RasterFile
@@ -34,6 +34,7 @@ class MaskFile:
     colours: np.ndarray | None  # 0xRRGGBB; None if `numbers` say it all
     palette: np.ndarray | None = None  # each index's colour
     no_data: float | None = None  # the value that the file marks so
+    hidden: np.ndarray | None = None  # where a TIFF's mask or transparency says that there is no label
 
     @classmethod
     def of_image(cls, path: File, max_pixels: int) -> "MaskFile":
@@ -72,10 +73,10 @@ class MaskFile:
         return cls(None, _packed(pixels))
 
     def within(self, extent: Extent) -> "MaskFile":
-        if self.numbers is not None:
-            return replace(self, numbers=self.numbers[extent])
-        assert self.colours is not None
-        return replace(self, colours=self.colours[extent])
+        numbers, colours, hidden = (
+            one if one is None else one[extent] for one in (self.numbers, self.colours, self.hidden)
+        )
+        return replace(self, numbers=numbers, colours=colours, hidden=hidden)
 
     def values(self, reading: ValueKind) -> np.ndarray | None:
         """Returns each pixel's value of this kind, or None if numbers are asked of a mask in colour."""
@@ -103,7 +104,8 @@ class MaskReader:
         if isinstance(source, MaskFile):
             return source.within(extent)
         if isinstance(source, RasterFile):
-            return MaskFile.of_one_band(source.raster, source.stored(extent)[..., 0], self.path)
+            file = MaskFile.of_one_band(source.raster, source.stored(extent)[..., 0], self.path)
+            return replace(file, hidden=source.hidden(extent))
         values = source.read(extent)[..., 0]
         if values.dtype.kind == "f":  # a slope in the header leaves classes a little off
             values = np.where(np.abs(values - values.round()) < _MOST_ROUNDING, values.round(), values)
@@ -127,8 +129,13 @@ class MaskReader:
                 if len(tiff.shape) > 2 and not (tiff.has_alpha and tiff.bands == 2):
                     raise ValueError(f"it has {tiff.bands} pages or bands, and a mask has one value for each pixel")
                 return RasterFile(path, tiff, 1, max_pixels)
-            pixels = None if tiff is None else tiff.read(3, max_pixels, background=(0, 0, 0))
-        return MaskFile.of_image(path, max_pixels) if pixels is None else MaskFile.of_colours(pixels, path)
+            colours = None if tiff is None else RasterFile(path, tiff, 3, max_pixels, in_parts=False)
+        if colours is None:
+            return MaskFile.of_image(path, max_pixels)
+        extent = whole(colours.size)
+        pixels = colours.raster.interpreted(colours.stored(extent), 3, background=(0, 0, 0))
+        masked = colours.masked(extent)
+        return replace(MaskFile.of_colours(pixels, path), hidden=None if masked is None else masked[..., 0])
 
 
 def _packed(pixels: np.ndarray) -> np.ndarray:

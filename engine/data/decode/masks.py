@@ -55,9 +55,11 @@ class MaskCoding:
         order = np.argsort(known, kind="stable")
         places = order[np.searchsorted(known[order], values).clip(max=len(known) - 1)]
         is_unknown = known[places] != values
-        if is_unknown.any() and not self.ignores_rest:
-            raise self.unknown_value_error(path, int(values[is_unknown][0]))
-        return np.where(is_unknown, np.int16(IGNORED), classes[places])
+        is_hidden = np.False_ if file.hidden is None else file.hidden
+        is_wrong = is_unknown & ~is_hidden
+        if is_wrong.any() and not self.ignores_rest:
+            raise self.unknown_value_error(path, int(values[is_wrong][0]))
+        return np.where(is_unknown | is_hidden, np.int16(IGNORED), classes[places])
 
     def unknown_value_error(self, path: File, value: int) -> InputError:
         known = ", ".join(map(self.spell, self.values[:8])) + (", ..." if len(self.values) > 8 else "")

@@ -50,10 +50,12 @@ class NumberReader:
         if isinstance(source, Volume):
             return _without_markers(source.read(extent))
         values = source.stored(extent)
-        is_missing = values == source.raster.no_data
         if source.raster.has_alpha and source.raster.bands == 2:
-            is_missing = is_missing[..., :1] | (values[..., 1:] == 0)
             values = values[..., :1]
+        is_missing = values == source.raster.no_data
+        hidden = source.hidden(extent)
+        if hidden is not None:
+            is_missing |= hidden[..., None]
         return _without_markers(np.where(is_missing, np.float32("nan"), values))
 
 

@@ -7,7 +7,7 @@ import struct
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
 from typing import IO, Any
 
 import numpy as np
@@ -42,6 +42,7 @@ class Raster:
     bits: int = 0  # of a value, if the file says
     is_negative: bool = False  # whether zero is white
     segments: Callable[[], TiffSegments] | None = None  # if it can be decoded in parts
+    mask: "Raster | None" = None  # GDAL's, which is 0 where the file has no data
 
     @classmethod
     def of(cls, array: np.ndarray, band_axis: int | None = None) -> "Raster":
@@ -78,26 +79,37 @@ class Raster:
         """Returns the upright image as [height, width, channels]: see `interpreted`."""
         return self.interpreted(self.stored(channels, max_pixels), channels, background)
 
-    def interpreted(self, values: np.ndarray, channels: int, background: Sequence[int] | None = None) -> np.ndarray:
+    def missing(self, values: np.ndarray, channels: int, masked: np.ndarray | None = None) -> Any:
+        """Returns which stored values the file marks as "no data": [height, width, 1 or bands], or just False."""
+        is_missing: Any = np.False_
+        if self.has_alpha and values.shape[2] != channels:
+            is_missing = values[..., -1:] == 0
+        elif self.no_data is not None:
+            is_missing = values == self.no_data
+            if not self.is_deep:  # among 256 levels, one band of a real colour often has that value
+                is_missing = in_all_bands(is_missing)[..., None]
+        return is_missing if masked is None else is_missing | masked
+
+    def interpreted(
+        self,
+        values: np.ndarray,
+        channels: int,
+        background: Sequence[int] | None = None,
+        masked: np.ndarray | None = None,
+    ) -> np.ndarray:
         """Returns stored values as a viewer shows them, with so many channels.
 
-        Where the file marks "no data", deep pixels are NaN, and bytes have the `background`, which has one per channel.
+        Where they are `missing`, deep pixels are NaN, and bytes have the `background`, which has one per channel.
         """
-        is_missing: Any = np.False_
-        has_alpha = self.has_alpha and values.shape[2] != channels
-        if has_alpha:
+        is_missing = self.missing(values, channels, masked)
+        if self.has_alpha and values.shape[2] != channels:
             if len(np.unique(values[::8, ::8, -1])) > 2:
                 warnings.warn(
                     "some images mark their last band as transparency, so it only tells where they have no data. "
                     f"If it is a measurement, set model.in_chans={values.shape[2]}.",
                     stacklevel=1,
                 )
-            is_missing = values[..., -1:] == 0
             values = values[..., :-1]
-        if self.no_data is not None and not has_alpha:
-            is_missing = values == self.no_data
-            if not self.is_deep:  # among 256 levels, one band of a real colour often has that value
-                is_missing = is_missing.all(2, keepdims=True)
         values = self._as_shown(values)
         if values.shape[2] > channels and values.dtype == np.uint8:
             values = np.asarray(Image.fromarray(np.ascontiguousarray(values)).convert("L"))[..., None]
@@ -146,6 +158,11 @@ class Raster:
             counted = f"{bands} bands or pages" if bands > 1 else "1 band"
             raise ValueError(f"it has {counted}, and the model takes {channels} channels: see model.in_chans")
         return axis or 0
+
+
+def in_all_bands(flags: np.ndarray) -> np.ndarray:
+    """Returns `flags.all(2)`, which NumPy itself is slow at for so short an axis."""
+    return reduce(np.logical_and, np.moveaxis(flags, 2, 0))
 
 
 def _upright(values: np.ndarray, orientation: int) -> np.ndarray:
@@ -259,6 +276,9 @@ def _tiff(stream: IO[bytes]) -> Raster:
         values = np.stack([series.asarray(maxworkers=1) for series in alike])
         return values if mode is None else _as_rgb(np.moveaxis(values.reshape(shape), band_axis or 0, -1), mode)
 
+    size = (page.imagelength, page.imagewidth)
+    masks = [series.keyframe for series in file.series if series.keyframe.is_mask and series.keyframe.shape == size]
+    is_upright = orientation not in range(2, 9)
     is_one_plain_page = len(alike) == len(first) == page.imagedepth == 1 and mode is None and band_axis is not None
     return Raster(
         shape=shape if mode is None else (page.imagelength, page.imagewidth, 3),
@@ -272,8 +292,13 @@ def _tiff(stream: IO[bytes]) -> Raster:
         palette=palette,
         bits=page.bitspersample if isinstance(page.bitspersample, int) else 0,
         is_negative=page.tags.valueof("PhotometricInterpretation") == 0,
-        segments=partial(TiffSegments, page) if is_one_plain_page and orientation not in range(2, 9) else None,
+        segments=partial(TiffSegments, page) if is_one_plain_page and is_upright else None,
+        mask=_mask(masks[0]) if masks and is_upright and not page.is_mask else None,
     )
+
+
+def _mask(page: Any) -> Raster:
+    return Raster(page.shape, page.dtype, partial(guarded, page.asarray), segments=partial(TiffSegments, page))
 
 
 def _as_rgb(values: np.ndarray, mode: str) -> np.ndarray:

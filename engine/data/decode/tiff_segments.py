@@ -1,6 +1,7 @@
 """Reads a part of a TIFF, by decoding only the tiles or strips that it touches."""
 
 import math
+import os
 from itertools import product
 from typing import IO, Any
 
@@ -33,6 +34,8 @@ class TiffSegments:
         """Returns the stored values as [height, width, bands]."""
         if self._is_plain:
             shape = (self._planes, self._height, self._width, self._samples)
+            if self._offsets[0] + math.prod(shape) * self._dtype.itemsize > stream.seek(0, os.SEEK_END):
+                raise ValueError("it is cut short")
             whole = np.memmap(stream.name, self._stored_dtype, "r", self._offsets[0], shape)
             values = np.array(whole[:, extent[0], extent[1]], self._dtype)
         else:

@@ -63,7 +63,7 @@ def take_census(reader: MaskReader, finds_places: bool) -> Census:
     for extent in slabs(reader.size):
         file = reader.read(extent)
         stored = np.ascontiguousarray(file.colours if file.numbers is None else file.numbers)
-        values, counts = _counted(stored)
+        values, counts = _counted(stored if file.hidden is None else stored[~file.hidden])
         pixels.update(dict(zip(values.tolist(), counts.tolist(), strict=True)))
         if len(pixels) > _MOST_VALUES_PER_MASK:
             raise InputError(
@@ -74,17 +74,17 @@ def take_census(reader: MaskReader, finds_places: bool) -> Census:
         if file.numbers is not None and file.palette is None and len(values) >= _FEWEST_VALUES_FOR_PAIRS:
             pair_sums += _pair_sums(stored, file.no_data)
         for value in values.tolist() if finds_places else ():
-            found = np.flatnonzero(stored == value)
+            found = np.flatnonzero((stored == value) & (True if file.hidden is None else ~file.hidden))
             chosen = found[(2 * np.arange(_PLACES) + 1) * len(found) // (2 * _PLACES)]
             centres = np.transpose(np.unravel_index(chosen, stored.shape)) + [side.start + 0.5 for side in extent]
             places += [(value, fractions) for fractions in centres / reader.size]
 
     order = {value: position for position, value in enumerate(sorted(pixels))}
-    values = np.array(list(order))
+    values = np.array(list(order), np.int64)
     return Census(
         reader.path,
         reader.size,
-        MaskFile(None, values) if file.numbers is None else replace(file, numbers=values),
+        MaskFile(None, values) if file.numbers is None else replace(file, numbers=values, hidden=None),
         np.array([pixels[value] for value in order]),
         checksum,
         pair_sums,

@@ -17,7 +17,7 @@ from .file_search import MASK_SUFFIXES, MOST_FILES_SEARCHED, files_under, split_
 from .mask_patterns import listed_ids
 from .split_names import TEST_NAMES, TRAINING_NAMES, with_split_placeholder
 
-_LAST_WORD = re.compile(r"[_-][A-Za-z]+\d?[A-Za-z]*$")  # such as _mask, _labelIds or _leftImg8bit
+_LAST_WORD = re.compile(r"[_.-][A-Za-z]+\d?[A-Za-z]*$")  # such as _mask, .depth, _labelIds or _leftImg8bit
 _MOST_NAMESAKES = 40  # an id that more patterns share, such as 0, tells nothing
 _MOST_LAYOUTS = 200
 _FILES_LOOKED_AT = 3

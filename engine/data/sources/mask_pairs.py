@@ -171,9 +171,10 @@ def _of_numbers(request: Request, censuses: list[list[Any]]) -> tuple[MaskCoding
             raise InputError(
                 f"{first.path} has {count} numbers for each pixel, and {census.path} has {len(census.moments)}"
             )
-    if data.ignore_value == "auto" and request.coding is None:
-        refuse_markers([census for split in censuses for census in split])
-    return number_coding(data, request.coding), number_names(count)
+    coding = number_coding(data, request.coding)
+    if data.ignore_value != "none" and request.coding is None:
+        refuse_markers([census for split in censuses for census in split], coding.ignored)
+    return coding, number_names(count)
 
 
 def _by_image(images: int, pairs: _Usable, rows: list[Any]) -> np.ndarray:

@@ -145,9 +145,8 @@ def _as_found(training: list[Census], everything: list[Census], data: DataConfig
         return replace(coding, values=_indices_for(named, found, ignored))
     if len(values) < 2:
         advice = " If an ignored value is a class, set data.ignore_value=none." if len(found) > len(values) else ""
-        raise InputError(
-            f"the training masks hold only the value {listing or found[0]}, so there is nothing to learn.{advice}"
-        )
+        only = listing or some_of(list(map(str, found))) or "for no data"
+        raise InputError(f"the training masks hold only the value {only}, so there is nothing to learn.{advice}")
     return coding
 
 

@@ -58,8 +58,11 @@ def take_number_census(path: File, reader: NumberReader, coding: MaskCoding) -> 
     return NumberCensus(path, reader.size, np.sum(moments, axis=0), extremes, checksum)
 
 
-def refuse_markers(censuses: list[NumberCensus]) -> None:
-    """Raises if the lowest or the highest value stands apart, as 0 and 65535 do in a depth camera's images."""
+def refuse_markers(censuses: list[NumberCensus], ignored: list[float]) -> None:
+    """Raises if the lowest or the highest value stands apart, as 0 and 65535 do in a depth camera's images.
+
+    Once some values are `ignored`, only the usual markers are asked about.
+    """
     pixels: Counter[float] = Counter()
     for census in censuses:
         pixels.update(census.extremes)
@@ -71,7 +74,8 @@ def refuse_markers(censuses: list[NumberCensus]) -> None:
     for outermost, nearest, second in (values[:3], values[:-4:-1]):
         gap = abs(outermost - nearest)
         is_apart = gap > _STEPS_APART * abs(nearest - second) and gap > _SHARE_APART * (values[-2] - values[1])
-        if is_apart and (outermost in _USUAL_MARKERS or pixels[outermost] > _LEAST_SHARE * total):
+        is_common = not ignored and pixels[outermost] > _LEAST_SHARE * total
+        if is_apart and (outermost in _USUAL_MARKERS or is_common):
             markers.append(outermost)
     if not markers:
         return
@@ -81,5 +85,5 @@ def refuse_markers(censuses: list[NumberCensus]) -> None:
     raise Unsettled(
         f"the masks hold {shares}, far from their other values, {others[0]:g} to {others[-1]:g}. Is that a mark for "
         "no data, or a measurement?",
-        [{"ignore_value": listed}, {"ignore_value": "none"}],
+        [{"ignore_value": [*ignored, *listed]}, {"ignore_value": "none"}],
     )

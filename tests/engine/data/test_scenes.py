@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from itertools import product
+from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
@@ -17,7 +18,7 @@ from rasterio.transform import Affine
 from tests.support.dense import PLACE, job, write_geotiff, write_scenes
 from tests.support.tasks import write_masks
 from vit2d.engine.config import DataConfig, load_config
-from vit2d.engine.data import DamagedSample, Fields, Resize, Unsettled, open_data
+from vit2d.engine.data import DamagedSample, Fields, ImageBoxes, Resize, Unsettled, open_data
 from vit2d.engine.data.decode import extents
 from vit2d.engine.data.decode.decoder import Decoder
 from vit2d.engine.data.decode.number_masks import as_numbers
@@ -55,7 +56,7 @@ def test_a_box_of_a_tiff_is_that_of_the_whole_image(tmp_path, layout):
     path = write_geotiff(tmp_path / "a.tif", values, **LAYOUTS[layout])
     preprocessing = Preprocessing(value_range=(0, 255))
     whole = Decoder(3, preprocessing, 10**6).decode(path)
-    read = Decoder(3, preprocessing, max_pixels=400).box_reader(path)  # too few for the whole
+    read = ImageBoxes(path, Decoder(3, preprocessing, max_pixels=400)).read  # too few for the whole
     for _ in range(20):
         rows, columns = (slice(*sorted(generator.choice(side + 1, 2, replace=False).tolist())) for side in (53, 70))
         expected = np.asarray(whole)[rows, columns] if layout == "JPEG" else whole[:, rows, columns]
@@ -67,8 +68,8 @@ def test_a_tiff_that_is_cut_short_is_damaged_there(tmp_path):
         path = tmp_path / f"{name}.tif"
         tifffile.imwrite(path, np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8), **options)
         path.write_bytes(path.read_bytes()[:-40])
-        with pytest.raises(DamagedSample, match=rf"{name}\.tif cannot be read"):
-            Decoder(3, Preprocessing(), 10**6).box_reader(path)((slice(50, 64), slice(50, 64)))
+        with pytest.raises(DamagedSample, match=rf"{name}\.tif cannot be read: it is cut short"):
+            ImageBoxes(path, Decoder(3, Preprocessing(), 10**6)).read((slice(50, 64), slice(50, 64)))
 
 
 def test_training_decodes_only_its_windows_tiles_and_covers_images_by_their_area(tmp_path):
@@ -169,6 +170,38 @@ def test_a_mask_on_another_grid_is_refused(tmp_path, place, message):
         opened(tmp_path)
 
 
+def with_gap(path, values, marker):
+    """Writes a GeoTIFF whose first five rows have no data, and hold other values unless a value marks them."""
+    has_data = np.full(values.shape[1:], 255, np.uint8)
+    has_data[:5] = 0
+    if marker == "value":
+        return write_geotiff(path, np.where(has_data, values, 255), nodata=255)
+    if marker == "alpha":
+        return write_geotiff(path, np.concatenate([values, has_data[None]]), alpha="yes")
+    write_geotiff(path, values)
+    with rasterio.Env(GDAL_TIFF_INTERNAL_MASK=marker == "mask"), rasterio.open(path, "r+") as file:
+        file.write_mask(has_data)
+    assert Path(f"{path}.msk").exists() == (marker == "mask file")
+    return path
+
+
+@pytest.mark.parametrize("marker", ["value", "alpha", "mask", "mask file"])
+@pytest.mark.parametrize("kind", ["images", "masks"])
+def test_a_gap_in_an_image_or_its_mask_is_neither_learnt_nor_scored(tmp_path, kind, marker):
+    (mask,) = write_scenes(tmp_path, [(12, 12)])
+    path = tmp_path / f"val/{kind}/0.tif"
+    with rasterio.open(path) as file:
+        values = file.read().clip(max=254)
+    with_gap(path, values, marker)
+    for fit in ("windows", "resize"):
+        inputs, targets = experiment_on(tmp_path, **{"data.fit": fit}).validation.batches.read(0)
+        assert (targets["mask"][:5] == -1).all()
+        np.testing.assert_array_equal(targets["mask"][5:], mask[0, 5:])
+        assert (len(inputs[:, :5].unique()) <= 3) == (kind == "images")  # the mean colour
+    has_data = experiment_on(tmp_path, task="pixel_regression").validation.batches.read(0)[1]["has_data"]
+    assert has_data[0].all(1).tolist() == [False] * 5 + [True] * 7
+
+
 def hills(highest):
     rows, columns = np.mgrid[:64, :64]
     return (highest * (np.sin(rows / 9) * np.cos(columns / 7) + 1) / 2).round()
@@ -197,9 +230,22 @@ def test_a_value_that_may_mean_no_data_is_asked_about(tmp_path):
     write_masks(tmp_path, 2, (64, 64), lambda _, stem: Image.fromarray(depths).save(f"{stem}.png"))
     with pytest.raises(Unsettled, match=r"hold 0 \(7.81%\) and 65535") as refusal:
         opened(tmp_path, "pixel_numbers")
+    with pytest.raises(Unsettled, match=r"ignore_value: \[0, 65535\]"):
+        opened(tmp_path, "pixel_numbers", ignore_value=0)
     ignoring, keeping = (opened(tmp_path, "pixel_numbers", **choice).val[0]["mask"] for choice in refusal.value.choices)
     np.testing.assert_array_equal(as_numbers(keeping, 0)[0], depths)
     np.testing.assert_array_equal(as_numbers(ignoring, 0)[0], np.where(depths % 65535, depths, np.nan))
+
+
+def test_either_of_two_kinds_of_file_could_hold_the_numbers(tmp_path):
+    for number in range(3):
+        Image.new("RGB", (64, 64), (number, 90, 200)).save(tmp_path / f"frame-{number}.color.jpg")
+        Image.fromarray(hills(900).astype(np.uint16)).save(tmp_path / f"frame-{number}.depth.png")
+    with pytest.raises(Unsettled, match="in several ways") as refusal:
+        opened(tmp_path, "pixel_numbers")
+    assert {choice["masks"] for choice in refusal.value.choices} == {"{id}.color.jpg", "{id}.depth.png"}
+    data = load_config("pixel_regression.yaml", [f"data.root={tmp_path}", "data.masks={id}.depth.png"]).data
+    assert open_data(data, World(), Fields.of("pixel_numbers")).train[0]["image"].suffix == ".jpg"
 
 
 def test_numbers_as_people_save_them(tmp_path):

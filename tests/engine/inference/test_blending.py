@@ -32,7 +32,7 @@ from tests.support.stored import MASK_VALUES, write_segmenter
 from vit2d.engine import Predictor, Task, loaders
 from vit2d.engine.data import whole
 from vit2d.engine.inference import evaluate, evaluating
-from vit2d.engine.inference.blending import Blender
+from vit2d.engine.inference.blending import Blender, gaussian_weights
 from vit2d.engine.inference.tiff_writer import TiffWriter
 
 slow = pytest.mark.slow
@@ -62,8 +62,9 @@ def blend_both_ways(given):
 
         # Each rank runs every window for MONAI.
         expected = []
+        weights = gaussian_weights(task_model.architecture.sample_shape[1:])
         for index, sizes in enumerate(loader.windows.sizes):
-            inputs = task_model.preprocessing.normalise(scenes[index]._read(whole(sizes.own)))
+            inputs = task_model.preprocessing.normalise(scenes[index].read(whole(sizes.own)))
             inputs = inputs.transpose(0, 1) if inputs.ndim == 4 else inputs
             logits = import_monai().inferers.sliding_window_inference(
                 inputs[None].double(),
@@ -71,7 +72,7 @@ def blend_both_ways(given):
                 sw_batch_size=64,
                 predictor=lambda windows: task_model.model.bands.all_gather(task_model.model(windows), 2),
                 overlap=task_model.config.data.window_overlap,
-                mode="gaussian",
+                roi_weight_map=weights,
             )
             expected.append(logits[0])
     masks = [scenes[index].labels(whole(sizes.own))["mask"].numpy() for index, sizes in enumerate(loader.windows.sizes)]
@@ -96,6 +97,13 @@ def test_blending_is_monais(ranks, tmp_path, kind, processes, parallel):
     assert scores["samples"] == 3
     assert scores["loss"] == pytest.approx(F.cross_entropy(logits, torch.tensor(true).long()).item(), rel=1e-9)
     assert scores["pixel_accuracy"] == pytest.approx(100 * metrics.accuracy_score(true, logits.argmax(1)))
+
+
+@pytest.mark.parametrize("shape", [(12, 12), (224, 112), (6, 8, 12)])
+def test_the_weights_are_monais_without_its_floor(shape):
+    expected = import_monai().data.utils.compute_importance_map(shape, "gaussian")
+    assert torch.equal(gaussian_weights(shape).clamp(min=1e-3), expected)
+    assert gaussian_weights(shape).min() < 1e-4
 
 
 def predict_scene(weights, source, output):
@@ -124,6 +132,14 @@ def test_a_geotiff_gives_a_tiled_geotiff_on_its_place_with_its_gaps(ranks, tmp_p
     assert (written == 255).sum() == (written[:7, :9] == 255).sum() == 63
     assert len(np.unique(written)) > 2
     np.testing.assert_array_equal(written, np.array([*MASK_VALUES, 255])[record["mask"]])
+
+
+def test_a_png_with_a_world_file_keeps_its_place(tmp_path, capsys, scene):
+    Image.new("RGB", (20, 14)).save(tmp_path / "a.png")
+    (tmp_path / "a.pgw").write_text("10\n0\n0\n-10\n500005\n3999995\n")
+    assert cli(capsys, "predict", tmp_path / "w.safetensors", tmp_path / "a.png", "--output", tmp_path / "out")[0] == 0
+    with rasterio.open(tmp_path / "out/a.tif") as file:
+        assert file.transform == PLACE["transform"]
 
 
 def test_control_points_stay_and_a_tiff_without_coordinates_gives_a_png_unless_it_is_huge(tmp_path, capsys, scene):

@@ -190,6 +190,11 @@ def test_ct_is_clipped_to_the_range_of_its_labelled_voxels(tmp_path):
     assert preview.unreadable_samples() == []
 
 
+def in_metres(root):
+    for name in ("images/1.nii.gz", "masks/1.nii"):
+        write_volume(root / "val" / name, np.eye(4, dtype=np.uint8)[None], (0.001,) * 3)
+
+
 def cut_short(root):
     path = root / "train/images/0.nii.gz"
     path.write_bytes(path.read_bytes()[:-300])
@@ -210,6 +215,7 @@ def cut_short(root):
             VOLUME_MODEL,
             "has 4 channels",
         ),
+        (in_metres, VOLUME_MODEL, r"voxels of 0\.001 x 0\.001 x 0\.001 mm"),
     ],
 )
 def test_mistakes_in_volumes_are_named(tmp_path, change, model, message):
