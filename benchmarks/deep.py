@@ -30,9 +30,9 @@ _PINES = {
     "task": {"name": "segmentation", "detail": 2},
     "model": {"name": "vit_micro_2d_patch4_8", "img_size": 16, "patch_size": 2, "in_chans": 200},
     "augment": {"hflip": 0.5, "vflip": 0.5, "quarter_turns": True},
-    "train": {"batch_size": 17, "epochs": 600, "eval_every_epochs": 600, "log_every": 100, "clip_grad_norm": 1},
+    "train": {"batch_size": 17, "epochs": 200, "eval_every_epochs": 200, "log_every": 100, "clip_grad_norm": 1},
     "optimizer": {"lr": 2e-3},
-    "schedule": {"warmup_epochs": 20},
+    "schedule": {"warmup_steps": 20},
 }
 
 
