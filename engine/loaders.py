@@ -36,7 +36,7 @@ from .tasks import DenseTask, has_own_transform, knn_samples, targets_for
 
 _MOST_TRIES_FOR_A_BLANK = 256
 # Blending keeps the values of at most so many windows, and where possible at most so many bytes, by the device's type.
-_MOST_WINDOWS_ACROSS = 64
+_MOST_WINDOWS_ACROSS = 32
 _MOST_BLENDED_BYTES = {"cpu": 2**28, "cuda": 2**29}
 
 

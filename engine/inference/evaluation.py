@@ -95,7 +95,7 @@ def _scored(task: Task, loader: EvalLoader, reports: list[Report]) -> Evaluation
     parts = [report.results for report in reports if report.results is not None]
     if not parts:
         return Evaluation({"samples": 0, "skipped": loader.samples}, damaged=damaged)
-    results = Results.joined(parts, np.concatenate)
+    results = Results.joined(parts)
     if loader.blocks is not None:
         results = results.summed_by_index({image for report in reports for image in report.invalid_images})
     in_order = np.argsort(results.samples["index"])

@@ -30,19 +30,20 @@ class Results:
         first = batch.first_index
         samples = {
             "index": torch.arange(first, first + len(batch.inputs), device=batch.inputs.device),
-            "valid": batch.valid.clone(),
+            "valid": batch.valid,
             "weight": torch.ones_like(batch.valid) if weights is None else each_sample(task, "weight", weights, batch),
         }
-        measured = task.measure(outputs, batch)
-        # A target is a view, which would keep all of its batch's targets alive.
-        return cls(
-            samples, losses, {name: each_sample(task, "measure", measured[name], batch).clone() for name in measured}
-        )
+        measured = {
+            name: each_sample(task, "measure", rows, batch) for name, rows in task.measure(outputs, batch).items()
+        }
+        return cls(samples, losses, measured)
 
     @classmethod
-    def joined(cls, parts: list["Results"], concatenate: Callable[[list[Any]], np.ndarray]) -> "Results":
+    def joined(cls, parts: list["Results"]) -> "Results":
+        """Returns the rows of arrays of all parts."""
+
         def columns(tables: list[dict[str, Any]]) -> Rows:
-            return {name: concatenate([table[name] for table in tables]) for name in tables[0]}
+            return {name: np.concatenate([table[name] for table in tables]) for name in tables[0]}
 
         return cls(
             samples=columns([part.samples for part in parts]),
@@ -50,17 +51,44 @@ class Results:
             measured=columns([part.measured for part in parts]),
         )
 
+    def columns(self) -> list[Any]:
+        return [table[name] for table in (self.samples, self.losses, self.measured) for name in sorted(table)]
+
+    def mapped(self, change: Callable[[Any], Any]) -> "Results":
+        tables = (self.samples, self.losses, self.measured)
+        return Results(*({name: change(column) for name, column in table.items()} for table in tables))
+
     def summed_by_index(self, invalid: Collection[int]) -> "Results":
-        """Returns one row of arrays for each index, which adds up the rows of that image's pieces."""
+        """Returns one row of arrays for each index, which adds up what several ranks found in that image."""
         order = np.argsort(self.samples["index"], kind="stable")
         indices, starts = np.unique(self.samples["index"][order], return_index=True)
+        summed = self.mapped(lambda rows: np.add.reduceat(rows[order], starts))
+        return replace(summed, samples=summed.samples | {"index": indices, "valid": ~np.isin(indices, list(invalid))})
 
-        def summed(table: dict[str, Any]) -> Rows:
-            wide = {name: rows.astype(np.promote_types(rows.dtype, np.int64)) for name, rows in table.items()}
-            return {name: np.add.reduceat(rows[order], starts) for name, rows in wide.items()}
 
-        samples = summed(self.samples) | {"index": indices, "valid": ~np.isin(indices, list(invalid))}
-        return replace(self, samples=samples, losses=summed(self.losses), measured=summed(self.measured))
+class ResultTable:
+    """The results of one batch after another, in tensors that double their length when they are full.
+
+    On a CPU, small tensors that outlived each batch would fragment the heap by megabytes a batch.
+    """
+
+    def __init__(self) -> None:
+        self._rows: Results | None = None
+        self._length = 0
+
+    def append(self, results: Results) -> None:
+        count = len(results.samples["index"])
+        if self._rows is None or not self._length:
+            self._rows = results.mapped(torch.clone)  # a target is a view, which would keep all of its batch's alive
+        else:
+            while len(self._rows.samples["index"]) < self._length + count:
+                self._rows = self._rows.mapped(lambda rows: torch.cat([rows, rows]))
+            for rows, new in zip(self._rows.columns(), results.columns(), strict=True):
+                rows[self._length : self._length + count] = new
+        self._length += count
+
+    def on_host(self) -> Results | None:
+        return None if self._rows is None else self._rows.mapped(lambda rows: as_array(rows[: self._length]))
 
 
 def shown_indices(task: Task, count: int) -> list[int]:
@@ -74,17 +102,13 @@ def example_of(task_model: TaskModel, inputs: Tensor, targets: Targets, predicti
     """Returns one sample as an example."""
     task = task_model.task
     as_bytes = task_model.preprocessing.to_rgb_bytes
-    arrays = {name: _as_array(target) for name, target in targets.items()}
+    arrays = {name: as_array(target) for name, target in targets.items()}
     if isinstance(task, DenseTask) and task.takes_volumes:
         return task.example([as_bytes(frame) for frame in inputs.cpu().unbind(1)], arrays, prediction)
     return Example(as_bytes(inputs.cpu()), arrays, prediction)
 
 
-def on_host(tensors: list[Tensor]) -> np.ndarray:
-    return _as_array(torch.cat(tensors))
-
-
-def _as_array(tensor: Tensor) -> np.ndarray:
+def as_array(tensor: Tensor) -> np.ndarray:
     if tensor.dtype == torch.bfloat16:
         tensor = tensor.float()
     return tensor.cpu().numpy().copy()

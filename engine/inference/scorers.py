@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from ...models import InputError
@@ -12,7 +14,7 @@ from ..loaders import EvalLoader
 from ..micro_batches import map_outputs
 from ..tasks import Example
 from .blending import Blender, Piece
-from .results import Results, example_of, on_host, shown_indices
+from .results import Results, ResultTable, as_array, example_of, shown_indices
 
 
 @dataclass
@@ -32,16 +34,17 @@ class SampleScorer:
     def __init__(self, task_model: TaskModel, loader: EvalLoader) -> None:
         self._task_model = task_model
         self._shown = shown_indices(task_model.task, loader.batches.order.size)
-        self._results: list[Results] = []
+        self._results = ResultTable()
         self._report = Report()
 
     def add(self, batch: Batch) -> None:
-        self._results += map_outputs(self._task_model, batch, self._measured)
+        for results in map_outputs(self._task_model, batch, self._measured):
+            self._results.append(results)
         self._report.damaged += batch.damaged
 
     def report(self) -> Report:
         is_leader = self._task_model.grid.is_shard_leader
-        return replace(self._report, results=Results.joined(self._results, on_host) if is_leader else None)
+        return replace(self._report, results=self._results.on_host() if is_leader else None)
 
     def _measured(self, outputs: Any, batch: Batch) -> Results:
         task = self._task_model.task
@@ -66,35 +69,45 @@ class PieceScorer:
         self._blender = Blender(task_model, loader.blocks)
         self._scenes = windows.scenes
         self._shown = {windows.window(index): index for index in shown_indices(task_model.task, len(windows))}
-        self._results: list[Results] = []
-        self._images: list[int] = []  # of each window
-        self._valid: list[Tensor] = []
+        # Both have a row for each image. Small tensors that outlived each piece would fragment the heap without end.
+        self._totals: Results | None = None
+        self._valid = torch.ones(len(windows.sizes), dtype=torch.bool, device=task_model.grid.device)
+        self._measured_images: set[int] = set()
         self._report = Report()
 
     def add(self, batch: Batch) -> None:
         self._report.damaged += batch.damaged
         for position, window, values, piece in self._blender.run(batch):
-            self._images.append(window.image)
-            self._valid.append(batch.valid[position, None].clone())
+            self._valid[window.image].logical_and_(batch.valid[position])
             # The other ranks would wait for ever for one that raised, so a failure travels with the report.
             try:
                 if window in self._shown:
                     self._keep_example(window, batch.inputs[position], values)
                 if piece is not None and piece.image not in self._report.invalid_images:
-                    self._results.append(self._measured(piece))
+                    self._add_piece(piece)
             except InputError as error:
                 self._note(error, window.image)
 
     def report(self) -> Report:
-        if self._valid:
-            windows = zip(self._images, on_host(self._valid), strict=True)
-            self._report.invalid_images |= {image for image, is_valid in windows if not is_valid}
-        return replace(self._report, results=Results.joined(self._results, on_host) if self._results else None)
+        self._report.invalid_images |= set(np.flatnonzero(~as_array(self._valid)).tolist())
+        if self._totals is None:
+            return self._report
+        images = np.array(sorted(self._measured_images))
+        results = self._totals.mapped(lambda rows: as_array(rows)[images])
+        return replace(self._report, results=replace(results, samples=results.samples | {"index": images}))
 
-    def _measured(self, piece: Piece) -> Results:
+    def _add_piece(self, piece: Piece) -> None:
         targets = self._targets(self._scenes[piece.image].labels(piece.extent))
-        outputs, batch = self._blender.outputs(piece.values, targets)
-        return Results.of(self._blender.task, outputs, replace(batch, samples_before=piece.image))
+        results = Results.of(self._blender.task, *self._blender.outputs(piece.values, targets))
+        if self._totals is None:
+            self._totals = results.mapped(self._zeros_for_each_image)
+        for total, row in zip(self._totals.columns(), results.columns(), strict=True):
+            total[piece.image].add_(row[0])
+        self._measured_images.add(piece.image)
+
+    def _zeros_for_each_image(self, row: Tensor) -> Tensor:
+        dtype = torch.float64 if row.is_floating_point() else torch.int64
+        return row.new_zeros(len(self._valid), *row.shape[1:], dtype=dtype)
 
     def _keep_example(self, window: Window, inputs: Tensor, values: Tensor) -> None:
         targets = self._targets(self._scenes[window.image].window(window.corner))

@@ -14,7 +14,7 @@ from .files import DamagedSample, File
 from .images import open_stream
 from .rasters import is_tiff
 
-_CACHE_BYTES = 2**27  # GDAL's default grows with the machine's memory
+_CACHE_BYTES = 2**25  # GDAL's default grows with the machine's memory
 _GRID_TOLERANCE = 0.1  # pixels
 # Other drivers would follow a file's references to other files and to URLs.
 _DRIVERS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
