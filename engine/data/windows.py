@@ -19,6 +19,7 @@ from .dense import Aligned, dense_targets, with_dense_targets, without_data
 from .fields import Fields
 from .scenes import Scenes, Shape, Sizes
 from .splits import Sample
+from .survey import gives_finished_inputs
 from .tiling import Block, Side, blocks_of
 
 # An image is cut into blocks for several grid rows once it has more than this part of one row's windows.
@@ -114,6 +115,7 @@ class WindowsInBlocks:
     def __init__(self, windows: Windows, rows: int, most_per_batch: int, most_across: int) -> None:
         self.windows = windows
         self._scenes = replace(windows.scenes, fields=Fields())
+        self._are_finished = gives_finished_inputs(windows.scenes.samples)
         self._blocks: list[list[tuple[int, Block]]] = [[] for _ in range(rows)]
         self._ends: list[list[int]] = [[] for _ in range(rows)]
         loads = [(0, row) for row in range(rows)]
@@ -140,8 +142,9 @@ class WindowsInBlocks:
             return self._scenes[found[0].image].window(found[0].corner)
         transform = self._scenes.transform
         *frames, height, width = transform.window_shape
-        dtype = torch.uint8 if transform.as_bytes else torch.float32
-        return {"image": Aligned(torch.zeros(*frames, transform.decoder.channels, height, width, dtype=dtype))}
+        dtype = torch.uint8 if transform.as_bytes and not self._are_finished else torch.float32
+        blank = torch.zeros(*frames, transform.decoder.channels, height, width, dtype=dtype)
+        return {"image": Aligned(blank, is_normalised=self._are_finished)}
 
     def window(self, index: int) -> tuple[Window, Block] | None:
         """Returns a sample's window and its block, or None for a blank."""

@@ -106,6 +106,22 @@ def test_the_weights_are_monais_without_its_floor(shape):
     assert gaussian_weights(shape).min() < 1e-4
 
 
+def scores_of(given):
+    experiment = randomised_experiment(given)
+    return evaluate(experiment.task_model, experiment.validation).scores
+
+
+def test_a_datasets_float_tensors_are_blended_also_where_a_row_runs_out_of_windows(ranks, tmp_path):
+    generator = torch.Generator().manual_seed(0)
+    rows = [
+        (torch.randn(3, 12, width, generator=generator), torch.arange(12 * width).view(12, -1) % 2)
+        for width in (30, 9, 9)
+    ]
+    given = job(tmp_path) | {"data": {"source": "custom", "train": rows, "val": rows, "classes": ["a", "b"]}}
+    found = ranks(4, scores_of, given | {"parallel.grid": "4x1"})[0]
+    assert found == pytest.approx(scores_of(given), rel=1e-9)
+
+
 def predict_scene(weights, source, output):
     command("predict", weights, source, "--output", output, "--set", "train.batch_size=8", "--set", "data.workers=0")
 
