@@ -14,13 +14,15 @@ from ..parallel import Grid, Init, PartitionedLayer, SequenceShards, compute_dty
 
 DPT_LEVELS = 4
 _IDENTITY = Init("identity")
+_RELU_MARGIN = 4.0  # added before the last ReLU and taken off after it, so that negative values pass too
 
 
 class Dpt(PartitionedLayer):
     """Takes each level's patches, and returns `outputs` values for each pixel of this row's band, in all columns.
 
-    All levels have `width` channels. The convolutions start as the identity, and the residual branches at zero, so the
-    decoder starts nearly linear and learns about as fast as a linear head.
+    All levels have `width` channels. The convolutions and the last layer start as the identity, and the residual
+    branches at zero. So the decoder starts as a linear head, in which each output has a channel of its own. Adam then
+    scales a rare class's gradient by itself, where in shared channels the common classes would drown it.
     """
 
     def __init__(self, grid: Grid, embed_dim: int, width: int, outputs: int, eps: float) -> None:
@@ -43,6 +45,11 @@ class Dpt(PartitionedLayer):
         self.fusions = nn.ModuleList(_Fusion(grid, width, has_skip=level > 0) for level in levels)
         self.conv = BandConv(width, 3, _IDENTITY, grid=grid, bias=False)
         self.pred = RowParallelLinear(width, outputs, grid=grid)
+        for projection in self.projections:
+            projection.set_init("weight", Init("normal", 0.002))
+        self.fusions[-1].projection.set_init("bias", Init("constant", _RELU_MARGIN))
+        self.pred.set_init("weight", _IDENTITY)
+        self.pred.set_init("bias", Init("constant", -_RELU_MARGIN))
 
     def forward(self, levels: list[Tensor], patches: SequenceShards, plane: Sequence[int], patch_size: int) -> Tensor:
         """Each level is [samples, this row's `patches`, this column's width], of a `plane` of patches."""

@@ -75,7 +75,8 @@ def unpack_nibbles(packed: Tensor, count: int) -> Tensor:
 class Init:
     """A constant, a normal distribution with this deviation, or a uniform one with this bound.
 
-    `identity` is for a convolution that is stored as [inputs, outputs, height, width], and passes each channel on.
+    `identity` passes each channel on. It is for a convolution, or for a matrix that is stored as [outputs, inputs].
+    With more outputs than inputs, they take the inputs in turn.
     """
 
     kind: Literal["constant", "normal", "uniform", "identity"] = "constant"
@@ -90,7 +91,9 @@ class Init:
             shard.fill_(self.value)
             return
         if self.kind == "identity":
-            shard.zero_()[:, :, shape[2] // 2, shape[3] // 2] = torch.eye(*shape[:2])[rows.start : rows.stop, columns]
+            identity = torch.eye(shape[1])[torch.tensor(rows) % shape[1], columns]
+            centre = [side // 2 for side in shape[2:]]
+            shard.zero_()[(..., *centre)] = identity
             return
         for start in range(rows.start - rows.start % _ROWS_PER_STREAM, rows.stop, _ROWS_PER_STREAM):
             stop = min(start + _ROWS_PER_STREAM, rows.stop)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from typing import Any, TypeVar
@@ -13,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ..errors import InputError
 from .fsdp import FsdpGroup, fsdp_group_of
-from .layout import Declaration
+from .layout import Declaration, Init
 from .mesh import Mesh
 from .randomness import CallHistory, RngKey
 from .torch_internals import in_backward_pass
@@ -51,6 +52,10 @@ class PartitionedLayer(nn.Module):
         self.declarations[name] = declaration
         on_meta = torch.empty(declaration.layout.stored_shape, dtype=declaration.dtype, device="meta")
         self.register_parameter(name, nn.Parameter(on_meta, requires_grad=declaration.dtype is None))
+
+    def set_init(self, name: str, init: Init) -> None:
+        """Changes how a declared parameter starts. The layer must not be sharded yet."""
+        self.declarations[name] = replace(self.declarations[name], init=init)
 
     def own_fsdp_group(self) -> FsdpGroup:
         if self.fsdp_group is None:

@@ -118,13 +118,24 @@ def test_dpt_from_the_weights_gets_its_own_recipe_and_rates(tmp_path):
     assert len(fast) == 2 * (4 + 1)  # the weights and biases of the projections and of the last layer
 
 
-@pytest.mark.parametrize("grid", ["1x1", "2x2"])
-def test_dpts_convolutions_start_as_the_identity(ranks, tmp_path, grid):
+@pytest.mark.parametrize(("processes", "width", "channels"), [(1, 5, [0, 1, 2]), (4, 5, [0, 1, 2]), (4, 2, [0, 1, 0])])
+def test_dpt_starts_as_a_linear_head_with_a_channel_for_each_class(ranks, tmp_path, processes, width, channels):
     write_scenes(tmp_path)
-    given = job(tmp_path, {"name": "segmentation", "decoder": "dpt", "dpt_width": 5}, {"depth": 4})
-    kernel = ranks(4 if grid == "2x2" else 1, first_kernel, given)[0]
-    assert torch.equal(kernel, torch.nn.init.dirac_(torch.empty(5, 5, 3, 3)))
+    given = job(tmp_path, {"name": "segmentation", "decoder": "dpt", "dpt_width": width}, {"depth": 4})
+    state, logits, of_negated = ranks(processes, start_of_dpt, given)[0]
+    assert torch.equal(state["decoder.conv.weight"], torch.nn.init.dirac_(torch.empty(width, width, 3, 3)))
+    assert torch.equal(state["decoder.pred.weight"], torch.eye(width)[channels])
+    assert logits.abs().max() > 1e-3
+    torch.testing.assert_close(of_negated, -logits)
 
 
-def first_kernel(given):
-    return full_state_dict(prepare(load_config(None, given=given)).task_model.model).get("decoder.conv.weight")
+def start_of_dpt(given):
+    """Returns the first weights, and the logits before and after the projections are negated."""
+    model = prepare(load_config(None, given=given)).task_model.model.eval()
+    state = full_state_dict(model)
+    images = torch.randn(2, *model.backbone.architecture.sample_shape, generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        logits = model(images)
+        for slot in named_by(slots(model), ["decoder.projections"]):
+            slot.write(-slot.read())
+        return state, logits, model(images)
