@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from ...models.decoders import PixelBands
+from ...models.decoders import Dpt, PixelBands
 from ..config import NonNegativeFloat, PositiveInt, Section
 from ..data import IGNORED, Batch, Targets
 from . import figures
@@ -48,6 +48,8 @@ class Segmentation(DenseTask):
         assert setup.masks is not None
         keys = setup.task_keys(Keys)
         model = self.build_decoder(setup, keys)
+        if isinstance(model.decoder, Dpt):
+            model.decoder.start_with_class_channels()
         self._dice_weight = float(self.takes_volumes) if keys.dice_weight is None else keys.dice_weight
         self._grid = setup.grid
         self._colours = setup.masks.shown_colours()

@@ -4,6 +4,7 @@ It is transformers' neck and segmentation head, with the class token ignored and
 """
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -20,9 +21,8 @@ _RELU_MARGIN = 4.0  # added before the last ReLU and taken off after it, so that
 class Dpt(PartitionedLayer):
     """Takes each level's patches, and returns `outputs` values for each pixel of this row's band, in all columns.
 
-    All levels have `width` channels. The convolutions and the last layer start as the identity, and the residual
-    branches at zero. So the decoder starts as a linear head, in which each output has a channel of its own. Adam then
-    scales a rare class's gradient by itself, where in shared channels the common classes would drown it.
+    All levels have `width` channels. The convolutions start as the identity, and the residual branches at zero, so the
+    decoder starts nearly linear.
     """
 
     def __init__(self, grid: Grid, embed_dim: int, width: int, outputs: int, eps: float) -> None:
@@ -45,9 +45,16 @@ class Dpt(PartitionedLayer):
         self.fusions = nn.ModuleList(_Fusion(grid, width, has_skip=level > 0) for level in levels)
         self.conv = BandConv(width, 3, _IDENTITY, grid=grid, bias=False)
         self.pred = RowParallelLinear(width, outputs, grid=grid)
+
+    def start_with_class_channels(self) -> None:
+        """Makes the last layer start as the identity too, so that each output has a channel of its own.
+
+        Adam then scales a rare class's gradient by itself, as in a linear head. In shared channels the common classes
+        drown it. The decoder must not be sharded yet.
+        """
         for projection in self.projections:
-            projection.set_init("weight", Init("normal", 0.002))
-        self.fusions[-1].projection.set_init("bias", Init("constant", _RELU_MARGIN))
+            cast(RowParallelLinear, projection).set_init("weight", Init("normal", 0.002))
+        cast(_Fusion, self.fusions[-1]).projection.set_init("bias", Init("constant", _RELU_MARGIN))
         self.pred.set_init("weight", _IDENTITY)
         self.pred.set_init("bias", Init("constant", -_RELU_MARGIN))
 

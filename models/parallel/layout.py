@@ -92,8 +92,9 @@ class Init:
             return
         if self.kind == "identity":
             identity = torch.eye(shape[1])[torch.tensor(rows) % shape[1], columns]
-            centre = [side // 2 for side in shape[2:]]
-            shard.zero_()[(..., *centre)] = identity
+            shard.zero_()
+            centre = shard[:, :, shape[2] // 2, shape[3] // 2] if len(shape) == 4 else shard
+            centre.copy_(identity)
             return
         for start in range(rows.start - rows.start % _ROWS_PER_STREAM, rows.stop, _ROWS_PER_STREAM):
             stop = min(start + _ROWS_PER_STREAM, rows.stop)
