@@ -19,6 +19,7 @@ _GRID_TOLERANCE = 0.1  # pixels
 # Other drivers would follow a file's references to other files and to URLs.
 _DRIVERS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG"}
 _WORLD_FILES = (".pgw", ".jgw", ".pngw", ".jpgw", ".wld")
+SIDECAR_SUFFIXES = (*_WORLD_FILES, ".aux.xml", ".msk")  # of the files that GDAL reads along with an image
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ....models.errors import InputError, some_of
+from ..decode.geotiff import SIDECAR_SUFFIXES
 from ..decode.volumes import VOLUME_SUFFIXES
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm", ".avif")
@@ -49,7 +50,7 @@ def files_under(folder: Path, suffixes: tuple[str, ...], walk: Walk | None = Non
             elif not entry.is_dir():
                 if entry.name.lower().endswith(suffixes):
                     yield relative + entry.name
-                else:
+                elif not entry.name.lower().endswith(SIDECAR_SUFFIXES):
                     walk.passed_over[os.path.splitext(entry.name)[1].lower() or "without an ending"] += 1
             elif not entry.is_symlink():
                 below.append((f"{relative}{entry.name}/", (*ancestors, ancestors[-1] / entry.name)))

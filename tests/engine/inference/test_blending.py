@@ -151,9 +151,14 @@ def test_a_geotiff_gives_a_tiled_geotiff_on_its_place_with_its_gaps(ranks, tmp_p
 
 
 def test_a_png_with_a_world_file_keeps_its_place(tmp_path, capsys, scene):
-    Image.new("RGB", (20, 14)).save(tmp_path / "a.png")
-    (tmp_path / "a.pgw").write_text("10\n0\n0\n-10\n500005\n3999995\n")
-    assert cli(capsys, "predict", tmp_path / "w.safetensors", tmp_path / "a.png", "--output", tmp_path / "out")[0] == 0
+    folder = tmp_path / "pictures"
+    folder.mkdir()
+    Image.new("RGB", (20, 14)).save(folder / "a.png")
+    (folder / "a.pgw").write_text("10\n0\n0\n-10\n500005\n3999995\n")
+    (folder / "notes.txt").touch()
+    status, _, errors = cli(capsys, "predict", tmp_path / "w.safetensors", folder, "--output", tmp_path / "out")
+    assert status == 0
+    assert f"passed over in {folder}: 1 .txt\n" in errors
     with rasterio.open(tmp_path / "out/a.tif") as file:
         assert file.transform == PLACE["transform"]
 
