@@ -150,6 +150,7 @@ def _rank_main(
                     raise OSError(f"cannot enter the network namespace {host.namespace}")
         if with_colossalai:
             sys.path.insert(0, str(COLOSSALAI_FOLDER))
+            sys.modules["kernels"] = None  # type: ignore[assignment]  # or bitsandbytes asks the Hub for one on import
             warnings.simplefilter("ignore")  # it uses hundreds of deprecated torch calls
         import torch
 
