@@ -50,7 +50,7 @@ class Dpt(PartitionedLayer):
         """Makes the last layer start as the identity too, so that each output has a channel of its own.
 
         Adam then scales a rare class's gradient by itself, as in a linear head. In shared channels the common classes
-        drown it. The decoder must not be sharded yet.
+        drown it. With more outputs than channels, several share one. The decoder must not be sharded yet.
         """
         for projection in self.projections:
             cast(RowParallelLinear, projection).set_init("weight", Init("normal", 0.002))
